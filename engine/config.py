@@ -1,0 +1,117 @@
+"""The engine's settings: `Options` says what to serve, and `EngineConfig` (engine_config.json) says where and how."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from engine.errors import StartupError
+
+DEFAULT_MODEL = "onnx-community/gemma-4-E2B-it-ONNX"
+
+Device = Literal["cpu", "gpu"]
+Component = Literal["embed_tokens", "decoder", "vision_encoder", "audio_encoder"]
+Precision = Literal["auto", "q4", "q4f16", "quantized", "fp16", "fp32"]
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+_Device = Annotated[Device, BeforeValidator(_lowered)]
+_Count = Annotated[int, BeforeValidator(_not_boolean)]
+_Amount = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+class EngineConfig(BaseModel):
+    """Every key is optional. docs/configuration.md describes them."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    text: _Device | None = None
+    embed: _Device | None = None
+    image: _Device | None = None
+    audio: _Device | None = None
+    precision: dict[Component, Annotated[Precision, BeforeValidator(_lowered)]] = {}
+
+    gpu_mem_gb: _Amount | None = Field(None, gt=0, le=1e6)
+    cpu_cache_gb: _Amount | None = Field(None, gt=0, le=1e6)
+    prefix_cache_mb: _Amount = Field(1024, ge=0, le=1e9)
+    encoder_cache_mb: _Amount = Field(256, ge=0, le=1e9)
+    max_context: _Count | None = Field(None, ge=16)
+    cache_bucket: _Count = Field(2048, ge=16)
+
+    max_running: _Count = Field(16, ge=1, le=1024)
+    max_waiting: _Count = Field(128, ge=0, le=65536)
+    prefill_chunk_size: _Count | None = Field(None, ge=1, le=8192)
+    draft_tokens: _Count = Field(8, ge=0, le=32)
+    stalled_client_seconds: _Amount = Field(300, gt=0, le=1e6)
+    shutdown_seconds: _Amount = Field(20, ge=0, le=3600)
+
+    threads: _Count | None = Field(None, ge=1, le=1024)
+    int8_activations: bool = True
+    image_tokens: _Count | None = Field(None, ge=1)
+
+    def device(self, component: Component) -> Device | None:
+        """Where the user put a component; None leaves it to us."""
+        return {
+            "embed_tokens": self.embed or self.text,
+            "decoder": self.text,
+            "vision_encoder": self.image,
+            "audio_encoder": self.audio,
+        }[component]
+
+    @classmethod
+    def read(cls, path: Path) -> "EngineConfig":
+        try:
+            # Given bytes, json tells UTF-8 from UTF-16 (PowerShell's default) and skips a byte order mark.
+            return cls.model_validate(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
+        except OSError as error:
+            raise StartupError(f"Cannot read {path}: {error.strerror}. Check GEMMA_ENGINE_CONFIG.") from error
+        except ValidationError as error:
+            raise StartupError(f"{path}: " + " ".join(_complaint(item) for item in error.errors())) from error
+        except (ValueError, RecursionError) as error:
+            raise StartupError(f'{path} is not valid JSON: {error}. A minimal file is {{"text": "cpu"}}.') from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice")
+    return dict(pairs)
+
+
+def _complaint(item: Any) -> str:
+    key = ".".join(str(part) for part in item["loc"])
+    if not key:
+        return 'it must hold a JSON object, such as {"text": "cpu"}.'
+    if item["type"] == "extra_forbidden":
+        return f"unknown key {key!r}. The keys are {', '.join(EngineConfig.model_fields)}."
+    return f"{key} is {item['input']!r}: {item['msg']}."
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field matches one of the server's GEMMA_ variables."""
+
+    model: str = DEFAULT_MODEL
+    vision: bool = True
+    audio: bool = True
+    thinking: bool = False
+    precision: Precision = "auto"
+    decoder: Literal["auto", "tuned", "published"] = "auto"
+    require_gpu: bool = False
+    cache_dir: Path = field(default_factory=lambda: platformdirs.user_cache_path("gemma-server"))
+    media_dir: Path | None = None
+    allow_private_urls: bool = False
+    hub_token: str | None = field(default=None, repr=False)
+    config: EngineConfig = field(default_factory=EngineConfig)

@@ -1,0 +1,33 @@
+"""Everything the engine raises. Each message names the cause and the mend, and is fit to show to a user."""
+
+
+class EngineError(Exception):
+    """The root of the tree."""
+
+
+class StartupError(EngineError):
+    """The model cannot be had, or a setting is wrong."""
+
+
+class InvalidRequest(EngineError):
+    """The request is at fault. `param` names the field or part, where one is to blame."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class TooLarge(InvalidRequest):
+    """A file or a body is past a limit on bytes."""
+
+
+class Overloaded(EngineError):
+    """The queue is full or the engine is stopping. The same request may succeed later."""
+
+
+class GenerationFailed(EngineError):
+    """An admitted request could not be finished."""
+
+
+class OutOfMemory(GenerationFailed):
+    """A device had no memory left for an allocation."""

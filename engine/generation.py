@@ -1,0 +1,105 @@
+"""The caller's end of an admitted request: a stream of events that any thread or event loop can read."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import Literal
+
+from engine.errors import EngineError
+from engine.events import Event, Reply, replies
+
+
+class Generation:
+    """Iterate over it, with `for` or `async for`, or call `result`. A failure is raised after the events before it.
+
+    Whoever stops reading early calls `cancel`; `with` does so on leaving.
+    """
+
+    def __init__(self, id: str, prompt_tokens: int, notices: tuple[str, ...], wake_worker: Callable[[], None]) -> None:
+        self.id = id
+        self.prompt_tokens = prompt_tokens
+        self.cached_tokens = 0
+        """Prompt tokens taken from the prefix cache; final once the first event is out."""
+        self.notices = notices
+        """ASCII sentences about input that was left out, such as a video's soundtrack."""
+        self.cancelled = False
+        self.last_read = time.monotonic()
+        self._wake_worker = wake_worker
+        self._events: deque[Event] = deque()
+        self._ended = False
+        self._error: EngineError | None = None
+        self._lock = threading.Lock()
+        self._wake_reader: Callable[[], object] | None = None
+
+    def cancel(self) -> None:
+        """Stop working on it. Each unfinished choice ends with the reason `abort`. Harmless once it has ended."""
+        self.cancelled = True
+        self._wake_worker()
+
+    def result(self) -> list[Reply]:
+        with self:
+            return replies(self)
+
+    async def aresult(self) -> list[Reply]:
+        with self:
+            return replies([event async for event in self])
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Iterator[Event]:
+        ready = threading.Event()
+        while (event := self._take(ready.set)) is not False:
+            if event is None:
+                ready.wait()
+                ready.clear()
+            else:
+                yield event
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        ready, loop = asyncio.Event(), asyncio.get_running_loop()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The reader's loop has closed.
+                loop.call_soon_threadsafe(ready.set)
+
+        while (event := self._take(wake)) is not False:
+            if event is None:
+                await ready.wait()
+                ready.clear()
+            else:
+                yield event
+
+    def _take(self, wake: Callable[[], object]) -> Event | Literal[False] | None:
+        """The next event; False at the end; None if there is none yet, and then `wake` will be called."""
+        with self._lock:
+            self.last_read = time.monotonic()
+            if self._events:
+                return self._events.popleft()
+            if self._error:
+                raise self._error
+            if self._ended:
+                return False
+            self._wake_reader = wake
+        self._wake_worker()  # It may have paused this request for its backlog.
+        return None
+
+    # The rest is the worker's end.
+
+    @property
+    def backlog(self) -> int:
+        return len(self._events)
+
+    def put(self, events: Iterable[Event], *, last: bool = False, error: EngineError | None = None) -> None:
+        with self._lock:
+            self._events.extend(events)
+            self._ended, self._error = self._ended or last, self._error or error
+            wake, self._wake_reader = self._wake_reader, None
+        if wake:
+            wake()

@@ -1,0 +1,56 @@
+"""A prompt on its way to the model: first pieces, then ids."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.request import Media
+
+
+@dataclass(frozen=True, eq=False)
+class Soft:
+    """Placeholder tokens whose embeddings come from one run of an encoder."""
+
+    key: bytes
+    """The SHA-256 of everything that decides the rows: the content and its settings."""
+    token: int
+    length: int
+    encode: Callable[[], NDArray[np.float32]]
+    """Returns [length, hidden size]. It runs later, on the encoder's thread, and not at all on a cache hit."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A point that other prompts are likely to share up to, such as the end of the system turn."""
+
+
+Piece = str | int | Soft | Media | Mark
+"""A str is plain text, whatever it spells; neighbouring ones are tokenized together. An int is a token id."""
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """What stands in the prompt for one medium."""
+
+    pieces: list[str | int | Soft]
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Span:
+    start: int
+    soft: Soft
+
+    @property
+    def end(self) -> int:
+        return self.start + self.soft.length
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    spans: tuple[Span, ...] = ()
+    marks: tuple[int, ...] = ()
+    notices: tuple[str, ...] = ()

@@ -1,0 +1,72 @@
+"""What an engine says about itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.config import Component, Device
+from engine.request import Modality, Sampling
+
+DecoderKind = Literal["tuned", "published", "genai"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: Device
+    """Where it really runs."""
+    precision: str
+    bytes: int
+    """The size of its weight files."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    architecture: str
+    """`model_type` in its config.json."""
+    decoder: DecoderKind
+    components: Mapping[Component, Placement]
+    context: int
+    """The most tokens that one request can hold, prompt and reply together."""
+    modalities: frozenset[Modality]
+    """Those that the model has and that are switched on."""
+    tools: bool
+    thinking: bool
+    """Whether it can think."""
+    defaults: Sampling
+    notes: tuple[str, ...] = ()
+    """What the decoder check found, one line for each candidate that it tried."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    healthy: bool
+    running: int
+    waiting: int
+    cache_bytes: int
+    """All attention caches, the prefix cache included."""
+    cache_budget_bytes: int
+    prefix_cache_bytes: int
+    encoder_cache_bytes: int
+    steps: int
+    preemptions: int
+    drafted_tokens: int
+    accepted_draft_tokens: int
+    component_seconds: Mapping[Component, float]
+    """Time spent inside ONNX Runtime since the start."""
+    component_runs: Mapping[Component, int]
+
+
+@dataclass(frozen=True)
+class Report:
+    """How one admitted request went. Times are seconds since it was submitted."""
+
+    id: str
+    outcome: Literal["stop", "length", "tool_calls", "abort", "error"]
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    prepared: float
+    """Its media were decoded and its prompt tokenized."""
+    first_token: float | None
+    ended: float

@@ -1,0 +1,67 @@
+import json
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import hypothesis
+import pytest
+
+from tests.support.paths import POCKET, SMOLLM, SMOLVLM
+from tests.support.server import serve
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    """The pocket model's answers according to transformers, by case name."""
+    return json.loads((POCKET / "reference.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The pocket model with default settings, in a real process. Starting one takes seconds, so tests share it."""
+    with serve() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def pocket(cache_dir):
+    """The pocket model as an Engine in this process."""
+    from engine import Engine, Options
+
+    with Engine.load(Options(model=str(POCKET / "model"), cache_dir=cache_dir)) as engine:
+        yield engine
+
+
+def _downloaded(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return name
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """SmolLM2's hub id, once its files are in the hub cache."""
+    return _downloaded(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return _downloaded(SMOLVLM)
+
+
+@pytest.fixture(scope="session")
+def smollm_server(smollm, cache_dir):
+    with serve(GEMMA_MODEL=smollm, GEMMA_CACHE_DIR=cache_dir) as running:
+        yield running
