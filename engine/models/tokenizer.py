@@ -1,0 +1,144 @@
+"""A model's tokenizer.json, with a hard line between text and control tokens."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from engine.errors import InvalidRequest, StartupError
+
+# <|turn>, <turn|> and <|think|> are control tokens whether or not a file says so; the operator <|> is not.
+_CONTROL_SHAPE = re.compile(r'<\|[\w"]+\|?>|<\w+\|>', re.ASCII)
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Byte-fallback or byte-level BPE. It never changes once built, so threads may share it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.config = _read_config(folder / "tokenizer_config.json")
+        self._backend = backend = _read_backend(folder / "tokenizer.json")
+        added = backend.get_added_tokens_decoder()
+        self.size: int = max([backend.get_vocab_size(with_added_tokens=False) - 1, *added]) + 1
+        names: list[str] = [backend.id_to_token(id) or "" for id in range(self.size)]
+
+        named = {token.content for token in added.values() if token.special} | set(_named_tokens(self.config))
+        self.controls: Mapping[str, int] = {
+            name: id
+            for id, name in enumerate(names)
+            if name in named or (name[-1:] == ">" and _CONTROL_SHAPE.fullmatch(name))
+        }
+        self.control_ids = frozenset(self.controls.values())
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._control_pattern = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
+
+        self.spellings = _spellings(names, {id: token.content for id, token in added.items()}, backend.decoder)
+        for name, id in self.controls.items():
+            self.spellings[id] = name.encode()
+        self.bos = self._find_bos()
+
+        if unflagged := [name for name, id in self.controls.items() if id in added and not added[id].special]:
+            backend.add_special_tokens(unflagged)
+        backend.encode_special_tokens = True  # Despite the name: treat their spellings as ordinary text.
+
+    def id(self, token: str) -> int:
+        id: int | None = self._backend.token_to_id(token)
+        if id is None:
+            raise StartupError(f"tokenizer.json lacks the token {token}. Use the file that came with this model.")
+        return id
+
+    def encode(self, text: str) -> list[int]:
+        """Plain text: it never yields a control token, and adds nothing."""
+        ids = self._encode(text)
+        if self.control_ids.isdisjoint(ids):
+            return ids
+        # BPE's own merges reached a control token: spell it letter by letter.
+        return [part for id in ids for part in (self._letters(id) if id in self.control_ids else (id,))]
+
+    def split(self, text: str) -> list[str | int]:
+        """A raw prompt: the control tokens that it spells become ids."""
+        parts = self._control_pattern.split(text)
+        return [self.controls[part] if at % 2 else part for at, part in enumerate(parts) if part]
+
+    def decode(self, ids: Iterable[int], skip_special: bool = False) -> str:
+        kept = (id for id in ids if not (skip_special and id in self.control_ids))
+        return b"".join(map(self.spelling, kept)).decode(errors="replace")
+
+    def spelling(self, id: int) -> bytes:
+        """Empty for an id past the vocabulary, since a model's logits may be padded."""
+        return self.spellings[id] if 0 <= id < self.size else b""
+
+    def _encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = f"U+{ord(text[error.start]):04X}"
+            raise InvalidRequest(f"The text holds half a surrogate pair ({half}). Send valid Unicode.") from error
+        # Only the batch calls release the GIL.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _letters(self, id: int) -> Iterator[int]:
+        for letter in self.spellings[id].decode():
+            yield from (part for part in self._encode(letter) if part not in self.control_ids)
+
+    def _find_bos(self) -> int | None:
+        """Some models name a BOS token and never use it; Gemma's files leave it to the chat template to add."""
+        if "<bos>" in self.controls:
+            return self.controls["<bos>"]
+        bos = self.controls.get(token_name(self.config.get("bos_token")) or "")
+        added_by_file = self._backend.encode("a").ids[:1] == [bos]
+        return bos if added_by_file or self.config.get("add_bos_token") else None
+
+
+def token_name(entry: object) -> str | None:
+    """tokenizer_config.json gives a token as a string or as an object."""
+    name = entry.get("content") if isinstance(entry, dict) else entry
+    return name if isinstance(name, str) and name else None
+
+
+def _read_backend(path: Path) -> tokenizers.Tokenizer:
+    try:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"Cannot read {path}: {error}. Download the file again.") from error
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"Cannot read {path}: {error}. Download the file again.") from error
+
+
+def _named_tokens(config: Mapping[str, Any]) -> Iterator[str]:
+    entries = [value for key, value in config.items() if key.endswith("_token")]
+    for key in ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"):
+        group = config.get(key) or ()
+        entries += group.values() if isinstance(group, dict) else group
+    entries += [entry for entry in (config.get("added_tokens_decoder") or {}).values() if entry.get("special")]
+    return filter(None, map(token_name, entries))
+
+
+def _spellings(names: list[str], added: Mapping[int, str], decoder: Any) -> list[bytes]:
+    """The bytes that each token adds to a text."""
+    if decoder is not None and b'"ByteLevel"' in decoder.__getstate__():
+        # Printable bytes stand for themselves, and the others for the characters from U+0100 on, in order.
+        hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+        table = {256 + at: byte for at, byte in enumerate(hidden)}
+        return [
+            name.encode() if id in added else name.translate(table).encode("latin-1", errors="replace")
+            for id, name in enumerate(names)
+        ]
+    return [
+        bytes.fromhex(name[3:5])
+        if name[:3] == "<0x" and _BYTE_TOKEN.fullmatch(name)
+        else name.replace("▁", " ").encode()
+        for name in names
+    ]
