@@ -1,0 +1,43 @@
+"""GET /health, for people and for load balancers."""
+
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from engine import Component, Device
+
+router = APIRouter(tags=["Operations"])
+
+
+class ComponentHealth(BaseModel):
+    device: Device = Field(description="Where it really runs.")
+    precision: str = Field(examples=["q4"])
+
+
+class Health(BaseModel):
+    status: Literal["ok", "error"]
+    model: str = Field(examples=["onnx-community/gemma-4-E2B-it-ONNX"])
+    decoder: Literal["tuned", "published", "genai"]
+    components: dict[Component, ComponentHealth] = Field(description="One that is switched off is absent.")
+    running: int
+    waiting: int
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health", responses={503: {"model": Health, "description": "The engine has stopped working."}})
+async def health(request: Request, response: Response) -> Health:
+    """What is loaded, where it runs and how busy it is. It needs no key."""
+    info, stats = request.app.state.engine.info, request.app.state.engine.stats()
+    response.status_code = 200 if stats.healthy else 503
+    return Health(
+        status="ok" if stats.healthy else "error",
+        model=info.name,
+        decoder=info.decoder,
+        components={
+            name: ComponentHealth(device=placed.device, precision=placed.precision)
+            for name, placed in info.components.items()
+        },
+        running=stats.running,
+        waiting=stats.waiting,
+    )

@@ -1,0 +1,149 @@
+"""The GEMMA_ variables, from the environment and from .env."""
+
+import difflib
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from app.envfile import read_env_file
+from engine import DEFAULT_MODEL, EngineConfig, Options, Precision, StartupError
+
+logger = logging.getLogger(__name__)
+
+_SECRETS = ("GEMMA_API_KEY", "HF_TOKEN", "ACCESS_TOKEN")
+
+
+def _listed(value: Any) -> Any:
+    """Items apart by commas or spaces, or a JSON list of them."""
+    return re.findall(r"[^\s,\"']+", re.sub(r'^\[\s*(".*)?\]$', r"\1", value)) if isinstance(value, str) else value
+
+
+def _origin(value: str) -> str:
+    """As a browser spells it: lower case, with no default port and no slash."""
+    origin = value.lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?", origin):
+        raise ValueError("an origin is a scheme and a host with no path, such as http://localhost:3000, or * for all")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
+
+
+def _host(value: str) -> str:
+    if not re.fullmatch(r"\*|(\*\.)?[a-z0-9_.-]+", value.lower()):
+        raise ValueError("give a name with no scheme or port, such as chat.example.com or *.example.com")
+    return value.lower()
+
+
+def _fits_a_header(value: str) -> str:
+    if not (value.isascii() and value.isprintable()):
+        raise ValueError("it travels in an HTTP header, so it must be printable ASCII")
+    return value
+
+
+def _expanded(path: Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+
+def _folder(path: Path) -> Path:
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        raise ValueError("there is no such folder")
+    return path
+
+
+_Lowered = BeforeValidator(str.lower)
+_Path = Annotated[Path, AfterValidator(_expanded)]
+_Secret = Annotated[str, AfterValidator(_fits_a_header)]
+
+
+class Settings(BaseModel):
+    """A field's variable is GEMMA_ and its name in capitals. docs/configuration.md describes them."""
+
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, alias_generator=lambda name: f"GEMMA_{name.upper()}", validate_by_name=True
+    )
+
+    model: str = DEFAULT_MODEL
+    enable_vision: bool = True
+    enable_audio: bool = True
+    enable_thinking: bool = False
+    engine_config: _Path | None = None
+    precision: Annotated[Precision, _Lowered] = "auto"
+    decoder: Annotated[Literal["auto", "tuned", "published"], _Lowered] = "auto"
+    require_gpu: bool = False
+    cache_dir: _Path | None = None
+    media_dir: Annotated[_Path, AfterValidator(_folder)] | None = None
+    allow_private_urls: bool = False
+    hf_token: _Secret | None = Field(None, alias="HF_TOKEN", repr=False)
+    access_token: _Secret | None = Field(None, alias="ACCESS_TOKEN", repr=False)
+
+    api_key: _Secret | None = Field(None, repr=False)
+    cors_origins: Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_listed)] = ()
+    allowed_hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(_listed)] = ()
+    max_body_mb: float = Field(150, gt=0, le=4096)
+
+    @classmethod
+    def read(cls, environment: Mapping[str, str] = os.environ, env_file: Path = Path(".env")) -> "Settings":
+        """The environment outranks the file. An empty value counts as none."""
+        names = [str(field.alias) for field in cls.model_fields.values()]
+        saved = read_env_file(env_file, dict(environment))
+        values = {name: value.strip() for name, value in [*saved.items(), *environment.items()] if value.strip()}
+        _warn_of_strays(values.keys() - names, names, environment)
+        ours = {name: _legible(name, values[name]) for name in names if name in values}
+        try:
+            return cls.model_validate(ours)
+        except ValidationError as error:
+            complaints = (_complaint(item, environment, env_file) for item in error.errors())
+            raise StartupError(" ".join(complaints)) from None
+
+    def options(self) -> Options:
+        """What the engine needs of these settings, with engine_config.json read."""
+        path = self.engine_config or Path("engine_config.json")
+        options = Options(
+            model=os.path.expanduser(self.model),  # noqa: PTH111 (a hub id is no Path)
+            vision=self.enable_vision,
+            audio=self.enable_audio,
+            thinking=self.enable_thinking,
+            precision=self.precision,
+            decoder=self.decoder,
+            require_gpu=self.require_gpu,
+            media_dir=self.media_dir,
+            allow_private_urls=self.allow_private_urls,
+            hub_token=self.hf_token or self.access_token,
+            config=EngineConfig.read(path) if self.engine_config or path.exists() else EngineConfig(),
+        )
+        return replace(options, cache_dir=self.cache_dir) if self.cache_dir else options
+
+
+def _legible(name: str, value: str) -> str:
+    if "\ufffd" in value:
+        raise StartupError(f"{name} has a character that could not be decoded. Save .env as UTF-8.")
+    if re.search(r"[\x00-\x1f]", value):
+        raise StartupError(
+            f"{name} holds a control character. In .env, a backslash between double quotes starts an escape: "
+            "write a Windows path without the quotes, or with forward slashes."
+        )
+    # cmd's `set` and Docker's --env-file leave the quotes in the value.
+    return value[1:-1] if len(value) > 2 and value[0] == value[-1] and value[0] in "\"'" else value
+
+
+def _warn_of_strays(strays: set[str], names: list[str], environment: Mapping[str, str]) -> None:
+    """These are no errors: Kubernetes, for one, sets GEMMA_PORT and more for a service named gemma."""
+    for name in sorted(strays):
+        if name.startswith("GEMMA_") and (close := difflib.get_close_matches(name, names, 1, cutoff=0.8)):
+            logger.warning("%s is not a setting and has no effect. Did you mean %s?", name, close[0])
+        elif name.startswith("GEMMA_") and name not in environment:
+            logger.warning("%s in .env is not a setting and has no effect.", name)
+        elif name.startswith(("HF_", "CUDA_")) and name not in environment:
+            logger.warning("%s has no effect in .env. Set it in the environment.", name)
+
+
+def _complaint(item: Any, environment: Mapping[str, str], env_file: Path) -> str:
+    name = item["loc"][0]
+    where = name if environment.get(name, "").strip() else f"{name} in {env_file}"
+    value = "wrong" if name in _SECRETS else repr(str(item["input"]))
+    reason = "it should be true or false" if item["type"] == "bool_parsing" else item["msg"]
+    return f"{where} is {value}: {reason.removeprefix('Value error, ').replace('Input should', 'it should')}."
