@@ -1,0 +1,121 @@
+"""Failures, in the shape that each protocol's clients parse."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Scope
+
+from engine import EngineError, InvalidRequest, OutOfMemory, Overloaded, TooLarge
+
+RETRY_SECONDS = 1
+UNEXPECTED = "The server failed unexpectedly. Its log has the cause, under this response's request id."
+_CLIENT_LEFT = 499  # nginx's status for it. Only the log and the metrics see it.
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+}
+_SCALARS = ("str", "int", "float", "bool", "constrained-str", "constrained-int", "constrained-float")
+
+
+class OpenAIErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAIError(BaseModel):
+    """SGLang's clients read the same shape."""
+
+    error: OpenAIErrorDetail
+
+
+class AnthropicErrorDetail(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicError(BaseModel):
+    type: Literal["error"] = "error"
+    error: AnthropicErrorDetail
+
+
+class OllamaError(BaseModel):
+    error: str
+
+
+def error_body(path: str, status: int, message: str, param: str | None = None) -> BaseModel:
+    message = message.encode(errors="replace").decode()
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    if path.startswith("/v1/messages"):
+        return AnthropicError(error=AnthropicErrorDetail(type=kind, message=message))
+    if path.startswith("/api/"):
+        return OllamaError(error=message)
+    code = "invalid_api_key" if status == 401 else None
+    return OpenAIError(error=OpenAIErrorDetail(message=message, type=kind, param=param, code=code))
+
+
+def error_response(path: str, status: int, message: str, param: str | None = None) -> Response:
+    headers = {"Retry-After": str(RETRY_SECONDS)} if status == 503 else None
+    return Response(error_body(path, status, message, param).model_dump_json(), status, headers, "application/json")
+
+
+def explain(error: Exception) -> tuple[int, str, str | None]:
+    """The status, the message and the field to blame."""
+    if isinstance(error, InvalidRequest):
+        return 413 if isinstance(error, TooLarge) else 400, str(error), error.param
+    if isinstance(error, Overloaded | OutOfMemory):
+        return 503, str(error), None
+    return 500, str(error) if isinstance(error, EngineError) else UNEXPECTED, None
+
+
+def invalid(problems: Sequence[Mapping[str, Any]]) -> InvalidRequest:
+    """One sentence from pydantic's list. It never repeats the input, which may be a prompt or megabytes of base64."""
+    # A union reports once for each member; the member that got furthest is the one that the caller meant.
+    problem = max(problems, key=lambda item: (len(item["loc"]), not item["type"].endswith("_type")))
+    where = "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in problem["loc"] if not _names_a_type(step)
+    ).removeprefix(".")
+    if problem["type"] == "missing":
+        return InvalidRequest(f"{where or 'A JSON body'} is required.", where or None)
+    reason = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
+    return InvalidRequest(f"{where or 'The body'}: {reason.removeprefix('Value error, ').rstrip('.')}.", where or None)
+
+
+def _names_a_type(step: str | int) -> bool:
+    return isinstance(step, str) and ("[" in step or step[:1].isupper() or step in _SCALARS)
+
+
+def install(app: FastAPI) -> None:
+    for kind in (EngineError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _answer)
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    path = route_path(request.scope)
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=_CLIENT_LEFT)
+    if isinstance(error, HTTPException):
+        lost = f"There is no route {request.method} {path[:200]}. /docs lists the routes."
+        generic = error.detail in ("Not Found", "Method Not Allowed")
+        response = error_response(path, error.status_code, lost if generic else error.detail)
+        response.headers.update(error.headers or {})
+        return response
+    if isinstance(error, RequestValidationError):
+        error = invalid([{**item, "loc": item["loc"][1:]} for item in error.errors()])
+    return error_response(path, *explain(error))
+
+
+def route_path(scope: Scope) -> str:
+    """The path without the prefix that a proxy serves us under."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path[len(root) :] if path.startswith(f"{root}/") else path

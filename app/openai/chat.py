@@ -1,0 +1,158 @@
+"""POST /v1/chat/completions."""
+
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from fastapi import Response
+from pydantic import BaseModel, Field
+
+from app.exchange import CurrentExchange, Exchange
+from app.openai.chat_request import ChatRequest
+from app.openai.usage import Tally, TokenLogprob, Usage, token_logprobs
+from app.routing import protocol_router, streams
+from app.wire import Omitted, arguments_text
+from engine import Delta, Finished, FinishReason, Reply, Token, ToolCall
+
+router = protocol_router("OpenAI")
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class ChatToolCall(BaseModel):
+    index: Omitted[int] = Field(default=None, description="Only in a stream.")
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatDelta(BaseModel):
+    role: Omitted[Literal["assistant"]] = None
+    content: Omitted[str] = None
+    reasoning_content: Omitted[str] = None
+    reasoning: Omitted[str] = None
+    tool_calls: Omitted[list[ChatToolCall]] = None
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"] = "assistant"
+    content: str | None = Field(description="Null only beside tool calls.")
+    reasoning_content: str | None
+    reasoning: str | None = Field(description="The same as reasoning_content.")
+    tool_calls: Omitted[list[ChatToolCall]]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[TokenLogprob] = Field(description="Every generated token: thought, control and stop tokens too.")
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class ChunkChoice(BaseModel):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None = None
+    finish_reason: FinishReason | None = None
+
+
+class ChatCompletion(BaseModel):
+    id: str
+    object: Literal["chat.completion"] = "chat.completion"
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: Usage
+
+
+class ChatChunk(BaseModel):
+    id: str
+    object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
+    created: int
+    model: str
+    choices: list[ChunkChoice]
+    usage: Omitted[Usage]
+
+
+@router.post(
+    "/v1/chat/completions",
+    response_model=ChatCompletion,
+    responses=streams("The reply. With `stream`: `chat.completion.chunk` events, then `[DONE]`."),
+)
+async def create_chat_completion(body: ChatRequest, exchange: CurrentExchange) -> Response:
+    """Answer a conversation that may hold images, audio, video and tool calls."""
+    await exchange.submit(body.translate(exchange.id))
+    writer = _Writer(body, exchange)
+    return exchange.stream(writer.chunks()) if body.stream else await exchange.whole(writer.completion)
+
+
+class _Writer:
+    def __init__(self, body: ChatRequest, exchange: Exchange) -> None:
+        self._body, self._exchange = body, exchange
+        self._id, self._created, self._model = f"chatcmpl-{exchange.id}", int(time.time()), exchange.engine.info.name
+
+    def completion(self, replies: list[Reply]) -> ChatCompletion:
+        choices = [self._choice(reply) for reply in replies]
+        usage = Tally(self._exchange, (reply.finished for reply in replies)).usage()
+        return ChatCompletion(id=self._id, created=self._created, model=self._model, choices=choices, usage=usage)
+
+    def _choice(self, reply: Reply) -> ChatChoice:
+        message = AssistantMessage(
+            content=reply.text or (None if reply.tool_calls else ""),
+            reasoning_content=self._thought(reply),
+            reasoning=self._thought(reply),
+            tool_calls=[_tool_call(call) for call in reply.tool_calls] or None,
+        )
+        end = reply.finished
+        return ChatChoice(
+            index=end.index, message=message, logprobs=self._logprobs(reply.tokens), finish_reason=end.reason
+        )
+
+    async def chunks(self) -> AsyncIterator[ChatChunk]:
+        tally, options = Tally(self._exchange), self._body.stream_options
+        calls: Counter[int] = Counter()
+        opened: set[int] = set()
+
+        def chunk(*choices: ChunkChoice) -> ChatChunk:
+            usage = tally.usage() if options.include_usage and (options.continuous_usage_stats or not choices) else None
+            return ChatChunk(id=self._id, created=self._created, model=self._model, choices=list(choices), usage=usage)
+
+        async for event in self._exchange.events():
+            tally.add(event)
+            index = event.index
+            if index not in opened:  # Not sooner: load tools take the first chunk for the first token.
+                opened.add(index)
+                yield chunk(ChunkChoice(index=index, delta=ChatDelta(role="assistant", content="")))
+            if isinstance(event, Finished):
+                yield chunk(ChunkChoice(index=index, delta=ChatDelta(), finish_reason=event.reason))
+            elif event.text or event.tool_calls or self._thought(event) or (self._body.logprobs and event.tokens):
+                delta = ChatDelta(
+                    content=event.text or None,
+                    reasoning_content=self._thought(event),
+                    reasoning=self._thought(event),
+                    tool_calls=[_tool_call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
+                )
+                calls[index] += len(event.tool_calls)
+                yield chunk(ChunkChoice(index=index, delta=delta, logprobs=self._logprobs(event.tokens)))
+        if options.include_usage:
+            yield chunk()
+
+    def _thought(self, source: Reply | Delta) -> str | None:
+        return source.reasoning if source.reasoning and self._body.include_reasoning else None
+
+    def _logprobs(self, tokens: tuple[Token, ...]) -> ChatLogprobs | None:
+        return ChatLogprobs(content=token_logprobs(tokens)) if self._body.logprobs else None
+
+
+def _tool_call(call: ToolCall, index: int | None = None) -> ChatToolCall:
+    return ChatToolCall(
+        index=index, id=call.id, function=CalledFunction(name=call.name, arguments=arguments_text(call))
+    )

@@ -1,0 +1,64 @@
+"""The body of a chat completion."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from app.openai.guides import GuideOptions, only_guide
+from app.openai.messages import ChatMessage
+from app.openai.options import MediaFields, SamplingOptions, StreamOptions, ThinkingOptions
+from app.openai.tools import ToolOptions
+from app.wire import Integer, Items, first, unsupported
+from engine import Chat, InvalidRequest, Request
+
+
+class Conversation(MediaFields, ThinkingOptions, ToolOptions):
+    """Everything that decides a chat's prompt."""
+
+    messages: Items[ChatMessage] = []
+    continue_final_message: bool = Field(False, description="Go on with the last message, which is the assistant's.")
+    add_generation_prompt: bool = Field(True, description="It may be false only with continue_final_message.")
+
+    def chat(self) -> Chat:
+        if not (self.add_generation_prompt or self.continue_final_message):
+            raise unsupported("add_generation_prompt", "it may be false only with continue_final_message")
+        chat = Chat(
+            tuple(message.translate(f"messages[{index}]") for index, message in enumerate(self.messages)),
+            thinking=self.thinks(),
+            thinking_budget=self.thinking_budget(),
+            continue_final_message=self.continue_final_message,
+        )
+        return self.with_tools(chat)
+
+
+class ChatRequest(GuideOptions, SamplingOptions, Conversation):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}]}
+    )
+    refused = {
+        **SamplingOptions.refused,
+        "functions": "use tools",
+        "function_call": "use tool_choice",
+        "audio": "the model writes only text",
+        "web_search_options": "the server runs no tools itself, so declare a function",
+        "moderation": "the server has no moderation model",
+        "echo": "a chat reply never repeats the prompt",
+    }
+
+    messages: Items[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: Integer | None = Field(None, description="Thought included. By default, the whole context.")
+    max_tokens: Integer | None = Field(None, description="The same as max_completion_tokens.")
+    n: Integer = 1
+    logprobs: bool = False
+    top_logprobs: Integer | None = None
+    stream_options: StreamOptions = StreamOptions.model_validate({})
+    modalities: Items[Literal["text"]] = ["text"]
+    include_reasoning: bool = Field(True, description="False leaves the thought out of the reply.")
+    separate_reasoning: Literal[True] = True
+
+    def translate(self, id: str) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+        logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        sampling = self.sampling(first(self.max_completion_tokens, self.max_tokens), logprobs)
+        return Request(self.chat(), sampling, only_guide(list(self.guides())), self.media(), self.n, id)

@@ -1,0 +1,139 @@
+"""Chat messages, with every spelling of a media part that clients use."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from app.wire import Body, Integer, Items, JsonObjectOrText, first, required
+from engine import InvalidRequest, Media, Message, Modality, Role, ToolCall
+
+Detail = Literal["auto", "low", "high", "original"]
+DETAIL_TOKENS: dict[Detail, int | None] = {"auto": None, "low": 70, "high": 560, "original": 1120}
+_MODALITIES: tuple[Modality, ...] = ("image", "audio", "video")
+
+
+class MediaSource(Body):
+    url: str | None = Field(None, description="A data URI, bare base64, an http(s) URL or a path in GEMMA_MEDIA_DIR.")
+    data: str | None = Field(None, description="Base64. The format is detected from the bytes.")
+    detail: Detail | None = None
+
+
+class File(Body):
+    refused = {"file_id": "the server stores no files, so send the content as a data URI in file_data"}
+
+    file_data: str | None = Field(None, description="A data URI with an image/, audio/ or video/ type.")
+
+
+class ContentPart(File):
+    """Text, or a medium under the key that `type` names. `url` also holds a medium of any type."""
+
+    type: Literal[
+        "text",
+        "input_text",
+        "output_text",
+        "refusal",
+        "image_url",
+        "input_image",
+        "image",
+        "audio_url",
+        "input_audio",
+        "audio",
+        "video_url",
+        "input_video",
+        "video",
+        "file",
+        "input_file",
+    ]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | MediaSource | None = None
+    image: str | MediaSource | None = None
+    audio_url: str | MediaSource | None = None
+    input_audio: str | MediaSource | None = None
+    audio: str | MediaSource | None = None
+    video_url: str | MediaSource | None = None
+    input_video: str | MediaSource | None = None
+    video: str | MediaSource | None = None
+    url: str | None = None
+    file: File | None = None
+    detail: Detail | None = None
+    visual_token_budget: Integer | None = Field(None, description="This image's tokens: 70, 140, 280, 560 or 1120.")
+
+    def translate(self, where: str) -> str | Media:
+        if self.type == "refusal":
+            return required(self.refusal, f"{where}.refusal")
+        if self.type.endswith("text"):
+            return required(self.text, f"{where}.text")
+        if self.type.endswith("file"):
+            return _file((self.file or self).file_data, where)
+        kind = next(kind for kind in _MODALITIES if kind in self.type)
+        keys = (self.type, kind, f"{kind}_url", f"input_{kind}", "url", "image_url")
+        source = required(first(*(getattr(self, key, None) for key in keys)), f"{where}.{self.type}")
+        detail = self.detail
+        if isinstance(source, MediaSource):
+            detail = source.detail or detail
+            source = source.url or source.data
+            if not source:
+                raise InvalidRequest(f"{where} is empty. Put the {kind} in its url or data.", where)
+        tokens = first(self.visual_token_budget, DETAIL_TOKENS[detail or "auto"])
+        return Media(kind, source, where, tokens if kind != "audio" else None)
+
+
+def _file(data: str | None, where: str) -> Media:
+    for kind in _MODALITIES:
+        if data and data.startswith(f"data:{kind}/"):
+            return Media(kind, data, where)
+    raise InvalidRequest(
+        f"{where}: file_data must be a data URI of an image, audio or video. Send a document as text or page images.",
+        where,
+    )
+
+
+Content = str | Items[ContentPart]
+
+
+def translate_content(content: Content, where: str) -> str | tuple[str | Media, ...]:
+    if isinstance(content, str):
+        return content
+    return tuple(part.translate(f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def translate_role(role: Role | Literal["developer"]) -> Role:
+    return "system" if role == "developer" else role
+
+
+class PastFunction(Body):
+    name: str
+    arguments: JsonObjectOrText = Field(default_factory=dict)
+
+
+class PastToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: PastFunction
+
+    def translate(self) -> ToolCall:
+        return ToolCall(self.function.name, self.function.arguments, self.id)
+
+
+class ChatMessage(Body):
+    refused = {"function_call": "use tool_calls", "audio": "the model writes only text"}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    reasoning_content: str = ""
+    reasoning: str = Field("", description="The same as reasoning_content.")
+    tool_calls: Items[PastToolCall] = []
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    def translate(self, where: str) -> Message:
+        content = (self.content or "") if self.role in ("assistant", "tool") else self.content
+        return Message(
+            translate_role(self.role),
+            translate_content(required(content, f"{where}.content"), f"{where}.content"),
+            reasoning=self.reasoning_content or self.reasoning,
+            tool_calls=tuple(call.translate() for call in self.tool_calls),
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+        )

@@ -1,0 +1,143 @@
+"""The sampling, thinking and media fields that OpenAI's routes share."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from app.wire import Body, Integer, Items, Number, first, stop_strings
+from engine import MediaOptions, Sampling
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="With include_usage: usage so far, in every chunk.")
+
+
+class SamplingOptions(Body):
+    """What is left out comes from the model's generation_config.json."""
+
+    refused = {
+        "use_beam_search": "there is no beam search",
+        "prompt_logprobs": "the prompt's positions are not scored",
+        "truncate_prompt_tokens": "a prompt is never cut, so shorten it first",
+        "bad_words": "use logit_bias or a grammar",
+        "allowed_token_ids": "use logit_bias or a grammar",
+        "logits_processors": "the server runs no code from requests",
+        "lora_path": "adapters cannot be loaded",
+        "return_hidden_states": "the decoder returns only logits",
+        "chat_template": "the model's own format is always used, so send a finished prompt to /v1/completions",
+    }
+
+    model: str | None = Field(None, description="Any name is served by the loaded model.")
+    stream: bool = False
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Integer | None = Field(None, description="0 and -1 switch it off.")
+    min_p: Number | None = None
+    presence_penalty: Number = 0.0
+    frequency_penalty: Number = 0.0
+    repetition_penalty: Number | None = None
+    logit_bias: dict[Integer, Number] = Field(default_factory=dict, description="By token id.")
+    seed: Integer | None = None
+    stop: str | Items[str] = []
+    stop_token_ids: Items[Integer] = []
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = Field(False, description="The same as include_stop_str_in_output.")
+    min_tokens: Integer = 0
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
+        return Sampling(
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias=self.logit_bias,
+            seed=self.seed,
+            stop=stop_strings(self.stop),
+            stop_token_ids=tuple(self.stop_token_ids),
+            include_stop=self.include_stop_str_in_output or self.no_stop_trim,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            logprobs=logprobs,
+        )
+
+
+class TemplateArguments(Body):
+    enable_thinking: bool | None = None
+
+
+class Reasoning(Body):
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Integer | None = None
+
+
+class Thinking(Body):
+    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
+    budget_tokens: Integer | None = None
+
+
+class ThinkingOptions(Body):
+    """Where switches disagree, the one listed first wins. With none, GEMMA_ENABLE_THINKING decides."""
+
+    chat_template_kwargs: TemplateArguments | None = None
+    enable_thinking: bool | None = None
+    think: bool | None = None
+    thinking: bool | Thinking | None = None
+    reasoning_effort: Effort | None = Field(None, description="Any value but `none` switches thinking on.")
+    reasoning: Reasoning | None = None
+    thinking_token_budget: Integer | None = Field(None, description="The thought's most tokens; -1 for no limit.")
+    max_thinking_tokens: Integer | None = Field(None, description="The same as thinking_token_budget.")
+
+    def thinks(self) -> bool | None:
+        effort = first(self.reasoning_effort, self.reasoning.effort if self.reasoning else None)
+        return first(
+            self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None,
+            self.enable_thinking,
+            self.think,
+            self.thinking.type != "disabled" if isinstance(self.thinking, Thinking) else self.thinking,
+            effort != "none" if effort else None,
+            self.reasoning.enabled if self.reasoning else None,
+        )
+
+    def thinking_budget(self) -> int | None:
+        budget = first(
+            self.thinking_token_budget,
+            self.max_thinking_tokens,
+            self.thinking.budget_tokens if isinstance(self.thinking, Thinking) else None,
+            self.reasoning.max_tokens if self.reasoning else None,
+        )
+        return None if budget == -1 else budget
+
+
+class ProcessorArguments(Body):
+    max_soft_tokens: Integer | None = Field(None, description="The same as visual_token_budget.")
+    fps: Number | None = Field(None, description="The same as video_fps.")
+    num_frames: Integer | None = Field(None, description="The same as video_max_frames.")
+    use_audio_in_video: bool | None = None
+
+
+class MediaFields(Body):
+    visual_token_budget: Integer | None = Field(None, description="Tokens for each image: 70, 140, 280, 560 or 1120.")
+    video_fps: Number | None = Field(None, description="Frames taken from each second of a video.")
+    video_max_frames: Integer | None = Field(None, description="The most frames taken from a video.")
+    use_audio_in_video: bool | None = Field(None, description="Whether a video's soundtrack is heard.")
+    mm_processor_kwargs: ProcessorArguments | None = None
+
+    def media(self) -> MediaOptions:
+        nested = self.mm_processor_kwargs or ProcessorArguments.model_validate({})
+        return MediaOptions(
+            image_tokens=first(self.visual_token_budget, nested.max_soft_tokens),
+            video_fps=first(self.video_fps, nested.fps),
+            video_frames=first(self.video_max_frames, nested.num_frames),
+            use_audio_in_video=first(self.use_audio_in_video, nested.use_audio_in_video),
+        )

@@ -1,0 +1,7 @@
+"""Every protocol's routes."""
+
+from fastapi import APIRouter
+
+from app.openai import chat, models
+
+routers: list[APIRouter] = [chat.router, models.router]

@@ -1,0 +1,78 @@
+"""Responses that are sent piece by piece: server-sent events and NDJSON."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+from sse_starlette import EventSourceResponse
+from sse_starlette.sse import SendTimeoutError
+from starlette.types import Receive, Scope, Send
+
+from engine import EngineConfig, EngineError
+
+KEEP_ALIVE_SECONDS = 10
+_FAREWELL_SECONDS = 5
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Framing:
+    frame: Callable[[BaseModel], str]
+    end: str = ""
+    media_type: str = "text/event-stream"
+
+
+def _data(item: BaseModel) -> str:
+    # Python's str.splitlines, which httpx's iter_lines uses, also breaks at these three. JSON leaves them bare.
+    text = item.model_dump_json()
+    return text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+
+
+SSE = Framing(lambda item: f"data: {_data(item)}\n\n")
+SSE_WITH_DONE = Framing(SSE.frame, end="data: [DONE]\n\n")
+NAMED_SSE = Framing(lambda item: f"event: {vars(item)['type']}\n{SSE.frame(item)}")
+NDJSON = Framing(lambda item: f"{_data(item)}\n", media_type="application/x-ndjson")
+
+
+class Stream(EventSourceResponse):
+    """Ends when its items do or the client leaves. A failure becomes its last item, since the status has been sent."""
+
+    def __init__(
+        self,
+        items: AsyncIterator[BaseModel],
+        framing: Framing,
+        failure: Callable[[Exception], BaseModel],
+        headers: Mapping[str, str],
+        config: EngineConfig,
+    ) -> None:
+        super().__init__(
+            _frames(items, framing, failure),
+            headers=headers,
+            media_type=framing.media_type,
+            sep="\n",
+            ping=0 if framing is NDJSON else KEEP_ALIVE_SECONDS,  # NDJSON has no comment line.
+            send_timeout=config.stalled_client_seconds,
+            # By default sse-starlette cuts every stream at SIGTERM. The engine decides when they end.
+            shutdown_grace_period=config.shutdown_seconds + _FAREWELL_SECONDS,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with contextlib.suppress(SendTimeoutError):  # The client stopped reading, so it cannot be told.
+            await super().__call__(scope, receive, send)
+
+
+async def _frames(
+    items: AsyncIterator[BaseModel], framing: Framing, failure: Callable[[Exception], BaseModel]
+) -> AsyncIterator[bytes]:
+    try:
+        async for item in items:
+            yield framing.frame(item).encode()
+    except Exception as error:
+        if not isinstance(error, EngineError):
+            logger.exception("A stream failed")
+        yield framing.frame(failure(error)).encode()
+    if framing.end:
+        yield framing.end.encode()

@@ -1,0 +1,104 @@
+"""What the request and response models of every protocol are built from."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import from_json
+
+from engine import InvalidRequest, Token, ToolCall
+
+MAX_ITEMS = 16_384
+MAX_TOKEN_IDS = 1 << 20
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell.
+EPOCH = "1970-01-01T00:00:00Z"  # For dates that clients require and that we do not know.
+
+T = TypeVar("T")
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Unlike the json module, this refuses NaN, lone surrogates and deep nesting, all with a ValueError."""
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        halved = "surrogate" in str(error) or "hex escape" in str(error)
+        hint = " (half of a surrogate pair: was a string cut inside a character?)" if halved else ""
+        raise ValueError(f"not valid JSON: {error}{hint}") from None
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+def _finite(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise ValueError("it holds a number that is too large for a float") from None
+    return value
+
+
+def _parsed(value: object) -> object:
+    return parse_json(value.strip() or "{}") if isinstance(value, str) else value
+
+
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Items = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
+TokenIds = Annotated[
+    list[Annotated[int, Field(strict=True, ge=0, lt=2**31)]], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)
+]
+JsonObject = Annotated[dict[str, Any], AfterValidator(_finite)]
+JsonObjectOrText = Annotated[JsonObject, BeforeValidator(_parsed, json_schema_input_type=dict[str, Any] | str)]
+Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
+"""A response field that is left out, not null, when it has no value."""
+
+
+class Body(BaseModel):
+    """A request, or a part of one. Unknown fields are tolerated, and null means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    refused: ClassVar[Mapping[str, str]] = {}
+    """Options that we know and cannot honour, each with the reason. They pass while they are false or empty."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        for name, reason in cls.refused.items():
+            if data.get(name):
+                raise unsupported(name, reason)
+        return {name: value for name, value in data.items() if value is not None}
+
+
+def unsupported(name: str, reason: str) -> InvalidRequest:
+    return InvalidRequest(f"{name} is not supported: {reason}.", name)
+
+
+def required(value: T | None, where: str) -> T:
+    """For a field that only some types of a part need."""
+    if value is None:
+        raise InvalidRequest(f"{where} is required.", where)
+    return value
+
+
+def first(*values: T | None) -> T | None:
+    """The first that was given, among several spellings of one option."""
+    return next((value for value in values if value is not None), None)
+
+
+def stop_strings(stop: str | list[str]) -> tuple[str, ...]:
+    return tuple(text for text in ([stop] if isinstance(stop, str) else stop) if text)
+
+
+def logprob(token: Token) -> float:
+    return LOWEST_LOGPROB if token.logprob is None else max(LOWEST_LOGPROB, token.logprob)
+
+
+def arguments_text(call: ToolCall) -> str:
+    return json.dumps(dict(call.arguments), ensure_ascii=False)
