@@ -1,0 +1,33 @@
+"""Where decoders' exceptions become the engine's, and gain the name of the part at fault."""
+
+import contextlib
+from collections.abc import Iterator
+
+from engine.errors import EngineError, InvalidRequest
+
+
+def damaged(why: str) -> InvalidRequest:
+    return InvalidRequest(f"the file is truncated or damaged ({why}). Send the whole file, or export it again.")
+
+
+@contextlib.contextmanager
+def decoding() -> Iterator[None]:
+    """Guards calls into a decoder. On damaged input they raise anything from SyntaxError to KeyError."""
+    try:
+        yield
+    except EngineError:
+        raise
+    except Exception as error:
+        why = getattr(error, "strerror", None) or getattr(error, "error_string", None) or str(error)
+        raise damaged(str(why).strip()[:120] or type(error).__name__) from error
+
+
+@contextlib.contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Names the part in each InvalidRequest that names nothing yet."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.param is not None:
+            raise
+        raise type(error)(f"{where}: {error}", where) from error

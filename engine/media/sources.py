@@ -1,0 +1,133 @@
+"""From a data URI, base64, a URL or a path to an open file."""
+
+import binascii
+import contextlib
+import io
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
+
+from engine.errors import InvalidRequest, TooLarge
+from engine.media import limits
+from engine.media.faults import blaming
+from engine.media.fetch import Fetcher, is_public
+from engine.request import Media
+
+_SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,15}):", re.IGNORECASE)  # One letter is a Windows drive.
+_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+_LONGEST_PATH = 4096
+_SHORTEST_BASE64 = 44  # The smallest GIF. Anything shorter is more likely a path.
+_IN_MEMORY = 16 << 20
+_FORMS = "Send a data URI, base64, an http(s) URL, or a path inside GEMMA_MEDIA_DIR."
+
+
+class Sources:
+    def __init__(self, media_dir: Path | None, allow_private_urls: bool) -> None:
+        self._folder = media_dir.resolve() if media_dir else None
+        self.fetcher = Fetcher(lambda address: allow_private_urls or is_public(address))
+
+    @contextlib.contextmanager
+    def open(self, media: Media) -> Iterator[IO[bytes]]:
+        """A seekable file. An InvalidRequest raised here or inside the block is made to name `media.where`."""
+        with blaming(media.where), contextlib.ExitStack() as stack:
+            source = media.source
+            if isinstance(source, bytes):
+                file: IO[bytes] = io.BytesIO(source)
+            elif not isinstance(source, str):
+                raise InvalidRequest(f"only audio can be given as an array. {_FORMS}")
+            elif source[:256].lstrip().lower().startswith(("http:", "https:")):
+                file = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
+                self.fetcher.fetch(source.strip(), file)
+            else:
+                file = stack.enter_context(self._local(source.strip()))
+            check_file(file)
+            yield file
+
+    def _local(self, source: str) -> IO[bytes]:
+        scheme = match[1].lower() if (match := _SCHEME.match(source)) else None
+        if scheme == "data":
+            return io.BytesIO(_data_uri(source))
+        if scheme == "file":
+            return self._named(_file_uri(source))
+        if scheme and source.startswith("//", len(scheme) + 1):
+            raise InvalidRequest(f"{scheme}:// URLs are not fetched. {_FORMS}")
+        # A JPEG's base64 starts with a slash, and a path may use only base64's letters: a file that exists decides.
+        if not source or self._find(source) is None:
+            data = _base64(source.encode(errors="replace"))
+            if data is not None and not 0 < len(source) < _SHORTEST_BASE64:
+                return io.BytesIO(data)
+            if len(source) > _LONGEST_PATH:
+                raise InvalidRequest(f"it is not valid base64. {_FORMS}")
+        return self._named(source)
+
+    def _find(self, name: str) -> Path | None:
+        if self._folder is None or len(name) > _LONGEST_PATH:
+            return None
+        try:
+            path = self._folder / name
+            if path.drive != self._folder.drive:  # Resolving \\host\share would make Windows contact that host.
+                return None
+            path = path.resolve(strict=True)
+            return path if path.is_relative_to(self._folder) and path.is_file() else None
+        except (OSError, ValueError, RuntimeError):
+            return None
+
+    def _named(self, name: str) -> IO[bytes]:
+        if self._folder is None:
+            raise InvalidRequest(
+                "it is not a URL or a file's base64, and paths are refused because GEMMA_MEDIA_DIR is not set. "
+                + _FORMS
+            )
+        # One message for missing and for outside, so that nobody can learn what exists outside.
+        if (path := self._find(name)) is None:
+            raise InvalidRequest(f"it is not a URL or a file's base64, nor a file inside GEMMA_MEDIA_DIR. {_FORMS}")
+        try:
+            return path.open("rb")
+        except OSError as error:
+            raise InvalidRequest(f"the server cannot read that file: {error.strerror}.") from error
+
+
+def check_file(file: IO[bytes]) -> None:
+    """Refuses an empty or oversized file, and rewinds any other."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    if size == 0:
+        raise InvalidRequest("it is empty. Send the file's contents.")
+    if size > limits.FILE_BYTES:
+        raise TooLarge(f"it is {size:,} bytes; the limit is {limits.FILE_BYTES:,}. Send a smaller file.")
+
+
+def _file_uri(source: str) -> str:
+    with contextlib.suppress(ValueError, OSError):
+        parts = urlsplit(source)
+        if parts.netloc in ("", "localhost"):
+            return url2pathname(parts.path)
+    raise InvalidRequest("a file URL must name a local path, as in file:///folder/photo.jpg.")
+
+
+def _data_uri(source: str) -> bytes:
+    # The media type may itself hold commas, as in `video/webm;codecs=vp8,opus;base64,`.
+    marker = re.search(r";\s*base64\s*,", source[:512], re.IGNORECASE)
+    if marker is None:
+        _, comma, payload = source.partition(",")
+        if not comma:
+            raise InvalidRequest("the data URI has no comma. Write it as data:image/png;base64,DATA.")
+        return unquote_to_bytes(payload.encode(errors="replace"))
+    encoded = source[marker.end() :].encode(errors="replace")
+    if (data := _base64(unquote_to_bytes(encoded) if b"%" in encoded else encoded)) is None:
+        raise InvalidRequest("the data URI's base64 is not valid. Encode the file's bytes again.")
+    return data
+
+
+def _base64(text: bytes) -> bytes | None:
+    """Standard or URL-safe, wrapped or not, padded or not."""
+    text = text.translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except binascii.Error:
+        return None

@@ -1,0 +1,104 @@
+"""Finds files that end before their own structure says they do. FFmpeg and libsndfile play those without a word."""
+
+import os
+from typing import IO, Literal
+
+from engine.media.faults import damaged
+
+_MOST_CHUNKS = 100_000
+_UNKNOWN_WAV_SIZE = 0x7FFF0000  # Programs that write to a pipe put this or more in place of a size.
+_OGG_PAGE = 27 + 255 + 255 * 255
+
+
+def check_whole(file: IO[bytes]) -> None:
+    size = file.seek(0, os.SEEK_END)
+    head = _read(file, 0, 12)
+    if head[:4] == b"RIFF":
+        whole = _chunks(file, size, "little")
+    elif head[:4] == b"FORM":
+        whole = _chunks(file, size, "big")
+    elif head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide"):
+        whole = _boxes(file, size)
+    elif head[:4] == b"\x1aE\xdf\xa3":
+        whole = _matroska(file, size)
+    elif head[:4] == b"OggS":
+        whole = _ogg(_read(file, max(0, size - _OGG_PAGE), _OGG_PAGE))
+    elif head[:4] == b"GIF8":
+        tail = _read(file, max(0, size - 64), 64)
+        whole = b"\0;" in tail
+    else:
+        whole = _mp3(file, size, head)
+    if not whole:
+        raise damaged("it ends before its headers say it should")
+
+
+def _read(file: IO[bytes], start: int, count: int) -> bytes:
+    file.seek(start)
+    return file.read(count)
+
+
+def _chunks(file: IO[bytes], size: int, order: Literal["little", "big"]) -> bool:
+    """WAV, AVI and AIFF: the chunk that holds the samples must fit."""
+    at = 12
+    for _ in range(_MOST_CHUNKS):
+        if at + 12 > size:
+            break
+        header = _read(file, at, 12)
+        length = int.from_bytes(header[4:8], order)
+        if header[:4] in (b"data", b"SSND") or header[8:] == b"movi":
+            return length >= _UNKNOWN_WAV_SIZE or at + 8 + length <= size + 1
+        at += 8 + length + length % 2
+    return True
+
+
+def _boxes(file: IO[bytes], size: int) -> bool:
+    """MP4, MOV and M4A. Cameras append trailers of their own, so only the boxes that matter must fit."""
+    at = 0
+    for _ in range(_MOST_CHUNKS):
+        if at + 8 > size:
+            break
+        header = _read(file, at, 16)
+        length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
+        if length < 8:  # 0 means "to the end of the file".
+            break
+        at += length
+        if at > size:
+            return header[4:8] not in (b"mdat", b"moov", b"moof")
+    return True
+
+
+def _matroska(file: IO[bytes], size: int) -> bool:
+    """The EBML header, then the segment. A live recording leaves the segment's size unknown: all ones."""
+    at = 0
+    for _ in range(2):
+        header = _read(file, at, 12)
+        if len(header) < 12 or header[4] == 0:
+            return False
+        width = 9 - header[4].bit_length()
+        unknown = (1 << 7 * width) - 1
+        length = int.from_bytes(header[4 : 4 + width]) & unknown
+        if length == unknown:
+            return True
+        at += 4 + width + length
+        if at > size:
+            return False
+    return True
+
+
+def _ogg(tail: bytes) -> bool:
+    """The last page must be complete. Live recordings often lack the end-of-stream flag, so it proves nothing."""
+    page = tail[max(0, tail.rfind(b"OggS\0")) :]
+    return len(page) > 27 and 27 + page[26] + sum(page[27 : 27 + page[26]]) <= len(page)
+
+
+def _mp3(file: IO[bytes], size: int, head: bytes) -> bool:
+    """Only an MP3 whose first frame is a Xing header states its size."""
+    start = 0
+    if head[:3] == b"ID3":
+        start = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
+    frame = _read(file, start, 64)
+    at = max(frame.find(b"Xing"), frame.find(b"Info"))
+    if frame[:1] != b"\xff" or not 0 <= at <= 48 or frame[at + 7] & 3 != 3:  # Flags: a frame count, a byte count.
+        return True
+    # Some encoders count tags that an editor may since have shortened.
+    return size >= 0.98 * int.from_bytes(frame[at + 12 : at + 16])

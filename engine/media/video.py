@@ -1,0 +1,197 @@
+"""A video's frames. Packets are read without decoding to choose frames; then only what leads to those is decoded."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+from PIL import Image
+
+from engine.errors import InvalidRequest
+from engine.media import limits
+from engine.media.containers import stated_seconds
+from engine.media.faults import damaged, decoding
+from engine.media.images import Resize, on_white, upright
+from engine.media.timeline import Pace, Schedule
+
+_READ_WHOLE = 120  # Seconds. Up to here, reading every packet costs less than seeking.
+_REORDER = 1.0  # Seconds by which packets may be stored out of the order in which they are shown.
+_MOST_PACKETS = limits.SECONDS * 120
+# The signs of a display matrix's (a, b, c, d), as EXIF orientations.
+_ORIENTATIONS = {
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+
+
+@dataclass(frozen=True)
+class Frame:
+    seconds: float
+    image: Image.Image
+
+
+class Video:
+    """`scout` and `reader` are the same file opened twice. A stamp is a time in the stream's own units."""
+
+    def __init__(self, scout: InputContainer, reader: InputContainer, pace: Pace) -> None:
+        self._scout, self._reader = scout, reader
+        self._stream = _picture_stream(scout)
+        limits.check_size(self._stream.width, self._stream.height, limits.FRAME_PIXELS)
+        stated = stated_seconds(scout) or 0
+        limits.check_duration(stated)
+        self._unit = self._stream.time_base or Fraction(1, av.time_base)
+        self._seen: dict[int, int] = {}  # Each frame's stamp, and that of the keyframe from which it is decoded.
+        self._end = -math.inf
+        self._seeks = stated > _READ_WHOLE and scout.format.name != "ogg"
+        with decoding():
+            self._scan(None, _REORDER * 2 if self._seeks else math.inf)
+            if not self._seen:
+                raise damaged("its video stream holds no frames")
+            self._first = min(self._seen)
+            if self._seeks:
+                self._scan(self._first + round(stated / self._unit), math.inf)
+            self.seconds = float((self._end - self._first) * self._unit)
+            limits.check_duration(self.seconds)
+            self._chosen = self._choose(pace.schedule(self.seconds))
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def frames(self, resize: Resize) -> Iterator[Frame]:
+        runs: dict[int, list[int]] = {}
+        for stamp in self._chosen:
+            runs.setdefault(self._seen[stamp], []).append(stamp)
+        self._check_work(runs)
+        stream = self._reader.streams[self._stream.index]
+        assert isinstance(stream, VideoStream)
+        stream.codec_context.options = {"max_pixels": str(2 * limits.FRAME_PIXELS)}
+        stream.thread_type, stream.thread_count = "AUTO", 2
+        with decoding():
+            packets = self._packets(self._reader)
+            for number, (key, stamps) in enumerate(runs.items()):
+                if self._seeks and (number or key > self._first):
+                    self._reader.seek(key, stream=stream)
+                    packets = self._packets(self._reader)
+                for stamp, frame in _decode(stream, packets, key, stamps):
+                    yield Frame(self._time(stamp), _render(frame, stream, resize))
+
+    def _time(self, stamp: int) -> float:
+        return float((stamp - self._first) * self._unit)
+
+    def _packets(self, container: InputContainer) -> Iterator[av.Packet[VideoStream]]:
+        stream = container.streams[self._stream.index]
+        assert isinstance(stream, VideoStream)
+        for packet in container.demux(stream):
+            if packet.pts is None:  # AVI keeps only decoding times.
+                packet.pts = packet.dts
+            if packet.size and packet.pts is not None:
+                yield packet
+
+    def _scan(self, start: int | None, seconds: float) -> None:
+        """Notes the frames from the keyframe before `start` until `seconds` after `start`."""
+        if start is not None:
+            self._scout.seek(start, stream=self._stream)
+        key = earlier_key = None
+        span = seconds / float(self._unit)
+        for packet in self._packets(self._scout):
+            stamp = packet.pts or 0
+            if packet.is_keyframe:
+                key, earlier_key = stamp, key
+            # In an open group of pictures, frames stored after a keyframe but shown before it need the one before.
+            origin = key if key is not None and stamp >= key else earlier_key
+            if origin is None or packet.is_discard:  # A trimmed video keeps the frames that its first depends on.
+                continue
+            self._seen[stamp] = origin
+            self._end = max(self._end, stamp + max(packet.duration or 0, 1))
+            start = stamp if start is None else start
+            if stamp > start + span:
+                return
+            if len(self._seen) > _MOST_PACKETS:
+                raise InvalidRequest(f"it has over {_MOST_PACKETS:,} frames. Send it in parts.")
+
+    def _choose(self, schedule: Schedule) -> list[int]:
+        for target in schedule.targets if self._seeks else ():
+            # Far enough to meet the next keyframe in most videos, however long the gaps between targets grow.
+            self._scan(self._first + round(target / self._unit), min(schedule.reach, 5) + _REORDER)
+        stamps = sorted(self._seen)
+        unit = float(self._unit)
+        times = [(stamp - self._first) * unit for stamp in stamps]
+        keys = [time for stamp, time in zip(stamps, times, strict=True) if self._seen[stamp] == stamp]
+        # The last frame stays near the end, where a keyframe could be many seconds early.
+        picks = [schedule.pick(target, times, keys) for target in schedule.targets[1:-1]]
+        picks += [0, schedule.pick(schedule.targets[-1], times)]
+        return [stamps[index] for index in sorted(set(picks))]
+
+    def _check_work(self, runs: dict[int, list[int]]) -> None:
+        stamps = sorted(self._seen)
+        count = sum(bisect.bisect(stamps, run[-1]) - bisect.bisect_left(stamps, key) for key, run in runs.items())
+        if count * self._stream.width * self._stream.height > limits.DECODED_PIXELS:
+            raise InvalidRequest(
+                f"its keyframes are so far apart that {count:,} frames would have to be decoded. Encode it again "
+                "with a keyframe every few seconds."
+            )
+
+
+def _picture_stream(container: InputContainer) -> VideoStream:
+    cover = av.stream.Disposition.attached_pic
+    streams = [stream for stream in container.streams.video if not stream.disposition & cover]
+    if not streams:
+        raise InvalidRequest("the file has no picture or video stream. If it is a recording, send it as audio.")
+    for stream in streams:
+        if stream.codec_context is not None:
+            return stream
+    raise InvalidRequest("the video's codec is not supported. Convert it to H.264, HEVC, VP9 or AV1.")
+
+
+def _decode(
+    stream: VideoStream, packets: Iterator[av.Packet[VideoStream]], key: int, stamps: list[int]
+) -> Iterator[tuple[int, av.VideoFrame]]:
+    """The frames at `stamps`, all of which are decoded from the keyframe at `key`."""
+    codec, unsent, missing = stream.codec_context, set(stamps), set(stamps)
+
+    def wanted(frames: list[av.VideoFrame]) -> Iterator[tuple[int, av.VideoFrame]]:
+        for frame in frames:
+            if frame.is_corrupt:
+                raise damaged("a frame cannot be decoded")
+            if frame.pts in missing:
+                missing.remove(frame.pts)
+                yield frame.pts, frame
+
+    started = False
+    for packet in packets:
+        started = started or packet.pts == key
+        if started:
+            codec.skip_frame = "DEFAULT" if packet.pts in unsent else "NONREF"
+            unsent.discard(packet.pts)
+            yield from wanted(codec.decode(packet))
+            if not unsent:
+                break
+    yield from wanted(codec.decode(None))
+    codec.flush_buffers()
+    if missing:
+        raise damaged("a frame cannot be decoded")
+
+
+def _render(frame: av.VideoFrame, stream: VideoStream, resize: Resize) -> Image.Image:
+    limits.check_size(frame.width, frame.height, limits.FRAME_PIXELS)
+    clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+    image = on_white(Image.fromarray(frame.to_ndarray(format="rgba" if clear else "rgb24")))
+    orientation = 1
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+        a, b, _, c, d = np.round(np.frombuffer(bytes(matrix), np.int32)[:5] / 65536).clip(-1, 1).astype(int).tolist()
+        orientation = _ORIENTATIONS.get((a, b, c, d), 1)
+    # Pixels need not be square.
+    shown = max(1, round(frame.width * (stream.sample_aspect_ratio or 1))), frame.height
+    return upright(image, orientation).resize(resize.fit(*(shown[::-1] if orientation > 4 else shown)), resize.resample)

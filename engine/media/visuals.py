@@ -1,0 +1,90 @@
+"""Opens whatever arrives as an image or a video as what it really is."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from PIL import Image
+
+from engine.errors import InvalidRequest
+from engine.media import limits
+from engine.media.audio import audible_stream
+from engine.media.containers import open_container
+from engine.media.faults import decoding
+from engine.media.images import Resize, open_image, render
+from engine.media.timeline import Pace
+from engine.media.video import Frame, Video
+
+_EXPECTED = (
+    "an image or a video in a known format. Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, MP4, MOV, WebM or MKV"
+)
+_ANIMATION_PIXELS = limits.DECODED_PIXELS // 50  # Every frame is decoded, twice, and slowly.
+
+
+@dataclass(frozen=True)
+class Still:
+    image: Image.Image
+    notices: tuple[str, ...] = ()
+
+    def render(self, resize: Resize) -> Image.Image:
+        return render(self.image, resize)
+
+
+class _Animation:
+    """Animated WebP, PNG and AVIF. FFmpeg cannot decode the first, and Pillow has the others open already."""
+
+    def __init__(self, image: Image.Image, count: int, pace: Pace) -> None:
+        if count * max(image.width * image.height, 100_000) > _ANIMATION_PIXELS:
+            raise InvalidRequest(f"the animation's {count:,} frames are too many to decode. Send it as a video.")
+        self._image = image
+        *self._times, self.seconds = itertools.accumulate(map(self._milliseconds, range(count)), initial=0.0)
+        self._times, self.seconds = [time / 1000 for time in self._times], self.seconds / 1000
+        limits.check_duration(self.seconds)
+        schedule = pace.schedule(self.seconds)
+        self._chosen = sorted({schedule.pick(target, self._times) for target in schedule.targets})
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def _milliseconds(self, index: int) -> float:
+        with decoding():
+            self._image.seek(index)
+            self._image.load()
+            return float(self._image.info.get("duration") or 100)  # As browsers show a frame that states none.
+
+    def frames(self, resize: Resize) -> Iterator[Frame]:
+        with decoding():
+            self._image.seek(0)
+            for index in self._chosen:
+                self._image.seek(index)
+                yield Frame(self._times[index], render(self._image, resize))
+
+
+@dataclass(frozen=True)
+class Moving:
+    video: Video | _Animation
+    """Its length is the number of frames chosen, and it has `seconds` and `frames(resize)`."""
+    has_sound: bool = False
+    audible: bool = False
+    """Whether the soundtrack's codec is one that `open_sound` decodes."""
+
+
+@contextlib.contextmanager
+def open_visual(file: IO[bytes], pace: Pace) -> Iterator[Still | Moving]:
+    """No pixels are decoded until they are asked for, except an animation's."""
+    if (image := open_image(file)) is not None:
+        with decoding():
+            several = getattr(image, "is_animated", False)
+            count = getattr(image, "n_frames", 1) if image.format in ("WEBP", "PNG", "AVIF") else 1
+        if count > 1:
+            yield Moving(_Animation(image, count, pace))
+            return
+        if not (several and image.format == "GIF"):
+            # A JPEG's further pictures are gain maps and previews.
+            pages = several and image.format in ("TIFF", "HEIF")
+            yield Still(image, ("Only the first page of an image with several was read.",) if pages else ())
+            return
+    with open_container(file, _EXPECTED) as scout, open_container(file, _EXPECTED) as reader:
+        yield Moving(Video(scout, reader, pace), bool(scout.streams.audio), audible_stream(scout) is not None)
