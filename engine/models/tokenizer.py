@@ -72,11 +72,7 @@ class Tokenizer:
         return self.spellings[id] if 0 <= id < self.size else b""
 
     def _encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            half = f"U+{ord(text[error.start]):04X}"
-            raise InvalidRequest(f"The text holds half a surrogate pair ({half}). Send valid Unicode.") from error
+        require_unicode(text)
         # Only the batch calls release the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
@@ -92,6 +88,15 @@ class Tokenizer:
         bos = self.controls.get(token_name(self.config.get("bos_token")) or "")
         added_by_file = self._backend.encode("a").ids[:1] == [bos]
         return bos if added_by_file or self.config.get("add_bos_token") else None
+
+
+def require_unicode(text: str) -> None:
+    """JSON can carry half a surrogate pair, which is no character."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = f"U+{ord(text[error.start]):04X}"
+        raise InvalidRequest(f"The text holds half a surrogate pair ({half}). Send valid Unicode.") from error
 
 
 def token_name(entry: object) -> str | None:

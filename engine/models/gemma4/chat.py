@@ -1,0 +1,176 @@
+"""Gemma 4's prompt format: Google's template of 2026-07-09, less the faults that docs/generation.md lists."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from engine.errors import InvalidRequest
+from engine.models.chat_format import Markers, ReplyParser, final_message, merged
+from engine.models.gemma4 import notation
+from engine.models.gemma4.call_grammar import call_grammar
+from engine.models.gemma4.declarations import declaration
+from engine.models.gemma4.reply import Gemma4Parser
+from engine.models.prompt import Mark, Piece
+from engine.models.tokenizer import Tokenizer, require_unicode
+from engine.request import Chat, Media, Message, Tool
+
+_THINK = re.compile(r"(?:\s*<\|think\|>)+")
+
+
+class Gemma4Format:
+    tools = True
+    thinking = True
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        id = tokenizer.id
+        self._bos, self._think, self._quote = id("<bos>"), id("<|think|>"), id('<|"|>')
+        self._turn = id("<|turn>"), id("<turn|>")
+        self._thought = id("<|channel>"), id("<channel|>")
+        self._tool = id("<|tool>"), id("<tool|>")
+        self._call = id("<|tool_call>"), id("<tool_call|>")
+        self._result = id("<|tool_response>"), id("<tool_response|>")
+        self._markers = Markers(*self._thought, *self._call, self._result[0])
+        self.markers: Markers | None = self._markers
+        self.stop_ids = frozenset((id("<eos>"), self._turn[1], self._result[0]))
+
+    def render(self, chat: Chat) -> list[Piece]:
+        last = final_message(chat)
+        if last.tool_calls:
+            raise InvalidRequest("The last message calls tools. Add a tool message with each result.", "messages")
+        switched = [_without_switch(message) for message in chat.messages]
+        messages = [message for message, _ in switched]
+        thinking = bool(chat.thinking) or any(on for _, on in switched)
+        # A model that is shown tools and then denied them answers badly, but past calls need their declarations.
+        hidden = chat.tool_choice == "none" and not any(message.tool_calls for message in messages)
+        system = messages.pop(0) if messages[0].role == "system" else None
+        pieces = [
+            self._bos,
+            *self._system_turn(system, thinking, () if hidden else chat.tools),
+            *self._turns(messages, thinking, chat.continue_final_message),
+        ]
+        return [piece for piece in pieces if piece != ""]
+
+    def parser(self, prompt_ids: Sequence[int], tools: Sequence[Tool] | None, spell_controls: bool) -> ReplyParser:
+        return Gemma4Parser(self._tokenizer, self._markers, prompt_ids, tools, spell_controls)
+
+    def call_grammar(self, tools: Sequence[Tool]) -> str:
+        return call_grammar(tools, self._quote, self._call[1])
+
+    def _system_turn(self, system: Message | None, thinking: bool, tools: Sequence[Tool]) -> Iterator[Piece]:
+        if not (system or thinking or tools):
+            return
+        yield from (self._turn[0], "system\n")
+        if thinking:
+            yield from (self._think, "\n")
+        if system and isinstance(system.content, str):
+            yield system.content.strip()
+        elif system:
+            yield from (part.strip() + " " if isinstance(part, str) else part for part in system.parts)
+        for tool in tools:
+            yield from self._block(self._tool, declaration(tool))
+        yield from (self._turn[1], "\n", Mark())
+
+    def _turns(self, messages: list[Message], thinking: bool, unfinished: bool) -> Iterator[Piece]:
+        groups = _with_results(messages)
+        last_user = max((at for at, (message, _) in enumerate(groups) if message.role == "user"), default=-1)
+        in_model_turn = False
+        for at, (message, results) in enumerate(groups):
+            if in_model_turn and message.role != "assistant":
+                yield from (self._turn[1], "\n")
+                in_model_turn = False
+            if message.role != "assistant":
+                yield from (self._turn[0], message.role + "\n", *_trimmed(message.parts), self._turn[1], "\n")
+                continue
+            if not in_model_turn:
+                yield from (self._turn[0], "model\n")
+            in_model_turn = True
+            open_ended = unfinished and at == len(groups) - 1
+            yield from self._model_message(message, results, at > last_user, open_ended)
+            if open_ended:
+                return
+
+        if groups and groups[-1][1]:  # After a tool's result the same turn goes on.
+            yield from (self._thought[0], "thought\n") if thinking else ()
+            return
+        yield from (self._turn[1], "\n") if in_model_turn else ()
+        yield from (self._turn[0], "model\n")
+
+    def _model_message(
+        self, message: Message, results: list[Message], keep_thought: bool, open_ended: bool
+    ) -> Iterator[Piece]:
+        parts = [_without_thoughts(part) if isinstance(part, str) else part for part in merged(message.parts)]
+        if message.reasoning and keep_thought:
+            yield from (self._thought[0], "thought\n" + message.reasoning)
+            if open_ended and not parts:
+                return
+            yield from ("\n", self._thought[1])
+        # The text comes before the calls, as the model wrote it, so that a result is the last thing it reads.
+        yield from _trimmed(parts, keep_end=open_ended)
+        for call in message.tool_calls:
+            require_unicode(call.name)
+            yield from self._block(self._call, f"call:{call.name}{notation.write(call.arguments)}")
+        for at, result in enumerate(results):
+            text = merged(part for part in result.parts if isinstance(part, str))
+            value = notation.write({"value": text[0] if text else ""})
+            yield from self._block(self._result, f"response:{_answered(message, result, at)}{value}")
+            yield from (part for part in result.parts if isinstance(part, Media))
+
+    def _block(self, pair: tuple[int, int], text: str) -> Iterator[Piece]:
+        first, *rest = text.split(notation.QUOTE)
+        yield from (pair[0], first)
+        for part in rest:
+            yield from (self._quote, part)
+        yield pair[1]
+
+
+def _without_switch(message: Message) -> tuple[Message, bool]:
+    """Google's way to ask for thinking is to start the system message with the token's name."""
+    first = message.parts[0] if message.role == "system" and message.parts else None
+    if not isinstance(first, str) or not (match := _THINK.match(first)):
+        return message, False
+    rest = first[match.end() :]
+    content = rest if isinstance(message.content, str) else (*([rest] if rest.strip() else []), *message.parts[1:])
+    return replace(message, content=content), True
+
+
+def _with_results(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
+    groups: list[tuple[Message, list[Message]]] = []
+    for message in messages:
+        if message.role != "tool":
+            groups.append((message, []))
+        elif groups and groups[-1][0].tool_calls:
+            groups[-1][1].append(message)
+        else:
+            raise InvalidRequest("A tool message must follow an assistant message that has tool calls.", "messages")
+    return groups
+
+
+def _answered(caller: Message, result: Message, at: int) -> str:
+    """The name of the tool whose result this is."""
+    by_id = [call.name for call in caller.tool_calls if call.id and call.id == result.tool_call_id]
+    if len(by_id) == 1:
+        return by_id[0]
+    if result.name:
+        require_unicode(result.name)
+        return result.name
+    unknown = result.tool_call_id and not by_id and all(call.id for call in caller.tool_calls)
+    if unknown or at >= len(caller.tool_calls):
+        raise InvalidRequest(
+            "A tool message answers none of the calls before it. Give it the tool_call_id of one of them.", "messages"
+        )
+    return caller.tool_calls[at].name
+
+
+def _trimmed(parts: Iterable[str | Media], keep_end: bool = False) -> Iterator[str | Media]:
+    items = merged(parts)
+    for at, item in enumerate(items, 1):
+        if isinstance(item, Media):
+            yield item
+        else:
+            yield item.lstrip() if keep_end and at == len(items) else item.strip()
+
+
+def _without_thoughts(text: str) -> str:
+    """A reply from a server that did not parse it may still spell out its thought."""
+    return "".join(part.partition("<|channel>")[0] for part in text.split("<channel|>"))

@@ -1,0 +1,93 @@
+"""The parts of JSON Schema that declarations and grammars both need: references, allOf and implied types."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+from urllib.parse import unquote
+
+from engine.errors import InvalidRequest
+from engine.request import Tool
+
+MAX_NODES = 10_000
+MAX_DEPTH = 32
+
+Schema = dict[str, Any]
+
+_SHAPES: Mapping[str, tuple[str, tuple[type, ...]]] = {
+    **dict.fromkeys(("properties", "$defs", "definitions"), ("an object", (Mapping,))),
+    **dict.fromkeys(("enum", "anyOf", "oneOf", "allOf", "prefixItems"), ("an array", (list, tuple))),
+    **dict.fromkeys(("$ref", "pattern", "format", "description"), ("a string", (str,))),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), ("a whole number", (int,))),
+    "type": ("a string or an array", (str, list, tuple)),
+}
+_KINDS = ((bool, "boolean"), (int, "integer"), (float, "number"), (str, "string"), (Mapping, "object"))
+
+
+class Walk:
+    """One pass over a tool's schema. It counts its steps, since a few references can unfold into millions."""
+
+    def __init__(self, tool: Tool) -> None:
+        self.tool = tool
+        self._nodes = 0
+
+    def refuse(self, place: str, problem: str) -> NoReturn:
+        raise InvalidRequest(f"The parameters of tool {self.tool.name!r}, at {place}: {problem}.", "tools")
+
+    def enter(self, node: object, place: str, depth: int) -> Schema:
+        """A checked copy of one schema, without the keys that are null."""
+        self._nodes += 1
+        if self._nodes > MAX_NODES or depth > MAX_DEPTH:
+            self.refuse(place, f"the schema unfolds past {MAX_NODES} parts or {MAX_DEPTH} levels. Simplify it")
+        if isinstance(node, bool):
+            return {}
+        if not isinstance(node, Mapping):
+            self.refuse(place, "a schema must be an object")
+        schema = {key: value for key, value in node.items() if value is not None or key in ("const", "default")}
+        for key, value in schema.items():
+            if key in _SHAPES and not isinstance(value, _SHAPES[key][1]):
+                self.refuse(place, f"{key} must be {_SHAPES[key][0]}")
+        if isinstance(schema.get("required"), bool):  # Draft 3 put it on the property, and people still do.
+            del schema["required"]
+        for key in ("required", "type"):
+            names = schema.get(key, ())
+            if not isinstance(names, list | tuple | str) or not all(isinstance(name, str) for name in names):
+                self.refuse(place, f"{key} must hold strings")
+        if isinstance(schema.get("required"), str):
+            self.refuse(place, "required must be an array")
+        return schema
+
+    def target(self, reference: str, place: str) -> object:
+        if reference != "#" and not reference.startswith("#/"):
+            self.refuse(place, f"$ref must point into this schema, as in #/$defs/Name, not to {reference!r}")
+        node: Any = self.tool.parameters
+        for step in reference.split("/")[1:]:
+            name = unquote(step).replace("~1", "/").replace("~0", "~")
+            try:
+                node = node[int(name)] if isinstance(node, list) else node[name]
+            except (LookupError, TypeError, ValueError):
+                self.refuse(place, f"$ref points to {reference!r}, which does not exist")
+        return node
+
+
+def combined(first: Schema, second: Schema) -> Schema:
+    """Both at once. Properties and required names add up; for other keys the second wins."""
+    both = first | second
+    if "properties" in first and "properties" in second:
+        both["properties"] = {**first["properties"], **second["properties"]}
+    if "required" in first and "required" in second:
+        both["required"] = list(dict.fromkeys([*first["required"], *second["required"]]))
+    return both
+
+
+def types(schema: Schema) -> list[str]:
+    """Stated or implied, in lower case; empty if any value will do."""
+    if stated := schema.get("type"):
+        return [name.lower() for name in ([stated] if isinstance(stated, str) else stated)]
+    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+        return list(dict.fromkeys(map(type_of, values)))
+    if schema.keys() & {"properties", "required", "additionalProperties"}:
+        return ["object"]
+    return ["array"] if schema.keys() & {"items", "prefixItems"} else []
+
+
+def type_of(value: object) -> str:
+    return "null" if value is None else next((name for kind, name in _KINDS if isinstance(value, kind)), "array")
