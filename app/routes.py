@@ -2,6 +2,22 @@
 
 from fastapi import APIRouter
 
-from app.openai import chat, models
+from app.anthropic import messages
+from app.ollama import generate as ollama_generate
+from app.ollama import models as ollama_models
+from app.openai import audio, chat, completions, models, responses, tokens
+from app.sglang import control, generate
 
-routers: list[APIRouter] = [chat.router, models.router]
+routers: list[APIRouter] = [
+    chat.router,
+    completions.router,
+    responses.router,
+    audio.router,
+    models.router,
+    tokens.router,
+    generate.router,
+    control.router,
+    messages.router,
+    ollama_generate.router,
+    ollama_models.router,
+]

@@ -19,6 +19,7 @@ from engine.request import (
     ToolCall,
 )
 from engine.status import ModelInfo, Placement, Report, Stats
+from engine.transcription import Segment, Speech, Transcription
 
 __all__ = [
     "DEFAULT_MODEL",
@@ -51,11 +52,14 @@ __all__ = [
     "Request",
     "Role",
     "Sampling",
+    "Segment",
+    "Speech",
     "StartupError",
     "Stats",
     "Token",
     "TooLarge",
     "Tool",
     "ToolCall",
+    "Transcription",
     "replies",
 ]

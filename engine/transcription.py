@@ -1,0 +1,217 @@
+"""Speech to text for a recording of any length: each clip is a request of its own, and a few run at once."""
+
+import asyncio
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import IO, Protocol
+
+from engine.config import Options
+from engine.errors import GenerationFailed, InvalidRequest, Overloaded
+from engine.events import Delta, Event, Finished, Token
+from engine.generation import Generation
+from engine.media import Samples, blaming, check_file, open_sound, split
+from engine.media.languages import language_name
+from engine.request import Chat, Media, Message, Request, Sampling
+from engine.status import ModelInfo
+
+_RATE = 16_000
+_CLIP_SECONDS = 30
+_IN_FLIGHT = 8
+_TOKENS_A_SECOND = 32  # Several times the fastest speech. It only stops a model that has begun to repeat itself.
+_PATIENCE_SECONDS = 20  # How long a recording that is under way waits for a place in a full queue.
+_LONGEST_HINT = 8000
+# Gemma 4 was tuned on these words.
+_RULES = (
+    "Follow these specific instructions for formatting the answer:\n"
+    "* Only output the {}, with no newlines.\n"
+    "* When transcribing numbers, write the digits, i.e. write 1.7 and not one point seven, and write 3 instead of "
+    "three."
+)
+
+
+class _Engine(Protocol):
+    @property
+    def info(self) -> ModelInfo: ...
+
+    @property
+    def options(self) -> Options: ...
+
+    def submit(self, request: Request) -> Generation: ...
+
+
+@dataclass(frozen=True)
+class Speech:
+    """What to make of a recording. A language is an ISO 639-1 code or an English name."""
+
+    language: str | None = None
+    to_language: str | None = None
+    """Translate into this."""
+    prompt: str = ""
+    """Names, spellings or the text that came before."""
+    temperature: float = 0.0
+    seed: int | None = None
+    logprobs: bool = False
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One clip, after its deltas. Times are seconds."""
+
+    start: float
+    end: float
+    text: str
+    tokens: tuple[Token, ...]
+    prompt_tokens: int
+    cut_short: bool
+    """The model reached its token limit before it ended."""
+
+
+@dataclass
+class _Clip:
+    generation: Generation
+    start: int
+    end: int
+    text: str = ""
+    spaces: str = ""  # Held back until text follows them.
+    tokens: list[Token] = field(default_factory=list)
+
+
+class Transcription:
+    """Iterate over it, with `for` or `async for`. The deltas' texts add up to the transcript.
+
+    Whoever stops reading early calls `close`; `with` does so on leaving. `file` must be seekable.
+    """
+
+    def __init__(self, engine: _Engine, file: IO[bytes], speech: Speech | None = None, id: str | None = None) -> None:
+        speech = speech or Speech()
+        if "audio" not in engine.info.modalities:
+            raise InvalidRequest(
+                f"{engine.info.name} cannot hear: it has no audio encoder, or GEMMA_ENABLE_AUDIO is false.", "file"
+            )
+        if len(speech.prompt) > _LONGEST_HINT:
+            raise InvalidRequest(f"prompt is over {_LONGEST_HINT} characters. Shorten it.", "prompt")
+        spoken, written = language_name(speech.language, "language"), language_name(speech.to_language, "to_language")
+        self.language = written or spoken
+        """The transcript's language in English, if it was given."""
+        self._engine, self._speech, self._id = engine, speech, id or uuid.uuid4().hex
+        self._instruction = _instruction(spoken, written, speech.prompt.strip())
+        self._clips = self._read(file)
+        self._next: Samples | None = None
+        self._running: deque[_Clip] = deque()
+        self._count = self._samples = 0
+        self._spoke = False
+        self._busy, self._closed = threading.Lock(), threading.Event()
+
+    def start(self) -> None:
+        """Blocks while it decodes and admits the first clips, so that a bad file or a full queue is known early."""
+        self._fill()
+
+    def close(self) -> None:
+        """Any thread may call it, at any time."""
+        self._closed.set()
+        for clip in self._running.copy():
+            clip.generation.cancel()
+        if self._busy.acquire(blocking=False):  # Otherwise `_fill` is decoding, and closes again when it is done.
+            self._clips.close()
+            self._busy.release()
+
+    def __enter__(self) -> "Transcription":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Delta | Segment]:
+        with self:
+            while clip := self._fill():
+                for event in clip.generation:
+                    yield self._translate(clip, event)
+
+    async def __aiter__(self) -> AsyncIterator[Delta | Segment]:
+        with self:
+            while clip := await asyncio.to_thread(self._fill):
+                async for event in clip.generation:
+                    yield self._translate(clip, event)
+
+    @staticmethod
+    def _read(file: IO[bytes]) -> Generator[Samples]:
+        with blaming("file"):
+            check_file(file)
+            with open_sound(file, _RATE) as sound:
+                yield from split(sound, _RATE, _CLIP_SECONDS * _RATE)
+
+    def _fill(self) -> _Clip | None:
+        """Tops the running clips up, and returns the earliest. Half of the engine's slots stay free for others."""
+        most = min(_IN_FLIGHT, max(1, self._engine.options.config.max_running // 2))
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        try:
+            with self._busy:
+                while len(self._running) < most and not self._closed.is_set():
+                    try:
+                        if not self._submit():
+                            break
+                    except Overloaded:
+                        if self._running:
+                            break
+                        if not self._count or time.monotonic() > deadline:
+                            raise
+                        self._closed.wait(0.1)
+        except BaseException:
+            self._closed.set()
+            raise
+        finally:
+            if self._closed.is_set():
+                self.close()
+        if self._closed.is_set():
+            raise GenerationFailed("The transcription was closed before it ended.")
+        return self._running[0] if self._running else None
+
+    def _submit(self) -> bool:
+        if self._next is None:
+            self._next = next(self._clips, None)
+        if (samples := self._next) is None:
+            return False
+        speech = self._speech
+        chat = Chat((Message("user", (self._instruction, Media("audio", samples, "file"))),), thinking=False)
+        sampling = Sampling(
+            max_tokens=64 + _TOKENS_A_SECOND * len(samples) // _RATE,
+            temperature=speech.temperature,
+            seed=speech.seed,
+            logprobs=0 if speech.logprobs else None,
+        )
+        generation = self._engine.submit(Request(chat, sampling, id=f"{self._id}-{self._count}"))
+        self._running.append(_Clip(generation, self._samples, self._samples + len(samples)))
+        self._next, self._count, self._samples = None, self._count + 1, self._samples + len(samples)
+        return True
+
+    def _translate(self, clip: _Clip, event: Event) -> Delta | Segment:
+        if isinstance(event, Finished):
+            self._running.popleft()
+            if event.reason == "abort":
+                raise GenerationFailed("The transcription was aborted before it ended.")
+            start, end, tokens = clip.start / _RATE, clip.end / _RATE, tuple(clip.tokens)
+            return Segment(start, end, clip.text, tokens, clip.generation.prompt_tokens, event.reason == "length")
+        clip.tokens += event.tokens
+        pending = clip.spaces + event.text if clip.text else event.text.lstrip()
+        text = pending.rstrip()
+        gap = " " if text and self._spoke and not clip.text else ""
+        clip.text, clip.spaces, self._spoke = clip.text + text, pending[len(text) :], self._spoke or bool(text)
+        return Delta(0, gap + text, tokens=event.tokens)
+
+
+def _instruction(spoken: str | None, written: str | None, hint: str) -> str:
+    if written:
+        # Asked for both a transcript and its translation, the small models stop after the transcript.
+        task = f"Translate the following speech segment{f' in {spoken}' if spoken else ''} into {written} text."
+    elif spoken:
+        task = f"Transcribe the following speech segment in {spoken} into {spoken} text."
+    else:
+        task = "Transcribe the following speech segment in its original language."
+    rules = _RULES.format("translation" if written else "transcription")
+    if hint:
+        rules += f"\n* Take spellings and style from this context, but do not output it: {hint}"
+    return f"{task}\n\n{rules}"
