@@ -1,6 +1,7 @@
 """One HTTP request's dealings with the engine. Whatever it starts there ends when the request does."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from typing import Annotated, TypeVar
@@ -13,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from app.errors import error_body, explain, route_path
 from app.streaming import SSE_WITH_DONE, Framing, Stream
-from engine import Engine, Event, Generation, InvalidRequest, Reply, Request, replies
+from engine import Chat, Engine, Event, Generation, InvalidRequest, MediaOptions, RawPrompt, Request
 
 NOTICE_HEADER = "X-Gemma-Notice"
 _NOTICE_CHARACTERS = 2000  # Proxies refuse a response whose headers pass 4 KB.
@@ -27,6 +28,7 @@ class Exchange:
         self.engine: Engine = http.app.state.engine
         self.id: str = http.state.request_id
         self.generations: list[Generation] = []
+        self.first_event_time: float | None = None
         self._n = 1
 
     async def attend(self, work: Awaitable[T]) -> T:
@@ -45,12 +47,11 @@ class Exchange:
         while (await self.http.receive())["type"] != "http.disconnect":
             pass
 
+    async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions) -> list[int]:
+        return await self.attend(run_in_threadpool(self.engine.tokenize, prompt, media))
+
     async def submit(self, *requests: Request) -> None:
         """Have all of them admitted, before any byte of the response, so that a refusal is a real status."""
-        config = self.engine.options.config
-        room = config.max_running + config.max_waiting
-        if len(requests) > room:  # A 503 would invite retries that can never succeed.
-            raise InvalidRequest(f"The batch has {len(requests)} prompts, and the server holds {room}. Split it.")
         self._n = requests[0].n
 
         async def admit() -> None:
@@ -59,8 +60,12 @@ class Exchange:
 
         await self.attend(admit())
 
-    def ids(self, count: int) -> list[str]:
-        """Ids for a batch's prompts, by which the log ties them to this request."""
+    def batch_ids(self, count: int) -> list[str]:
+        """An id for each prompt of a batch, if the server can hold that many."""
+        config = self.engine.options.config
+        room = config.max_running + config.max_waiting
+        if count > room:  # A 503 would invite retries that can never succeed.
+            raise InvalidRequest(f"The batch has {count} prompts, and the server holds {room} at once. Split it.")
         return [self.id] if count == 1 else [f"{self.id}-{index}" for index in range(count)]
 
     @property
@@ -71,9 +76,11 @@ class Exchange:
     def cached_tokens(self) -> int:
         return sum(generation.cached_tokens for generation in self.generations)
 
-    def events(self) -> AsyncIterator[Event]:
+    async def events(self) -> AsyncIterator[Event]:
         """In a batch, choice `i` of prompt `p` has the index `p * n + i`."""
-        return aiter(self.generations[0]) if len(self.generations) == 1 else self._merged()
+        async for event in self.generations[0] if len(self.generations) == 1 else self._merged():
+            self.first_event_time = self.first_event_time or time.monotonic()
+            yield event
 
     async def _merged(self) -> AsyncIterator[Event]:
         readers = [aiter(generation) for generation in self.generations]
@@ -91,17 +98,15 @@ class Exchange:
                 if not read.cancel() and not read.cancelled():
                     read.exception()  # Marks it as seen: one failure is enough to report.
 
-    async def whole(self, build: Callable[[list[Reply]], BaseModel]) -> Response:
-        """Wait for every choice, and answer with what `build` makes of them."""
+    async def whole(self, build: Callable[[list[Event]], BaseModel]) -> Response:
+        """Wait for every choice, and answer with what `build` makes of their events."""
 
         async def gather() -> list[Event]:
             return [event async for event in self.events()]
 
         events = await self.attend(gather())
         # With log-probabilities, a long reply is hundreds of thousands of objects.
-        return self.respond(await run_in_threadpool(lambda: build(replies(events)).model_dump_json()))
-
-    def respond(self, json: str) -> Response:
+        json = await run_in_threadpool(lambda: build(events).model_dump_json())
         return Response(json, headers=self._headers(), media_type="application/json")
 
     def stream(
@@ -110,7 +115,8 @@ class Exchange:
         framing: Framing = SSE_WITH_DONE,
         failure: Callable[[Exception], BaseModel] | None = None,
     ) -> Response:
-        return Stream(items, framing, failure or self._failure, self._headers(), self.engine.options.config)
+        stall_seconds = self.engine.options.config.stalled_client_seconds
+        return Stream(items, framing, failure or self._failure, self._headers(), stall_seconds)
 
     def _failure(self, error: Exception) -> BaseModel:
         return error_body(route_path(self.http.scope), *explain(error))

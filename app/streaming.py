@@ -10,10 +10,9 @@ from sse_starlette import EventSourceResponse
 from sse_starlette.sse import SendTimeoutError
 from starlette.types import Receive, Scope, Send
 
-from engine import EngineConfig, EngineError
+from engine import EngineError
 
 KEEP_ALIVE_SECONDS = 10
-_FAREWELL_SECONDS = 5
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class Stream(EventSourceResponse):
         framing: Framing,
         failure: Callable[[Exception], BaseModel],
         headers: Mapping[str, str],
-        config: EngineConfig,
+        stall_seconds: float,
     ) -> None:
         super().__init__(
             _frames(items, framing, failure),
@@ -54,9 +53,7 @@ class Stream(EventSourceResponse):
             media_type=framing.media_type,
             sep="\n",
             ping=0 if framing is NDJSON else KEEP_ALIVE_SECONDS,  # NDJSON has no comment line.
-            send_timeout=config.stalled_client_seconds,
-            # By default sse-starlette cuts every stream at SIGTERM. The engine decides when they end.
-            shutdown_grace_period=config.shutdown_seconds + _FAREWELL_SECONDS,
+            send_timeout=stall_seconds,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,18 +1,19 @@
 """What the request and response models of every protocol are built from."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
-from engine import InvalidRequest, Token, ToolCall
+from engine import Guide, InvalidRequest, Token, ToolCall
 
 MAX_ITEMS = 16_384
 MAX_TOKEN_IDS = 1 << 20
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell.
 EPOCH = "1970-01-01T00:00:00Z"  # For dates that clients require and that we do not know.
+ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
 
 T = TypeVar("T")
 
@@ -102,3 +103,30 @@ def logprob(token: Token) -> float:
 
 def arguments_text(call: ToolCall) -> str:
     return json.dumps(dict(call.arguments), ensure_ascii=False)
+
+
+def only_guide(guides: Sequence[Guide]) -> Guide | None:
+    if len(guides) > 1:
+        names = " and ".join(guide.where for guide in guides)
+        raise InvalidRequest(f"{names} each bind the answer. Send only one of them.", guides[1].where)
+    return guides[0] if guides else None
+
+
+def raw_prompts(value: str | list[str] | list[int] | list[list[int]], where: str) -> list[str | tuple[int, ...]]:
+    """One prompt or a batch of them, as text or as ids."""
+    if isinstance(value, str):
+        return [value]
+    if not value:
+        raise InvalidRequest(f"{where} is an empty list. Send at least one prompt.", where)
+    ids = tuple(item for item in value if isinstance(item, int))
+    return (
+        [ids]
+        if ids
+        else [item if isinstance(item, str) else tuple(item) for item in value if not isinstance(item, int)]
+    )
+
+
+def logprob_count(wanted: bool, top: int | None) -> int | None:
+    if top and not wanted:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return (top or 0) if wanted else None

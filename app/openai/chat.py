@@ -13,7 +13,7 @@ from app.openai.chat_request import ChatRequest
 from app.openai.usage import Tally, TokenLogprob, Usage, token_logprobs
 from app.routing import protocol_router, streams
 from app.wire import Omitted, arguments_text
-from engine import Delta, Finished, FinishReason, Reply, Token, ToolCall
+from engine import Delta, Event, Finished, FinishReason, Reply, Token, ToolCall, replies
 
 router = protocol_router("OpenAI")
 
@@ -99,9 +99,9 @@ class _Writer:
         self._body, self._exchange = body, exchange
         self._id, self._created, self._model = f"chatcmpl-{exchange.id}", int(time.time()), exchange.engine.info.name
 
-    def completion(self, replies: list[Reply]) -> ChatCompletion:
-        choices = [self._choice(reply) for reply in replies]
-        usage = Tally(self._exchange, (reply.finished for reply in replies)).usage()
+    def completion(self, events: list[Event]) -> ChatCompletion:
+        choices = [self._choice(reply) for reply in replies(events)]
+        usage = Tally(self._exchange, events).usage()
         return ChatCompletion(id=self._id, created=self._created, model=self._model, choices=choices, usage=usage)
 
     def _choice(self, reply: Reply) -> ChatChoice:
@@ -109,7 +109,7 @@ class _Writer:
             content=reply.text or (None if reply.tool_calls else ""),
             reasoning_content=self._thought(reply),
             reasoning=self._thought(reply),
-            tool_calls=[_tool_call(call) for call in reply.tool_calls] or None,
+            tool_calls=[tool_call(call) for call in reply.tool_calls] or None,
         )
         end = reply.finished
         return ChatChoice(
@@ -122,7 +122,7 @@ class _Writer:
         opened: set[int] = set()
 
         def chunk(*choices: ChunkChoice) -> ChatChunk:
-            usage = tally.usage() if options.include_usage and (options.continuous_usage_stats or not choices) else None
+            usage = tally.usage() if options.wants_usage(last=not choices) else None
             return ChatChunk(id=self._id, created=self._created, model=self._model, choices=list(choices), usage=usage)
 
         async for event in self._exchange.events():
@@ -138,7 +138,7 @@ class _Writer:
                     content=event.text or None,
                     reasoning_content=self._thought(event),
                     reasoning=self._thought(event),
-                    tool_calls=[_tool_call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
+                    tool_calls=[tool_call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
                 )
                 calls[index] += len(event.tool_calls)
                 yield chunk(ChunkChoice(index=index, delta=delta, logprobs=self._logprobs(event.tokens)))
@@ -152,7 +152,7 @@ class _Writer:
         return ChatLogprobs(content=token_logprobs(tokens)) if self._body.logprobs else None
 
 
-def _tool_call(call: ToolCall, index: int | None = None) -> ChatToolCall:
+def tool_call(call: ToolCall, index: int | None = None) -> ChatToolCall:
     return ChatToolCall(
         index=index, id=call.id, function=CalledFunction(name=call.name, arguments=arguments_text(call))
     )

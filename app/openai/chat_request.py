@@ -4,12 +4,12 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from app.openai.guides import GuideOptions, only_guide
+from app.openai.guides import GuideOptions
 from app.openai.messages import ChatMessage
-from app.openai.options import MediaFields, SamplingOptions, StreamOptions, ThinkingOptions
+from app.openai.options import MediaFields, SamplingOptions, ThinkingOptions
 from app.openai.tools import ToolOptions
-from app.wire import Integer, Items, first, unsupported
-from engine import Chat, InvalidRequest, Request
+from app.wire import Integer, Items, first, logprob_count, only_guide, unsupported
+from engine import Chat, Request
 
 
 class Conversation(MediaFields, ThinkingOptions, ToolOptions):
@@ -51,14 +51,11 @@ class ChatRequest(GuideOptions, SamplingOptions, Conversation):
     n: Integer = 1
     logprobs: bool = False
     top_logprobs: Integer | None = None
-    stream_options: StreamOptions = StreamOptions.model_validate({})
     modalities: Items[Literal["text"]] = ["text"]
     include_reasoning: bool = Field(True, description="False leaves the thought out of the reply.")
     separate_reasoning: Literal[True] = True
 
     def translate(self, id: str) -> Request:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        logprobs = logprob_count(self.logprobs, self.top_logprobs)
         sampling = self.sampling(first(self.max_completion_tokens, self.max_tokens), logprobs)
         return Request(self.chat(), sampling, only_guide(list(self.guides())), self.media(), self.n, id)

@@ -1,21 +1,12 @@
 """The fields that bind an answer to a schema, a pattern, a list or a grammar."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 from pydantic import Field
 
-from app.wire import Body, Items, JsonObject, JsonObjectOrText, first, required
-from engine import Guide, InvalidRequest
-
-ANY_OBJECT = {"type": "object"}
-
-
-def only_guide(guides: list[Guide]) -> Guide | None:
-    if len(guides) > 1:
-        names = " and ".join(guide.where for guide in guides)
-        raise InvalidRequest(f"{names} each bind the answer. Send only one of them.", guides[1].where)
-    return guides[0] if guides else None
+from app.wire import ANY_OBJECT, Body, Items, JsonObject, JsonObjectOrText, first, required
+from engine import Guide
 
 
 class NamedSchema(Body):
@@ -69,7 +60,9 @@ class GuideOptions(Body):
         if self.response_format:
             yield from self.response_format.guides("response_format")
         outputs = self.structured_outputs or StructuredOutputs.model_validate({})
-        spellings: dict[Literal["json", "regex", "choice", "grammar"], dict[str, JsonObject | str | list[str] | None]]
+        spellings: dict[
+            Literal["json", "regex", "choice", "grammar"], dict[str, Mapping[str, Any] | str | list[str] | None]
+        ]
         spellings = {
             "json": {
                 "structured_outputs.json": first(outputs.json_, ANY_OBJECT if outputs.json_object else None),

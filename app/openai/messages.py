@@ -31,6 +31,7 @@ class ContentPart(File):
         "text",
         "input_text",
         "output_text",
+        "reasoning_text",
         "refusal",
         "image_url",
         "input_image",

@@ -14,6 +14,9 @@ class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = Field(False, description="With include_usage: usage so far, in every chunk.")
 
+    def wants_usage(self, last: bool) -> bool:
+        return self.include_usage and (last or self.continuous_usage_stats)
+
 
 class SamplingOptions(Body):
     """What is left out comes from the model's generation_config.json."""
@@ -32,6 +35,7 @@ class SamplingOptions(Body):
 
     model: str | None = Field(None, description="Any name is served by the loaded model.")
     stream: bool = False
+    stream_options: StreamOptions = StreamOptions.model_validate({})
     temperature: Number | None = None
     top_p: Number | None = None
     top_k: Integer | None = Field(None, description="0 and -1 switch it off.")

@@ -1,0 +1,180 @@
+"""The body of a Messages API request."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from app.wire import Body, Integer, Items, JsonObject, Number, required, stop_strings, unsupported
+from engine import Chat, Guide, Media, Message, Request, Sampling, Tool, ToolCall
+
+
+class Source(Body):
+    type: Literal["base64", "url", "text"]
+    data: str | None = None
+    url: str | None = None
+
+
+class Citations(Body):
+    refused = {"enabled": "the model cannot cite documents"}
+
+
+class _Block(Body):
+    text: str | None = None
+    source: Source | None = None
+    title: str = ""
+    context: str = ""
+    citations: Citations | Items[JsonObject] | None = None
+
+
+class PlainBlock(_Block):
+    """Text or a medium. `audio` and `video` are our additions, shaped like `image`. A `document` must be text."""
+
+    type: Literal["text", "image", "audio", "video", "document"]
+
+
+class ContentBlock(_Block):
+    type: Literal["text", "image", "audio", "video", "document", "thinking", "tool_use", "tool_result"]
+    thinking: str = ""
+    id: str = ""
+    name: str | None = None
+    input: JsonObject = Field(default_factory=dict)
+    tool_use_id: str | None = None
+    content: str | Items[PlainBlock] = ""
+    is_error: bool = False
+
+    def result(self, where: str) -> Message:
+        parts = _parts(self.content, f"{where}.content")
+        return Message("tool", ("Error:", *parts) if self.is_error else parts, tool_call_id=self.tool_use_id)
+
+
+def _part(block: PlainBlock | ContentBlock, where: str) -> str | Media:
+    if block.type == "text":
+        return required(block.text, f"{where}.text")
+    source = required(block.source, f"{where}.source")
+    key = "url" if source.type == "url" else "data"
+    data: str = required(getattr(source, key), f"{where}.source.{key}")
+    if block.type in ("image", "audio", "video"):
+        return Media(block.type, data, where)
+    if source.type != "text":
+        raise unsupported(where, "the model cannot read a PDF, so send its text or its pages as images")
+    return "\n\n".join(text for text in (block.title, block.context, data) if text)
+
+
+def _parts(content: str | list[PlainBlock], where: str) -> tuple[str | Media, ...]:
+    if isinstance(content, str):
+        return (content,)
+    return tuple(_part(block, f"{where}[{index}]") for index, block in enumerate(content))
+
+
+class Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[ContentBlock]
+
+    def translate(self, where: str) -> Iterator[Message]:
+        """Tool results are blocks of a user's turn here, and messages of their own to the model."""
+        if isinstance(self.content, str):
+            yield Message(self.role, self.content)
+            return
+        parts, thoughts, calls, results = [], [], [], []
+        for index, block in enumerate(self.content):
+            place = f"{where}.content[{index}]"
+            if block.type in ("thinking", "tool_use") and self.role != "assistant":
+                raise unsupported(place, f"only an assistant's turn can hold a {block.type} block")
+            if block.type == "thinking":
+                thoughts.append(block.thinking)
+            elif block.type == "tool_use":
+                calls.append(ToolCall(required(block.name, f"{place}.name"), block.input, block.id))
+            elif block.type == "tool_result":
+                results.append(block.result(place))
+            else:
+                parts.append(_part(block, place))
+        yield from results
+        if parts or thoughts or calls or not results:
+            yield Message(self.role, tuple(parts), "\n".join(thoughts), tuple(calls))
+
+
+class ToolDefinition(Body):
+    type: Literal["custom"] = Field("custom", description="The server runs no tools itself.")
+    name: str
+    description: str = ""
+    input_schema: JsonObject
+    strict: bool = False
+
+
+class ToolUseChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(Body):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Integer | None = None
+    display: Literal["summarized", "omitted"] = Field("summarized", description="The whole thought, or none of it.")
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    schema_: JsonObject = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    format: OutputFormat | None = None
+
+
+_EXAMPLE = {"max_tokens": 256, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+
+
+class CountRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+    refused = {
+        "container": "the server runs no code",
+        "mcp_servers": "the server runs no tools itself",
+    }
+
+    model: str | None = Field(None, description="Any name is served by the loaded model.")
+    messages: Items[Turn] = Field(min_length=1, description="A last turn by the assistant is continued.")
+    system: str | Items[PlainBlock] = ""
+    tools: Items[ToolDefinition] = []
+    tool_choice: ToolUseChoice = ToolUseChoice.model_validate({})
+    thinking: ThinkingConfig | None = None
+
+    def chat(self) -> Chat:
+        messages = [Message("system", _parts(self.system, "system"))] if self.system else []
+        for index, turn in enumerate(self.messages):
+            messages += turn.translate(f"messages[{index}]")
+        choice = self.tool_choice
+        return Chat(
+            tuple(messages),
+            tuple(Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools),
+            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
+            required_tool=required(choice.name, "tool_choice.name") if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
+            continue_final_message=messages[-1].role == "assistant",
+        )
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: Integer = Field(description="Thought included.")
+    stream: bool = False
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Integer | None = None
+    stop_sequences: Items[str] = []
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = Field(None, description="The same as output_config.format.")
+
+    def translate(self, id: str) -> Request:
+        sampling = Sampling(
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            stop=stop_strings(self.stop_sequences),
+        )
+        output = (self.output_config and self.output_config.format) or self.output_format
+        guide = Guide("json", output.schema_, "output_config.format.schema") if output else None
+        return Request(self.chat(), sampling, guide, id=id)

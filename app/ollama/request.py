@@ -1,0 +1,153 @@
+"""The bodies of /api/chat and /api/generate."""
+
+import base64
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from app.openai.messages import PastToolCall, translate_role
+from app.openai.options import Effort
+from app.openai.tools import FunctionTool, translate_tools
+from app.wire import ANY_OBJECT, Body, Integer, Items, JsonObject, Number, logprob_count, stop_strings, unsupported
+from engine import Chat, Guide, Media, Message, RawPrompt, Request, Sampling
+
+
+class ModelOptions(Body):
+    """What is left out comes from the model's generation_config.json."""
+
+    refused = {"mirostat": "use top_k, top_p or min_p"}
+
+    num_predict: Integer = Field(-1, description="Negative: to the end of the context.")
+    temperature: Number | None = None
+    top_k: Integer | None = None
+    top_p: Number | None = None
+    min_p: Number | None = None
+    presence_penalty: Number = 0.0
+    frequency_penalty: Number = 0.0
+    repeat_penalty: Number | None = None
+    repeat_last_n: Integer = Field(-1, description="0 switches the penalties off. They have no other window.")
+    seed: Integer = Field(-1, description="-1: a fresh one.")
+    stop: str | Items[str] = []
+    typical_p: Number = Field(1.0, description="Only 1, which is off.")
+    tfs_z: Number = Field(1.0, description="Only 1, which is off.")
+
+    def sampling(self, logprobs: int | None) -> Sampling:
+        for name in ("typical_p", "tfs_z"):
+            if getattr(self, name) != 1:
+                raise unsupported(f"options.{name}", "use top_k, top_p or min_p")
+        penalised = self.presence_penalty or self.frequency_penalty or self.repeat_penalty not in (None, 1)
+        if penalised and self.repeat_last_n > 0:
+            raise unsupported("options.repeat_last_n", "penalties have no window, so leave it out or send -1")
+        off = self.repeat_last_n == 0
+        return Sampling(
+            max_tokens=self.num_predict if self.num_predict >= 0 else None,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=0.0 if off else self.presence_penalty,
+            frequency_penalty=0.0 if off else self.frequency_penalty,
+            repetition_penalty=1.0 if off else self.repeat_penalty,
+            seed=None if self.seed == -1 else self.seed,
+            stop=stop_strings(self.stop),
+            logprobs=logprobs,
+        )
+
+
+class WithImages(Body):
+    images: Items[str] = Field([], description="Base64 or URLs. A video, or a WAV file in base64, may stand here too.")
+
+    def media(self, prefix: str = "") -> tuple[Media, ...]:
+        return tuple(
+            Media("audio" if _is_wav(data) else "image", data, f"{prefix}images[{index}]")
+            for index, data in enumerate(self.images)
+        )
+
+    def around(self, text: str, prefix: str = "") -> tuple[str | Media, ...]:
+        """Images go before the text and audio after it, as the model was trained."""
+        media = self.media(prefix)
+        images, audio = ([item for item in media if item.kind == kind] for kind in ("image", "audio"))
+        return (*images, *([text] if text else []), *audio)
+
+
+def _is_wav(data: str) -> bool:
+    try:
+        head = base64.b64decode(data[:16])
+    except ValueError:
+        return False
+    return head.startswith(b"RIFF") and head.endswith(b"WAVE")
+
+
+class OllamaMessage(WithImages):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    thinking: str = ""
+    tool_calls: Items[PastToolCall] = []
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+    def translate(self, where: str) -> Message:
+        calls = tuple(call.translate() for call in self.tool_calls)
+        content = self.around(self.content, f"{where}.")
+        return Message(translate_role(self.role), content, self.thinking, calls, self.tool_call_id, self.tool_name)
+
+
+class OllamaRequest(Body):
+    model: str | None = Field(None, description="Any name is served by the loaded model.")
+    stream: bool = True
+    options: ModelOptions = ModelOptions.model_validate({})
+    format: Literal["", "json"] | JsonObject = Field("", description="`json`, or a JSON schema.")
+    think: bool | Effort | None = None
+    logprobs: bool = False
+    top_logprobs: Integer | None = None
+
+    def thinks(self) -> bool | None:
+        return self.think != "none" if isinstance(self.think, str) else self.think
+
+    def request(self, prompt: Chat | RawPrompt, id: str) -> Request:
+        schema = ANY_OBJECT if isinstance(self.format, str) else self.format
+        guide = None if self.format == "" else Guide("json", schema, "format")
+        return Request(prompt, self.options.sampling(logprob_count(self.logprobs, self.top_logprobs)), guide, id=id)
+
+
+class OllamaChatRequest(OllamaRequest):
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": False}]
+        }
+    )
+
+    messages: Items[OllamaMessage] = Field([], description="A last message by the assistant is continued.")
+    tools: Items[FunctionTool] = []
+
+    def translate(self, id: str) -> Request | None:
+        """None for the empty request by which clients ask Ollama to load a model."""
+        if not self.messages:
+            return None
+        messages = tuple(message.translate(f"messages[{index}]") for index, message in enumerate(self.messages))
+        going_on = messages[-1].role == "assistant"
+        chat = Chat(messages, translate_tools(self.tools), thinking=self.thinks(), continue_final_message=going_on)
+        return self.request(chat, id)
+
+
+class OllamaGenerateRequest(WithImages, OllamaRequest):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Why is the sky blue?", "stream": False}]})
+    refused = {
+        "suffix": "the model cannot fill in the middle",
+        "template": "the model's own format is always used, so send a finished prompt with raw",
+        "context": "use /api/chat, which takes earlier turns from the cache",
+    }
+
+    prompt: str = ""
+    system: str = ""
+    raw: bool = Field(False, description="No template is applied: control tokens and media placeholders count.")
+
+    def translate(self, id: str) -> Request | None:
+        if not (self.prompt or self.images):
+            return None
+        if self.raw:
+            if self.system or self.thinks():
+                raise unsupported("system" if self.system else "think", "with raw, write it into the prompt")
+            return self.request(RawPrompt(self.prompt, self.media()), id)
+        system = (Message("system", self.system),) if self.system else ()
+        return self.request(Chat((*system, Message("user", self.around(self.prompt))), thinking=self.thinks()), id)

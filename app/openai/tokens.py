@@ -1,0 +1,68 @@
+"""POST /tokenize and /detokenize, in vLLM's shape."""
+
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, ConfigDict, Field
+
+from app.exchange import CurrentExchange
+from app.openai.chat_request import Conversation
+from app.routing import protocol_router
+from app.wire import Body, TokenIds
+from engine import InvalidRequest, RawPrompt
+
+MAX_CHARACTERS = 1 << 22
+
+router = protocol_router("OpenAI")
+
+
+class TokenizeRequest(Conversation):
+    """Either `prompt`, or `messages` with whatever else decides a chat's prompt."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Rain is"}]})
+
+    prompt: str | None = Field(None, max_length=MAX_CHARACTERS)
+    add_special_tokens: bool = Field(True, description="False: `prompt` gets no leading BOS token.")
+    return_token_strs: bool = False
+
+
+class Tokenized(BaseModel):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] | None
+
+
+class DetokenizeRequest(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [2, 300, 400]}]})
+
+    tokens: TokenIds
+    skip_special_tokens: bool = False
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+@router.post("/v1/tokenize", include_in_schema=False)
+@router.post("/tokenize")
+async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenized:
+    """The ids that the model would see, media placeholders included."""
+    engine = exchange.engine
+    if (body.prompt is None) == (not body.messages):
+        raise InvalidRequest("Send either prompt or messages.", "prompt")
+    if body.prompt is None:
+        ids = await exchange.tokenize(body.chat(), body.media())
+    elif body.add_special_tokens:
+        ids = await exchange.tokenize(RawPrompt(body.prompt), body.media())
+    else:
+        ids = await run_in_threadpool(engine.encode, body.prompt)
+    spellings = None
+    if body.return_token_strs:
+        spellings = await run_in_threadpool(lambda: [engine.detokenize([id]) for id in ids])
+    return Tokenized(tokens=ids, count=len(ids), max_model_len=engine.info.context, token_strs=spellings)
+
+
+@router.post("/v1/detokenize", include_in_schema=False)
+@router.post("/detokenize")
+def detokenize(body: DetokenizeRequest, exchange: CurrentExchange) -> Detokenized:
+    """The text that the ids spell."""
+    return Detokenized(prompt=exchange.engine.detokenize(body.tokens, body.skip_special_tokens))
