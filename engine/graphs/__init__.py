@@ -1,0 +1,1 @@
+"""ONNX graphs: our builder, and the sources of its weights."""
