@@ -1,0 +1,93 @@
+"""Raw memory on the decoder's device, and the budget that the caches draw on."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+
+from engine.config import Device
+from engine.graphs.builder import Builder
+from engine.runtime.session import Session, translated
+
+_CACHE = "the attention cache"
+_ZEROS = 4 << 20
+
+
+@dataclass
+class Budget:
+    total: int
+    used: int = 0
+
+    def allows(self, size: int) -> bool:
+        return self.used + size <= self.total
+
+
+@dataclass(frozen=True)
+class Block:
+    address: int
+    owner: object
+    """The memory lives as long as this does."""
+
+
+class Memory(Protocol):
+    def allocate(self, size: int, *, zeroed: bool) -> Block: ...
+
+    def move(self, to: int, source: int, size: int) -> None:
+        """The two ranges must not overlap."""
+
+    def zero(self, address: int, size: int) -> None: ...
+
+
+class HostMemory:
+    def allocate(self, size: int, *, zeroed: bool) -> Block:
+        with translated(_CACHE):
+            array = (np.zeros if zeroed else np.empty)(max(size, 1), np.uint8)
+        return Block(array.ctypes.data, array)
+
+    def move(self, to: int, source: int, size: int) -> None:
+        ctypes.memmove(to, source, size)
+
+    def zero(self, address: int, size: int) -> None:
+        ctypes.memset(address, 0, size)
+
+
+class DeviceMemory:
+    """Python cannot slice a device value, so bytes are moved by an Identity graph whose ends are bound by address."""
+
+    def __init__(self, device: Device) -> None:
+        b = Builder()
+        b.output("to", b.op("Identity", b.input("source", ir.DataType.UINT8, ["size"])), ir.DataType.UINT8)
+        self._session = Session(_CACHE, b.finish(), device)
+        self._binding = self._session.binding()
+        with translated(_CACHE):
+            place = self._session.backend.memory
+            self._zeros = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(_ZEROS, np.uint8), place, 0)
+
+    def allocate(self, size: int, *, zeroed: bool) -> Block:
+        with translated(_CACHE):
+            place = self._session.backend.memory
+            value = onnxruntime.OrtValue.ortvalue_from_shape_and_type([max(size, 1)], np.uint8, place, 0)
+        block = Block(value.data_ptr(), value)
+        if zeroed:
+            self.zero(block.address, size)
+        return block
+
+    def move(self, to: int, source: int, size: int) -> None:
+        if size:
+            self._binding.input_at("source", source, (size,))
+            self._binding.output_at("to", to, (size,))
+            self._session.run_bound(self._binding)
+
+    def zero(self, address: int, size: int) -> None:
+        done = min(size, _ZEROS)
+        self.move(address, self._zeros.data_ptr(), done)
+        while done < size:  # Each move doubles the zeroed part.
+            self.move(address + done, address, min(done, size - done))
+            done *= 2
+
+
+def memory_on(device: Device) -> Memory:
+    return HostMemory() if device == "cpu" else DeviceMemory(device)

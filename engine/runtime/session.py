@@ -1,0 +1,162 @@
+"""One loaded graph on one device."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import onnxruntime
+from numpy.typing import NDArray
+
+from engine.config import Device
+from engine.errors import GenerationFailed, OutOfMemory, StartupError
+from engine.graphs.graph import Graph
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "failed to allocate",
+    "bad_alloc",
+    "bad allocation",
+    "alloc_failed",
+    "available memory of",
+)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """ONNX Runtime's names for a device."""
+
+    provider: str
+    memory: str
+
+
+BACKENDS: Mapping[Device, Backend] = {
+    "cpu": Backend("CPUExecutionProvider", "cpu"),
+    "gpu": Backend(CUDA_PROVIDER, "cuda"),
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of a graph. A dimension that varies is a name or None."""
+
+    dtype: ir.DataType
+    shape: tuple[int | str | None, ...]
+
+
+def share_threads(threads: int) -> None:
+    """Give all sessions one pool, so that no session's idle threads spin on the cores that another needs.
+
+    ONNX Runtime allows it once in a process, and only before the first session. Otherwise each keeps its own pool.
+    """
+    with contextlib.suppress(Exception):
+        onnxruntime.set_global_thread_pool_sizes(threads, 1)
+
+
+@contextlib.contextmanager
+def translated(name: str) -> Iterator[None]:
+    """ONNX Runtime's errors share no root but Exception, and only their text tells a full device from a fault."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY):
+            raise OutOfMemory(
+                f"Out of memory in {name}. Close other programs, switch a modality off, or in engine_config.json lower "
+                'prefill_chunk_size or max_running, or place components on the CPU (such as "embed": "cpu").'
+            ) from error
+        raise GenerationFailed(f"ONNX Runtime failed in {name}: {error}") from error
+
+
+class Session:
+    def __init__(self, name: str, graph: Graph, device: Device, threads: int = 1, gpu_limit: int | None = None) -> None:
+        self.name, self.device, self.backend = name, device, BACKENDS[device]
+        self.weight_bytes = graph.weight_bytes
+        self.seconds, self.runs = 0.0, 0
+        settings: dict[str, object] = {}
+        if self.backend.provider == CUDA_PROVIDER:
+            # The default doubles the arena each time that it grows, which wastes up to half of a small GPU.
+            settings = {"arena_extend_strategy": "kSameAsRequested"} | (
+                {"gpu_mem_limit": gpu_limit} if gpu_limit else {}
+            )
+        with translated(name):
+            self._session = _open(graph, (self.backend.provider, settings), threads)
+        if self.backend.provider not in self._session.get_providers():  # It falls back to the CPU without raising.
+            raise StartupError(f"ONNX Runtime could not start CUDA for {name}. Run `gemma-server doctor` to see why.")
+        self.inputs = {port.name: _port(port) for port in self._session.get_inputs()}
+        self.outputs = {port.name: _port(port) for port in self._session.get_outputs()}
+        self._types = {name: port.dtype.numpy() for name, port in self.inputs.items()}
+
+    def run_all(self, feed: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        """Host arrays in and out. Inputs are cast to the graph's own types."""
+        cast = {name: array.astype(self._types.get(name, array.dtype), copy=False) for name, array in feed.items()}
+        with self._running():
+            return dict(zip(self.outputs, self._session.run(None, cast), strict=True))
+
+    def run(self, feed: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+        return next(iter(self.run_all(feed).values()))
+
+    def binding(self) -> "Binding":
+        return Binding(self, self._session.io_binding())
+
+    def run_bound(self, binding: "Binding") -> None:
+        with self._running():
+            self._session.run_with_iobinding(binding.raw)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        start = time.perf_counter()
+        with translated(self.name):
+            yield
+        self.seconds += time.perf_counter() - start
+        self.runs += 1
+
+
+class Binding:
+    """Where a run reads and writes. Whoever binds an address keeps its memory alive."""
+
+    def __init__(self, session: Session, raw: Any) -> None:
+        self._name, self._memory, self.raw = session.name, session.backend.memory, raw
+        self._inputs, self._outputs = session.inputs, session.outputs
+        self._arrays: dict[str, NDArray[Any]] = {}
+
+    def feed(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Host arrays, cast to the graph's types. ONNX Runtime copies those that the device needs."""
+        with translated(self._name):
+            for name, given in arrays.items():
+                dtype = self._inputs[name].dtype
+                array = self._arrays[name] = given.astype(dtype.numpy(), order="C", copy=False)
+                self.raw.bind_input(name, "cpu", 0, dtype.value, array.shape, array.ctypes.data)
+
+    def receive(self, name: str, array: NDArray[Any]) -> None:
+        """Have an output written into a host array of its type and shape."""
+        self.raw.bind_output(name, "cpu", 0, self._outputs[name].dtype.value, array.shape, array.ctypes.data)
+
+    def input_at(self, name: str, address: int, shape: tuple[int, ...]) -> None:
+        self.raw.bind_input(name, self._memory, 0, self._inputs[name].dtype.value, shape, address)
+
+    def output_at(self, name: str, address: int, shape: tuple[int, ...]) -> None:
+        self.raw.bind_output(name, self._memory, 0, self._outputs[name].dtype.value, shape, address)
+
+
+def _open(graph: Graph, provider: tuple[str, dict[str, object]], threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Its errors reach us as exceptions, and its warnings are for graph authors.
+    options.enable_mem_pattern = False  # It keeps a plan for each set of input shapes, and ours rarely repeat.
+    options.intra_op_num_threads = threads
+    if graph.folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.folder))
+    try:
+        return onnxruntime.InferenceSession(graph.model, options, [provider], enable_fallback=False)
+    except Exception as error:
+        # There is no way to ask whether `share_threads` took effect, but this refusal comes before any work.
+        if "use_per_session_threads" not in str(error):
+            raise
+    options.use_per_session_threads, options.intra_op_num_threads = False, 0
+    return onnxruntime.InferenceSession(graph.model, options, [provider], enable_fallback=False)
+
+
+def _port(port: Any) -> Port:
+    return Port(ir.DataType[port.type.removeprefix("tensor(").removesuffix(")").upper()], tuple(port.shape))

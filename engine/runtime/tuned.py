@@ -1,0 +1,147 @@
+"""Runs our own decoder graph: ragged batches over caches that are written in place."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.graphs.decoder import DecoderShape
+from engine.runtime.buffers import Buffers, Extent, Layout
+from engine.runtime.embedder import embed
+from engine.runtime.memory import Budget, memory_on
+from engine.runtime.pools import Pool, Pools, Slot
+from engine.runtime.runner import Logits, Row, Snapshot
+from engine.runtime.session import Binding, Session
+
+_MARGIN = 16
+"""Positions kept before the window, so that a prompt which differs in its last few tokens can reuse a snapshot."""
+
+
+@dataclass(frozen=True)
+class SavedCaches:
+    buffers: Buffers
+    length: int
+    earliest: int = 0
+    first: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffers.nbytes
+
+
+class TunedRunner:
+    batches = True
+
+    def __init__(
+        self,
+        session: Session,
+        shape: DecoderShape,
+        embedder: Session,
+        budget: int,
+        context: int,
+        chunk: int,
+        bucket: int,
+    ) -> None:
+        self._session, self._shape, self._embedder = session, shape, embedder
+        self._layout = Layout(shape.caches, int(shape.cache_dtype.itemsize))
+        self._memory = memory_on(session.device)
+        self._kept = shape.window - 1 + _MARGIN if shape.window else context
+        self.budget, self.chunk = Budget(budget), chunk
+        self._pools = Pools(
+            self._layout, self._memory, self.budget, bucket, context, self._kept + chunk, shape.scratch_bytes
+        )
+        self.context = self._pools.context
+        self._slots: dict[int, Slot] = {}
+        self._bindings: weakref.WeakKeyDictionary[Buffers, tuple[range, Binding]] = weakref.WeakKeyDictionary()
+
+    def reserve(self, slot: int, length: int) -> bool:
+        if placed := self._pools.place(self._slots.get(slot), length):
+            self._slots[slot] = placed
+        return placed is not None
+
+    def release(self, slot: int) -> None:
+        if slot in self._slots:
+            self._pools.free(self._slots.pop(slot))
+
+    def run(self, rows: Sequence[Row]) -> list[Logits]:
+        groups: dict[Pool, list[Row]] = {}
+        for row in rows:
+            groups.setdefault(self._slots[row.slot].pool, []).append(row)
+        results: dict[int, Logits] = {}
+        for group in groups.values():
+            self._pools.gather([self._slots[row.slot] for row in group])
+            group.sort(key=lambda row: self._slots[row.slot].row)
+            results |= zip((row.slot for row in group), self._step(group), strict=True)
+        return [results[row.slot][len(results[row.slot]) - row.wanted :] for row in rows]
+
+    def snapshot_bytes(self, slot: int, length: int) -> int:
+        return self._layout.nbytes(1, Extent(length, length - self._slots[slot].first))
+
+    def snapshot(self, slot: int, length: int) -> Snapshot:
+        held = self._slots[slot]
+        extent = Extent(length, length - held.first)
+        buffers = Buffers(self._layout, self._memory, 1, extent)
+        buffers.copy(0, held.buffers, held.row, extent)
+        earliest = held.first + self._kept - _MARGIN if held.first else 0
+        return SavedCaches(buffers, length, earliest, held.first)
+
+    def restore(self, slot: int, snapshot: Snapshot, length: int) -> None:
+        assert isinstance(snapshot, SavedCaches)
+        held = self._slots[slot]
+        held.first, held.length, held.written = max(snapshot.first, length - self._kept), length, length
+        held.buffers.copy(held.row, snapshot.buffers, 0, held.held, skip=held.first - snapshot.first)
+
+    def _step(self, rows: list[Row]) -> Logits:
+        """[rows, wanted, vocabulary], for rows that are neighbours in one pool."""
+        slots, new = [self._slots[row.slot] for row in rows], len(rows[0].ids)
+        for slot, row in zip(slots, rows, strict=True):
+            slot.length = row.start
+            if slot.held.sliding + new > slot.pool.capacity.sliding:
+                self._slide(slot)
+            slot.length += new
+            slot.written = max(slot.written, slot.length)
+        wanted = max(1, *(row.wanted for row in rows))
+        logits = np.empty((len(rows), wanted, self._shape.vocab_size), np.float32)
+        binding = self._binding(slots[0].buffers, range(slots[0].row, slots[-1].row + 1))
+        feed = embed(self._embedder, rows) | self._positions(slots, new)
+        binding.feed(feed | {"first_wanted": np.array([new - wanted])})
+        binding.receive("logits", logits)
+        self._session.run_bound(binding)
+        return logits
+
+    def _slide(self, slot: Slot) -> None:
+        """Drop what no later position can see. It happens before a step, so the step itself can be rolled back."""
+        kept = Extent(0, self._kept)
+        spare = Buffers(self._layout, self._memory, 1, kept)
+        spare.copy(0, slot.buffers, slot.row, kept, skip=slot.held.sliding - self._kept)
+        slot.buffers.copy(slot.row, spare, 0, kept)
+        slot.first = slot.length - self._kept
+
+    def _positions(self, slots: list[Slot], new: int) -> dict[str, NDArray[Any]]:
+        held = np.array([slot.held for slot in slots], np.int32)  # [rows, 2]
+        feed: dict[str, NDArray[Any]] = {"angle_rows": np.arange(len(slots) * new).reshape(-1, new)}
+        for extent, lengths in zip(Extent._fields, held.T, strict=True):
+            if f"last.{extent}" in self._session.inputs:
+                feed[f"last.{extent}"], feed[f"longest.{extent}"] = lengths - 1, np.array(lengths.max())
+        positions = (held[:, :1] + np.arange(-new, 0)).astype(np.float32).reshape(-1, 1)
+        for name, frequencies in self._shape.frequencies.items():
+            angles = positions * frequencies  # In float32, as in training.
+            feed[f"cos.{name}"], feed[f"sin.{name}"] = np.cos(angles), np.sin(angles)
+        return feed
+
+    def _binding(self, buffers: Buffers, rows: range) -> Binding:
+        """The caches stay bound for as long as steps use the same rows."""
+        bound, binding = self._bindings.get(buffers, (None, None))
+        if binding is None or bound != rows:
+            binding = self._session.binding()
+            for index, (address, shape) in enumerate(buffers.views(rows.start, len(rows))):
+                binding.input_at(f"past.{index}", address, shape)
+                binding.output_at(f"present.{index}", address, shape)
+            for name, port in self._session.inputs.items():
+                if name.startswith("empty."):
+                    binding.input_at(name, address, (len(rows), 0, int(port.shape[2] or 0)))
+            self._bindings[buffers] = rows, binding
+        return binding
