@@ -1,0 +1,48 @@
+"""Guesses the next tokens by finding the latest ones earlier in the context.
+
+A draft only decides which positions a step computes. Every token is still sampled from the model's own logits, so the
+output is the same with and without it.
+"""
+
+import math
+from array import array
+
+_MATCHES = (6, 3, 2)
+"""How many of the latest tokens must be found. The longest that is found wins."""
+_WORTHWHILE = 0.4
+"""A position is drafted if it is at least this likely to be used. On a CPU each costs about a quarter of a step."""
+_MEMORY = 0.85
+
+
+class Drafter:
+    def __init__(self, ids: list[int]) -> None:
+        self._ids = array("i", ids)
+        self._bytes = bytearray(self._ids)
+        self._source: int | None = None
+        """Where the earlier text goes on."""
+        # Guesses are scored whether or not they are drafted, so learning that they fail costs no steps.
+        self._hits, self._tries = 0.0, 1.0
+
+    def append(self, token: int) -> None:
+        hit = self._source is not None and self._ids[self._source] == token
+        if self._source is not None:
+            self._hits, self._tries = _MEMORY * self._hits + hit, _MEMORY * self._tries + 1
+        self._ids.append(token)
+        self._bytes += self._ids[-1:]
+        self._source = self._source + 1 if hit and self._source is not None else self._find()
+
+    def draft(self, most: int) -> list[int]:
+        if self._source is None or not self._hits:
+            return []
+        rate = min(self._hits / self._tries, 0.99)
+        count = min(most, int(math.log(_WORTHWHILE) / math.log(rate)))
+        return self._ids[self._source : self._source + count].tolist()
+
+    def _find(self) -> int | None:
+        size, found = self._ids.itemsize, None
+        for length in reversed(_MATCHES):  # Most searches fail, and the shortest one failing settles the others.
+            place = self._bytes.rfind(self._bytes[-length * size :], 0, -size)
+            if place < 0 or place % size or len(self._ids) <= length:
+                break
+            found = place // size + length
+        return found

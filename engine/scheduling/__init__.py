@@ -1,0 +1,1 @@
+"""Who runs when: the worker thread, its scheduler, and the caches that spare them work."""
