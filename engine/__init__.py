@@ -1,6 +1,7 @@
 """Text, images, audio and video in, a stream of events out. Usable without the server."""
 
 from engine.config import DEFAULT_MODEL, Component, Device, EngineConfig, Options, Precision
+from engine.engine import Engine
 from engine.errors import EngineError, GenerationFailed, InvalidRequest, OutOfMemory, Overloaded, StartupError, TooLarge
 from engine.events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from engine.generation import Generation
@@ -18,6 +19,7 @@ from engine.request import (
     Tool,
     ToolCall,
 )
+from engine.runtime.report import hardware
 from engine.status import ModelInfo, Placement, Report, Stats
 from engine.transcription import Segment, Speech, Transcription
 
@@ -27,6 +29,7 @@ __all__ = [
     "Component",
     "Delta",
     "Device",
+    "Engine",
     "EngineConfig",
     "EngineError",
     "Event",
@@ -61,5 +64,6 @@ __all__ = [
     "Tool",
     "ToolCall",
     "Transcription",
+    "hardware",
     "replies",
 ]

@@ -1,0 +1,210 @@
+"""The engine's front door. Every method may be called from any thread."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from engine.config import Options
+from engine.errors import InvalidRequest, Overloaded
+from engine.generation import Generation
+from engine.intake import Intake
+from engine.loading.load import Model, download, load
+from engine.request import Chat, Media, MediaOptions, RawPrompt, Request
+from engine.scheduling.encodings import Encodings
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Job
+from engine.scheduling.worker import STOPPING, Worker
+from engine.status import Report, Stats
+
+log = logging.getLogger(__name__)
+
+MOST_CHOICES = 16
+_PREPARING_THREADS = 8
+
+
+class Engine:
+    """Make one with `Engine.load`, and close it, or use it in a `with` block."""
+
+    def __init__(self, model: Model, options: Options) -> None:
+        self.info, self.options, self._model = model.info, options, model
+        config = options.config
+        self._intake = Intake(config.max_running + config.max_waiting)
+        self._jobs: set[Job] = set()
+        self._observers: list[Callable[[Report], None]] = []
+        self._scheduler = Scheduler(model.runner, config, self._ended)
+        self._worker = Worker(self._scheduler, self._ended)
+        self._encodings = Encodings(int(config.encoder_cache_mb * 1e6), self._worker.wake)
+        # Two pools, so that slow URLs and long videos never hold up a text request.
+        self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
+
+    @classmethod
+    def load(cls, options: Options | None = None) -> "Engine":
+        """Fetch, check, load and warm up a model. Raises StartupError."""
+        options = options or Options()
+        return cls(load(options), options)
+
+    @staticmethod
+    def download(options: Options) -> Path:
+        """Only fetch the files, and return their folder. Raises StartupError."""
+        return download(options)
+
+    def submit(self, request: Request) -> Generation:
+        """Check a request, decode its media and queue it. Raises InvalidRequest or Overloaded."""
+        self._enter(request)
+        return self._admit(request, time.monotonic())
+
+    async def asubmit(self, request: Request) -> Generation:
+        """`submit`, off the event loop. Cancelling the call cancels the request."""
+        self._enter(request)
+        try:
+            future = self._preparers[_has_media(request.prompt)].submit(self._admit, request, time.monotonic())
+        except RuntimeError as error:
+            self._intake.leave()
+            raise Overloaded(STOPPING) from error
+        future.add_done_callback(lambda done: self._intake.leave() if done.cancelled() else None)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            future.add_done_callback(_cancel_unclaimed)
+            raise
+
+    def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
+        """The ids that the model would be given."""
+        return self._model.assembler.assemble(prompt, media or MediaOptions()).ids
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
+        self._model.assembler.check_text(len(text))
+        tokenizer = self._model.assembler.tokenizer
+        pieces = tokenizer.split(text) if special else [text]
+        return [id for piece in pieces for id in ([piece] if isinstance(piece, int) else tokenizer.encode(piece))]
+
+    def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        self._model.assembler.check_ids(list(ids))
+        return self._model.assembler.tokenizer.decode(ids, skip_special_tokens)
+
+    def abort(self, id: str | None) -> int:
+        """Cancel the admitted requests with this id, or all of them, and say how many there were."""
+        generations = [job.generation for job in self._jobs.copy() if id in (None, job.generation.id)]
+        for generation in generations:
+            generation.cancel()
+        return len(generations)
+
+    def flush_cache(self) -> None:
+        """Requests submitted from now on reuse nothing that was cached before."""
+        self._encodings.clear()
+        self._worker.send(self._scheduler.cache.clear)
+
+    def observe(self, callback: Callable[[Report], None]) -> None:
+        """Have `callback` told how each admitted request went. It runs on the worker thread, so keep it quick."""
+        self._observers.append(callback)
+
+    def stats(self) -> Stats:
+        scheduler, sessions = self._scheduler, self._model.sessions
+        running = 0 if self._worker.crashed else len({sequence.job for sequence in scheduler.slots.running.copy()})
+        return Stats(
+            healthy=not self._worker.crashed,
+            running=running,
+            waiting=max(0, self._intake.count - running),
+            cache_bytes=self._model.runner.budget.used,
+            cache_budget_bytes=self._model.runner.budget.total,
+            prefix_cache_bytes=scheduler.cache.nbytes,
+            encoder_cache_bytes=self._encodings.nbytes,
+            steps=scheduler.steps,
+            preemptions=scheduler.slots.preemptions,
+            drafted_tokens=scheduler.drafted,
+            accepted_draft_tokens=scheduler.accepted,
+            component_seconds={name: session.seconds for name, session in sessions.items()},
+            component_runs={name: session.runs for name, session in sessions.items()},
+        )
+
+    def drain(self) -> None:
+        """Refuse new requests, and give those held `shutdown_seconds` to finish. It returns at once."""
+        self._intake.closed = True
+        self._worker.deadline = min(self._worker.deadline, time.monotonic() + self.options.config.shutdown_seconds)
+
+    def close(self) -> None:
+        """Drain, and wait for the end."""
+        self.drain()
+        self._intake.wait_until_empty(max(0, self._worker.deadline - time.monotonic()))
+        self._worker.stop()
+        self._encodings.close()
+        for pool in self._preparers.values():
+            pool.shutdown(wait=False)
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _enter(self, request: Request) -> None:
+        if not 1 <= request.n <= MOST_CHOICES:
+            raise InvalidRequest(f"n is {request.n}. Use 1 to {MOST_CHOICES}.", "n")
+        self._intake.enter(len(self._scheduler.paused))
+
+    def _admit(self, request: Request, submitted: float) -> Generation:
+        job = None
+        try:
+            job = self._prepare(request, submitted)
+            self._jobs.add(job)
+            self._worker.send(job)
+        except BaseException:
+            self._jobs.discard(job)
+            self._intake.leave()
+            raise
+        self._encodings.encode(job)
+        return job.generation
+
+    def _prepare(self, request: Request, submitted: float) -> Job:
+        model = self._model
+        request = replace(request, prompt=model.assembler.resolved(request.prompt))
+        model.decoding.check(request)
+        prompt = model.assembler.assemble(request.prompt, request.media)
+        max_tokens = _reply_limit(len(prompt.ids), request, self.info.context)
+        choices = model.decoding.choices(request, prompt.ids, max_tokens)
+        generation = Generation(request.id, len(prompt.ids), prompt.notices, self._worker.wake)
+        return Job(generation, prompt, choices, max_tokens, submitted, time.monotonic())
+
+    def _ended(self, job: Job) -> None:
+        self._jobs.discard(job)
+        self._intake.leave()
+        report = job.report()
+        for observer in self._observers:
+            try:
+                observer(report)
+            except Exception:
+                log.exception("An observer failed")
+
+
+def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
+    if not prompt_tokens:
+        raise InvalidRequest("The prompt is empty. Send some text.")
+    room, sampling = context - prompt_tokens, request.sampling
+    if room < max(1, sampling.min_tokens):
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens and the reply needs at least {max(1, sampling.min_tokens)}, but "
+            f"this server's context holds {context}. Shorten the prompt."
+        )
+    if sampling.max_tokens is not None and sampling.max_tokens > room:
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens and max_tokens is {sampling.max_tokens}, but this server's context "
+            f"holds {context}. Lower max_tokens to {room} or less, leave it out, or shorten the prompt.",
+            "max_tokens",
+        )
+    return room if sampling.max_tokens is None else sampling.max_tokens
+
+
+def _has_media(prompt: Chat | RawPrompt) -> bool:
+    if isinstance(prompt, RawPrompt):
+        return bool(prompt.media)
+    return any(isinstance(part, Media) for message in prompt.messages for part in message.parts)
+
+
+def _cancel_unclaimed(future: Future[Generation]) -> None:
+    if not future.cancelled() and not future.exception():
+        future.result().cancel()

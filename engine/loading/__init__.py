@@ -1,0 +1,1 @@
+"""Start-up: place the components, choose a decoder that proves itself, and warm everything up."""

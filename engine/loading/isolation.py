@@ -1,0 +1,56 @@
+"""Runs a probe in a child process, because a CUDA fault poisons the process that it happens in."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from engine.errors import EngineError, GenerationFailed, OutOfMemory
+from engine.loading.candidate import Built
+from engine.loading.probe import Probe
+from engine.runtime import cuda
+from engine.runtime.runner import Logits
+
+_SECONDS = 900  # On a GPU newer than the wheel, CUDA first compiles its kernels, which takes minutes.
+_KILLED = -9
+
+
+class Inconclusive(GenerationFailed):
+    """The probe's end says nothing about the candidate."""
+
+
+def run_apart(probe: Probe, decoder: Built) -> Logits:
+    with tempfile.TemporaryDirectory() as name:
+        exchange = Path(name, "probe")
+        exchange.write_bytes(pickle.dumps((probe, decoder)))
+        # Not multiprocessing, which would import and so run the caller's own script again.
+        program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve(sys.argv[1])"
+        try:
+            child = subprocess.run([sys.executable, "-c", program, exchange], capture_output=True, timeout=_SECONDS)
+        except subprocess.TimeoutExpired as error:
+            raise Inconclusive(f"its trial took over {_SECONDS} s") from error
+        result: Logits | EngineError | tuple[Probe, Built] = pickle.loads(exchange.read_bytes())
+    if isinstance(result, EngineError):
+        raise result
+    if not isinstance(result, tuple):
+        return result
+    if child.returncode == _KILLED:
+        raise OutOfMemory("its trial was killed, most likely for lack of memory")
+    last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    raise GenerationFailed(f"its trial crashed with status {child.returncode}: {last_line}")
+
+
+def serve(path: str) -> None:
+    """The child's side: replace the task in the file with its result."""
+    exchange = Path(path)
+    probe, decoder = pickle.loads(exchange.read_bytes())
+    if decoder.candidate.target.device == "gpu":
+        cuda.missing_libraries()  # Loads them.
+    try:
+        result = probe.run(decoder)
+    except EngineError as error:
+        result = error
+    written = exchange.with_suffix(".new")
+    written.write_bytes(pickle.dumps(result))
+    written.replace(exchange)

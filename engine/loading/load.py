@@ -1,0 +1,212 @@
+"""From options to a model that is loaded and warm."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from engine.config import Component, Device, Options
+from engine.decoding import Decoding
+from engine.errors import EngineError, GenerationFailed, StartupError
+from engine.graphs.graph import Graph
+from engine.loading import placement
+from engine.loading.candidate import Built
+from engine.loading.check import Check
+from engine.models.assembly import Assembler
+from engine.models.senses import Senses
+from engine.models.table import open_family
+from engine.models.tokenizer import Tokenizer
+from engine.request import Modality
+from engine.runtime import host
+from engine.runtime.runner import Row, Runner
+from engine.runtime.session import Session, share_threads
+from engine.status import ModelInfo, Placement
+
+log = logging.getLogger(__name__)
+
+_CHUNKS: Mapping[Device, int] = {"cpu": 256, "gpu": 1024}
+_LEAST_CONTEXT = 16
+_MODALITIES: Mapping[Component, tuple[Modality, ...]] = {
+    "vision_encoder": ("image", "video"),
+    "audio_encoder": ("audio",),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    info: ModelInfo
+    assembler: Assembler
+    decoding: Decoding
+    runner: Runner
+    sessions: Mapping[Component, Session]
+
+
+def download(options: Options) -> Path:
+    """Fetch what `load` would need on this machine."""
+    with _plainly(options):
+        loader = _Loader(options)
+        if loader.targets["decoder"].device == "gpu":  # In case no decoder passes its check there.
+            loader.family.sources("decoder", loader.family.precision("decoder", "cpu"))
+        return loader.family.files.folder
+
+
+def load(options: Options) -> Model:
+    with _plainly(options):
+        model = _Loader(options).load()
+    log.info(
+        "Serving %s on the %s decoder, with a context of %d tokens",
+        options.model,
+        model.info.decoder,
+        model.info.context,
+    )
+    for name, placed in model.info.components.items():
+        log.info("  %-15s %-4s %-10s %8.1f MB", name, placed.device, placed.precision, placed.bytes / 1e6)
+    return model
+
+
+@contextlib.contextmanager
+def _plainly(options: Options) -> Iterator[None]:
+    try:
+        yield
+    except StartupError:
+        raise
+    except (EngineError, OSError) as error:
+        raise StartupError(f"Cannot load {options.model}: {error}") from error
+    except KeyError as error:
+        raise StartupError(
+            f"Cannot load {options.model}: its files lack the key {error}. Download it again."
+        ) from error
+
+
+class _Loader:
+    def __init__(self, options: Options) -> None:
+        self.options, self.config = options, options.config
+        self.family = family = open_family(options)
+        if options.decoder == "published" and not family.has_published_decoder:
+            raise StartupError(f"{options.model} has no published decoder. Unset GEMMA_DECODER.")
+        self.threads = self.config.threads or host.cores()
+        share_threads(self.threads)
+        devices, self.gpu = placement.place(family)
+        self.targets = {component: placement.target(family, component, device) for component, device in devices.items()}
+        for component, target in self.targets.items():
+            family.sources(component, target.precision)
+        self.sessions: dict[Component, Session] = {}
+        self.notes: list[str] = []
+
+    def load(self) -> Model:
+        family, tokenizer = self.family, Tokenizer(self.family.files.folder)
+        chat_format = family.chat_format(tokenizer)
+        if self.options.thinking and not chat_format.thinking:
+            raise StartupError(f"GEMMA_ENABLE_THINKING is set, but {self.options.model} cannot think. Unset it.")
+        graphs = {name: family.graph(name, target) for name, target in self.targets.items() if name != "decoder"}
+        decoder = self._choose(tokenizer, graphs["embed_tokens"])
+        self.targets["decoder"] = decoder.candidate.target
+        weights = {name: graph.weight_bytes for name, graph in (graphs | {"decoder": decoder.graph}).items()}
+        placement.check_gpu_limit(
+            self.config, {n: size for n, size in weights.items() if self.targets[n].device == "gpu"}
+        )
+
+        self.sessions["decoder"] = decoder.session(self.threads, placement.gpu_limit(self.config))
+        self._open_embedder(graphs.pop("embed_tokens"))
+        senses = self._open_senses(tokenizer, graphs)
+        runner = self._runner(decoder)
+        decoding = Decoding(tokenizer, chat_format, family.generation_config, decoder.vocab_size)
+        decoding.warm_up()
+        info = ModelInfo(
+            name=self.options.model,
+            architecture=family.config["model_type"],
+            decoder=decoder.candidate.kind,
+            components={
+                name: Placement(target.device, target.precision, self.sessions[name].weight_bytes)
+                for name, target in self.targets.items()
+            },
+            context=runner.context,
+            modalities=frozenset(kind for name in self.targets for kind in _MODALITIES.get(name, ())),
+            tools=chat_format.tools,
+            thinking=chat_format.thinking,
+            defaults=decoding.defaults,
+            notes=tuple(self.notes),
+        )
+        assembler = Assembler(tokenizer, chat_format, senses, runner.context, decoder.vocab_size, self.options.thinking)
+        return Model(info, assembler, decoding, runner, self.sessions)
+
+    def _choose(self, tokenizer: Tokenizer, embedder: Graph) -> Built:
+        targets = [self.targets["decoder"]]
+        if targets[0].device == "gpu" and not self.options.require_gpu and self.options.decoder == "auto":
+            targets.append(placement.target(self.family, "decoder", "cpu"))
+        for target in targets:
+            verdict = Check(self.family, tokenizer, embedder, target, self.threads).verdict(self.gpu)
+            self.notes += verdict.notes
+            if verdict.chosen:
+                for note in self.notes:
+                    log.log(logging.INFO if len(self.notes) == 1 else logging.WARNING, "%s", note)
+                return verdict.chosen
+        setting = "GEMMA_REQUIRE_GPU" if self.options.decoder == "auto" else "GEMMA_DECODER"
+        raise StartupError(
+            "\n".join(["No decoder passed its check.", *self.notes, f"Unset {setting} to allow others."])
+        )
+
+    def _open(self, component: Component, graph: Graph) -> Session:
+        device, limit = self.targets[component].device, placement.gpu_limit(self.config)
+        self.sessions[component] = Session(component, graph, device, self.threads, limit)
+        return self.sessions[component]
+
+    def _open_embedder(self, graph: Graph) -> None:
+        try:
+            self._open("embed_tokens", graph).run({"input_ids": np.zeros((1, 1), np.int64)})
+        except GenerationFailed as error:
+            self._open_embedder(self._retreat(["embed_tokens"], error)["embed_tokens"])
+
+    def _open_senses(self, tokenizer: Tokenizer, graphs: dict[Component, Graph]) -> Senses | None:
+        try:
+            senses = self.family.senses(tokenizer, {name: self._open(name, graph) for name, graph in graphs.items()})
+            if senses:
+                senses.warm_up()
+            return senses
+        except GenerationFailed as error:
+            blamed = [name for name in graphs if name in str(error)] or list(graphs)
+            moved = self._retreat(blamed, error)
+        return self._open_senses(tokenizer, graphs | moved)
+
+    def _retreat(self, components: list[Component], error: GenerationFailed) -> dict[Component, Graph]:
+        """The CPU's graphs for those of the components that failed on the GPU."""
+        moving = [name for name in components if self.targets[name].device == "gpu"]
+        if not moving or self.options.require_gpu:
+            raise error
+        self.notes.append(f"Moved {' and '.join(moving)} to the CPU: {error}")
+        log.warning("%s", self.notes[-1])
+        for name in moving:
+            self.sessions.pop(name, None)
+            self.targets[name] = placement.target(self.family, name, "cpu")
+        return {name: self.family.graph(name, self.targets[name]) for name in moving}
+
+    def _runner(self, decoder: Built) -> Runner:
+        config, device = self.config, decoder.candidate.target.device
+        longest = self.family.text["max_position_embeddings"]
+        if config.max_context and config.max_context > longest:
+            raise StartupError(f"max_context is {config.max_context}, but this model's context is {longest}. Lower it.")
+        budget = placement.cache_budget(config, device, self.sessions.values())
+        context, chunk = config.max_context or longest, config.prefill_chunk_size or _CHUNKS[device]
+        sessions = self.sessions["decoder"], self.sessions["embed_tokens"]
+        runner = decoder.runner(*sessions, budget, context, chunk, config.cache_bucket)
+        if runner.context < context:
+            setting = "gpu_mem_gb" if device == "gpu" else "cpu_cache_gb"
+            message = f"The caches' {budget / 1e9:.3g} GB hold {runner.context} tokens of the context's {context}."
+            if runner.context < _LEAST_CONTEXT:
+                raise StartupError(f"{message} Raise {setting} in engine_config.json.")
+            log.warning("%s For more, raise %s in engine_config.json.", message, setting)
+        _warm_up(runner)
+        return runner
+
+
+def _warm_up(runner: Runner) -> None:
+    """A prompt and a single token, which take different kernels."""
+    length = min(runner.chunk, runner.context - 1, 16)
+    runner.reserve(0, length + 1)
+    for row in (Row(0, 0, range(length), 1), Row(0, length, [0], 1)):
+        if not np.isfinite(runner.run([row])[0]).all():
+            raise StartupError("The decoder's logits are not finite. Try another GEMMA_PRECISION.")
+    runner.release(0)

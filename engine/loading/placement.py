@@ -1,0 +1,68 @@
+"""Which components are loaded, on which device, and how much memory is left for the caches."""
+
+import logging
+from collections.abc import Iterable, Mapping
+
+from engine.config import Component, Device, EngineConfig
+from engine.errors import StartupError
+from engine.graphs.graph import Target
+from engine.models.family import Family
+from engine.runtime import cuda, host
+from engine.runtime.session import Session
+
+log = logging.getLogger(__name__)
+
+_GPU_ACTIVATIONS = 1.5e9
+_LEAST_CPU_CACHE = 256e6
+
+
+def components(family: Family) -> list[Component]:
+    switches = {"vision_encoder": family.options.vision, "audio_encoder": family.options.audio}
+    return ["embed_tokens", "decoder", *(encoder for encoder in family.encoders if switches[encoder])]
+
+
+def place(family: Family) -> tuple[dict[Component, Device], str]:
+    """Each component's device, and the GPU's description if one is used."""
+    options = family.options
+    wanted = {component: options.config.device(component) or "gpu" for component in components(family)}
+    if "gpu" not in wanted.values():
+        return wanted, ""
+    found = cuda.inspect()
+    if found.works:
+        return wanted, found.detail
+    if options.require_gpu:
+        raise StartupError(f"GEMMA_REQUIRE_GPU is set, but {found.detail}. To run on the CPU, unset it.")
+    log.log(logging.WARNING if found.has_driver else logging.INFO, "Running on the CPU: %s.", found.detail)
+    return dict.fromkeys(wanted, "cpu"), ""
+
+
+def target(family: Family, component: Component, device: Device) -> Target:
+    precision = family.precision(component, device)
+    quantised = precision.startswith("q")
+    return Target(device, precision, int8=quantised and device == "cpu" and family.options.config.int8_activations)
+
+
+def gpu_limit(config: EngineConfig) -> int | None:
+    return None if config.gpu_mem_gb is None else int(config.gpu_mem_gb * 1e9)
+
+
+def check_gpu_limit(config: EngineConfig, weights: Mapping[Component, int]) -> None:
+    """`weights` holds the sizes of the components that are bound for the GPU."""
+    if (limit := gpu_limit(config)) and sum(weights.values()) >= limit:
+        sizes = ", ".join(f"{component} {size / 1e9:.3g} GB" for component, size in weights.items())
+        raise StartupError(
+            f"gpu_mem_gb is {config.gpu_mem_gb:g}, less than the weights need ({sizes}). Raise it, or place "
+            'components on the CPU; "embed": "cpu" costs the least speed.'
+        )
+
+
+def cache_budget(config: EngineConfig, device: Device, sessions: Iterable[Session]) -> int:
+    """Bytes for the attention caches, once the sessions are loaded."""
+    weights = sum(session.weight_bytes for session in sessions if session.device == device)
+    if device == "cpu":
+        default = max((host.memory() - weights) / 2, _LEAST_CPU_CACHE)
+        return int(default if config.cpu_cache_gb is None else config.cpu_cache_gb * 1e9)
+    room = cuda.Driver().free_bytes()
+    if limit := gpu_limit(config):
+        room = min(room, limit - weights)
+    return int(room - min(_GPU_ACTIVATIONS, room / 2))

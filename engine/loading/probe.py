@@ -1,0 +1,62 @@
+"""One fixed exercise for a decoder, and a measure of how far two decoders' logits lie apart."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from engine.graphs.graph import Graph
+from engine.loading.candidate import Built
+from engine.models.tokenizer import Tokenizer
+from engine.runtime.runner import Logits, Row
+from engine.runtime.session import Session
+
+# Ordinary prose: on random ids a real model is so unsure that honest rounding moves its logits a long way.
+_TEXT = (
+    "The ferry left the harbour at seven, as it did every morning, with forty passengers and a crate of hens on board. "
+    "The sea was calm and the captain, who had made the crossing for thirty years, let the new mate take the wheel. "
+    "Halfway over, a fog came down so thick that nobody could see the bow. The mate slowed the engine and sounded the "
+    "horn twice a minute, as the rules require. A bell answered from somewhere to the left, and the captain said that "
+    "it was the buoy off the north reef, which meant that the tide had carried them half a mile from their course. "
+    "They turned south, and reached the island only twelve minutes late. "
+)
+_CHUNK = 64
+_SHORT = (19, 41)
+_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Probe:
+    ids: list[int]
+    embedder: Graph
+    threads: int
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, text_config: Mapping[str, Any], embedder: Graph, threads: int) -> "Probe":
+        # Long enough for the sliding caches to drop positions, and for faults that spare short prompts.
+        length = max(320, (text_config.get("sliding_window") or 0) + 2 * _CHUNK)
+        start = [] if tokenizer.bos is None else [tokenizer.bos]
+        ids = itertools.chain(start, itertools.cycle(tokenizer.encode(_TEXT)))
+        return cls(list(itertools.islice(ids, length)), embedder, threads)
+
+    def run(self, decoder: Built) -> Logits:
+        """[positions, vocabulary]: one long and two short prompts in chunks, then a few steps of all three at once."""
+        embedder, total = Session("embed_tokens", self.embedder, "cpu", self.threads), len(self.ids)
+        runner = decoder.runner(decoder.session(self.threads), embedder, 2**62, total, _CHUNK, total)
+        lengths, results = [total - _STEPS, *_SHORT], []
+        for slot, length in enumerate(lengths):
+            runner.reserve(slot, total)
+            for start in range(0, length, _CHUNK):
+                ids = self.ids[start : min(start + _CHUNK, length)]
+                results += runner.run([Row(slot, start, ids, min(2, len(ids)))])
+        for step in range(_STEPS):
+            results += runner.run([Row(slot, at + step, [self.ids[at + step]], 1) for slot, at in enumerate(lengths)])
+        return np.concatenate(results)
+
+
+def distance(logits: Logits, reference: Logits) -> float:
+    """The spread of the errors as a share of the logits' own spread, over all positions. Unrelated logits give 1.4."""
+    errors = (logits - reference).std(axis=1) / reference.std(axis=1)
+    return float(np.sqrt(np.mean(errors**2)))

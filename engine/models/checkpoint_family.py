@@ -1,0 +1,64 @@
+"""What the families that come as safetensors share: fetching, conversion and the embedding lookup."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from engine.config import Component, Device
+from engine.errors import StartupError
+from engine.graphs.builder import FLOAT, INT64, Builder
+from engine.graphs.checkpoint import Checkpoint
+from engine.graphs.converted import PRECISIONS, Converted, with_converted
+from engine.graphs.graph import Graph, Target
+from engine.models.family import Family
+
+T = TypeVar("T")
+_INDEX = "model.safetensors.index.json"
+
+
+class CheckpointFamily(Family):
+    embedding_scale = 1.0
+
+    @property
+    @abstractmethod
+    def embedding_name(self) -> str: ...
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        sharded = self.files.has(_INDEX)
+        names = set(self.files.read_json(_INDEX)["weight_map"].values()) if sharded else {"model.safetensors"}
+        return Checkpoint(self.files.fetch(sorted(names)))
+
+    def precision(self, component: Component, device: Device) -> str:
+        if component != "embed_tokens":
+            if (precision := super().precision(component, device)) not in PRECISIONS:
+                raise StartupError(f"This model cannot run as {precision}. Choose from {', '.join(PRECISIONS)}.")
+            return precision
+        # A lookup reads few rows, so the table stays as it is stored.
+        if self.options.config.precision.get(component, "auto") != "auto":
+            raise StartupError("This model's embed_tokens keeps its stored precision. Remove it from `precision`.")
+        return (
+            self.checkpoint.read(self.embedding_name, slice(0, 1))
+            .dtype.name.replace("float", "fp")
+            .replace("bfp", "bf")
+        )
+
+    def default_precision(self, component: Component, device: Device) -> str:
+        return "fp16" if device == "gpu" else "quantized"
+
+    def sources(self, component: Component, precision: str) -> list[Path]:
+        return list(self.checkpoint.files)
+
+    def graph(self, component: Component, target: Target) -> Graph:
+        return self.converted(component, "fp32", self._lookup)
+
+    def converted(self, component: Component, precision: str, build: Callable[[Converted], T]) -> T:
+        return with_converted(self.checkpoint, component, precision, self.options.cache_dir, build)
+
+    def _lookup(self, weights: Converted) -> Graph:
+        b, table = Builder(), weights.table(self.embedding_name)
+        rows = b.op("Gather", b.weight(table), b.input("input_ids", INT64, ["batch", "new"]))
+        b.output("inputs_embeds", b.mul(b.cast(rows, table.dtype, FLOAT), self.embedding_scale), FLOAT)
+        return b.finish()

@@ -1,0 +1,1 @@
+"""Gemma 4, from its published ONNX export."""

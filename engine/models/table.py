@@ -1,0 +1,28 @@
+"""The model families, by `model_type` in config.json."""
+
+from collections.abc import Mapping
+
+from engine.config import Options
+from engine.errors import StartupError
+from engine.models.family import Family
+from engine.models.files import ModelFiles
+from engine.models.gemma4.family import Gemma4
+from engine.models.llama.family import Llama
+
+FAMILIES: Mapping[str, type[Family]] = {
+    "gemma4": Gemma4,
+    "llama": Llama,
+}
+
+
+def open_family(options: Options) -> Family:
+    files = ModelFiles(options.model, options.hub_token)
+    config = files.read_json("config.json")
+    if (kind := str(config.get("model_type"))) not in FAMILIES:
+        raise StartupError(
+            f"{files.name} has the architecture {kind!r}, which is not implemented. "
+            f"Set GEMMA_MODEL to a model whose model_type is one of: {', '.join(FAMILIES)}."
+        )
+    if config.get("quantization_config"):
+        raise StartupError(f"{files.name} has a quantization_config, which is not implemented. Use the original model.")
+    return FAMILIES[kind](files, config, options)
