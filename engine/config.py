@@ -43,23 +43,23 @@ class EngineConfig(BaseModel):
     audio: _Device | None = None
     precision: dict[Component, Annotated[Precision, BeforeValidator(_lowered)]] = {}
 
-    gpu_mem_gb: _Amount | None = Field(None, gt=0, le=1e6)
-    cpu_cache_gb: _Amount | None = Field(None, gt=0, le=1e6)
-    prefix_cache_mb: _Amount = Field(1024, ge=0, le=1e9)
-    encoder_cache_mb: _Amount = Field(256, ge=0, le=1e9)
-    max_context: _Count | None = Field(None, ge=16)
-    cache_bucket: _Count = Field(2048, ge=16)
+    gpu_mem_gb: _Amount | None = Field(default=None, gt=0, le=1e6)
+    cpu_cache_gb: _Amount | None = Field(default=None, gt=0, le=1e6)
+    prefix_cache_mb: _Amount = Field(default=1024, ge=0, le=1e9)
+    encoder_cache_mb: _Amount = Field(default=256, ge=0, le=1e9)
+    max_context: _Count | None = Field(default=None, ge=16)
+    cache_bucket: _Count = Field(default=2048, ge=16)
 
-    max_running: _Count = Field(16, ge=1, le=1024)
-    max_waiting: _Count = Field(128, ge=0, le=65536)
-    prefill_chunk_size: _Count | None = Field(None, ge=1, le=8192)
-    draft_tokens: _Count = Field(8, ge=0, le=32)
-    stalled_client_seconds: _Amount = Field(300, gt=0, le=1e6)
-    shutdown_seconds: _Amount = Field(20, ge=0, le=3600)
+    max_running: _Count = Field(default=16, ge=1, le=1024)
+    max_waiting: _Count = Field(default=128, ge=0, le=65536)
+    prefill_chunk_size: _Count | None = Field(default=None, ge=1, le=8192)
+    draft_tokens: _Count = Field(default=8, ge=0, le=32)
+    stalled_client_seconds: _Amount = Field(default=300, gt=0, le=1e6)
+    shutdown_seconds: _Amount = Field(default=20, ge=0, le=3600)
 
-    threads: _Count | None = Field(None, ge=1, le=1024)
+    threads: _Count | None = Field(default=None, ge=1, le=1024)
     int8_activations: bool = True
-    image_tokens: _Count | None = Field(None, ge=1)
+    image_tokens: _Count | None = Field(default=None, ge=1)
 
     def device(self, component: Component) -> Device | None:
         """Where the user put a component; None leaves it to us."""

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from engine.config import Options
 from engine.errors import InvalidRequest, Overloaded
@@ -21,6 +23,7 @@ from engine.scheduling.worker import STOPPING, Worker
 from engine.status import Report, Stats
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MOST_CHOICES = 16
 _PREPARING_THREADS = 8
@@ -60,12 +63,7 @@ class Engine:
     async def asubmit(self, request: Request) -> Generation:
         """`submit`, off the event loop. Cancelling the call cancels the request."""
         self._enter(request)
-        try:
-            future = self._preparers[_has_media(request.prompt)].submit(self._admit, request, time.monotonic())
-        except RuntimeError as error:
-            self._intake.leave()
-            raise Overloaded(STOPPING) from error
-        future.add_done_callback(lambda done: self._intake.leave() if done.cancelled() else None)
+        future = self._off_loop(request.prompt, partial(self._admit, request, time.monotonic()))
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
@@ -75,6 +73,18 @@ class Engine:
     def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
         return self._model.assembler.assemble(prompt, media or MediaOptions()).ids
+
+    async def atokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
+        """`tokenize`, off the event loop. It decodes media, so it takes a place in the queue like a request."""
+
+        def counted() -> list[int]:
+            try:
+                return self.tokenize(prompt, media)
+            finally:
+                self._intake.leave()
+
+        self._intake.enter(len(self._scheduler.paused))
+        return await asyncio.wrap_future(self._off_loop(prompt, counted))
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
@@ -146,6 +156,16 @@ class Engine:
         if not 1 <= request.n <= MOST_CHOICES:
             raise InvalidRequest(f"n is {request.n}. Use 1 to {MOST_CHOICES}.", "n")
         self._intake.enter(len(self._scheduler.paused))
+
+    def _off_loop(self, prompt: Chat | RawPrompt, work: Callable[[], T]) -> Future[T]:
+        """Hand the caller's place in the intake to `work`, or give it up if `work` never runs."""
+        try:
+            future = self._preparers[_has_media(prompt)].submit(work)
+        except RuntimeError as error:
+            self._intake.leave()
+            raise Overloaded(STOPPING) from error
+        future.add_done_callback(lambda done: self._intake.leave() if done.cancelled() else None)
+        return future
 
     def _admit(self, request: Request, submitted: float) -> Generation:
         job = None

@@ -10,7 +10,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -100,7 +100,8 @@ class Converted:
     def writing(self, label: str) -> Iterator[None]:
         # Unlinking first leaves the old bytes to any process that has them mapped.
         self._path.unlink(missing_ok=True)
-        with self._path.open("wb") as file, tqdm.wrapattr(file, "write", desc=label) as self._file:
+        with self._path.open("wb") as file, tqdm.wrapattr(file, "write", desc=label, mininterval=1) as watched:
+            self._file = cast(BinaryIO, watched)
             yield
 
     def _floats(self, name: str, rows: slice | None = None) -> NDArray[np.float32]:

@@ -71,7 +71,9 @@ class Check:
         path = self._family.options.cache_dir / "verdicts" / f"{key}.json"
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads(path.read_bytes())
-            chosen = {None: None, **{str(candidate): candidate for candidate in candidates}}[saved["chosen"]]
+            chosen = (
+                {str(candidate): candidate for candidate in candidates}[saved["chosen"]] if saved["chosen"] else None
+            )
             return Verdict(chosen and chosen.build(self._family), tuple(map(str, saved["notes"])))
 
         log.info("Checking the decoder on this machine. It happens once, and can take a minute or two.")
@@ -88,7 +90,7 @@ class Check:
         return verdict
 
     def _try(self, candidates: list[Candidate]) -> Verdict:
-        notes = []
+        notes: list[str] = []
         for candidate in candidates:
             try:
                 built = candidate.build(self._family)
