@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -65,27 +66,59 @@ class Video:
             self.seconds = float((self._end - self._first) * self._unit)
             limits.check_duration(self.seconds)
             self._chosen = self._choose(pace.schedule(self.seconds))
+        self._check_work()
 
     def __len__(self) -> int:
         return len(self._chosen)
 
     def frames(self, resize: Resize) -> Iterator[Frame]:
-        runs: dict[int, list[int]] = {}
-        for stamp in self._chosen:
-            runs.setdefault(self._seen[stamp], []).append(stamp)
-        self._check_work(runs)
         stream = self._reader.streams[self._stream.index]
         assert isinstance(stream, VideoStream)
         stream.codec_context.options = {"max_pixels": str(2 * limits.FRAME_PIXELS)}
         stream.thread_type, stream.thread_count = "AUTO", 2
+        pending = deque(self._chosen)
         with decoding():
-            packets = self._packets(self._reader)
-            for number, (key, stamps) in enumerate(runs.items()):
-                if self._seeks and (number or key > self._first):
+            for frame in self._decode(stream, pending):
+                # Not every packet gives a frame (VP8 has hidden ones), so the next one may stand in.
+                if frame.pts is None or not pending or frame.pts < pending[0]:
+                    continue
+                if frame.is_corrupt:
+                    break
+                while pending and pending[0] <= frame.pts:
+                    pending.popleft()
+                yield Frame(self._time(frame.pts), _render(frame, stream, resize))
+        if pending:
+            raise damaged("a frame cannot be decoded")
+
+    def _decode(self, stream: VideoStream, pending: deque[int]) -> Iterator[av.VideoFrame]:
+        """Decodes towards the first of `pending`, which the caller shortens, and jumps to its keyframe if it can."""
+        codec, wanted = stream.codec_context, set(pending)
+        packets = self._packets(self._reader)
+        reached = None  # The latest keyframe that the decoder has had.
+        while pending:
+            key = self._seen[pending[0]]
+            if reached is None or key > reached:
+                if reached is not None:
+                    codec.flush_buffers()
+                if self._seeks and key > self._first:
                     self._reader.seek(key, stream=stream)
                     packets = self._packets(self._reader)
-                for stamp, frame in _decode(stream, packets, key, stamps):
-                    yield Frame(self._time(stamp), _render(frame, stream, resize))
+                packet = next((packet for packet in packets if packet.pts == key), None)
+            else:
+                packet = next(packets, None)
+            if packet is None:
+                yield from codec.decode(None)
+                return
+            if packet.is_keyframe:
+                reached = packet.pts
+            if codec.name == "h264":  # Its mark on frames that no other needs is exact. HEVC's holds within a layer.
+                codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            yield from codec.decode(packet)
+            # A keyframe that is wanted alone can be pushed out now. Otherwise it would take several more frames.
+            if pending and pending[0] == packet.pts == key and (len(pending) == 1 or self._seen[pending[1]] > key):
+                yield from codec.decode(None)
+                if pending and pending[0] == key:
+                    return
 
     def _time(self, stamp: int) -> float:
         return float((stamp - self._first) * self._unit)
@@ -134,9 +167,9 @@ class Video:
         picks += [0, schedule.pick(schedule.targets[-1], times)]
         return [stamps[index] for index in sorted(set(picks))]
 
-    def _check_work(self, runs: dict[int, list[int]]) -> None:
-        stamps = sorted(self._seen)
-        count = sum(bisect.bisect(stamps, run[-1]) - bisect.bisect_left(stamps, key) for key, run in runs.items())
+    def _check_work(self) -> None:
+        stamps, runs = sorted(self._seen), {self._seen[stamp]: stamp for stamp in self._chosen}
+        count = sum(bisect.bisect(stamps, last) - bisect.bisect_left(stamps, key) for key, last in runs.items())
         if count * self._stream.width * self._stream.height > limits.DECODED_PIXELS:
             raise InvalidRequest(
                 f"its keyframes are so far apart that {count:,} frames would have to be decoded. Encode it again "
@@ -153,35 +186,6 @@ def _picture_stream(container: InputContainer) -> VideoStream:
         if stream.codec_context is not None:
             return stream
     raise InvalidRequest("the video's codec is not supported. Convert it to H.264, HEVC, VP9 or AV1.")
-
-
-def _decode(
-    stream: VideoStream, packets: Iterator[av.Packet[VideoStream]], key: int, stamps: list[int]
-) -> Iterator[tuple[int, av.VideoFrame]]:
-    """The frames at `stamps`, all of which are decoded from the keyframe at `key`."""
-    codec, unsent, missing = stream.codec_context, set(stamps), set(stamps)
-
-    def wanted(frames: list[av.VideoFrame]) -> Iterator[tuple[int, av.VideoFrame]]:
-        for frame in frames:
-            if frame.is_corrupt:
-                raise damaged("a frame cannot be decoded")
-            if frame.pts in missing:
-                missing.remove(frame.pts)
-                yield frame.pts, frame
-
-    started = False
-    for packet in packets:
-        started = started or packet.pts == key
-        if started:
-            codec.skip_frame = "DEFAULT" if packet.pts in unsent else "NONREF"
-            unsent.discard(packet.pts)
-            yield from wanted(codec.decode(packet))
-            if not unsent:
-                break
-    yield from wanted(codec.decode(None))
-    codec.flush_buffers()
-    if missing:
-        raise damaged("a frame cannot be decoded")
 
 
 def _render(frame: av.VideoFrame, stream: VideoStream, resize: Resize) -> Image.Image:
