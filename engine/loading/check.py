@@ -74,7 +74,7 @@ class Check:
             chosen = (
                 {str(candidate): candidate for candidate in candidates}[saved["chosen"]] if saved["chosen"] else None
             )
-            return Verdict(chosen and chosen.build(self._family), tuple(map(str, saved["notes"])))
+            return Verdict(chosen.build(self._family) if chosen else None, tuple(map(str, saved["notes"])))
 
         log.info("Checking the decoder on this machine. It happens once, and can take a minute or two.")
         verdict = self._try(candidates)

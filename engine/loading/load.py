@@ -101,9 +101,8 @@ class _Loader:
         chat_format = family.chat_format(tokenizer)
         if self.options.thinking and not chat_format.thinking:
             raise StartupError(f"GEMMA_ENABLE_THINKING is set, but {self.options.model} cannot think. Unset it.")
-        graphs: dict[Component, Graph] = {
-            name: family.graph(name, target) for name, target in self.targets.items() if name != "decoder"
-        }
+        others: list[Component] = [name for name in self.targets if name != "decoder"]
+        graphs = {name: family.graph(name, self.targets[name]) for name in others}
         decoder = self._choose(tokenizer, graphs["embed_tokens"])
         self.targets["decoder"] = decoder.candidate.target
         weights = {name: graph.weight_bytes for name, graph in (graphs | {"decoder": decoder.graph}).items()}
