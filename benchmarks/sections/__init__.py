@@ -1,0 +1,24 @@
+"""The benchmark's sections. Each takes the plan and yields figures, and sentences that say what was measured."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from benchmarks.figures import Figure
+from benchmarks.plan import Plan
+from benchmarks.sections import media, overhead, sharing, small, soak, speed, startup
+
+Section = Callable[[Plan], Iterator[Figure | str]]
+
+SECTIONS: Mapping[str, Section] = {
+    "speed": speed.beside_llama,
+    "context": speed.long_context,
+    "published": speed.beside_published,
+    "overhead": overhead.outside_the_runtime,
+    "followup": sharing.follow_up,
+    "pause": sharing.pause,
+    "startup": startup.start_up,
+    "speculation": small.speculation,
+    "genai": small.beside_genai,
+    "media": media.latency,
+    "toggles": media.toggles,
+    "soak": soak.soak,
+}

@@ -1,0 +1,126 @@
+"""The latency of images, sounds and videos by stage, and the memory that each encoder takes."""
+
+import base64
+import io
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+import soundfile
+from PIL import Image
+
+from benchmarks.client import Client, said
+from benchmarks.figures import Figure, interleave, scaled
+from benchmarks.plan import POCKET_MODEL, BenchmarkError, Plan, Skipped
+from benchmarks.servers import connect, describe, start
+
+_BOTH_ON = {"GEMMA_ENABLE_VISION": True, "GEMMA_ENABLE_AUDIO": True}
+_RATE = 44100
+
+
+def _picture(width: int, height: int) -> Image.Image:
+    """Smooth, so that it compresses like a photo, and new each time, so that no cache knows it."""
+    patches = np.random.default_rng().integers(0, 256, (height // 16, width // 16, 3), np.uint8)
+    return Image.fromarray(patches).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def _photo() -> bytes:
+    _picture(1920, 1080).save(file := io.BytesIO(), "JPEG", quality=90)
+    return file.getvalue()
+
+
+def _sound() -> bytes:
+    soundfile.write(file := io.BytesIO(), np.random.default_rng().uniform(-0.3, 0.3, 10 * _RATE), _RATE, format="WAV")
+    return file.getvalue()
+
+
+def _film() -> bytes:
+    scene = np.asarray(_picture(1280, 720))
+    with av.open(file := io.BytesIO(), "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=24, options={"preset": "ultrafast", "g": "48"})
+        stream.width, stream.height = 1280, 720
+        for number in range(4 * 24):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(scene, 4 * number, axis=1), "rgb24")))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+_SAMPLES = (
+    ("1080p JPEG", "image", "image/jpeg", "vision_encoder", _photo),
+    ("10 s WAV", "audio", "audio/wav", "audio_encoder", _sound),
+    ("4 s 720p MP4", "video", "video/mp4", "vision_encoder", _film),
+)
+
+
+def _with_encoders(plan: Plan) -> Plan:
+    """The plan's own model if it has encoders, and otherwise the pocket model."""
+    if plan.media_model:
+        return replace(plan, model=plan.media_model, precision="auto")
+    graphs = Path(plan.model, "onnx")
+    if plan.url or (any(graphs.glob("*_encoder*")) if graphs.is_dir() else plan.family().encoders):
+        return plan
+    return replace(plan, model=POCKET_MODEL, precision="auto")
+
+
+def latency(plan: Plan) -> Iterator[Figure | str]:
+    """Time to first token for an image, a sound and a video, by stage."""
+    with connect(_with_encoders(plan), **_BOTH_ON) as client:
+        components = client.health()["components"]
+        trials = {
+            name: partial(_stages, client, kind, media_type, encoder, make)
+            for name, kind, media_type, encoder, make in _SAMPLES
+            if encoder in components
+        }
+        if not trials:
+            raise Skipped("The model has no encoders.")
+        yield f"{describe(client)}."
+        for name, stages in interleave(trials, plan.sizes.slow_rounds).items():
+            yield Figure(f"{name}: prompt", "tokens", stages.pop("tokens"))
+            for stage, seconds in stages.items():
+                yield Figure(f"{name}: {stage}", "ms", scaled(seconds, 1e3))
+
+
+def _stages(client: Client, kind: str, media_type: str, encoder: str, make: Callable[[], bytes]) -> dict[str, float]:
+    url = f"data:{media_type};base64,{base64.b64encode(make()).decode()}"
+    parts = [{"type": f"{kind}_url", f"{kind}_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
+    before, timing = client.metrics(), client.cold([said(parts)], 1)
+    deadline = time.monotonic() + 5
+    # A request is counted just after its last event is sent.
+    while (after := client.metrics())["gemma_prepare_seconds_count"] == before["gemma_prepare_seconds_count"]:
+        if time.monotonic() > deadline:
+            raise BenchmarkError("/metrics never counted the request.")
+
+    def spent(*names: str) -> float:
+        return sum(after[f"gemma_{name}"] - before[f"gemma_{name}"] for name in names)
+
+    stages = {
+        "decode and prepare": spent("prepare_seconds_sum"),
+        "encoder": spent(f"component_seconds_total/{encoder}"),
+        "prefill": spent("component_seconds_total/embed_tokens", "component_seconds_total/decoder"),
+    }
+    rest = timing.first_token - sum(stages.values())
+    return {"tokens": timing.prompt_tokens, **stages, "HTTP and the rest": rest, "first token": timing.first_token}
+
+
+def toggles(plan: Plan) -> Iterator[Figure | str]:
+    """What switching an encoder off saves in memory and start-up time."""
+    plan = _with_encoders(plan)
+    with start(plan, None, **_BOTH_ON) as server:  # It also leaves the decoder check's verdict for the timed starts.
+        yield f"{describe(server.client)}."
+        present = [name for name in ("vision", "audio") if f"{name}_encoder" in server.client.health()["components"]]
+
+    def trial(*off: str) -> dict[str, float]:
+        with start(plan, None, **(_BOTH_ON | {f"GEMMA_ENABLE_{name.upper()}": False for name in off})) as server:
+            return {"memory": server.private_bytes() / 1e6, "start": server.seconds}
+
+    trials = {"all": partial(trial)} | {name: partial(trial, name) for name in present}
+    found = interleave(trials, plan.sizes.slow_rounds)
+    for key, title, unit in (("memory", "Private memory", "MB"), ("start", "Warm start", "s")):
+        yield Figure(f"{title}: everything on", unit, found["all"][key])
+        for name in present:
+            saved = [on - off for on, off in zip(found["all"][key], found[name][key], strict=True)]
+            yield Figure(f"{title}: saved without {name}", unit, saved)

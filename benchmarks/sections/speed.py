@@ -1,0 +1,131 @@
+"""Prefill and decode speed: beside llama.cpp, at a long context, and beside the published decoder."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks import machine, peers
+from benchmarks.client import Client, exactly
+from benchmarks.figures import Figure, Trial, interleave, ratios, scaled
+from benchmarks.plan import BenchmarkError, Plan, Sizes, Skipped
+from benchmarks.servers import connect, describe, start
+
+_NO_PEER = "No peer: llama.cpp needs --llama-python and a GGUF file."
+_STREAM_TARGETS = ((1, 0.85), (4, None), (8, 1.0))
+
+
+def one_request(client: Client, prompt: int, reply: int) -> dict[str, float]:
+    timing = client.cold(client.prompt(prompt), reply)
+    rates = {"prefill": timing.prefill_rate, "first": timing.first_token}
+    return rates | {"decode": timing.decode_rate} if reply > 1 else rates
+
+
+def prefill_and_decode(client: Client, sizes: Sizes) -> dict[str, float]:
+    prefill = one_request(client, sizes.prompt, 1)["prefill"]
+    return {"prefill": prefill, "decode": one_request(client, sizes.short_prompt, sizes.reply)["decode"]}
+
+
+def beside_llama(plan: Plan) -> Iterator[Figure | str]:
+    """Time to first token, prefill, and decode with 1, 4 and 8 streams, beside llama.cpp and the bandwidth limit."""
+    sizes = plan.sizes
+    room = max(sizes.prompt, sizes.short_prompt + sizes.reply) + 1
+    with connect(plan) as client, peers.llama(plan, 8, room) as peer:
+        yield f"{describe(client)}. {f'Peer: {peer.version}.' if peer else _NO_PEER}"
+
+        def ours(prompt: int, reply: int, streams: int) -> dict[str, float]:
+            if streams == 1:
+                return one_request(client, prompt, reply)
+            return {"decode": client.together(streams, prompt, reply)}
+
+        def contest(name: str, key: str, target: float | None, *job: int) -> Iterator[Figure]:
+            trials: dict[str, Trial] = {"ours": partial(ours, *job)}
+            if peer:
+                trials["peer"] = partial(peer.run, *job)
+            found = interleave(trials, sizes.rounds, warm_up=True)
+            if "first" in found["ours"]:
+                yield Figure(f"First token, {job[0]}-token prompt", "ms", scaled(found["ours"]["first"], 1e3))
+            yield Figure(name, "tokens/s", found["ours"][key])
+            if peer:
+                yield Figure(f"{name}: llama.cpp", "tokens/s", found["peer"][key])
+                share = ratios(found["ours"][key], found["peer"][key])
+                yield Figure(f"{name}: ours / llama.cpp", "x", share, at_least=target)
+            if key == "decode" and job[-1] == 1:
+                yield from _limit(plan, client, found["ours"][key])
+
+        yield from contest(f"Prefill, {sizes.prompt} tokens", "prefill", 1.1, sizes.prompt, 1, 1)
+        for streams, target in _STREAM_TARGETS:
+            name = "Decode" if streams == 1 else f"Decode, {streams} streams"
+            yield from contest(name, "decode", target, sizes.short_prompt, sizes.reply, streams)
+
+
+def _limit(plan: Plan, client: Client, decode: list[float]) -> Iterator[Figure]:
+    """A step reads every weight of the decoder once, so it cannot be faster than memory."""
+    decoder = client.health()["components"]["decoder"]
+    if plan.bandwidth:
+        bandwidth = [plan.bandwidth * 1e9] * len(decode)
+    elif decoder["device"] == "cpu" and not plan.url:
+        bandwidth = [machine.read_bandwidth(plan.threads) for _ in decode]
+    else:
+        return
+    weights = client.metrics()["gemma_component_weight_bytes/decoder"]
+    if (family := plan.family()).has_published_decoder:
+        # The export's files also hold the rotary tables, of which a step reads one row.
+        text, item = family.text, 2 if "16" in decoder["precision"] else 4
+        weights -= text["max_position_embeddings"] * (text["head_dim"] + text["global_head_dim"]) * item
+    limit = scaled(bandwidth, 1 / weights)
+    yield Figure("Memory bandwidth", "GB/s", scaled(bandwidth, 1e-9))
+    yield Figure(f"Decode: limit for {weights / 1e6:,.0f} MB a step", "tokens/s", limit)
+    yield Figure("Decode: ours / limit", "x", ratios(decode, limit))
+
+
+def long_context(plan: Plan) -> Iterator[Figure | str]:
+    """Decode at an 8k context against decode at a short one."""
+    sizes = plan.sizes
+    with connect(plan) as client:
+        length = min(sizes.long_context, client.context() - 1) - sizes.reply
+        messages = client.prompt(length)
+        yield Figure(f"Prefill, {length} tokens", "tokens/s", [client.cold(messages, 1).prefill_rate])
+        # The long prompt is asked again, so that the prefix cache spares each round its prefill.
+        trials: dict[str, Trial] = {
+            "short": partial(one_request, client, sizes.short_prompt, sizes.reply),
+            "long": lambda: {"decode": client.chat(messages, **exactly(sizes.reply)).decode_rate},
+        }
+        with peers.llama(plan, 1, length + sizes.rounds * sizes.reply) as peer:
+            yield f"{describe(client)}. {f'Peer: {peer.version}.' if peer else _NO_PEER}"
+            if peer:
+                yield Figure(f"Prefill, {length} tokens: llama.cpp", "tokens/s", [peer.run(length, 1)["prefill"]])
+                trials["peer"] = partial(peer.run, 0, sizes.reply)
+            decode = {name: found["decode"] for name, found in interleave(trials, sizes.rounds).items()}
+    name = f"Decode after {length} tokens"
+    yield Figure(f"Decode after {sizes.short_prompt} tokens", "tokens/s", decode["short"])
+    yield Figure(name, "tokens/s", decode["long"])
+    yield Figure("Decode: long / short", "x", ratios(decode["long"], decode["short"]), at_least=0.8)
+    if "peer" in decode:
+        yield Figure(f"{name}: llama.cpp", "tokens/s", decode["peer"])
+        yield Figure(f"{name}: ours / llama.cpp", "x", ratios(decode["long"], decode["peer"]))
+
+
+def beside_published(plan: Plan) -> Iterator[Figure | str]:
+    """The tuned decoder against the published one: prefill, decode and memory."""
+    with start(plan, GEMMA_DECODER="tuned") as tuned:
+        if not plan.family().has_published_decoder:
+            raise Skipped("Only an ONNX export has a published decoder.")
+        with start(plan, GEMMA_DECODER="published") as published:
+            servers = {"tuned": tuned, "published": published}
+            for name, server in servers.items():
+                if server.client.health()["decoder"] != name:
+                    raise BenchmarkError(f"Asked for the {name} decoder and got: {describe(server.client)}.")
+                yield f"{describe(server.client)}."
+            trials = {name: partial(prefill_and_decode, server.client, plan.sizes) for name, server in servers.items()}
+            found = interleave(trials, plan.sizes.slow_rounds)
+            for key, title, target in (
+                ("prefill", f"Prefill, {plan.sizes.prompt} tokens", 3),
+                ("decode", "Decode", 1.7),
+            ):
+                for name in servers:
+                    yield Figure(f"{title}: {name}", "tokens/s", found[name][key])
+                gain = ratios(found["tuned"][key], found["published"][key])
+                yield Figure(f"{title}: tuned / published", "x", gain, at_least=target)
+            for name, server in servers.items():
+                bound = 3 if name == "tuned" else None
+                yield Figure(f"Private memory: {name}", "GB", [server.private_bytes() / 1e9], at_most=bound)
+                yield Figure(f"With mapped files: {name}", "GB", [server.process.memory_info().rss / 1e9])

@@ -1,0 +1,62 @@
+"""Start-up time, and whether the first request pays for anything that start-up left undone."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.figures import Figure, interleave, ratios, scaled
+from benchmarks.plan import BenchmarkError, Plan
+from benchmarks.servers import describe, engine_config, start
+from tests.support.paths import ROOT
+
+_REQUESTS = 10
+_REPLY_TOKENS = 8
+
+
+def start_up(plan: Plan) -> Iterator[Figure | str]:
+    """A first start, a warm start against a bare load of its sessions, and the first request against the tenth."""
+    with tempfile.TemporaryDirectory() as empty:
+        plan = replace(plan, cache_dir=Path(empty))
+        with start(plan) as first:
+            yield f"{describe(first.client)}."
+            yield Figure("First start, with the decoder check", "s", [first.seconds])
+            # Made here, because making a prompt calls the server, and would warm the one that is being timed.
+            prompts = [first.client.prompt(plan.sizes.short_prompt) for _ in range(_REQUESTS)]
+
+        def warm() -> dict[str, float]:
+            with start(plan) as server:
+                memory = server.private_bytes()
+                seconds = [server.client.cold(prompt, _REPLY_TOKENS).seconds for prompt in prompts]
+            return {"start": server.seconds, "memory": memory, "first": seconds[0], "tenth": seconds[-1]}
+
+        found = interleave({"warm": warm, "bare": lambda: {"start": _bare_load(plan)}}, plan.sizes.slow_rounds)
+    ours, bare = found["warm"], found["bare"]["start"]
+    yield Figure("Warm start", "s", ours["start"])
+    yield Figure("Bare load of the same sessions", "s", bare)
+    yield Figure("Warm start / bare load", "x", ratios(ours["start"], bare), at_most=1.5)
+    yield Figure("Private memory after the start", "GB", scaled(ours["memory"], 1e-9))
+    yield Figure("First request", "ms", scaled(ours["first"], 1e3))
+    yield Figure("Tenth request", "ms", scaled(ours["tenth"], 1e3))
+    yield Figure("First request / tenth", "x", ratios(ours["first"], ours["tenth"]), at_most=1.2)
+
+
+def _bare_load(plan: Plan) -> float:
+    options = {
+        "model": plan.model,
+        "precision": plan.precision,
+        "vision": False,
+        "audio": False,
+        "cache_dir": str(plan.cache_dir),
+        "config": engine_config(plan),
+        "launched": time.time(),
+    }
+    command = [sys.executable, "-m", "benchmarks.bare_load", json.dumps(options)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise BenchmarkError(f"The bare load failed:\n{done.stderr[-2000:]}")
+    return float(done.stdout.splitlines()[-1])
