@@ -1,6 +1,7 @@
 """The body of a Messages API request."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import ConfigDict, Field
@@ -44,8 +45,8 @@ class ContentBlock(_Block):
     is_error: bool = False
 
     def result(self, where: str) -> Message:
-        parts = _parts(self.content, f"{where}.content")
-        return Message("tool", ("Error:", *parts) if self.is_error else parts, tool_call_id=self.tool_use_id)
+        result = Message("tool", _parts(self.content, f"{where}.content"), tool_call_id=self.tool_use_id)
+        return replace(result, content=("Error: ", *result.parts)) if self.is_error else result
 
 
 def _part(block: PlainBlock | ContentBlock, where: str) -> str | Media:
@@ -61,9 +62,9 @@ def _part(block: PlainBlock | ContentBlock, where: str) -> str | Media:
     return "\n\n".join(text for text in (block.title, block.context, data) if text)
 
 
-def _parts(content: str | list[PlainBlock], where: str) -> tuple[str | Media, ...]:
+def _parts(content: str | list[PlainBlock], where: str) -> str | tuple[str | Media, ...]:
     if isinstance(content, str):
-        return (content,)
+        return content
     return tuple(_part(block, f"{where}[{index}]") for index, block in enumerate(content))
 
 

@@ -67,7 +67,6 @@ class OllamaChatReply(OllamaReply):
 class OllamaGenerateReply(OllamaReply):
     response: str
     thinking: Omitted[str]
-    tool_calls: Omitted[list[OllamaToolCall]] = Field(description="Only a raw prompt can lead to them.")
 
 
 @router.post("/api/chat", response_model=OllamaChatReply, responses=_STREAMS)
@@ -144,4 +143,4 @@ class _Writer:
         if isinstance(self._body, OllamaChatRequest):
             message = OllamaAnswer(content=source.text, thinking=thinking, tool_calls=calls or None)
             return OllamaChatReply(message=message, **fields)
-        return OllamaGenerateReply(response=source.text, thinking=thinking, tool_calls=calls or None, **fields)
+        return OllamaGenerateReply(response=source.text, thinking=thinking, **fields)

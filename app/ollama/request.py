@@ -63,11 +63,11 @@ class WithImages(Body):
             for index, data in enumerate(self.images)
         )
 
-    def around(self, text: str, prefix: str = "") -> tuple[str | Media, ...]:
+    def around(self, text: str, prefix: str = "") -> str | tuple[str | Media, ...]:
         """Images go before the text and audio after it, as the model was trained."""
         media = self.media(prefix)
         images, audio = ([item for item in media if item.kind == kind] for kind in ("image", "audio"))
-        return (*images, *([text] if text else []), *audio)
+        return (*images, *([text] if text else []), *audio) if media else text
 
 
 def _is_wav(data: str) -> bool:

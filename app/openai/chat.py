@@ -109,7 +109,7 @@ class _Writer:
             content=reply.text or (None if reply.tool_calls else ""),
             reasoning_content=self._thought(reply),
             reasoning=self._thought(reply),
-            tool_calls=[tool_call(call) for call in reply.tool_calls] or None,
+            tool_calls=[_tool_call(call) for call in reply.tool_calls] or None,
         )
         end = reply.finished
         return ChatChoice(
@@ -138,7 +138,7 @@ class _Writer:
                     content=event.text or None,
                     reasoning_content=self._thought(event),
                     reasoning=self._thought(event),
-                    tool_calls=[tool_call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
+                    tool_calls=[_tool_call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
                 )
                 calls[index] += len(event.tool_calls)
                 yield chunk(ChunkChoice(index=index, delta=delta, logprobs=self._logprobs(event.tokens)))
@@ -152,7 +152,7 @@ class _Writer:
         return ChatLogprobs(content=token_logprobs(tokens)) if self._body.logprobs else None
 
 
-def tool_call(call: ToolCall, index: int | None = None) -> ChatToolCall:
+def _tool_call(call: ToolCall, index: int | None = None) -> ChatToolCall:
     return ChatToolCall(
         index=index, id=call.id, function=CalledFunction(name=call.name, arguments=arguments_text(call))
     )

@@ -10,7 +10,6 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.exchange import CurrentExchange, Exchange
-from app.openai.chat import ChatToolCall, tool_call
 from app.openai.guides import GuideOptions
 from app.openai.options import SamplingOptions
 from app.openai.usage import Tally, Usage
@@ -48,7 +47,6 @@ class CompletionChoice(BaseModel):
     logprobs: CompletionLogprobs | None = None
     finish_reason: FinishReason | None = None
     reasoning_content: Omitted[str] = Field(default=None, description="A thought, unless skip_special_tokens is false.")
-    tool_calls: Omitted[list[ChatToolCall]] = Field(default=None, description="Likewise, tool calls.")
 
 
 class Completion(BaseModel):
@@ -114,9 +112,8 @@ class _Writer:
             index=index,
             text=self._echoes.pop(index, "") + source.text,
             logprobs=None if self._body.logprobs is None else self._logprobs(index, source.tokens),
-            finish_reason="stop" if reason == "tool_calls" else reason,
+            finish_reason=reason,
             reasoning_content=source.reasoning or None,
-            tool_calls=[tool_call(call) for call in source.tool_calls] or None,
         )
 
     def _logprobs(self, index: int, tokens: tuple[Token, ...]) -> CompletionLogprobs:

@@ -19,6 +19,7 @@ class ModelCard(BaseModel):
     max_model_len: int = Field(description="The most tokens in one request, prompt and reply together.")
     type: Literal["model"] = "model"
     display_name: str
+    lifecycle: Literal["active"] = "active"
     created_at: str = EPOCH
 
 

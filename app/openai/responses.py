@@ -86,7 +86,7 @@ class _Writer:
         number = next(self._numbers)
         return ResponseEvent(type="error", sequence_number=number, code=detail.code, message=message, error=detail)
 
-    def _event(self, name: str, **fields: Any) -> ResponseEvent:
+    def _event(self, name: str, /, **fields: Any) -> ResponseEvent:
         return ResponseEvent(type=f"response.{name}", sequence_number=next(self._numbers), **fields)
 
     def _tell(self, change: Change) -> Iterator[ResponseEvent]:

@@ -9,8 +9,6 @@ from app.routing import protocol_router
 from app.wire import Body, TokenIds
 from engine import InvalidRequest, RawPrompt
 
-MAX_CHARACTERS = 1 << 22
-
 router = protocol_router("OpenAI")
 
 
@@ -19,7 +17,7 @@ class TokenizeRequest(Conversation):
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Rain is"}]})
 
-    prompt: str | None = Field(None, max_length=MAX_CHARACTERS)
+    prompt: str | None = None
     add_special_tokens: bool = Field(True, description="False: `prompt` gets no leading BOS token.")
     return_token_strs: bool = False
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from typing import Any, Literal
+from typing import Literal
 
 from fastapi import Response
 from pydantic import BaseModel, Field, RootModel
@@ -28,11 +28,6 @@ class FinishReason(BaseModel):
     message: Omitted[str] = None
 
 
-class RawToolCall(BaseModel):
-    name: str
-    arguments: dict[str, Any]
-
-
 class MetaInfo(BaseModel):
     id: str
     finish_reason: FinishReason | None
@@ -41,7 +36,6 @@ class MetaInfo(BaseModel):
     cached_tokens: int
     e2e_latency: float = Field(description="Seconds since the request arrived.")
     reasoning: Omitted[str] = Field(description="The thought, unless skip_special_tokens is false.")
-    tool_calls: Omitted[list[RawToolCall]] = Field(description="Likewise, tool calls.")
     output_token_logprobs: Omitted[list[Logprob]] = Field(description="Each is [logprob, id, text].")
     output_top_logprobs: Omitted[list[list[Logprob]]]
 
@@ -89,7 +83,6 @@ class _Choice:
         self._generation, self._began, self._top = generation, began, request.sampling.logprobs
         self._text = self._reasoning = ""
         self._ids: list[int] = []
-        self._calls: list[RawToolCall] = []
         self._logprobs: list[Logprob] = []
         self._top_logprobs: list[list[Logprob]] = []
         self._reason: FinishReason | None = None
@@ -103,7 +96,6 @@ class _Choice:
         self._text += event.text
         self._reasoning += event.reasoning
         self._ids += [token.id for token in event.tokens]
-        self._calls += [RawToolCall(name=call.name, arguments=dict(call.arguments)) for call in event.tool_calls]
         if self._top is not None:
             self._logprobs += [_entry(token) for token in event.tokens]
             self._top_logprobs += [[_entry(top) for top in token.top] for token in event.tokens]
@@ -120,7 +112,6 @@ class _Choice:
             cached_tokens=self._generation.cached_tokens,
             e2e_latency=time.monotonic() - self._began,
             reasoning=self._reasoning or None,
-            tool_calls=self._calls or None,
             output_token_logprobs=None if self._top is None else self._logprobs,
             output_top_logprobs=self._top_logprobs if self._top else None,
         )

@@ -1,0 +1,79 @@
+import json
+
+import ollama
+import pytest
+
+from tests.api.samples import COLOR, RED, SUM, TONES, TOOL, VERDICT, VERDICTS, WEATHER, events, turn, user
+
+GREEDY = {"model": "any", "options": {"temperature": 0}}
+
+
+def test_a_streamed_chat_with_thinking(ollama_client, reference):
+    case = reference["sum, thinking"]
+    *pieces, last = ollama_client.chat(**GREEDY, messages=case["messages"], think=True, stream=True)
+    assert "".join(piece.message.thinking or "" for piece in pieces) == "Add 8 and 9."
+    assert "".join(piece.message.content for piece in pieces) == "The sum is 17."
+    assert not any(piece.done for piece in pieces)
+    assert (last.done, last.done_reason) == (True, "stop")
+    assert (last.prompt_eval_count, last.eval_count) == (len(case["prompt_ids"]), len(case["reply_ids"]))
+    assert last.total_duration == pytest.approx(last.prompt_eval_duration + last.eval_duration, abs=10)
+
+
+@pytest.mark.parametrize(
+    ("data", "prompt", "answer"), [(RED, COLOR, "red"), (TONES, "Listen.", "low high")], ids=["image", "audio"]
+)
+def test_media(ollama_client, data, prompt, answer):
+    message = {"role": "user", "content": prompt, "images": [data]}
+    assert ollama_client.chat(**GREEDY, messages=[message]).message.content == answer
+    assert ollama_client.generate(**GREEDY, prompt=prompt, images=[data]).response == answer
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_tool_loop(ollama_client, streamed):
+    reply = ollama_client.chat(**GREEDY, messages=user(WEATHER), tools=[TOOL], stream=streamed)
+    [asked] = [piece.message for piece in (reply if streamed else [reply]) if piece.message.tool_calls]
+    [call] = asked.tool_calls
+    assert (call.function.name, call.function.arguments) == ("get_weather", {"city": "Lima"})
+    history = [*user(WEATHER), asked, {"role": "tool", "tool_name": "get_weather", "content": "sunny"}]
+    assert ollama_client.chat(**GREEDY, messages=history, tools=[TOOL]).message.content == "It is sunny in Lima."
+
+
+def test_generate(ollama_client):
+    def generate(prompt=SUM, options=None, **fields):
+        return ollama_client.generate("any", prompt, options={"temperature": 0, **(options or {})}, **fields)
+
+    assert generate(options={"num_predict": -1, "num_ctx": 2048}).response == "The sum is 7."
+    assert generate(turn(SUM), raw=True, options={"stop": [" is"]}).response == "The sum"
+    assert generate(think="high").thinking == "Add 3 and 4."
+    cut = generate(options={"num_predict": 2}, logprobs=True, top_logprobs=3)
+    assert (cut.done_reason, [len(entry.top_logprobs) for entry in cut.logprobs]) == ("length", [3, 3])
+    assert json.loads(generate(format=VERDICT).response) in VERDICTS
+    assert generate(format="json", options={"num_predict": 5}).response.startswith("{")
+    assert generate("").done_reason == "load"
+
+
+@pytest.mark.parametrize(("accept", "media_type"), [("*/*", "application/x-ndjson"), ("text/event-stream",) * 2])
+def test_curl_gets_a_stream_in_the_form_that_it_accepts(server, accept, media_type):
+    headers = {"content-type": "application/x-www-form-urlencoded", "accept": accept}
+    response = server.http.post("/api/generate", content=json.dumps({**GREEDY, "prompt": SUM}), headers=headers)
+    assert response.headers["content-type"].startswith(media_type)
+    assert response.text.startswith("{" if accept == "*/*" else "data: {")
+    assert "".join(piece["response"] for piece in events(response)) == "The sum is 7."
+
+
+def test_the_model_is_listed_and_shown(ollama_client, server):
+    [listed], [loaded] = ollama_client.list().models, ollama_client.ps().models
+    assert listed.model == loaded.model == server.http.get("/health").json()["model"]
+    shown = ollama_client.show(listed.model)
+    assert set(shown.capabilities) == {"completion", "vision", "audio", "tools", "thinking"}
+    assert shown.modelinfo[f"{shown.details.family}.context_length"] == 4096
+    assert all(part.isdigit() for part in server.http.get("/api/version").json()["version"].split("."))
+
+
+@pytest.mark.parametrize("options", [{"top_p": 7}, {"mirostat": 1}, {"repeat_last_n": 64, "repeat_penalty": 1.1}])
+def test_a_bad_request_raises_the_clients_error(ollama_client, options):
+    with pytest.raises(ollama.ResponseError) as caught:
+        list(ollama_client.chat("any", user(SUM), options=options, stream=True))
+    assert caught.value.status_code == 400
+    assert isinstance(caught.value.error, str)
+    assert next(iter(options)) in caught.value.error
