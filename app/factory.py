@@ -1,19 +1,17 @@
 """Puts the application together."""
 
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app import errors, health, metrics, routes
+from app import errors, health, metrics, routes, web
 from app.guards import guarded
 from app.lifespan import lifespan, with_plain_errors
 from app.logs import RequestLog, take_over_from_uvicorn
 from app.settings import Settings
-
-if TYPE_CHECKING:
-    from engine import Engine
+from engine import Engine
 
 
 class _Application(FastAPI):
@@ -40,7 +38,7 @@ class _Application(FastAPI):
         return schema
 
 
-def create_app(settings: Settings | None = None, engine: "Engine | None" = None) -> FastAPI:
+def create_app(settings: Settings | None = None, engine: Engine | None = None) -> FastAPI:
     """At start-up the app reads its settings and loads an engine, unless given them. A given engine is not closed."""
     app = _Application(
         title="gemma-server",
@@ -51,7 +49,7 @@ def create_app(settings: Settings | None = None, engine: "Engine | None" = None)
     )
     app.state.settings, app.state.engine, app.state.metrics = settings, engine, metrics.Metrics()
     errors.install(app)
-    for router in (*routes.routers, health.router, metrics.router):
+    for router in (*routes.routers, health.router, metrics.router, web.router):
         app.include_router(router)
     return app
 

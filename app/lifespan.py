@@ -7,9 +7,8 @@ from collections.abc import AsyncIterator
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-import engine as engines
 from app.signals import drain_on_signal, exit_on_signal
-from engine import StartupError
+from engine import Engine, StartupError
 
 
 @contextlib.asynccontextmanager
@@ -17,7 +16,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     with contextlib.ExitStack() as stack:
         if app.state.engine is None:
             with exit_on_signal():
-                loaded = await asyncio.to_thread(engines.Engine.load, app.state.settings.options())
+                loaded = await asyncio.to_thread(Engine.load, app.state.settings.options())
             app.state.engine = stack.enter_context(loaded)
             stack.callback(setattr, app.state, "engine", None)
         app.state.metrics.watch(app.state.engine)

@@ -1,7 +1,6 @@
 """GET /metrics, for Prometheus."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -10,10 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from engine import Report
-
-if TYPE_CHECKING:
-    from engine import Engine
+from engine import Engine, Report
 
 router = APIRouter(tags=["Operations"])
 
@@ -51,7 +47,7 @@ class Metrics(Collector):
         self._prompt_size = histogram("request_prompt_tokens", "The length of a prompt.", _TOKENS)
         self._reply_size = histogram("request_completion_tokens", "The length of a reply.", _TOKENS)
 
-    def watch(self, engine: "Engine") -> None:
+    def watch(self, engine: Engine) -> None:
         if engine is not self._engine:
             self._engine = engine
             engine.observe(self._count_report)

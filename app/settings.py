@@ -89,7 +89,7 @@ class Settings(BaseModel):
     def read(cls, environment: Mapping[str, str] = os.environ, env_file: Path = Path(".env")) -> "Settings":
         """The environment outranks the file. An empty value counts as none."""
         names = [str(field.alias) for field in cls.model_fields.values()]
-        saved = read_env_file(env_file, dict(environment))
+        saved = read_env_file(env_file, environment)
         values = {name: value.strip() for name, value in [*saved.items(), *environment.items()] if value.strip()}
         _warn_of_strays(values.keys() - names, names, environment)
         ours = {name: _legible(name, values[name]) for name in names if name in values}

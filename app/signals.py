@@ -12,13 +12,11 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING
 
 import uvicorn
 from sse_starlette.sse import AppStatus
 
-if TYPE_CHECKING:
-    from engine import Engine
+from engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +32,7 @@ def exit_on_signal() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def drain_on_signal(engine: "Engine") -> Iterator[None]:
+def drain_on_signal(engine: Engine) -> Iterator[None]:
     server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
     if not isinstance(server, uvicorn.Server):  # Whoever embeds the app owns the signals.
         yield

@@ -5,10 +5,10 @@ import json
 
 import numpy as np
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.errors import error_response
-from app.guards.paths import route_path
+from app.errors import error_response, route_path
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
@@ -16,10 +16,6 @@ MAX_VALUES = 1_000_000
 
 _BLOCK = 1 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-
-
-class _Refusal(Exception):
-    """A status and a message."""
 
 
 class BodyGuard:
@@ -31,40 +27,51 @@ class BodyGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        try:
-            # A list, so that handing the body on lets go of it: a stream can outlive its upload by minutes.
-            unread = [await self._read(Headers(scope=scope), receive)]
-        except _Refusal as refusal:
-            return await error_response(route_path(scope), *refusal.args)(scope, receive, send)
-        if unread[0]["type"] == "http.disconnect":
-            return None
+        headers, path, size = Headers(scope=scope), route_path(scope), 0
+        unread: list[Message] = []
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, replay, send)
-
-    async def _read(self, headers: Headers, receive: Receive) -> Message:
-        """The whole body as one message, or the disconnect that cut it short."""
-        length = headers.get("content-length", "")
-        if length.isdecimal() and float(length) > self._max_bytes:
-            raise _Refusal(413, self._too_large)
-        chunks, size, more = [], 0, True
-        while more:
+        async def limited() -> Message:
+            nonlocal size
+            if unread:  # Popping lets go of the body: a stream can outlive its upload by minutes.
+                return unread.pop()
             message = await receive()
-            if message["type"] == "http.disconnect":
-                return message
-            chunks.append(message.get("body", b""))
-            size, more = size + len(chunks[-1]), message.get("more_body", False)
-            if size > self._max_bytes:
-                raise _Refusal(413, self._too_large)
-        body = b"".join(chunks)
-        chunks.clear()
-        if size > _BLOCK:
-            await asyncio.to_thread(_check_shape, body)
-        elif size > MAX_DEPTH:
-            _check_shape(body)
-        return {"type": "http.request", "body": body, "more_body": False}
+            size += len(message.get("body", b""))
+            self._check_size(size)
+            return message
+
+        try:
+            if (length := headers.get("content-length", "")).isdecimal():
+                self._check_size(float(length))
+            # An upload for transcription passes through as it comes, and is spooled to disk.
+            if not (path.startswith("/v1/audio/") and headers.get("content-type", "").startswith("multipart/")):
+                unread.append(await _read_whole(limited))
+        except HTTPException as refusal:
+            return await error_response(path, refusal.status_code, refusal.detail)(scope, receive, send)
+        if unread and unread[0]["type"] == "http.disconnect":
+            return None
+        return await self._app(scope, limited, send)
+
+    def _check_size(self, size: float) -> None:
+        if size > self._max_bytes:
+            raise HTTPException(413, self._too_large)
+
+
+async def _read_whole(receive: Receive) -> Message:
+    """The body as one message, or the disconnect that cut it short."""
+    chunks, more = [], True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return message
+        chunks.append(message.get("body", b""))
+        more = message.get("more_body", False)
+    body = b"".join(chunks)
+    chunks.clear()
+    if len(body) > _BLOCK:
+        await asyncio.to_thread(_check_shape, body)
+    elif len(body) > MAX_DEPTH:
+        _check_shape(body)
+    return {"type": "http.request", "body": body, "more_body": False}
 
 
 def _check_shape(body: bytes) -> None:
@@ -82,7 +89,7 @@ def _check_shape(body: bytes) -> None:
         opens, closes = (block == ord("[")) | (block == ord("{")), (block == ord("]")) | (block == ord("}"))
         steps = opens.astype(np.int8) - closes
         if depth + steps.cumsum().max(initial=0) > MAX_DEPTH:
-            raise _Refusal(400, f"The JSON is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+            raise HTTPException(400, f"The JSON is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         depth, values = depth + int(steps.sum()), values + int((opens | (block == ord(","))).sum())
         if values > MAX_VALUES:
-            raise _Refusal(413, f"The JSON holds more than {MAX_VALUES:,} values. Split the request.")
+            raise HTTPException(413, f"The JSON holds more than {MAX_VALUES:,} values. Split the request.")

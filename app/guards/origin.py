@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app.errors import error_response
-from app.guards.paths import asks_for_page, route_path
+from app.errors import error_response, route_path
+from app.web import asks_for_page
 
 _PRIVATE_NAMES = ("*.localhost", "*.local", "*.internal", "*.lan", "*.home", "*.home.arpa", "*.localdomain")
 

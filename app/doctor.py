@@ -1,0 +1,98 @@
+"""`gemma-server doctor`: a Markdown report on the machine, the settings and the model."""
+
+import contextlib
+import logging
+import platform
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+from app.factory import version
+from app.probes import probes
+from app.settings import Settings
+from engine import Engine, EngineError, hardware
+
+Write = Callable[[str], None]
+
+
+def examine(read_settings: Callable[[], Settings], write: Write) -> bool:
+    """Write the report as it goes, so that a crash in a native library leaves all that came before. True if all ran."""
+
+    def say(text: str) -> None:
+        home = Path.home()
+        write(text.replace(str(home), "~") if home.name else text)  # It names the user.
+
+    say(f"## gemma-server {version()}\n")
+    facts = {"Python": platform.python_version(), "System": platform.platform(), **hardware()}
+    say(_table(("Machine", ""), facts.items()))
+    with _noting_warnings() as warnings:
+        try:
+            passed = _examine_model(read_settings(), say)
+        except Exception as error:
+            passed = False
+            say(f"### Start-up failed\n\n```\n{_explained(error)}\n```\n")
+        if warnings:
+            say("### Warnings\n\n```\n" + "\n".join(record.getMessage() for record in warnings) + "\n```\n")
+    say("Every step ran." if passed else "A step failed.")
+    return passed
+
+
+def _examine_model(settings: Settings, say: Write) -> bool:
+    options = settings.options()
+    changed = settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    secret = {field.alias for field in Settings.model_fields.values() if not field.repr}
+    rows = [(name, "(set)" if name in secret else value) for name, value in changed.items()]
+    rows += options.config.model_dump(exclude_defaults=True).items()
+    say(_table(("Setting", "Value"), rows) if rows else "Every setting is at its default.\n")
+
+    started = time.perf_counter()
+    # An empty cache folder holds no remembered verdict, so the decoder check really runs.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        Engine.load(replace(options, cache_dir=Path(folder))) as engine,
+    ):
+        info = engine.info
+        say(f"### Model\n\n{info.name} ({info.architecture}), {info.context:,} tokens of context.")
+        say(f"Started on the {info.decoder} decoder in {time.perf_counter() - started:.1f} s.\n")
+        placed = [(name, at.device, at.precision, f"{at.bytes / 1e6:,.1f} MB") for name, at in info.components.items()]
+        say(_table(("Component", "Device", "Precision", "Size"), placed))
+        notes = info.notes or ("Nothing was compared: this model or these settings leave one decoder.",)
+        say("### Decoder check\n\n" + "".join(f"- {note}\n" for note in notes))
+
+        say("### Probes\n\n" + _table(("Probe", "Result", "Speed", "Reply"), []).rstrip())
+        faults = []
+        for name, probe in probes(engine).items():
+            try:
+                say(_row((name, *probe())))
+            except Exception as error:
+                faults.append(f"{name}: {_explained(error)}")
+                say(_row((name, "FAILED", "", "")))
+        say("".join(f"\n```\n{fault}\n```\n" for fault in faults))
+        return not faults
+
+
+def _explained(error: Exception) -> str:
+    return str(error) if isinstance(error, EngineError) else "".join(traceback.format_exception(error)).rstrip()
+
+
+@contextlib.contextmanager
+def _noting_warnings() -> Iterator[list[logging.LogRecord]]:
+    handler = BufferingHandler(capacity=10_000)
+    handler.setLevel(logging.WARNING)
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("app", "engine")):
+            logger.addHandler(handler)
+            stack.callback(logger.removeHandler, handler)
+        yield handler.buffer
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "".join(f"{_row(row)}\n" for row in (head, ["---"] * len(head), *rows))
+
+
+def _row(cells: Iterable[object]) -> str:
+    return "| " + " | ".join(" ".join(str(cell).split()).replace("|", r"\|") for cell in cells) + " |"
