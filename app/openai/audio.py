@@ -240,7 +240,7 @@ async def _answer(form: SpeechForm, to_language: str, exchange: Exchange, cleanu
         response = Response(job.text, media_type="text/plain")
     else:
         build = job.transcript if form.response_format == "json" else lambda: job.verbose(speech)
-        response = exchange.respond(await asyncio.to_thread(lambda: build().model_dump_json()))
+        response = Response(await asyncio.to_thread(lambda: build().model_dump_json()), media_type="application/json")
     if notice := job.notice():
         response.headers[NOTICE_HEADER] = notice
     return response

@@ -1,0 +1,208 @@
+import io
+import re
+import time
+import tracemalloc
+from types import SimpleNamespace
+
+import numpy as np
+import openai
+import pytest
+
+from engine import (
+    Delta,
+    Engine,
+    Finished,
+    Generation,
+    GenerationFailed,
+    Options,
+    Overloaded,
+    Segment,
+    Speech,
+    Transcription,
+    transcription,
+)
+from tests.media.makers import HIGH, LOW, MIDDLE, picture, recording, tones, video, wav
+from tests.support.paths import POCKET
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of translations.
+
+LOW_HIGH = ("speech.bin", recording(tones(LOW, HIGH, rate=48000), 48000, "webm", "libopus", pipe=True))
+
+
+@pytest.fixture(scope="module")
+def audio(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        yield client.audio
+
+
+def ending_in_a_word():
+    """32 s whose only pause comes just before the last two."""
+    return wav(np.concatenate([tones(MIDDLE, seconds=29.6), tones(0, seconds=0.3), tones(HIGH, seconds=2)]))
+
+
+def test_json_and_text(audio):
+    reply = audio.transcriptions.create(model="whisper-1", file=LOW_HIGH, language="en", prompt="tones")
+    assert reply.text == "low high"
+    assert reply.usage.input_tokens > 50 and reply.usage.output_tokens == 3
+    assert audio.transcriptions.create(model="any", file=LOW_HIGH, response_format="text") == "low high"
+    assert audio.translations.create(model="any", file=LOW_HIGH).text == "low high"
+
+
+def test_verbose_segments_are_the_clips_and_the_end_is_heard(audio):
+    reply = audio.transcriptions.create(
+        model="any",
+        file=ending_in_a_word(),
+        response_format="verbose_json",
+        timestamp_granularities=["segment"],
+        language="de",
+    )
+    type(reply).model_validate(reply.to_dict())
+    first, last = reply.segments
+    assert (reply.language, reply.duration) == ("german", 31.9)
+    assert first.start == 0 and 29.6 < first.end == last.start < 29.9 and last.end == 31.9
+    assert last.text == "high" and -1 < last.avg_logprob < 0
+    assert reply.text == f"{first.text} high"
+    assert audio.translations.create(model="any", file=LOW_HIGH, response_format="verbose_json").language == "english"
+
+
+def test_a_stream_adds_up_to_the_whole_reply(audio):
+    arguments = {"model": "any", "file": ending_in_a_word(), "include": ["logprobs"]}
+    *deltas, done = audio.transcriptions.create(stream=True, **arguments)
+    whole = audio.transcriptions.create(**arguments)
+    assert {delta.type for delta in deltas} == {"transcript.text.delta"} and done.type == "transcript.text.done"
+    assert "".join(delta.delta for delta in deltas) == done.text == whole.text
+    assert [entry.token for entry in done.logprobs] == [entry.token for entry in whole.logprobs] != []
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"response_format": "srt"}, "no word times"),
+        ({"response_format": "vtt"}, "no word times"),
+        ({"response_format": "xml"}, "json, text or verbose_json"),
+        ({"timestamp_granularities": ["word"]}, "no word times"),
+        ({"known_speaker_names": ["A"]}, "speakers"),
+        ({"chunking_strategy": {"type": "server_vad"}}, "quiet points"),
+        ({"language": "xx"}, "ISO 639-1"),
+        ({"temperature": -1}, "temperature"),
+        ({"file": b"some words", "stream": True}, "file: it is not audio"),
+        ({"file": b""}, "file: it is empty"),
+        ({"file": video([picture()])}, "file: the file has no audio stream"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(audio, fields, why):
+    with pytest.raises(openai.BadRequestError, match=why):
+        audio.transcriptions.create(**{"model": "any", "file": LOW_HIGH} | fields)
+
+
+def test_a_request_without_a_file(server):
+    for sent in ({"data": {"model": "any"}}, {"json": {"file": "a.wav"}}, {"data": {"file": "a.wav"}}):
+        response = server.http.post("/v1/audio/transcriptions", **sent)
+        assert response.status_code == 400 and "file" in response.json()["error"]["message"]
+
+
+def test_a_client_that_leaves_stops_the_work(server):
+    def clips_heard():
+        metrics = server.http.get("/metrics").text
+        return float(re.search(r'gemma_component_runs_total{component="audio_encoder"} (.+)', metrics)[1])
+
+    hiss = np.random.default_rng(0).integers(-99, 99, 3600 * 1000, np.int16)  # No two clips are alike.
+    before, files = clips_heard(), {"file": wav(hiss, 1000)}
+    with server.http.stream("POST", "/v1/audio/transcriptions", files=files, data={"stream": "true"}) as response:
+        next(response.iter_lines())
+    idle = 0
+    while idle < 5:
+        health = server.http.get("/health").json()
+        idle = 0 if health["running"] or health["waiting"] else idle + 1
+        time.sleep(0.05)
+    assert 0 < clips_heard() - before < 60  # An hour is over 120.
+
+
+def test_only_the_words_come_back_when_thinking_is_the_default(cache_dir):
+    with Engine.load(Options(str(POCKET / "model"), vision=False, thinking=True, cache_dir=cache_dir)) as engine:
+        *deltas, segment = Transcription(engine, io.BytesIO(LOW_HIGH[1]))
+    assert "".join(delta.text for delta in deltas) == segment.text == "low high"
+    assert len(segment.tokens) == 3  # Two words and the end of the turn.
+
+
+class Scripted:
+    """An engine that gives every clip the same pieces of text, and counts the clips that it holds unread."""
+
+    info = SimpleNamespace(name="scripted", modalities={"audio"})
+    options = Options(thinking=True)
+
+    def __init__(self, pieces=("word",), reason="stop", full=lambda call: False):
+        self.pieces, self.reason, self.full = pieces, reason, full
+        self.generations, self.last, self.calls, self.most_unread = [], None, 0, 0
+
+    def submit(self, request):
+        self.calls += 1
+        if self.full(self.calls):
+            raise Overloaded("full")
+        generation = Generation(request.id, 10, (), lambda: None)
+        generation.put([*(Delta(0, piece) for piece in self.pieces), Finished(0, self.reason, 1)], last=True)
+        self.generations.append(generation)
+        self.last, self.most_unread = request, max(self.most_unread, sum(bool(g.backlog) for g in self.generations))
+        return generation
+
+
+def silence(seconds):
+    return io.BytesIO(wav(np.zeros(seconds * 1000, np.int16), 1000))
+
+
+def segments(engine, file, speech=None):
+    return [event for event in Transcription(engine, file, speech) if isinstance(event, Segment)]
+
+
+def test_an_hour_runs_eight_clips_at_a_time_in_bounded_memory():
+    engine, file = Scripted(), silence(3600)
+    tracemalloc.start()
+    try:
+        clips = segments(engine, file)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert [clip.start for clip in clips] == [0, *(clip.end for clip in clips[:-1])] and clips[-1].end == 3600
+    assert engine.most_unread == 8
+    assert peak < 3600 * 16000 * 4 / 8  # An eighth of its samples.
+
+
+def test_the_request_for_a_clip():
+    engine = Scripted()
+    segments(engine, silence(1))
+    assert engine.last.prompt.thinking is False and engine.last.sampling.temperature == 0
+    assert "in its original language." in engine.last.prompt.messages[0].parts[0]
+    segments(engine, silence(1), Speech(language="pt-BR", prompt="Ipanema"))
+    instruction = engine.last.prompt.messages[0].parts[0]
+    assert instruction.startswith("Transcribe the following speech segment in Portuguese into Portuguese text.")
+    assert "Ipanema" in instruction
+    segments(engine, silence(1), Speech(to_language="en"))
+    assert engine.last.prompt.messages[0].parts[0].startswith("Translate the following speech segment into English")
+
+
+def test_clips_are_joined_by_one_space():
+    events = list(Transcription(Scripted([" ", " one ", "two", "\n"]), silence(40)))
+    assert "".join(event.text for event in events if isinstance(event, Delta)) == "one two one two"
+
+
+def test_a_clip_that_did_not_end_by_itself_is_reported():
+    assert segments(Scripted(reason="length"), silence(1))[0].cut_short
+    with pytest.raises(GenerationFailed, match="aborted"):
+        segments(Scripted(reason="abort"), silence(1))
+
+
+def test_a_full_queue_refuses_a_new_recording_and_only_delays_one_under_way(monkeypatch):
+    with pytest.raises(Overloaded):
+        segments(Scripted(full=lambda call: call == 1), silence(100))
+    assert segments(Scripted(full=lambda call: call in (2, 3, 4)), silence(100))[-1].end == 100
+    monkeypatch.setattr(transcription, "_PATIENCE_SECONDS", 0)
+    with pytest.raises(Overloaded):
+        segments(Scripted(full=lambda call: call > 1), silence(100))
+
+
+def test_closing_cancels_the_clips_in_flight():
+    engine = Scripted()
+    with Transcription(engine, silence(600)) as running:
+        running.start()
+    assert [generation.cancelled for generation in engine.generations] == [True] * 8
