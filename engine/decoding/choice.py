@@ -41,7 +41,7 @@ class Choice:
         logits = logits[: self._tokenizer.size]  # The rest is padding.
         early = self._count < sampling.min_tokens
         self._sampler.adjust(logits)
-        self._rules.restrict(logits, self._stop_ids if early else ())
+        self._rules.restrict(logits, self._stop_ids | self._ends if early else ())
         id = self._sampler.draw(logits)
         self._sampler.record(id)
         self._count += 1

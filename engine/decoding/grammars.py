@@ -3,26 +3,21 @@
 import functools
 import json
 import threading
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 from engine.errors import InvalidRequest
+from engine.models.json_schemas import locate_problem, mended
 from engine.models.tokenizer import Tokenizer
 from engine.request import Guide
 
 MAX_GUIDE_BYTES = 256 * 1024
 MAX_CALL_GRAMMAR_BYTES = 1024 * 1024
 _CACHED = 32
-_SEARCHED_SCHEMAS = 2000
 # One space, or one line break and an indent: enough for either style of JSON, and no room to pad.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
-
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMA_SLOTS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 class Grammars:
@@ -37,10 +32,12 @@ class Grammars:
     def guide(self, guide: Guide) -> LLMatcher:
         try:
             return self._compile(_grammar(guide))
+        except RecursionError as error:
+            raise InvalidRequest(f"{guide.where} is nested too deeply. Flatten it.", guide.where) from error
         except ValueError as error:
-            place, problem = "", str(error)
-            if isinstance(guide.value, Mapping) and not isinstance(error, _TooLarge):
-                place, problem = _culprit(guide.value) or (place, problem)
+            schema = None if isinstance(error, _TooLarge) else guide.value
+            found = locate_problem(schema) if isinstance(schema, Mapping) else None
+            place, problem = (f" at {found[0]}", found[1]) if found else ("", str(error))
             raise InvalidRequest(f"{guide.where}{place} cannot be used: {_brief(problem)}", guide.where) from error
 
     def calls(self, lark: str) -> LLMatcher:
@@ -94,14 +91,11 @@ def _check_size(text: str, limit: int) -> None:
 
 
 def _grammar(guide: Guide) -> str:
-    try:
-        text = guide.value if isinstance(guide.value, str) else json.dumps(guide.value, allow_nan=False)
-    except RecursionError as error:
-        raise _TooLarge("it is nested too deeply. Flatten it.") from error
+    text = guide.value if isinstance(guide.value, str) else json.dumps(guide.value, ensure_ascii=False)
     _check_size(text, MAX_GUIDE_BYTES)
     match guide.kind:
         case "json":
-            return _json_grammar(text)
+            return LLMatcher.grammar_from_json_schema(mended(text), overrides={"whitespace_pattern": _WHITESPACE})
         case "regex":
             return LLMatcher.grammar_from_regex(text)
         case "choice":
@@ -117,46 +111,6 @@ def _grammar(guide: Guide) -> str:
                 raise ValueError(f"it is neither Lark (with a start rule) nor GBNF (with a root): {error}") from error
 
 
-def _json_grammar(schema: str) -> str:
-    return LLMatcher.grammar_from_json_schema(schema, overrides={"whitespace_pattern": _WHITESPACE})
-
-
-def _culprit(schema: Mapping[str, Any]) -> tuple[str, str] | None:
-    """llguidance says what is wrong but not where, so try each part of the schema without the parts inside it."""
-    queue: deque[tuple[str, Any]] = deque([("#", schema)])
-    for _ in range(_SEARCHED_SCHEMAS):
-        if not queue:
-            break
-        place, node = queue.popleft()
-        if not isinstance(node, Mapping):
-            if not isinstance(node, bool):
-                return f" at {place}", "a schema must be an object."
-            continue
-        children = dict(_children(node))
-        queue.extend((f"{place}/{path}", child) for path, child in children.items())
-        inner = {path.split("/")[0] for path in children} | {"$ref", "required"}
-        try:
-            alone = json.dumps({key: value for key, value in node.items() if key not in inner}, allow_nan=False)
-            problem = LLMatcher.validate_grammar(_json_grammar(alone))
-        except ValueError as error:
-            problem = str(error)
-        if problem:
-            return f" at {place}", problem
-    return None
-
-
-def _children(node: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        if key in _SCHEMA_MAPS and isinstance(value, Mapping):
-            yield from ((f"{key}/{name}", child) for name, child in value.items())
-        elif key in _SCHEMA_SLOTS and isinstance(value, list):
-            yield from ((f"{key}/{at}", child) for at, child in enumerate(value))
-        elif key in _SCHEMA_SLOTS and isinstance(value, Mapping):
-            yield key, value
-
-
 def _brief(problem: str) -> str:
-    """llguidance quotes the grammar, which may be huge, and offers an option that callers do not have."""
-    if problem.startswith("oneOf constraints are not supported"):
-        return "the options of a oneOf may overlap. Use anyOf."
+    """llguidance quotes the grammar, which may be huge."""
     return problem.strip() if len(problem) <= 600 else problem[:600] + "..."

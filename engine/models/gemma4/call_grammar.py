@@ -9,10 +9,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 
 from engine.models.gemma4 import notation
-from engine.models.gemma4.schema import Schema, Walk, combined, type_of, types
+from engine.models.gemma4.schema import Schema, Unfolded, Walk, combined, type_of, types
+from engine.models.json_schemas import mended, schema_problem
 from engine.request import Tool
 
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
@@ -45,10 +46,10 @@ KEY: /[^\s\x1c-\x1f:=,{}\[\]()"']( ?[^\s\x1c-\x1f:=,{}\[\]()"'])*:/
 
 def call_grammar(tools: Sequence[Tool], quote: int, close: int) -> str:
     rules: list[str] = []
-    calls = [
-        f"{_literal(f'call:{tool.name}{{')} {_Arguments(tool, rules).rule() if tool.strict else 'any_members'}"
-        for tool in tools
-    ]
+    unfolded, calls = Unfolded(), []
+    for tool in tools:
+        members = _Arguments(Walk(tool, unfolded), rules).rule() if tool.strict else "any_members"
+        calls.append(_literal(f"call:{tool.name}{{") + " " + members)
     head = [f'start: ({" | ".join(calls)}) "}}" <[{close}]>', f"quote: <[{quote}]>"]
     return "\n".join([*head, 'any_members: (any_member ("," any_member)*)?', *rules, _ANY])
 
@@ -62,8 +63,8 @@ def _literal(text: str) -> str:
 class _Arguments:
     """Adds one tool's rules to `rules`. Each method returns a Lark expression."""
 
-    def __init__(self, tool: Tool, rules: list[str]) -> None:
-        self._walk, self._rules = Walk(tool), rules
+    def __init__(self, walk: Walk, rules: list[str]) -> None:
+        self._walk, self._rules = walk, rules
         self._references: dict[str, str] = {}
 
     def rule(self) -> str:
@@ -160,8 +161,7 @@ class _Arguments:
                 return self._json(schema | {"type": kind}, place)
             case "object":
                 return f'"{{" {self._members(schema, place, depth)} "}}"'
-            case _:
-                self._walk.refuse(place, f"{kind!r} is not a type of JSON Schema")
+        return self._walk.refuse(place, f"{kind!r} is not a type of JSON Schema")
 
     def _choice(self, schema: Schema, place: str) -> str:
         if schema.keys() & (_NATIVE - {"type", "enum", "const"}) or schema.keys() >= {"enum", "const"}:
@@ -244,21 +244,23 @@ class _Arguments:
         return self._define(f"{one}::0x0" + ("" if required else ' | ""'))
 
     def _json(self, schema: Schema, place: str, top: bool = False) -> str:
-        checked = self._check(schema, place)
+        document = self._check(schema, place)
         if top:
             keys = ", ".join(sorted(schema.keys() & (_BINDING - _SHAPES)))
             self._walk.refuse(place, f"{keys} cannot bind the arguments as a whole. Move it into a property")
-        return self._define(f"%json {json.dumps(checked)}")
+        return self._define(f"%json {mended(document)}")
 
-    def _check(self, schema: Schema, place: str) -> Schema:
+    def _check(self, schema: Schema, place: str) -> str:
         """The schema as a document of its own that llguidance accepts."""
         document: Schema = _rebased(schema)
         if "$ref" in json.dumps(document):
             document["$defs"] = {"tool": _rebased(self._walk.tool.parameters)}
         document["x-guidance"] = {"whitespace_flexible": False}
-        if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(document))):
-            self._walk.refuse(place, problem.strip())
-        return document
+        text = json.dumps(document)
+        self._walk.count(place, len(text))
+        if problem := schema_problem(text):
+            self._walk.refuse(place, problem.rstrip("."))
+        return text
 
 
 def _part(schema: Schema, keys: set[str], kind: str) -> Schema:

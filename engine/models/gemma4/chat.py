@@ -8,7 +8,7 @@ from engine.errors import InvalidRequest
 from engine.models.chat_format import Markers, ReplyParser, final_message, merged
 from engine.models.gemma4 import notation
 from engine.models.gemma4.call_grammar import call_grammar
-from engine.models.gemma4.declarations import declaration
+from engine.models.gemma4.declarations import declarations
 from engine.models.gemma4.reply import Gemma4Parser
 from engine.models.prompt import Mark, Piece
 from engine.models.tokenizer import Tokenizer, require_unicode
@@ -67,8 +67,8 @@ class Gemma4Format:
             yield system.content.strip()
         elif system:
             yield from (part.strip() + " " if isinstance(part, str) else part for part in system.parts)
-        for tool in tools:
-            yield from self._block(self._tool, declaration(tool))
+        for declaration in declarations(tools):
+            yield from self._block(self._tool, declaration)
         yield from (self._turn[1], "\n", Mark())
 
     def _turns(self, messages: list[Message], thinking: bool, unfinished: bool) -> Iterator[Piece]:

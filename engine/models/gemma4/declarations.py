@@ -1,11 +1,11 @@
 """Tool declarations. Gemma knows a small dialect of JSON Schema, so a schema is first flattened into it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from engine.models.gemma4.notation import in_order, key, quoted, write
-from engine.models.gemma4.schema import Schema, Walk, combined, types
+from engine.models.gemma4.schema import Schema, Unfolded, Walk, combined, types
 from engine.request import Tool
 
 # The dialect has no place for these, so the description says them.
@@ -24,11 +24,16 @@ _LIMITS = {
 }
 
 
-def declaration(tool: Tool) -> str:
+def declarations(tools: Iterable[Tool]) -> list[str]:
     """In the form of `notation`."""
+    unfolded = Unfolded()
+    return [_declaration(tool, Walk(tool, unfolded)) for tool in tools]
+
+
+def _declaration(tool: Tool, walk: Walk) -> str:
     fields = [f"description:{quoted(tool.description or '')}"]
     if tool.parameters:
-        schema = _flatten(Walk(tool), {"type": "object", **tool.parameters}, "#", 0, ("#",))
+        schema = _flatten(walk, {"type": "object", **tool.parameters}, "#", 0, ("#",))
         inner = [f"properties:{_properties(schema)}"] if schema.get("properties") else []
         inner += [f"required:{write(schema['required'])}"] if schema.get("required") else []
         fields.append("parameters:" + _braced([*inner, f"type:{quoted('OBJECT')}"]))

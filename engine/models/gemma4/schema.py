@@ -1,13 +1,16 @@
 """The parts of JSON Schema that declarations and grammars both need: references, allOf and implied types."""
 
+import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from engine.errors import InvalidRequest
 from engine.request import Tool
 
-MAX_NODES = 10_000
+MAX_NODES = 50_000
+MAX_CHARACTERS = 8_000_000
 MAX_DEPTH = 32
 
 Schema = dict[str, Any]
@@ -19,24 +22,40 @@ _SHAPES: Mapping[str, tuple[str, tuple[type, ...]]] = {
     **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems"), ("a whole number", (int,))),
     "type": ("a string or an array", (str, list, tuple)),
 }
+_NESTED = {"properties", "additionalProperties", "items", "prefixItems", "anyOf", "oneOf", "allOf"}
 _KINDS = ((bool, "boolean"), (int, "integer"), (float, "number"), (str, "string"), (Mapping, "object"))
 
 
-class Walk:
-    """One pass over a tool's schema. It counts its steps, since a few references can unfold into millions."""
+@dataclass
+class Unfolded:
+    """How large a request's tools have become. A few references can unfold into millions of parts."""
 
-    def __init__(self, tool: Tool) -> None:
+    nodes: int = 0
+    characters: int = 0
+
+
+class Walk:
+    """One pass over a tool's schema."""
+
+    def __init__(self, tool: Tool, unfolded: Unfolded) -> None:
         self.tool = tool
-        self._nodes = 0
+        self._unfolded = unfolded
+
+    def count(self, place: str, characters: int) -> None:
+        self._unfolded.nodes += 1
+        self._unfolded.characters += len(place) + characters
+        if self._unfolded.nodes > MAX_NODES or self._unfolded.characters > MAX_CHARACTERS:
+            self.refuse(place, f"the tools unfold past {MAX_NODES} parts or {MAX_CHARACTERS} characters. Simplify them")
 
     def refuse(self, place: str, problem: str) -> NoReturn:
-        raise InvalidRequest(f"The parameters of tool {self.tool.name!r}, at {place}: {problem}.", "tools")
+        raise InvalidRequest(f"The parameters of tool {self.tool.name!r}, at {place[:300]}: {problem[:600]}.", "tools")
 
     def enter(self, node: object, place: str, depth: int) -> Schema:
         """A checked copy of one schema, without the keys that are null."""
-        self._nodes += 1
-        if self._nodes > MAX_NODES or depth > MAX_DEPTH:
-            self.refuse(place, f"the schema unfolds past {MAX_NODES} parts or {MAX_DEPTH} levels. Simplify it")
+        if depth > MAX_DEPTH:
+            self.refuse(place, f"the schema is more than {MAX_DEPTH} levels deep. Flatten it")
+        own = {key: value for key, value in node.items() if key not in _NESTED} if isinstance(node, Mapping) else {}
+        self.count(place, len(json.dumps(own, default=str)))
         if isinstance(node, bool):
             return {}
         if not isinstance(node, Mapping):
@@ -53,6 +72,8 @@ class Walk:
                 self.refuse(place, f"{key} must hold strings")
         if isinstance(schema.get("required"), str):
             self.refuse(place, "required must be an array")
+        if isinstance(schema.get("type"), list) and len(schema["type"]) > 7:
+            self.refuse(place, "type lists more types than JSON has")
         return schema
 
     def target(self, reference: str, place: str) -> object:
