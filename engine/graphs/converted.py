@@ -64,17 +64,22 @@ class Converted:
         pieces = (self.checkpoint.read(name, rows) for rows in self._row_slices(name))
         return self._tensor(f"{name}:table", self.checkpoint.shape(name), dtype, lambda: pieces)
 
+    def dense(self, name: str) -> Dense:
+        """A weight that is never quantised. All its dimensions but the first count as inputs."""
+        outputs, *rest = self.checkpoint.shape(name)
+        inputs = math.prod(rest)
+
+        def transposed() -> Iterator[NDArray[Any]]:
+            whole, step = self.checkpoint.read(name).reshape(outputs, inputs), max(1, _PIECE // outputs)
+            return (whole[:, start : start + step].T for start in range(0, inputs, step))
+
+        return Dense(self._tensor(f"{name}:dense", (inputs, outputs), self.dtype, transposed))
+
     def matrix(self, name: str) -> Matrix:
         """The weight of a linear layer, stored as [outputs, inputs]."""
-        outputs, inputs = self.checkpoint.shape(name)
         if (bits := self._bits) is None:
-
-            def transposed() -> Iterator[NDArray[Any]]:
-                whole, step = self.checkpoint.read(name), max(1, _PIECE // outputs)
-                return (whole[:, start : start + step].T for start in range(0, inputs, step))
-
-            return Dense(self._tensor(f"{name}:dense", (inputs, outputs), self.dtype, transposed))
-
+            return self.dense(name)
+        outputs, inputs = self.checkpoint.shape(name)
         blocks, byte = math.ceil(inputs / BLOCK), ir.DataType.UINT8
         scales: list[NDArray[Any]] = []
         zeros: list[NDArray[Any]] = []

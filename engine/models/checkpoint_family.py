@@ -4,18 +4,22 @@ from abc import abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from engine.config import Component, Device
 from engine.errors import StartupError
-from engine.graphs.builder import FLOAT, INT64, Builder
+from engine.graphs.builder import FLOAT, INT64, Builder, Value
 from engine.graphs.checkpoint import Checkpoint
 from engine.graphs.converted import PRECISIONS, Converted, with_converted
 from engine.graphs.graph import Graph, Target
+from engine.models.chat_format import ChatFormat
 from engine.models.family import Family
+from engine.models.template import TemplateFormat
+from engine.models.tokenizer import Tokenizer
 
 T = TypeVar("T")
 _INDEX = "model.safetensors.index.json"
+_PROCESSOR = "processor_config.json"
 
 
 class CheckpointFamily(Family):
@@ -30,6 +34,13 @@ class CheckpointFamily(Family):
         sharded = self.files.has(_INDEX)
         names = set(self.files.read_json(_INDEX)["weight_map"].values()) if sharded else {"model.safetensors"}
         return Checkpoint(self.files.fetch(sorted(names)))
+
+    @cached_property
+    def image_processor(self) -> dict[str, Any]:
+        """Its settings, which newer checkpoints keep inside processor_config.json."""
+        outer = self.files.read_json(_PROCESSOR) if self.files.has(_PROCESSOR) else {}
+        settings = outer.get("image_processor") or self.files.read_json("preprocessor_config.json")
+        return {key: value for key, value in settings.items() if value is not None}
 
     def precision(self, component: Component, device: Device) -> str:
         if component != "embed_tokens":
@@ -52,7 +63,22 @@ class CheckpointFamily(Family):
         return list(self.checkpoint.files)
 
     def graph(self, component: Component, target: Target) -> Graph:
-        return self.converted(component, "fp32", self._lookup)
+        if component == "embed_tokens":
+            return self.converted(component, "fp32", self._lookup)
+
+        def encoder(weights: Converted) -> Graph:
+            b = Builder(weights.dtype, target.int8)
+            b.output("image_features", b.cast(self.image_features(b, weights), b.dtype, FLOAT), FLOAT)
+            return b.finish()
+
+        return self.converted(component, target.precision, encoder)
+
+    def image_features(self, b: Builder, weights: Converted) -> Value:
+        """For a family with a vision encoder: one picture's rows, [1, tokens, the text model's hidden size]."""
+        raise NotImplementedError
+
+    def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
+        return TemplateFormat(tokenizer, self.files.folder)
 
     def converted(self, component: Component, precision: str, build: Callable[[Converted], T]) -> T:
         return with_converted(self.checkpoint, component, precision, self.options.cache_dir, build)

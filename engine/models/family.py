@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import Component, Device, Options
+from engine.errors import StartupError
 from engine.graphs.decoder import TunedGraph
 from engine.graphs.graph import Graph, Target
 from engine.models.chat_format import ChatFormat
@@ -60,9 +61,17 @@ class Family(ABC):
         return None
 
 
-def unimplemented(config: Mapping[str, Any], implemented: Mapping[str, Collection[object]]) -> str | None:
+Implemented = Mapping[str, Collection[object]]
+
+
+def unimplemented(config: Mapping[str, Any], implemented: Implemented, where: str = "config.json") -> str | None:
     """Names the first option that is set to a value outside those implemented."""
     for key, values in implemented.items():
         if config.get(key) is not None and config[key] not in values:
-            return f"{key} = {config[key]!r} in config.json is not implemented"
+            return f"{key} = {config[key]!r} in {where} is not implemented"
     return None
+
+
+def refuse_unimplemented(config: Mapping[str, Any], implemented: Implemented, where: str = "config.json") -> None:
+    if option := unimplemented(config, implemented, where):
+        raise StartupError(f"{option}. Choose another model.")

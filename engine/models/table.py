@@ -8,9 +8,11 @@ from engine.models.family import Family
 from engine.models.files import ModelFiles
 from engine.models.gemma4.family import Gemma4
 from engine.models.llama.family import Llama
+from engine.models.smolvlm.family import SmolVLM
 
 FAMILIES: Mapping[str, type[Family]] = {
     "gemma4": Gemma4,
+    "idefics3": SmolVLM,
     "llama": Llama,
 }
 

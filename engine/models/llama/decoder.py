@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.errors import StartupError
 from engine.graphs.builder import Value
 from engine.graphs.converted import Converted
 from engine.graphs.decoder import Attention, DecoderBuilder, TunedGraph
 from engine.graphs.graph import Target
 from engine.graphs.rotary import frequencies
-from engine.models.family import unimplemented
+from engine.models.family import refuse_unimplemented
 
 _IMPLEMENTED = {
     "attention_bias": (False,),
@@ -21,8 +20,7 @@ _IMPLEMENTED = {
 
 def attention(text: Mapping[str, Any]) -> Attention:
     """The one kind of layer. Refuses a config that `build` would get wrong."""
-    if option := unimplemented(text, _IMPLEMENTED):
-        raise StartupError(f"{option}. Choose another model.")
+    refuse_unimplemented(text, _IMPLEMENTED)
     heads = text["num_attention_heads"]
     size = text.get("head_dim") or text["hidden_size"] // heads
     # Older configs have rope_theta and rope_scaling where newer ones have rope_parameters.

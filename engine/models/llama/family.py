@@ -4,12 +4,9 @@ from typing import Any
 from engine.config import Options
 from engine.graphs.decoder import TunedGraph
 from engine.graphs.graph import Target
-from engine.models.chat_format import ChatFormat
 from engine.models.checkpoint_family import CheckpointFamily
 from engine.models.files import ModelFiles
 from engine.models.llama import decoder
-from engine.models.template import TemplateFormat
-from engine.models.tokenizer import Tokenizer
 
 
 class Llama(CheckpointFamily):
@@ -28,6 +25,3 @@ class Llama(CheckpointFamily):
         return self.converted(
             "decoder", target.precision, lambda weights: decoder.build(self.text, weights, target, self.prefix, head)
         )
-
-    def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
-        return TemplateFormat(tokenizer, self.files.folder)
