@@ -48,6 +48,7 @@ def _write_video(path: Path, minutes: float) -> None:
         for number in range(_GROUP):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(scene, 4 * number, axis=1))))
         container.mux(stream.encode())
+    group.seek(0)
     with av.open(group, "r") as source, av.open(path, "w") as container:
         copy = container.add_stream_from_template(source.streams.video[0])
         for repeat in range(round(minutes * 60 * _FPS / _GROUP)):

@@ -7,7 +7,7 @@ with sources.open(media) as file, open_visual(file, Pace.of(options, 32)) as see
         frames = list(seen.video.frames(Resize(fit)))
 """
 
-from engine.media.audio import Samples, Sound, check_samples, open_sound, split
+from engine.media.audio import NoSamples, Samples, Sound, check_samples, open_sound, split
 from engine.media.faults import blaming
 from engine.media.images import Resize
 from engine.media.sources import Sources, check_file
@@ -19,6 +19,7 @@ from engine.media.warm import warm_up_sound, warm_up_visuals
 __all__ = [
     "Frame",
     "Moving",
+    "NoSamples",
     "Pace",
     "Resize",
     "Samples",

@@ -27,6 +27,10 @@ _BLOCK = 1 << 16
 _TAGS = (b"ID3", b"TAG", b"LYRICS")  # APETAGEX too.
 
 
+class NoSamples(InvalidRequest):
+    """An empty track: a fault in a recording, but none in a video."""
+
+
 class Sound:
     """`seconds` is the length that the headers state, if they do. Iterating yields mono blocks at `rate`, once."""
 
@@ -42,7 +46,7 @@ class Sound:
                 limits.check_duration(total / self._rate)
                 yield block
         if total == 0:
-            raise InvalidRequest("the audio holds no samples. Record it again.")
+            raise NoSamples("the audio holds no samples. Record it again.")
 
 
 @contextlib.contextmanager
@@ -57,7 +61,14 @@ def open_sound(file: IO[bytes], rate: int) -> Iterator[Sound]:
         if (stream := audible_stream(container)) is None:
             raise InvalidRequest("the audio's codec is not supported. Convert it to WAV, FLAC, MP3, AAC or Opus.")
         with contextlib.closing(_decoded_blocks(container, stream)) as blocks:
-            yield Sound(blocks, stated_seconds(container), rate)
+            yield Sound(blocks, _stated_seconds(container, stream), rate)
+
+
+def _stated_seconds(container: InputContainer, stream: AudioStream) -> float | None:
+    whole = stated_seconds(container)
+    if whole and stream.duration and stream.time_base:
+        return min(whole, float(stream.duration * stream.time_base))
+    return whole if len(container.streams) == 1 else None  # A picture may outlast its sound.
 
 
 def audible_stream(container: InputContainer) -> AudioStream | None:

@@ -11,7 +11,7 @@ from PIL import Image
 from engine.errors import InvalidRequest
 from engine.media import limits
 from engine.media.audio import audible_stream
-from engine.media.containers import open_container
+from engine.media.containers import open_container, stated_seconds
 from engine.media.faults import decoding
 from engine.media.images import Resize, open_image, render
 from engine.media.timeline import Pace
@@ -69,6 +69,12 @@ class Moving:
     has_sound: bool = False
     audible: bool = False
     """Whether the soundtrack's codec is one that `open_sound` decodes."""
+    stated_seconds: float = 0
+
+    @property
+    def seconds(self) -> float:
+        """With the soundtrack, which may outlast the picture."""
+        return max(self.video.seconds, self.stated_seconds)
 
 
 @contextlib.contextmanager
@@ -87,4 +93,5 @@ def open_visual(file: IO[bytes], pace: Pace) -> Iterator[Still | Moving]:
             yield Still(image, ("Only the first page of an image with several was read.",) if pages else ())
             return
     with open_container(file, _EXPECTED) as scout, open_container(file, _EXPECTED) as reader:
-        yield Moving(Video(scout, reader, pace), bool(scout.streams.audio), audible_stream(scout) is not None)
+        audible = audible_stream(scout) is not None
+        yield Moving(Video(scout, reader, pace), bool(scout.streams.audio), audible, stated_seconds(scout) or 0)

@@ -150,7 +150,7 @@ def video(frames, fps=1, format="mp4", codec="libx264", *, times=None, sound=Non
             frame.pts = number if times is None else round(times[number] * 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
-        if sound is not None:
+        if sound is not None and len(sound):
             _mux_sound(container, track, sound, 48000)
     return file.getvalue()
 

@@ -247,6 +247,13 @@ def test_soundtracks(server, seconds, wanted, heard):
         assert ("soundtrack was left out" in response.headers.get(NOTICE, "")) != heard
 
 
+def test_a_soundtrack_that_is_empty_or_outlasts_the_picture(server):
+    muted = video(RED_THEN_BLUE, 1, "webm", "libvpx", sound=np.zeros(0), pipe=True)
+    assert ask(server, COLORS, part("video", muted)) == "red then blue"
+    podcast = video([picture()], sound=np.zeros(62 * 48000, np.float32))
+    assert "over 60 s" in post(server, turn(COLOR, part("video", podcast))).headers[NOTICE]
+
+
 def test_a_soundtrack_when_audio_is_off(local):
     message = turn(COLORS, part("video", video(RED_THEN_BLUE, sound=tones(LOW, rate=48000))))
     response = post(local, message)

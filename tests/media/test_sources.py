@@ -3,6 +3,9 @@ import gzip
 import io
 import ipaddress
 import os
+import shutil
+import ssl
+import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -180,6 +183,20 @@ def test_the_name_is_resolved_once_and_the_host_header_kept(site, monkeypatch):
     answers = iter([["127.0.0.1"]])
     assert fetch(f"http://pictures.test:{site.port}/photo", lambda host: next(answers)) == PHOTO
     assert site.seen == [(f"pictures.test:{site.port}", "/photo")]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_https_checks_the_certificate_against_the_name(site, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a.test -addext subjectAltName=DNS:a.test"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    site.get_request = lambda: (context.wrap_socket(site.socket.accept()[0], server_side=True), ("client", 0))
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert fetch(f"https://a.test:{site.port}/photo") == PHOTO
+    with pytest.raises(InvalidRequest, match="CERTIFICATE_VERIFY_FAILED"):
+        fetch(f"https://b.test:{site.port}/photo")
 
 
 def test_each_redirect_is_checked(site):

@@ -74,6 +74,12 @@ def test_a_stream_adds_up_to_the_whole_reply(audio):
     assert [entry.token for entry in done.logprobs] == [entry.token for entry in whole.logprobs] != []
 
 
+def test_a_stream_goes_on_reading_the_upload_after_it_has_begun(audio):
+    sound = np.concatenate([tones(0, seconds=299, rate=8000), tones(HIGH, seconds=2, rate=8000)])
+    *_, done = audio.transcriptions.create(model="any", file=wav(sound, 8000), stream=True)
+    assert done.text.endswith("high") and done.usage.input_tokens > 301 * 25
+
+
 @pytest.mark.parametrize(
     ("fields", "why"),
     [

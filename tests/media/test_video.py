@@ -10,6 +10,13 @@ from engine.media import Pace, limits, open_visual
 from tests.media.decoded import SAME_SIZE, frames
 from tests.media.makers import STORED, animation, number_of, numbered, picture, recording, tones, video
 
+
+def state_five_minutes(stream):
+    """As ffmpeg does when it converts to a pipe: the length is its input's, and no index is written."""
+    stream.container.metadata["DURATION"] = "00:05:00"
+    stream.codec_context.gop_size = 12
+
+
 KINDS = {
     "mp4": {},
     "mov with HEVC": {"format": "mov", "codec": "libx265"},
@@ -17,6 +24,7 @@ KINDS = {
     "webm": {"format": "webm", "codec": "libvpx-vp9"},
     "webm from a pipe": {"format": "webm", "codec": "libvpx", "pipe": True},
     "mkv from a pipe": {"format": "matroska", "pipe": True},
+    "mkv with a duration and no index": {"format": "matroska", "pipe": True, "tune": state_five_minutes},
     "mp4 from a pipe": {"pipe": True, "movflags": "frag_keyframe+empty_moov"},
     "mpegts": {"format": "mpegts"},
     "avi": {"format": "avi", "codec": "mpeg4"},
@@ -33,13 +41,13 @@ def shown(taken):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_short_video_gives_a_frame_a_second(kind):
-    data = video(numbered(50), 10, tune=keyframes_every(16), **KINDS[kind])
+    data = video(numbered(50), 10, **{"tune": keyframes_every(16)} | KINDS[kind])
     assert shown(frames(data)) == [(second, 10 * second) for second in range(5)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_long_video_is_covered_from_end_to_end_with_true_times(kind):
-    taken = frames(video(numbered(600), 2, tune=keyframes_every(12), **KINDS[kind]))
+    taken = frames(video(numbered(600), 2, **{"tune": keyframes_every(12)} | KINDS[kind]))
     times = [frame.seconds for frame in taken]
     assert len(taken) == 32 and times[0] == 0 and times[-1] >= 298
     assert min(np.diff(times)) > 0 and max(np.diff(times)) < 2 * 300 / 31
@@ -128,6 +136,21 @@ def test_frames_are_upright(degrees, mirror):
     stored = np.rot90(STORED[2](scene) if mirror else scene, -degrees // 90)
     data = video([stored], tune=lambda stream: stream.set_display_rotation(degrees, hflip=mirror))
     assert np.abs(np.asarray(frames(data)[0].image, int) - scene).mean() < 4
+
+
+@pytest.mark.parametrize(("luma", "span"), [(63, 1), (54, 2)])
+def test_the_stated_color_matrix_and_range_are_used(luma, span):
+    """Pure red according to BT.709, in video range and in full range."""
+    planes = np.concatenate(
+        [np.full((32, 32), luma), *(np.full((8, 32), c) for c in [(102, 240), (99, 255)][span - 1])]
+    )
+    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+        stream = container.add_stream("libx264", 1, {"qp": "0"}, width=32, height=32)
+        frame = av.VideoFrame.from_ndarray(planes.astype(np.uint8), "yuv420p")
+        frame.colorspace = stream.codec_context.colorspace = 1
+        frame.color_range = stream.codec_context.color_range = span
+        container.mux(stream.encode(frame) + stream.encode(None))
+    assert np.abs(np.asarray(frames(file.getvalue())[0].image, int) - (255, 0, 0)).max() <= 3
 
 
 def test_wide_pixels_are_made_square():

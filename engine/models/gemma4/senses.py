@@ -1,5 +1,6 @@
 """What stands in a Gemma 4 prompt for an image, a sound or a video."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -13,6 +14,7 @@ from PIL import Image
 from engine.errors import InvalidRequest, StartupError
 from engine.media import (
     Moving,
+    NoSamples,
     Pace,
     Samples,
     Sources,
@@ -110,7 +112,8 @@ class Gemma4Senses:
             if unheard:
                 return Expansion(pieces, (f"A video's soundtrack was left out: {unheard}.",))
             if seen.has_sound:
-                pieces += self._listen(file, room - _length(pieces), "Set use_audio_in_video to false")
+                with contextlib.suppress(NoSamples):
+                    pieces += self._listen(file, room - _length(pieces), "Set use_audio_in_video to false")
             return Expansion(pieces)
 
     def _picture(self, patches: Patches, image: Image.Image, budget: int, token: int) -> _Pieces:
@@ -141,7 +144,7 @@ class Gemma4Senses:
             if wanted:
                 raise InvalidRequest(f"the soundtrack cannot be heard: {why}. Leave use_audio_in_video out.")
             return why
-        if wanted is None and round(seen.video.seconds) > _SOUNDTRACK_SECONDS:
+        if wanted is None and round(seen.seconds) > _SOUNDTRACK_SECONDS:
             return f"the video is over {_SOUNDTRACK_SECONDS} s long and use_audio_in_video is not set"
         return None
 
