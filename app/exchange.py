@@ -48,7 +48,7 @@ class Exchange:
             pass
 
     async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions) -> list[int]:
-        return await self.attend(run_in_threadpool(self.engine.tokenize, prompt, media))
+        return await self.attend(self.engine.atokenize(prompt, media))
 
     async def submit(self, *requests: Request) -> None:
         """Have all of them admitted, before any byte of the response, so that a refusal is a real status."""

@@ -42,7 +42,9 @@ def test_an_odd_value_anywhere(server, path):
         for odd in ODD:
             content = json.dumps(body).replace('"ODD"', odd)
             response = server.http.post(path, content=content)
-            assert response.status_code in ((400,) if odd in ODD[:2] else (200, 400)), f"{content}\n{server.log[-2000:]}"
+            assert response.status_code in ((400,) if odd in ODD[:2] else (200, 400)), (
+                f"{content}\n{server.log[-2000:]}"
+            )
 
 
 @pytest.mark.parametrize("content", [b"", b"{", b"\xff\xfe", b"[" * 5000, b'{"prompt": "\xff"}'])

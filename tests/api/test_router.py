@@ -25,7 +25,7 @@ def replicas():
 def router(replicas):
     port = free_port()
     command = [os.environ["VLLM_ROUTER"], "--policy", "cache_aware", "--worker-urls", *(it.url for it in replicas)]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--cb-failure-threshold", "2"]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
     with subprocess.Popen(command) as process, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
         try:
@@ -49,24 +49,34 @@ def ask(router):
 
 
 def served_by(replicas, reply):
+    time.sleep(0.1)  # A request is logged after its reply has been sent.
     [index] = [at for at, replica in enumerate(replicas) if reply.id.removeprefix("chatcmpl-") in replica.log]
     return index
 
 
 def test_a_chats_turns_stay_on_one_replica(replicas, ask):
-    homes = set()
-    for name in ("Ada", "Boris", "Chen", "Dana"):
-        # The router compares how prompts begin, so these chats must begin differently to be spread at all.
-        messages, replies = [{"role": "system", "content": f"{name} " * 30}], []
-        for question in (f"My name is {name}.", SUM, "What is my name?"):
-            messages += user(question)
-            replies.append(ask(messages, max_tokens=10))
-            messages.append({"role": "assistant", "content": replies[-1].choices[0].message.content})
-        time.sleep(0.2)  # A request is logged after its reply has been sent.
-        [home] = {served_by(replicas, reply) for reply in replies}
-        homes.add(home)
-        assert all(reply.usage.prompt_tokens_details.cached_tokens > 30 for reply in replies[1:])
-    assert homes == {0, 1}
+    # The router compares how prompts begin, so the two chats begin differently.
+    chats = {name: [{"role": "system", "content": f"{name} " * 60}] for name in ("Ada", "Boris")}
+    replies = {name: [] for name in chats}
+
+    def say(name, words):
+        chats[name] += user(words)
+        replies[name].append(ask(chats[name], max_tokens=10))
+        chats[name].append({"role": "assistant", "content": replies[name][-1].choices[0].message.content})
+
+    say("Ada", "Hello.")
+    # A new chat goes to the least busy replica, so keep Ada's busy. Her own turns must still go there.
+    with ask(chats["Ada"][:2], stream=True, n=4, extra_body={"ignore_eos": True}) as busy:
+        next(busy)
+        say("Boris", "Hello.")
+        say("Ada", SUM)
+    for name in ("Boris", "Ada", "Boris"):
+        say(name, "What is my name?")
+    homes = [{served_by(replicas, reply) for reply in turns} for turns in replies.values()]
+    assert homes in ([{0}, {1}], [{1}, {0}])
+    assert all(
+        reply.usage.prompt_tokens_details.cached_tokens > 60 for turns in replies.values() for reply in turns[1:]
+    )
 
 
 def test_streams_media_and_thinking_pass_through(ask, router):
@@ -83,7 +93,6 @@ def test_streams_media_and_thinking_pass_through(ask, router):
 
 def test_requests_go_on_after_a_chats_replica_has_stopped(replicas, ask):
     first = ask(user(SUM))
-    time.sleep(0.2)
     home = replicas[served_by(replicas, first)].process
     home.terminate()
     home.wait()
