@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.plan import BenchmarkError
@@ -60,26 +61,23 @@ class Timing:
 
     @property
     def decode_rate(self) -> float:
-        return _rate(self.marks)
+        if len(self.marks) < 2:
+            raise BenchmarkError("The reply came in one piece, so it has no decode speed.")
+        (began, before), (ended, after) = self.marks[0], self.marks[-1]
+        return (after - before) / (ended - began)
 
-
-def _rate(marks: Sequence[tuple[float, int]]) -> float:
-    if len(marks) < 2:
-        raise BenchmarkError("The reply came in one piece, so it has no decode speed.")
-    (began, before), (ended, after) = marks[0], marks[-1]
-    return (after - before) / (ended - began)
+    def tokens_between(self, start: float, end: float) -> float:
+        """Interpolated, so that it does not matter which side of a border a step's chunks fall on."""
+        times, counts = zip(*self.marks, strict=True)
+        return float(np.interp(end, times, counts) - np.interp(start, times, counts))
 
 
 def joint_rate(timings: Sequence[Timing]) -> float | None:
     """Tokens a second while every stream was decoding; None if that was less than half of some stream's reply."""
     start, end = max(t.marks[0][0] for t in timings), min(t.marks[-1][0] for t in timings)
-    total = 0.0
-    for timing in timings:
-        inside = [mark for mark in timing.marks if start <= mark[0] <= end]
-        if len(inside) < 2 or inside[-1][1] - inside[0][1] < timing.marks[-1][1] / 2:
-            return None
-        total += _rate(inside)
-    return total
+    if any(t.tokens_between(start, end) < t.marks[-1][1] / 2 for t in timings):
+        return None
+    return sum(t.tokens_between(start, end) for t in timings) / (end - start)
 
 
 class Client:

@@ -48,6 +48,8 @@ def start(plan: Plan, config: Mapping[str, Any] | None = None, **variables: obje
         "GEMMA_CACHE_DIR": plan.cache_dir,
         "GEMMA_ENABLE_VISION": False,
         "GEMMA_ENABLE_AUDIO": False,
+        # Otherwise both ends drop an idle connection after 5 s, and a request can cross the server's goodbye.
+        "UVICORN_TIMEOUT_KEEP_ALIVE": _REQUEST_SECONDS,
     }
     with launch(engine_config(plan, config), **(usual | variables)) as server:
         began = time.perf_counter()

@@ -73,7 +73,7 @@ def _limit(plan: Plan, client: Client, decode: list[float]) -> Iterator[Figure]:
         weights -= text["max_position_embeddings"] * (text["head_dim"] + text["global_head_dim"]) * item
     limit = scaled(bandwidth, 1 / weights)
     yield Figure("Memory bandwidth", "GB/s", scaled(bandwidth, 1e-9))
-    yield Figure(f"Decode: limit for {weights / 1e6:,.0f} MB a step", "tokens/s", limit)
+    yield Figure(f"Decode: limit for {weights / 1e9:.3g} GB a step", "tokens/s", limit)
     yield Figure("Decode: ours / limit", "x", ratios(decode, limit))
 
 
