@@ -31,7 +31,7 @@ class Slots:
         for leader in leaders:
             shared = shared_length(reusable, leader.keys)
             least = 1 if leader.job is sequence.job else _WORTH_SHARING
-            if shared - leader.computed >= least and shared - self._cache.match(reusable).length >= least:
+            if shared > leader.computed and shared - self._cache.match(reusable).length >= least:
                 leader.marks.add(shared)
                 return True
         return False
