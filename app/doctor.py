@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import platform
 import tempfile
 import time
 import traceback
@@ -27,8 +26,7 @@ def examine(read_settings: Callable[[], Settings], write: Write) -> bool:
         write(text.replace(str(home), "~") if home.name else text)  # It names the user.
 
     say(f"## gemma-server {version()}\n")
-    facts = {"Python": platform.python_version(), "System": platform.platform(), **hardware()}
-    say(_table(("Machine", ""), facts.items()))
+    say(_table(("Machine", ""), hardware().items()))
     with _noting_warnings() as warnings:
         try:
             passed = _examine_model(read_settings(), say)

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 FAREWELL_SECONDS = 2
 """How long clients get to read their last event, once the engine has given up on their requests."""
+EXIT_SECONDS = 3
+"""How long after that SIGTERM waits for threads. Python joins them at exit, and one may be fetching a slow URL."""
 
 
 @contextlib.contextmanager
@@ -52,6 +54,10 @@ def drain_on_signal(engine: Engine) -> Iterator[None]:
             engine.drain()
             logger.info("Running requests have %g s to finish. Press Ctrl+C again to end them now.", seconds)
             loop.call_later(seconds + FAREWELL_SECONDS, hang_up)
+            if number == signal.SIGTERM:
+                timer = threading.Timer(seconds + FAREWELL_SECONDS + EXIT_SECONDS, _exit_now)
+                timer.daemon = True
+                timer.start()
         elif number == signal.SIGINT and loop.time() > arrivals[0] + 0.25:  # A launcher may pass one Ctrl+C on again.
             engine.abort(None)
             hang_up()
@@ -64,6 +70,11 @@ def drain_on_signal(engine: Engine) -> Iterator[None]:
 
     with _handling(handle):
         yield
+
+
+def _exit_now() -> None:
+    logger.warning("Exiting without waiting for work that cannot be interrupted, such as fetching or decoding media.")
+    os._exit(0)
 
 
 @contextlib.contextmanager

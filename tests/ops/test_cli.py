@@ -82,7 +82,7 @@ def test_doctor_goes_on_after_a_failed_probe(run, pocket, monkeypatch):
 def test_doctor_still_describes_the_machine_when_start_up_fails(run):
     result = run("doctor", GEMMA_DECODER="fast")
     assert result.exit_code == 1
-    assert "driver" in result.stdout.lower()
+    assert {"CUDA", "Wheels", "Memory"} <= rows(result.stdout).keys()
     assert "GEMMA_DECODER is 'fast'" in result.stdout
     assert "Traceback" not in result.output
 

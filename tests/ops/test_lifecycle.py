@@ -95,25 +95,35 @@ def test_sigterm_lets_a_running_request_finish_and_refuses_a_new_one():
 
 
 @posix
-def test_clients_that_stop_reading_or_sending_cannot_hold_the_exit_up():
+def test_stalled_clients_and_a_stalled_url_cannot_hold_the_exit_up():
     flood = counting(4000, n=4, logprobs=True, top_logprobs=20)  # Tens of megabytes: more than the socket buffers.
     with (
-        serve({"shutdown_seconds": 0}, **TEXT_ONLY) as server,
+        serve({"shutdown_seconds": 0}, GEMMA_ENABLE_AUDIO="0", GEMMA_ALLOW_PRIVATE_URLS="1") as server,
+        socket.create_server(("127.0.0.1", 0)) as silent_site,
         open_request(server, json.dumps(flood)),
         open_request(server, "{", length=100),
     ):
 
+        def steps():
+            return server.http.get("/metrics").text.partition("\ngemma_steps_total ")[2].split()[0]
+
         def stalled():
-            before = server.http.get("/metrics").text.partition("\ngemma_steps_total ")[2].split()[0]
-            time.sleep(0.2)
-            text = server.http.get("/metrics").text
-            return f"\ngemma_steps_total {before}\n" in text and "\ngemma_requests_running 0.0" not in text
+            before = steps()
+            time.sleep(0.3)
+            return float(before) > 200 and before == steps()
 
         wait_until(stalled)
-        with server.http.stream("POST", CHAT, json=counting(4000, n=4)) as response:
+        assert "gemma_requests_total{" not in server.http.get("/metrics").text  # It is paused, not finished.
+        image = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{silent_site.getsockname()[1]}/"}}
+        with (
+            open_request(server, json.dumps({"messages": [{"role": "user", "content": [image]}]})),
+            silent_site.accept()[0],
+            server.http.stream("POST", CHAT, json=counting(4000, n=4)) as response,
+        ):
             lines = filter(None, response.iter_lines())
             next(lines)
             server.process.terminate()
             *_, last, _ = lines
-        assert "error" in json.loads(last[6:])  # A client that does read is told.
-        assert_clean_exit(server)
+            assert "error" in json.loads(last[6:])  # A client that does read is told.
+            assert_clean_exit(server)
+        assert "Exiting without waiting" in server.log

@@ -131,7 +131,11 @@ def test_errors_are_shown_and_lose_nothing(page, server):
     visit(page, server.url)
     hand_over(page, "drop", "broken.png", "image/png", b"These bytes are not a picture of anything at all.")
     expect(say(page, "What is 3 plus 4?").locator(".failure")).to_contain_text("messages[0].content[0]")
-    button(page, "Edit").click()
+    with page.expect_request(CHAT) as request:
+        say(page, "Why?")
+    (question,) = request.value.post_data_json["messages"]
+    assert question["content"][1]["text"] == "What is 3 plus 4?\n\nWhy?"
+    button(page, "Edit").first.click()
     button(page, "Remove broken.png").click()
     expect(say(page, "What is 3 plus 4?").locator(".answer")).to_have_text("The sum is 7.")
 

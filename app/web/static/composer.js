@@ -11,7 +11,8 @@ export class Composer {
   #reading = Promise.resolve();
   #recorder = new Recorder((file) => this.#attach([file]));
   #config = null;
-  /** The draft that was set aside, while an earlier message is being edited. */
+  /** The earlier message that is being edited, if any, and the draft that was set aside for it. */
+  editing = null;
   #aside = null;
 
   /** `send` is called when the user asks to send; it calls `take` if it can. */
@@ -74,10 +75,6 @@ export class Composer {
     byId("stop").hidden = !busy;
   }
 
-  get editing() {
-    return this.#aside !== null;
-  }
-
   focus() {
     if (!matchMedia("(pointer: coarse)").matches) this.#field.focus(); // There it would raise the keyboard.
   }
@@ -95,13 +92,14 @@ export class Composer {
 
   edit(message) {
     this.#aside ??= { text: this.#field.value, attachments: this.#attachments };
+    this.editing = message;
     this.#fill(message);
     this.#field.focus();
   }
 
   cancelEdit() {
     const draft = this.#aside;
-    this.#aside = null;
+    this.#aside = this.editing = null;
     if (draft) this.#fill(draft);
   }
 

@@ -115,7 +115,7 @@ class Page {
     const replacing = this.#composer.editing;
     const message = this.#composer.take();
     if (!message) return;
-    if (replacing) messages.length = messages.findLastIndex(({ role }) => role === "user");
+    if (replacing) messages.length = messages.indexOf(replacing);
     if (!messages.length) this.#chat.title = titleOf(message);
     messages.push(message);
     this.#ask();

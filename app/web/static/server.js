@@ -37,7 +37,7 @@ export class Server {
   }
 
   #request(messages, settings) {
-    const turns = messages.filter((message) => message.role === "user" || message.text).map(turn);
+    const turns = alternating(messages).map(turn);
     return {
       messages: settings.system?.trim() ? [{ role: "system", content: settings.system }, ...turns] : turns,
       ...Object.fromEntries(SAMPLING.map((name) => [name, settings[name]])),
@@ -81,7 +81,19 @@ export class Server {
 
 export const megabytes = (bytes) => `${(bytes / 2 ** 20).toLocaleString("en", { maximumSignificantDigits: 3 })} MB`;
 
-function turn({ role, text, attachments = [] }) {
+/** A reply that failed is left out. Some models' templates refuse two questions in a row, so those are joined. */
+function alternating(messages) {
+  const kept = [];
+  for (const { role, text, attachments = [] } of messages) {
+    if (role === "assistant" && !text) continue;
+    const joined = [kept.at(-1)?.role === role && kept.pop(), { text, attachments }].filter(Boolean);
+    const texts = joined.map((part) => part.text).filter(Boolean);
+    kept.push({ role, text: texts.join("\n\n"), attachments: joined.flatMap((part) => part.attachments) });
+  }
+  return kept;
+}
+
+function turn({ role, text, attachments }) {
   if (!attachments.length) return { role, content: text };
   const media = attachments.map(({ kind, data }) => ({ type: `${kind}_url`, [`${kind}_url`]: { url: data } }));
   return { role, content: text ? [...media, { type: "text", text }] : media };

@@ -53,14 +53,13 @@ export class Transcript {
       article.remove();
       this.#views.delete(message);
     }
-    const lastQuestion = messages.findLast((message) => message.role === "user");
     for (const message of messages) {
       if (!this.#views.has(message)) {
         this.#views.set(message, message.role === "user" ? this.#question(message) : this.#reply(message));
         this.#list.append(this.#views.get(message).article);
       }
-      const latest = message === lastQuestion || message === messages.at(-1);
-      this.#views.get(message).update({ live: message === live, changeable: latest && !live });
+      const changeable = !live && (message.role === "user" || message === messages.at(-1));
+      this.#views.get(message).update({ live: message === live, changeable });
     }
   }
 

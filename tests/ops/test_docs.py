@@ -1,0 +1,29 @@
+import re
+import shutil
+
+from fastapi.testclient import TestClient
+
+from app import create_app
+from app.settings import Settings
+from engine import DEFAULT_MODEL
+from tests.support.paths import POCKET, ROOT
+
+
+def test_the_library_examples_run(clean_folder, capsys, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(clean_folder))
+    shutil.copy(POCKET / "media" / "red-top.png", "photo.png")
+    page = (ROOT / "docs" / "library.md").read_text(encoding="utf-8")
+    printed = []
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        assert DEFAULT_MODEL in example
+        exec(example.replace(DEFAULT_MODEL, (POCKET / "model").as_posix()), {})
+        printed.append(capsys.readouterr().out)
+    assert printed == ["red\nこんにちは 🙂", "['The sum is 4.', 'The sum is 5.', 'The sum is 6.']\n"]
+
+
+def test_the_deployment_page_lists_exactly_the_metrics_that_there_are(pocket):
+    with TestClient(create_app(Settings(), pocket)) as client:
+        served = re.findall(r"^# TYPE gemma_(\w+)(?<!_created) ", client.get("/metrics").text, re.MULTILINE)
+    table = (ROOT / "docs" / "deployment.md").read_text(encoding="utf-8").partition("## Metrics")[2]
+    names = "".join(row.split("|")[1] for row in table.splitlines() if row.startswith("|"))
+    assert sorted(re.findall(r"`(\w+)[`{]", names)) == sorted(served)
