@@ -53,9 +53,7 @@ class Blocks:
             yield from self._write("call", arguments_text(call), call)
             yield from self._close()
 
-    def _write(
-        self, kind: Kind, text: str, call: ToolCall | None = None
-    ) -> Iterator[Change]:
+    def _write(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Change]:
         if self._open is None or self._open.kind != kind:
             yield from self._close()
             self._open = Block(len(self.all), kind, call)

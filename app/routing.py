@@ -11,7 +11,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
 from app.errors import OpenAIError, invalid
-from app.wire import parse_json
+from app.wire import Allowance, parse_json
 from engine import InvalidRequest
 
 _INLINE_BYTES = 16 << 10  # Below this, the hop to a thread costs more than the parsing.
@@ -21,7 +21,7 @@ Responses = dict[int | str, dict[str, Any]]
 
 def _read(raw: bytes, model: type[BaseModel]) -> BaseModel:
     try:
-        return model.model_validate(parse_json(raw.removeprefix(codecs.BOM_UTF8)))
+        return model.model_validate(parse_json(raw.removeprefix(codecs.BOM_UTF8)), context=Allowance())
     except ValidationError as error:
         raise invalid(error.errors(include_url=False, include_input=False)) from None
     except ValueError as error:

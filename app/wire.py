@@ -2,20 +2,40 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
-from engine import Guide, InvalidRequest, Token, ToolCall
+from engine import Guide, InvalidRequest, Token, TooLarge, ToolCall
 
 MAX_ITEMS = 16_384
+MAX_OBJECTS = 65_536
+MAX_QUOTED_VALUES = 262_144
 MAX_TOKEN_IDS = 1 << 20
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell.
 EPOCH = "1970-01-01T00:00:00Z"  # For dates that clients require and that we do not know.
 ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
 
 T = TypeVar("T")
+
+
+@dataclass
+class Allowance:
+    """What one body may still cost. Parsing holds the GIL, and every object slows the garbage collector."""
+
+    objects: int = MAX_OBJECTS
+    quoted_values: int = MAX_QUOTED_VALUES
+    """In JSON that arrives inside strings, where the guard on the body's shape cannot see it."""
+
+    def spend(self, objects: int = 0, quoted_values: int = 0) -> None:
+        self.objects -= objects
+        self.quoted_values -= quoted_values
+        if self.objects < 0:
+            raise TooLarge(f"The request holds over {MAX_OBJECTS:,} messages, parts and tools. Send fewer.")
+        if self.quoted_values < 0:
+            raise TooLarge(f"Tool arguments and schemas hold over {MAX_QUOTED_VALUES:,} values in all. Send less.")
 
 
 def parse_json(text: str | bytes) -> Any:
@@ -42,8 +62,12 @@ def _finite(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
-def _parsed(value: object) -> object:
-    return parse_json(value.strip() or "{}") if isinstance(value, str) else value
+def _parsed(value: object, info: ValidationInfo) -> object:
+    if not isinstance(value, str):
+        return value
+    if info.context:
+        info.context.spend(quoted_values=sum(value.count(mark) for mark in ",[{"))
+    return parse_json(value.strip() or "{}")
 
 
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_not_boolean)]
@@ -52,6 +76,7 @@ Items = Annotated[list[T], Field(max_length=MAX_ITEMS, fail_fast=True)]
 TokenIds = Annotated[
     list[Annotated[int, Field(strict=True, ge=0, lt=2**31)]], Field(max_length=MAX_TOKEN_IDS, fail_fast=True)
 ]
+LogitBias = Annotated[dict[Integer, Number], Field(fail_fast=True, description="By token id.")]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_finite)]
 JsonObjectOrText = Annotated[JsonObject, BeforeValidator(_parsed, json_schema_input_type=dict[str, Any] | str)]
 Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
@@ -68,9 +93,11 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, data: object) -> object:
+    def _screen(cls, data: object, info: ValidationInfo) -> object:
         if not isinstance(data, dict):
             return data
+        if info.context:
+            info.context.spend(objects=1)
         for name, reason in cls.refused.items():
             if data.get(name):
                 raise unsupported(name, reason)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from app.anthropic.request import CountRequest, MessagesRequest
@@ -90,7 +91,7 @@ class TokenCount(BaseModel):
 )
 async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that may hold media, thoughts and tool calls."""
-    await exchange.submit(body.translate(exchange.id))
+    await exchange.submit(await run_in_threadpool(body.translate, exchange.id))
     writer = _Writer(body, exchange)
     return exchange.stream(writer.events(), NAMED_SSE) if body.stream else await exchange.whole(writer.whole)
 
@@ -98,7 +99,7 @@ async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Re
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, exchange: CurrentExchange) -> TokenCount:
     """How many tokens the conversation's prompt holds."""
-    return TokenCount(input_tokens=len(await exchange.tokenize(body.chat(), MediaOptions())))
+    return TokenCount(input_tokens=len(await exchange.tokenize(await run_in_threadpool(body.chat), MediaOptions())))
 
 
 class _Writer:

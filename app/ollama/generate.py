@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from app.errors import OllamaError
@@ -89,7 +90,7 @@ class _Writer:
 
     async def answer(self) -> Response:
         exchange = self._exchange
-        if request := self._body.translate(exchange.id):
+        if request := await run_in_threadpool(self._body.translate, exchange.id):
             await exchange.submit(request)
         if not self._body.stream:
             return await exchange.whole(self._whole)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from app.exchange import CurrentExchange, Exchange
@@ -89,7 +90,7 @@ class ChatChunk(BaseModel):
 )
 async def create_chat_completion(body: ChatRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that may hold images, audio, video and tool calls."""
-    await exchange.submit(body.translate(exchange.id))
+    await exchange.submit(await run_in_threadpool(body.translate, exchange.id))
     writer = _Writer(body, exchange)
     return exchange.stream(writer.chunks()) if body.stream else await exchange.whole(writer.completion)
 

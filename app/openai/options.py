@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from app.wire import Body, Integer, Items, Number, first, stop_strings
+from app.wire import Body, Integer, Items, LogitBias, Number, first, stop_strings
 from engine import MediaOptions, Sampling
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -43,7 +43,7 @@ class SamplingOptions(Body):
     presence_penalty: Number = 0.0
     frequency_penalty: Number = 0.0
     repetition_penalty: Number | None = None
-    logit_bias: dict[Integer, Number] = Field(default_factory=dict, description="By token id.")
+    logit_bias: LogitBias = {}
     seed: Integer | None = None
     stop: str | Items[str] = []
     stop_token_ids: Items[Integer] = []

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
 from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
 
 from app.blocks import Block, Blocks, Change, whole_blocks
 from app.errors import OpenAIErrorDetail, explain
@@ -47,7 +48,7 @@ _STATUSES: dict[str | None, ResponseStatus] = {None: "in_progress", "length": "i
 )
 async def create_response(body: ResponsesRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that is sent whole each time."""
-    await exchange.submit(body.translate(exchange.id))
+    await exchange.submit(await run_in_threadpool(body.translate, exchange.id))
     writer = _Writer(body, exchange)
     if body.stream:
         return exchange.stream(writer.events(), NAMED_SSE, writer.failure)
@@ -57,7 +58,7 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange) -> 
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(body: ResponsesRequest, exchange: CurrentExchange) -> InputTokens:
     """How many tokens the request's prompt holds."""
-    return InputTokens(input_tokens=len(await exchange.tokenize(body.chat(), body.media())))
+    return InputTokens(input_tokens=len(await exchange.tokenize(await run_in_threadpool(body.chat), body.media())))
 
 
 class _Writer:

@@ -1,6 +1,7 @@
 """The body of a Responses API request."""
 
-from dataclasses import replace
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from pydantic import ConfigDict, Field
@@ -68,7 +69,7 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
     text: TextOptions | None = None
     include: Items[str] = Field([], description="`message.output_text.logprobs` is the one value with an effect.")
     top_logprobs: Integer | None = None
-    metadata: dict[str, str] = Field(default_factory=dict, description="Returned as it is.")
+    metadata: dict[str, str] = Field({}, fail_fast=True, description="Returned as it is.")
 
     @property
     def logprobs(self) -> int | None:
@@ -79,8 +80,7 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         if isinstance(self.input, str):
             messages.append(Message("user", self.input))
         else:
-            for index, item in enumerate(self.input):
-                _append(messages, item.translate(f"input[{index}]"))
+            messages += _joined(item.translate(f"input[{index}]") for index, item in enumerate(self.input))
         chat = Chat(tuple(messages), thinking=self.thinks(), thinking_budget=self.thinking_budget())
         return self.with_tools(chat)
 
@@ -90,15 +90,13 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         return Request(self.chat(), sampling, only_guide(guides), self.media(), id=id)
 
 
-def _append(messages: list[Message], new: Message) -> None:
+def _joined(items: Iterable[Message]) -> Iterator[Message]:
     """A thought, text and calls are separate items here, and one assistant message to the model."""
-    if not messages or not messages[-1].role == new.role == "assistant":
-        messages.append(new)
-        return
-    last = messages[-1]
-    messages[-1] = replace(
-        last,
-        content=last.parts + new.parts,
-        reasoning=last.reasoning + new.reasoning,
-        tool_calls=last.tool_calls + new.tool_calls,
-    )
+    for role, group in itertools.groupby(items, lambda item: item.role):
+        run = list(group)
+        if role != "assistant" or len(run) == 1:
+            yield from run
+        else:
+            parts = tuple(part for item in run for part in item.parts)
+            calls = tuple(call for item in run for call in item.tool_calls)
+            yield Message(role, parts, "".join(item.reasoning for item in run), calls)

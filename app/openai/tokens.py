@@ -48,7 +48,7 @@ async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenize
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequest("Send either prompt or messages.", "prompt")
     if body.prompt is None:
-        ids = await exchange.tokenize(body.chat(), body.media())
+        ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media())
     elif body.add_special_tokens:
         ids = await exchange.tokenize(RawPrompt(body.prompt), body.media())
     else:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, RootModel
 
 from app.exchange import CurrentExchange
@@ -56,7 +57,7 @@ class GenerateReply(BaseModel):
 async def generate(body: GenerateRequest, exchange: CurrentExchange) -> Response:
     """Continue finished prompts. The caller has applied the template, so control tokens count."""
     began, prompts = time.monotonic(), body.prompts()
-    requests = body.translate(prompts, exchange.batch_ids(len(prompts)))
+    requests = await run_in_threadpool(body.translate, prompts, exchange.batch_ids(len(prompts)))
     await exchange.submit(*requests)
     several = body.is_batch or requests[0].n > 1
     choices = [

@@ -9,6 +9,7 @@ from app.wire import (
     Integer,
     Items,
     JsonObjectOrText,
+    LogitBias,
     Number,
     TokenIds,
     first,
@@ -55,7 +56,7 @@ class SamplingParams(Body):
     no_stop_trim: bool = False
     sampling_seed: Integer | None = None
     seed: Integer | None = Field(None, description="The same as sampling_seed.")
-    logit_bias: dict[Integer, Number] = Field(default_factory=dict)
+    logit_bias: LogitBias = {}
 
     def sampling(self, logprobs: int | None) -> Sampling:
         return Sampling(

@@ -1,7 +1,10 @@
 """What the pocket model knows how to answer, in forms that several protocols' tests share."""
 
 import base64
+import io
 import json
+
+from PIL import Image
 
 from tests.support.paths import POCKET
 
@@ -27,6 +30,13 @@ def encoded(name):
 
 RED, BLUE, TONES = encoded("red-top.png"), encoded("blue-left.png"), encoded("low-high.wav")
 RED_URI = f"data:image/png;base64,{RED}"
+
+
+def video(*colors):
+    """An animated GIF, one second of each color."""
+    first, *rest = (Image.new("RGB", (96, 96), color) for color in colors)
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=1000)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def user(content):

@@ -1,11 +1,8 @@
-import base64
-import io
 import json
 import re
 
 import openai
 import pytest
-from PIL import Image
 
 from tests.api.samples import (
     COLOR,
@@ -20,6 +17,7 @@ from tests.api.samples import (
     WEATHER,
     events,
     user,
+    video,
 )
 
 
@@ -105,9 +103,7 @@ def test_every_spelling_of_audio(ask, part):
 
 
 def test_every_spelling_of_a_video_and_its_options(server):
-    red, blue = (Image.new("RGB", (96, 96), color) for color in ("red", "blue"))
-    red.save(gif := io.BytesIO(), "GIF", save_all=True, append_images=[blue, red, blue], duration=1000)
-    data = base64.b64encode(gif.getvalue()).decode()
+    data = video("red", "blue", "red", "blue")
 
     def frames(part, **fields):
         tokens = server.http.post("/tokenize", json={"messages": user([part]), **fields}).json()["tokens"]

@@ -25,6 +25,10 @@ BODIES = {
 ODD = ['"\\ud83d"', "NaN", "1e999", "1e308", "-1", "9" * 40, '""', '"\\u0000"', "[]", "[[]]", "{}", "true"]
 
 
+def _calling(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+
 def with_one_odd_value(value):
     """Yields copies in which one value at a time is a placeholder."""
     yield "ODD"
@@ -50,6 +54,20 @@ def test_an_odd_value_anywhere(server, path):
 @pytest.mark.parametrize("content", [b"", b"{", b"\xff\xfe", b"[" * 5000, b'{"prompt": "\xff"}'])
 def test_a_body_that_is_not_a_request(server, content):
     assert server.http.post("/v1/completions", content=content).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("message", "copies", "status"),
+    [
+        ({"role": "user", "content": [{"type": "text", "text": ""}] * 9000}, 8, 413),
+        (_calling('{"a":[' + "0," * 99_999 + "0]}"), 3, 413),
+        (_calling('{"a":' * 150 + "0" + "}" * 150), 1, 400),
+        (_calling('{"a":"\\ud83d"}'), 1, 400),
+    ],
+)
+def test_limits_cover_the_whole_request_and_json_inside_strings(server, message, copies, status):
+    messages = [*user(SUM), *[message] * copies, _LOOP[-1]]
+    assert server.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1}).status_code == status
 
 
 def test_a_byte_order_mark_is_skipped(server):

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from tests.api.samples import BLUE, COLOR, RED, RED_URI, SUM, TONES, VERDICT, VERDICTS, events, turn
+from tests.api.samples import BLUE, COLOR, RED, RED_URI, SUM, TONES, VERDICT, VERDICTS, events, turn, video
 
 
 @pytest.fixture
@@ -57,6 +57,17 @@ def test_a_batch_of_one_and_several_choices_get_lists(generate):
 def test_audio(generate, reference):
     reply = generate(turn("<|audio|>What do you hear?"), audio_data=TONES)
     assert (reply["text"], reply["meta_info"]["prompt_tokens"]) == ("low high", len(reference["audio"]["prompt_ids"]))
+
+
+def test_a_video(generate):
+    reply = generate(turn("<|video|>What colors are these?"), video_data=[video("red", "blue")])
+    assert reply["text"] == "red then blue"
+
+
+def test_a_long_stream_resends_the_reply_less_often(generate):
+    params = {"max_new_tokens": 250, "ignore_eos": True}
+    stream = generate("Rain is", params, stream=True, return_logprob=True, top_logprobs_num=20)
+    assert len(stream) < len(stream[-1]["meta_info"]["output_top_logprobs"]) == 250
 
 
 def test_a_stream_is_cumulative(generate, reference):
