@@ -31,9 +31,9 @@ from engine.models.gemma4.hearing import Features
 from engine.models.gemma4.vision import Patches, Vision
 from engine.models.prompt import Expansion, Soft
 from engine.models.senses import Encoder
+from engine.models.sight import VISION_OFF, Pieces, check_room, length, picture_key, watch
 from engine.request import Media, MediaOptions, Modality
 
-_Pieces = list[str | int | Soft]
 _SOUNDTRACK_SECONDS = 60
 _AUDIO_OFF = "audio is switched off (GEMMA_ENABLE_AUDIO)"
 
@@ -96,7 +96,7 @@ class Gemma4Senses:
 
     def _see(self, media: Media, options: MediaOptions, room: int) -> Expansion:
         if self._vision is None:
-            raise InvalidRequest("vision is switched off. Start the server with GEMMA_ENABLE_VISION=true.")
+            raise InvalidRequest(VISION_OFF)
         budget = options.image_tokens if media.image_tokens is None else media.image_tokens
         if budget is not None and budget not in self._vision.budgets:
             raise InvalidRequest(f"the image token budget is {budget}. Use {_listed(self._vision.budgets)}.")
@@ -104,35 +104,25 @@ class Gemma4Senses:
         with self._sources.open(media) as file, open_visual(file, pace) as seen:
             if isinstance(seen, Still):
                 budget = budget or self._budget
-                pieces = self._picture(self._stills, seen.render(self._stills.resize(budget)), budget, self._image)
-                _check_room(_length(pieces), room, "Lower the image token budget")
+                pieces = self._picture(self._stills, budget, self._image, seen.render(self._stills.resize(budget)))
+                check_room(length(pieces), room, "Lower the image token budget")
                 return Expansion(pieces, seen.notices)
             unheard = self._why_unheard(seen, options.use_audio_in_video)
-            pieces = self._watch(seen, budget or self._frames.budget, room)
+            budget = budget or self._frames.budget
+            show = functools.partial(self._picture, self._frames, budget, self._video)
+            pieces = watch(seen, self._frames.resize(budget), show, room)
             if unheard:
                 return Expansion(pieces, (f"A video's soundtrack was left out: {unheard}.",))
             if seen.has_sound:
                 with contextlib.suppress(NoSamples):
-                    pieces += self._listen(file, room - _length(pieces), "Set use_audio_in_video to false")
+                    pieces += self._listen(file, room - length(pieces), "Set use_audio_in_video to false")
             return Expansion(pieces)
 
-    def _picture(self, patches: Patches, image: Image.Image, budget: int, token: int) -> _Pieces:
+    def _picture(self, patches: Patches, budget: int, token: int, image: Image.Image) -> Pieces:
         assert self._vision
-        key = hashlib.sha256(f"image {image.size} {budget} {patches}".encode())
-        key.update(image.tobytes())
+        key = picture_key(image, budget, patches)
         encode = functools.partial(self._vision.encode, patches, image, budget)
-        return [self._around_image[0], Soft(key.digest(), token, patches.tokens(image), encode), self._around_image[1]]
-
-    def _watch(self, seen: Moving, budget: int, room: int) -> _Pieces:
-        pieces: _Pieces = []
-        for number, frame in enumerate(seen.video.frames(self._frames.resize(budget))):
-            picture = self._picture(self._frames, frame.image, budget, self._video)
-            # Frames are nearly always of one size, so the first shows whether all will fit.
-            expected = _length(pieces) + _length(picture) * (len(seen.video) - number)
-            _check_room(expected, room, "Lower video_max_frames or the image token budget")
-            minutes, seconds = divmod(int(frame.seconds + 0.002), 60)
-            pieces += [f"{' ' if number else ''}{minutes:02d}:{seconds:02d} ", *picture]
-        return pieces
+        return [self._around_image[0], Soft(key, token, patches.tokens(image), encode), self._around_image[1]]
 
     def _why_unheard(self, seen: Moving, wanted: bool | None) -> str | None:
         if not seen.has_sound:
@@ -148,7 +138,7 @@ class Gemma4Senses:
             return f"the video is over {_SOUNDTRACK_SECONDS} s long and use_audio_in_video is not set"
         return None
 
-    def _hear(self, media: Media, room: int) -> _Pieces:
+    def _hear(self, media: Media, room: int) -> Pieces:
         if self._audio is None:
             raise InvalidRequest("audio is switched off. Start the server with GEMMA_ENABLE_AUDIO=true.")
         mend = "Send long recordings to /v1/audio/transcriptions"
@@ -160,34 +150,21 @@ class Gemma4Senses:
         check_samples(media.source)
         return self._clips([media.source.astype(np.float32, copy=False)], room, mend)
 
-    def _listen(self, file: IO[bytes], room: int, mend: str) -> _Pieces:
+    def _listen(self, file: IO[bytes], room: int, mend: str) -> Pieces:
         with open_sound(file, self._features.rate) as sound:
-            _check_room(int((sound.seconds or 0) * self._features.rate) // self._features.samples_a_token, room, mend)
+            check_room(int((sound.seconds or 0) * self._features.rate) // self._features.samples_a_token, room, mend)
             return self._clips(sound, room, mend)
 
-    def _clips(self, blocks: Iterable[Samples], room: int, mend: str) -> _Pieces:
+    def _clips(self, blocks: Iterable[Samples], room: int, mend: str) -> Pieces:
         assert self._audio
-        pieces: _Pieces = []
+        pieces: Pieces = []
         for clip in split(blocks, self._features.rate, self._features.longest):
             key = hashlib.sha256(b"audio " + clip.tobytes()).digest()
             encode = functools.partial(self._features.encode, self._audio, clip)
             soft = Soft(key, self._sound, self._features.tokens(len(clip)), encode)
             pieces += [self._around_sound[0], soft, self._around_sound[1]]
-            _check_room(_length(pieces), room, mend)
+            check_room(length(pieces), room, mend)
         return pieces
-
-
-def _length(pieces: _Pieces) -> int:
-    """At least this many tokens: text counts as one."""
-    return sum(piece.length if isinstance(piece, Soft) else 1 for piece in pieces)
-
-
-def _check_room(tokens: int, room: int, mend: str) -> None:
-    if tokens > room:
-        raise InvalidRequest(
-            f"it needs at least {tokens} tokens, and the model's context has room for {max(room, 0)} more. "
-            f"{mend}, or shorten the prompt."
-        )
 
 
 def _listed(budgets: tuple[int, ...]) -> str:
