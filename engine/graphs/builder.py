@@ -1,7 +1,7 @@
 """A small vocabulary for writing ONNX graphs."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -100,5 +100,19 @@ class Builder:
             return [self.linear(x, matrix.half(index)) for index in (0, 1)]
         return self.node("Split", self.linear(x, matrix), outputs=2, axis=-1, num_outputs=2)
 
+    def choose(self, condition: Value, then: "Branch", otherwise: "Branch") -> Value:
+        """Run one of two branches. Each is written with a builder of its own, and may read this graph's values."""
+        graphs = {}
+        for key, write in (("then_branch", then), ("else_branch", otherwise)):
+            inner = Builder(self.dtype, self._int8)
+            graph = graphs[key] = inner._graph
+            graph.outputs.append(write(inner))
+            for value in [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]:
+                value.name = f"{key}_{len(self._graph)}.{value.name}"  # No name may hide one of the outer graph.
+        return self.op("If", condition, domain="", **graphs)
+
     def finish(self) -> Graph:
         return Graph.of(ir.Model(self._graph, ir_version=10))
+
+
+Branch = Callable[[Builder], Value]

@@ -29,6 +29,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._homes
 
+    def prefix(self, name: str, *prefixes: str) -> str:
+        """The first of the prefixes under which `name` is stored."""
+        return next((prefix for prefix in prefixes if prefix + name in self), prefixes[0])
+
     def shape(self, name: str) -> tuple[int, ...]:
         with safe_open(self._home(name), "numpy") as opened:
             return tuple(opened.get_slice(name).get_shape())

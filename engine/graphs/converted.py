@@ -29,6 +29,7 @@ T = TypeVar("T")
 PRECISIONS: dict[str, tuple[ir.DataType, int | None]] = {
     "fp32": (ir.DataType.FLOAT, None),
     "fp16": (ir.DataType.FLOAT16, None),
+    "bf16": (ir.DataType.BFLOAT16, None),
     "quantized": (ir.DataType.FLOAT, 8),
     "q4": (ir.DataType.FLOAT, 4),
     "q4f16": (ir.DataType.FLOAT16, 4),

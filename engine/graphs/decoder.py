@@ -40,6 +40,8 @@ class DecoderShape:
     vocab_size: int
     scratch_bytes: int
     """What the attention kernel allocates for each position of a row's capacity."""
+    block: int = 0
+    """The most positions in a bidirectional row. 0 if the graph takes none."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,9 @@ Cache = tuple[Value, Value]
 
 
 class DecoderBuilder(Builder):
-    def __init__(self, target: Target, dtype: ir.DataType, hidden_size: int) -> None:
+    def __init__(self, target: Target, dtype: ir.DataType, hidden_size: int, block: int = 0) -> None:
         super().__init__(dtype, target.int8)
+        self._block = block
         self._on_gpu = target.device == "gpu"
         # GroupQueryAttention has no float32 kernel on CUDA.
         self._cache_dtype = ir.DataType.FLOAT16 if self._on_gpu and dtype == FLOAT else dtype
@@ -97,7 +100,10 @@ class DecoderBuilder(Builder):
         result, *present = self._attention(kind, [self._for_cache(x) for x in (q, k, v)] + past, outputs=3)
         for n, value in enumerate(present):
             self.output(f"present.{first + n}", value, self._cache_dtype)
-        return self.cast(result, self._cache_dtype, self.dtype), (present[0], present[1])
+        cache = present[0], present[1]
+        if self._block:
+            result = self._unless_bidirectional(result, kind, q, cache)
+        return self.cast(result, self._cache_dtype, self.dtype), cache
 
     def attend_to(self, kind: Attention, q: Value, cache: Cache) -> Value:
         """Attend over another layer's cache, whose last positions are q's."""
@@ -126,8 +132,30 @@ class DecoderBuilder(Builder):
             dtype=self.dtype,
             vocab_size=vocab_size,
             scratch_bytes=2 * max(spread, default=0) * int(self._cache_dtype.itemsize),
+            block=self._block,
         )
         return TunedGraph(self.finish(), shape)
+
+    def _unless_bidirectional(self, causal: Value, kind: Attention, q: Value, cache: Cache) -> Value:
+        """In a bidirectional step, attend again over the cache that the causal kernel has just written.
+
+        A mask on the kernel itself would put every step on its slow path. This branch runs for images alone.
+        """
+        extent = "sliding" if kind.window else "full"
+        mask = self._shared_input(f"mask.{extent}", FLOAT, [f"queries.{extent}", f"keys.{extent}"])
+
+        def masked(b: Builder) -> Value:
+            held = b.constant([0]), b.op("Shape", mask, start=1), b.constant([2])
+            k, v = (b.cast(b.op("Slice", x, *held), self._cache_dtype, FLOAT) for x in cache)  # [1, kv heads, T, size]
+            x = b.reshape(b.cast(q, self.dtype, FLOAT), -1, kind.kv_heads, kind.heads // kind.kv_heads, kind.head_size)
+            x = b.op("Transpose", x, perm=[1, 2, 0, 3])  # [kv heads, heads to each, S, size]
+            x = b.op("MatMul", x, b.op("Transpose", k, perm=[1, 0, 3, 2]))
+            x = b.op("Softmax", b.add(b.op("Mul", x, b.weight(ir.tensor(kind.scale, FLOAT))), mask), axis=-1)
+            x = b.op("Transpose", b.op("MatMul", x, b.op("Transpose", v, perm=[1, 0, 2, 3])), perm=[2, 0, 1, 3])
+            return b.cast(b.reshape(x, 1, -1, kind.heads * kind.head_size), FLOAT, self._cache_dtype)
+
+        flag = self._shared_input("bidirectional", ir.DataType.BOOL, [])
+        return self.choose(flag, masked, lambda b: b.op("Identity", causal))
 
     def _attention(self, kind: Attention, operands: list[Value], outputs: int) -> list[Value]:
         self._kinds[kind.name] = kind

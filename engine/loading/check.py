@@ -19,6 +19,7 @@ from engine.graphs.export import UnknownLayout
 from engine.graphs.graph import Graph, Target
 from engine.loading import isolation
 from engine.loading.candidate import Built, Candidate
+from engine.loading.placement import FOR_GPU_ONLY, GPU_ONLY
 from engine.loading.probe import Probe, distance
 from engine.models.family import Family
 from engine.models.tokenizer import Tokenizer
@@ -48,7 +49,7 @@ class Check:
     def __init__(self, family: Family, tokenizer: Tokenizer, embedder: Graph, target: Target, threads: int) -> None:
         self._family, self._target = family, target
         self._probe = Probe.of(tokenizer, family.text, embedder, threads)
-        self._exact = Target("cpu", target.precision)
+        self._exact = Target("cpu", FOR_GPU_ONLY if target.precision == GPU_ONLY else target.precision)
         self._reference = Candidate("published" if family.has_published_decoder else "tuned", self._exact)
         self._conclusive = True
 

@@ -135,10 +135,7 @@ class _Loader:
         return Model(info, assembler, decoding, runner, self.sessions)
 
     def _choose(self, tokenizer: Tokenizer, embedder: Graph) -> Built:
-        targets = [self.targets["decoder"]]
-        if targets[0].device == "gpu" and not self.options.require_gpu and self.options.decoder == "auto":
-            targets.append(placement.target(self.family, "decoder", "cpu"))
-        for target in targets:
+        for target in placement.decoder_targets(self.family, self.targets["decoder"]):
             verdict = Check(self.family, tokenizer, embedder, target, self.threads).verdict(self.gpu)
             self.notes += verdict.notes
             if verdict.chosen:

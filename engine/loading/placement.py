@@ -12,6 +12,9 @@ from engine.runtime.session import Session
 
 log = logging.getLogger(__name__)
 
+GPU_ONLY = "bf16"
+FOR_GPU_ONLY = "quantized"
+"""Stands in where there are no bf16 kernels. Its activations have the same range, in a quarter of fp32's memory."""
 _GPU_ACTIVATIONS = 1.5e9
 _LEAST_CPU_CACHE = 256e6
 
@@ -38,8 +41,24 @@ def place(family: Family) -> tuple[dict[Component, Device], str]:
 
 def target(family: Family, component: Component, device: Device) -> Target:
     precision = family.precision(component, device)
+    if device == "cpu" and component != "embed_tokens" and precision == GPU_ONLY:
+        raise StartupError(
+            f"{component} would run on the CPU, which has no {GPU_ONLY} kernels. Unset GEMMA_PRECISION, or set "
+            "`precision` in engine_config.json for the components that are on a GPU."
+        )
     quantised = precision.startswith("q")
     return Target(device, precision, int8=quantised and device == "cpu" and family.options.config.int8_activations)
+
+
+def decoder_targets(family: Family, first: Target) -> list[Target]:
+    """Where to try the decoder, best first."""
+    options, targets = family.options, [first]
+    if first.device == "gpu" and family.precision("decoder", "cpu") != GPU_ONLY:
+        if first.precision == GPU_ONLY:  # It is the default, and GPUs before Ampere lack it.
+            targets.append(Target("gpu", FOR_GPU_ONLY))
+        if not options.require_gpu and options.decoder == "auto":
+            targets.append(target(family, "decoder", "cpu"))
+    return targets
 
 
 def gpu_limit(config: EngineConfig) -> int | None:

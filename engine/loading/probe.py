@@ -46,11 +46,12 @@ class Probe:
         embedder, total = Session("embed_tokens", self.embedder, "cpu", self.threads), len(self.ids)
         runner = decoder.runner(decoder.session(self.threads), embedder, 2**62, total, _CHUNK, total)
         lengths, results = [total - _STEPS, *_SHORT], []
+        image_at = 2 * _CHUNK if decoder.shape and decoder.shape.block else None  # To try the masked branch too.
         for slot, length in enumerate(lengths):
             runner.reserve(slot, total)
             for start in range(0, length, _CHUNK):
                 ids = self.ids[start : min(start + _CHUNK, length)]
-                results += runner.run([Row(slot, start, ids, min(2, len(ids)))])
+                results += runner.run([Row(slot, start, ids, min(2, len(ids)), bidirectional=start == image_at)])
         for step in range(_STEPS):
             results += runner.run([Row(slot, at + step, [self.ids[at + step]], 1) for slot, at in enumerate(lengths)])
         return np.concatenate(results)

@@ -19,6 +19,8 @@ class Soft:
     length: int
     encode: Callable[[], NDArray[np.float32]]
     """Returns [length, hidden size]. It runs later, on the encoder's thread, and not at all on a cache hit."""
+    bidirectional: bool = False
+    """Whether its positions all see each other. A token must follow it."""
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ class Eye:
     token: int
     processor: Mapping[str, Any]
     """The image processor's settings."""
+    bidirectional: bool = False
 
     def pixels(self, image: Image.Image) -> NDArray[np.float32]:
         """[1, 3, size, size]"""
@@ -77,7 +78,7 @@ class Eye:
         def encode() -> NDArray[np.float32]:
             return self.encoder.run({"pixel_values": self.pixels(image)}).reshape(self.tokens, -1)
 
-        return Soft(picture_key(image), self.token, self.tokens, encode)
+        return Soft(picture_key(image), self.token, self.tokens, encode, self.bidirectional)
 
 
 class Layout(ABC):

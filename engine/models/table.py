@@ -6,12 +6,15 @@ from engine.config import Options
 from engine.errors import StartupError
 from engine.models.family import Family
 from engine.models.files import ModelFiles
+from engine.models.gemma3.family import Gemma3, Gemma3Text
 from engine.models.gemma4.family import Gemma4
 from engine.models.llama.family import Llama
 from engine.models.smolvlm.family import SmolVLM
 
 FAMILIES: Mapping[str, type[Family]] = {
     "gemma4": Gemma4,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3Text,
     "idefics3": SmolVLM,
     "llama": Llama,
 }

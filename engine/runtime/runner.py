@@ -24,6 +24,8 @@ class Row:
     """How many of the last positions need logits."""
     soft: Sequence[tuple[int, NDArray[np.float32]]] = ()
     """Encoder rows that stand in for tokens, each run with its offset in `ids`."""
+    bidirectional: bool = False
+    """Whether each of `ids` also sees those after it. Such a row runs alone, and may be longer than a chunk."""
 
 
 class Snapshot(Protocol):
@@ -60,7 +62,7 @@ class Runner(Protocol):
         """[wanted, vocabulary] for each row. Several rows must have one id each. A failure spoils their slots."""
 
     def snapshot_bytes(self, slot: int, length: int) -> int | None:
-        """What `snapshot` would take from the budget. None if this runner takes none."""
+        """What `snapshot` would take from the budget. None if this runner cannot go back: no snapshots, no drafts."""
 
     def snapshot(self, slot: int, length: int) -> Snapshot:
         """Copy the first `length` positions, where `length` lies in or at the end of the slot's last row."""

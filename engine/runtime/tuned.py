@@ -50,9 +50,8 @@ class TunedRunner:
         self._memory = memory_on(session.device)
         self._kept = shape.window - 1 + _MARGIN if shape.window else context
         self.budget, self.chunk = Budget(budget), chunk
-        self._pools = Pools(
-            self._layout, self._memory, self.budget, bucket, context, self._kept + chunk, shape.scratch_bytes
-        )
+        sliding = self._kept + max(chunk, shape.block)
+        self._pools = Pools(self._layout, self._memory, self.budget, bucket, context, sliding, shape.scratch_bytes)
         self.context = self._pools.context
         self._slots: dict[int, Slot] = {}
         self._bindings: weakref.WeakKeyDictionary[Buffers, tuple[range, Binding]] = weakref.WeakKeyDictionary()
@@ -107,6 +106,8 @@ class TunedRunner:
         logits = np.empty((len(rows), wanted, self._shape.vocab_size), np.float32)
         binding = self._binding(slots[0].buffers, range(slots[0].row, slots[-1].row + 1))
         feed = embed(self._embedder, rows) | self._positions(slots, new)
+        if self._shape.block:
+            feed |= self._masks(slots[0], rows[0])
         binding.feed(feed | {"first_wanted": np.array([new - wanted])})
         binding.receive("logits", logits)
         self._session.run_bound(binding)
@@ -131,6 +132,15 @@ class TunedRunner:
             angles = positions * frequencies  # In float32, as in training.
             feed[f"cos.{name}"], feed[f"sin.{name}"] = np.cos(angles), np.sin(angles)
         return feed
+
+    def _masks(self, slot: Slot, row: Row) -> dict[str, NDArray[Any]]:
+        """What a bidirectional row adds to its attention scores. It sees all that is held, within the window."""
+        full = sliding = np.zeros((1, slot.length if row.bidirectional else 1), np.float32)
+        if row.bidirectional and (window := self._shape.window):
+            behind = np.arange(row.start, slot.length)[:, None] - np.arange(slot.first, slot.length)
+            sliding = np.where(behind < window, 0, -np.inf)
+        feed = {"bidirectional": np.array(row.bidirectional), "mask.full": full, "mask.sliding": sliding}
+        return {name: array for name, array in feed.items() if name in self._session.inputs}
 
     def _binding(self, buffers: Buffers, rows: range) -> Binding:
         """The caches stay bound for as long as steps use the same rows."""

@@ -114,8 +114,10 @@ class Scheduler:
     def _draft(self, sequence: Sequence) -> list[int]:
         left = sequence.job.max_tokens - sequence.generated
         draft = sequence.drafter.draft(min(self._config.draft_tokens, self._runner.chunk - 1, left - 1))
+        if not draft or self._runner.snapshot_bytes(sequence.slot, sequence.computed) is None:
+            return []
         with contextlib.suppress(EngineError):
-            if draft and self._runner.reserve(sequence.slot, len(sequence.ids) + len(draft)):
+            if self._runner.reserve(sequence.slot, len(sequence.ids) + len(draft)):
                 return draft
         return []
 

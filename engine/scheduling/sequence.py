@@ -84,8 +84,16 @@ class Sequence:
         self.job.generated += 1
 
     def row(self, most: int, draft: list[int]) -> Row:
-        """Its next `most` positions or fewer, and then the draft."""
+        """Its next `most` positions or fewer, and then the draft. A bidirectional span is a row to itself, and whole.
+
+        So nothing saved ends inside such a span, and since all its positions have one key, no shared prefix does.
+        """
         start, end = self.computed, self.computed + min(most, self.pending)
+        for span, features in zip(self.job.prompt.spans, self.job.features, strict=True):
+            if span.soft.bidirectional and span.start == start:
+                return Row(self.slot, start, self.ids[start : span.end], 0, [(0, features)], bidirectional=True)
+            if span.soft.bidirectional and start < span.start < end:
+                end = span.start
         soft = [
             (max(span.start - start, 0), features[max(start - span.start, 0) : end - span.start])
             for span, features in zip(self.job.prompt.spans, self.job.features, strict=True)
