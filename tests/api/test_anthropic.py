@@ -3,7 +3,7 @@ import json
 import anthropic
 import pytest
 
-from tests.api.samples import CITY, COLOR, RED, SUM, TWO_CITIES, VERDICT, VERDICTS, WEATHER, user
+from tests.api.samples import CITY, COLOR, RED, SUM, TONES, TWO_CITIES, VERDICT, VERDICTS, WEATHER, user
 
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 TOOLS = [{"name": "get_weather", "description": "Look up the weather.", "input_schema": CITY}]
@@ -33,9 +33,10 @@ def test_thinking_and_usage(ask, anthropic_client, reference):
     assert [block.type for block in ask(**fields, thinking=THINKING | {"display": "omitted"}).content] == ["text"]
 
 
-def test_an_image(ask):
-    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": RED}}
-    assert ask(user([image, {"type": "text", "text": COLOR}])).content[0].text == "red"
+def test_media(ask):
+    for kind, data, answer in (("image", RED, "red"), ("audio", TONES, "low high")):
+        block = {"type": kind, "source": {"type": "base64", "media_type": "image/png", "data": data}}
+        assert ask(user([block, {"type": "text", "text": COLOR}])).content[0].text == answer
 
 
 def test_a_tool_loop(ask):

@@ -7,6 +7,7 @@ import queue
 import socket
 import threading
 import time
+from dataclasses import replace
 
 import anthropic
 import httpx
@@ -17,7 +18,7 @@ import uvicorn
 
 from app import create_app, streaming
 from app.settings import Settings
-from engine import Delta, Finished, Generation, GenerationFailed, Overloaded, TooLarge
+from engine import Delta, EngineConfig, Finished, Generation, GenerationFailed, Overloaded, TooLarge
 from tests.api.samples import SUM, events, user
 
 BODIES = {
@@ -173,6 +174,25 @@ def test_notices_go_in_a_header_and_no_text_breaks_a_line(puppet, path, stream):
     response = puppet.http.post(path, json=BODIES[path] | {"stream": stream})
     assert response.headers["x-gemma-notice"] == "The soundtrack was left out."
     assert not stream or "a\\u2028b\\u0085c\\nd" in response.text
+
+
+def test_an_aborted_reply_never_passes_for_a_whole_one(puppet):
+    puppet.script = emitting(Delta(0, "The"), Finished(0, "abort", 1))
+    replies = {path: puppet.http.post(path, json=body | {"stream": False}).json() for path, body in BODIES.items()}
+    assert replies["/v1/chat/completions"]["choices"][0]["finish_reason"] == "abort"
+    assert replies["/v1/responses"]["status"] == "cancelled"
+    assert "aborted" in replies["/v1/messages"]["error"]["message"]
+    assert replies["/api/chat"]["done_reason"] == "abort"
+
+
+def test_a_client_that_stops_reading_is_dropped(puppet, monkeypatch):
+    impatient = replace(puppet.options, config=EngineConfig(stalled_client_seconds=0.1))
+    monkeypatch.setattr(puppet, "options", impatient)
+    puppet.script = emitting(*[Delta(0, "x" * 100_000)] * 1000)
+    with visit(puppet.address, "/api/chat", BODIES["/api/chat"]):
+        generation = puppet.generations.get(timeout=20)
+        until(lambda: generation.cancelled)
+    assert generation.backlog > 500  # The rest was never copied into the socket's buffer.
 
 
 def test_a_silent_stream_gets_keep_alives(puppet, monkeypatch):

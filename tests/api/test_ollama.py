@@ -3,7 +3,7 @@ import json
 import ollama
 import pytest
 
-from tests.api.samples import COLOR, RED, SUM, TONES, TOOL, VERDICT, VERDICTS, WEATHER, events, turn, user
+from tests.api.samples import COLOR, RED, SUM, TONES, TOOL, VERDICT, VERDICTS, WEATHER, events, turn, user, video
 
 GREEDY = {"model": "any", "options": {"temperature": 0}}
 
@@ -20,7 +20,13 @@ def test_a_streamed_chat_with_thinking(ollama_client, reference):
 
 
 @pytest.mark.parametrize(
-    ("data", "prompt", "answer"), [(RED, COLOR, "red"), (TONES, "Listen.", "low high")], ids=["image", "audio"]
+    ("data", "prompt", "answer"),
+    [
+        (RED, COLOR, "red"),
+        (TONES, "Listen.", "low high"),
+        (video("red", "blue"), "What colors are these?", "red then blue"),
+    ],
+    ids=["image", "audio", "video"],
 )
 def test_media(ollama_client, data, prompt, answer):
     message = {"role": "user", "content": prompt, "images": [data]}

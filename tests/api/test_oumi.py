@@ -51,7 +51,7 @@ def test_an_image_on_smolvlm(smolvlm, cache_dir, tmp_path):
     ImageDraw.Draw(sign).text((256, 256), "GARDEN", "black", ImageFont.load_default(96), "mm")
     sign.save(tmp_path / "sign.png")
     case = {"text": "What word is written here?", "image": str(tmp_path / "sign.png"), "max_new_tokens": 20}
-    with serve(GEMMA_MODEL=smolvlm, GEMMA_CACHE_DIR=cache_dir) as server:
+    with serve({"image_tokens": 64}, GEMMA_MODEL=smolvlm, GEMMA_CACHE_DIR=cache_dir) as server:
         answers = run_oumi(server, smolvlm, sign=case)
     print(answers)
     assert "garden" in answers["sign"]["text"].lower()
