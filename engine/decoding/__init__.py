@@ -34,7 +34,7 @@ class Decoding:
         self._ends = frozenset(id for id in ends if isinstance(id, int) and 0 <= id < self._size)
         if not self._ends:
             raise StartupError("The model names no stop token. Set eos_token_id in its generation_config.json.")
-        self._grammars = Grammars(tokenizer, self._ends, self._size)
+        self._grammars = Grammars(tokenizer, chat_format, self._ends, self._size)
 
     def check(self, request: Request) -> None:
         """The checks that cost nothing. Raises InvalidRequest."""
@@ -79,6 +79,6 @@ class Decoding:
         tools = [tool for tool in tools if not named or tool.name == chat.required_tool]
         # Beside a guide even a loose call needs a grammar: a broken one would come back as text that breaks the guide.
         bound = answer is not None or any(tool.strict for tool in tools)
-        call = self._grammars.calls(self._format.call_grammar(tools)) if bound else None
+        call = self._grammars.calls(tools) if bound else None
         max_calls = None if chat.parallel_tool_calls and not named else 1
         return replace(limits, call=call, max_calls=max_calls, must_call=must_call)

@@ -1,5 +1,6 @@
 """Which tokens may come next: the thinking budget, tool_choice and the grammars."""
 
+import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from engine.errors import GenerationFailed
 from engine.models.chat_format import Markers, ReplyParser
 
 _LONGEST_CHARACTER = 4
+# Masks are computed on the worker thread, so a slow grammar would hold up every request. Processor seconds.
+_MASK_ALLOWANCE, _MASK_ALLOWANCE_PER_TOKEN = 2.0, 0.025
 # [256, 8]: what to add to the eight logits that one byte of a mask stands for.
 _BYTE_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
@@ -40,6 +43,7 @@ class Rules:
         self._bound = limits.must_call or limits.answer is not None
         self._answering = self._calling = False
         self._calls = 0
+        self._allowance = _MASK_ALLOWANCE
         self.closing = False
         """The last step was bound so that a stop token must end the reply, even under ignore_eos."""
 
@@ -67,7 +71,7 @@ class Rules:
                 logits[banned] = -np.inf
                 return None
             if self._calling and self._call:
-                return _mask(logits, self._call, (), limits.ends)
+                return self._mask(logits, self._call, (), limits.ends)
             if self._calls and not self._calling and (self._bound or not may_call):
                 self.closing = True
                 options = [markers.calls_end, markers.call_open] if may_call else [markers.calls_end]
@@ -81,7 +85,7 @@ class Rules:
             return _only(logits, openings)
         if self._answer:
             self.closing = True
-            return _mask(logits, self._answer, () if self._answering else openings, banned)
+            return self._mask(logits, self._answer, () if self._answering else openings, banned)
         if banned:
             logits[banned] = -np.inf
         return None
@@ -104,6 +108,14 @@ class Rules:
             self._answering = True
             _consume(self._answer, token)
 
+    def _mask(self, logits: Logits, matcher: LLMatcher, also: Iterable[int], unless_alone: Collection[int]) -> None:
+        started = time.thread_time()
+        _apply_mask(logits, matcher, also, unless_alone)
+        self._allowance = min(self._allowance + _MASK_ALLOWANCE_PER_TOKEN, _MASK_ALLOWANCE)
+        self._allowance -= time.thread_time() - started
+        if self._allowance < 0:
+            raise GenerationFailed("The grammar takes too long to follow. Simplify it.")
+
 
 def _only(logits: Logits, tokens: list[int]) -> None:
     peak(logits)  # A fault must not hide behind a forced token.
@@ -112,7 +124,7 @@ def _only(logits: Logits, tokens: list[int]) -> None:
     logits[tokens] = kept
 
 
-def _mask(logits: Logits, matcher: LLMatcher, also: Iterable[int], unless_alone: Collection[int]) -> None:
+def _apply_mask(logits: Logits, matcher: LLMatcher, also: Iterable[int], unless_alone: Collection[int]) -> None:
     bits: NDArray[np.uint8] = np.frombuffer(matcher.compute_bitmask(), np.uint8).copy()
     _raise_fault(matcher)
     for token in also:

@@ -9,9 +9,11 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from engine.models.grammar_trial import SAFE_LENGTH, try_out
+
 _NUDGE = 1e-9
 _SEARCHED_PARTS = 2000
-_SEARCHED_UNIONS = 50
+_SEARCHED_LARGE_PARTS = 20  # Each takes a child process.
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SLOTS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _OVERLAP = "the options of a oneOf may overlap. Use anyOf."
@@ -37,7 +39,9 @@ def mended(schema: str) -> str:
 def schema_problem(schema: str) -> str:
     """Empty if it compiles."""
     try:
-        problem = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
+        grammar = LLMatcher.grammar_from_json_schema(schema)
+        try_out(grammar)
+        problem = LLMatcher.validate_grammar(grammar)
     except ValueError as error:
         problem = str(error)
     # The library's own advice here names an option that callers do not have.
@@ -47,16 +51,21 @@ def schema_problem(schema: str) -> str:
 def locate_problem(schema: Mapping[str, Any]) -> tuple[str, str] | None:
     """The place, as a JSON pointer, and the problem: found by trying each part without the parts inside it."""
     parts = list(itertools.islice(_parts(schema), _SEARCHED_PARTS))
+    large = 0
     for place, node in parts:
         if isinstance(node, Mapping):
-            inner = {path.split("/")[0] for path, _ in _children(node)} | {"$ref", "required"}
-            if problem := schema_problem(json.dumps({key: node[key] for key in node if key not in inner})):
+            inner = {path.split("/")[0] for path, _ in _children(node)} | {"$ref", "required", "description"}
+            alone = json.dumps({key: node[key] for key in node if key not in inner})
+            large += len(alone) > SAFE_LENGTH / 2
+            if large > _SEARCHED_LARGE_PARTS:
+                break
+            if problem := schema_problem(alone):
                 return place, problem
         elif not isinstance(node, bool):
             return place, "a schema must be an object."
     definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     unions = [(place, node) for place, node in parts if isinstance(node, Mapping) and "oneOf" in node]
-    for place, node in reversed(unions[:_SEARCHED_UNIONS]):
+    for place, node in reversed(unions[:_SEARCHED_LARGE_PARTS]):
         if schema_problem(json.dumps({**node, **definitions})) == _OVERLAP:
             return place, _OVERLAP
     return None

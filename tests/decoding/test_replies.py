@@ -74,6 +74,7 @@ def test_calls_are_read_and_mended(text, name, arguments):
     "text",
     [
         "call:add",
+        "call:{a:1}",
         "call:add{a:1",
         "call:add{a:`x}",
         "call:add{p:a, b.txt}",

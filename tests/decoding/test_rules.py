@@ -1,12 +1,14 @@
 """Guides, thinking budgets and tool_choice."""
 
+import itertools
 import json
 import re
+import time
 
 import jsonschema_rs
 import pytest
 
-from engine import Guide, InvalidRequest, Message, RawPrompt, Tool, ToolCall
+from engine import GenerationFailed, Guide, InvalidRequest, Message, RawPrompt, Tool, ToolCall
 from tests.support.text import ask, babble, permits, play, start
 
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
@@ -88,12 +90,24 @@ def test_a_finished_guide_outranks_min_tokens_and_ignore_eos():
         ("choice", (), "at least one"),
         ("grammar", "root ::= missing", "missing"),
         ("grammar", "start: missing", "missing"),
+        ("regex", r"[^\s\S]", "no text can match"),
+        # In this process, these two would overflow llguidance's stack.
+        ("grammar", "start: r0\n" + "".join(f'r{n}: r{n + 1} "a"?\n' for n in range(9999)) + 'r9999: "a"', "nest too"),
+        ("json", {"$ref": "#/0", **{n: {"$ref": f"#/{n + 1}"} for n in range(7000)}, 7000: {}}, "nest too"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_bad_guide_is_refused_at_its_place(kind, value, complaint):
     with pytest.raises(InvalidRequest, match=complaint) as caught:
         start(guide=Guide(kind, value, "the_field"))
     assert caught.value.param == "the_field" and str(caught.value).startswith("the_field")
+
+
+def test_a_grammar_that_holds_up_the_worker_fails_its_request(monkeypatch):
+    monkeypatch.setattr(time, "thread_time", itertools.count(step=0.1).__next__)
+    assert play("a" * 10, guide=Guide("regex", "a*")).text == "a" * 10
+    with pytest.raises(GenerationFailed, match="too long"):
+        play("12" * 50, guide=Guide("regex", "[12]*"))
 
 
 def test_a_spent_budget_closes_the_thought():

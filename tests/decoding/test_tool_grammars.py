@@ -49,6 +49,7 @@ VALUES = [
     {"type": "string", "enum": ["a", 1]},
     {"type": "integer", "enum": [1, 7], "minimum": 5},
     {"const": None},
+    {"enum": [f"w{n}" for n in range(3000)]},
     {"type": "array", "items": {"$ref": "#/$defs/small"}, "minItems": 2, "maxItems": 3},
     {"type": "array", "prefixItems": [{"const": 1}, {"const": 2}], "items": False},
     {"type": "array", "prefixItems": [{"const": 1}], "items": {"const": 2}, "minItems": 3},
@@ -65,7 +66,7 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize("schema", [{}, {"type": "object"}, Home.model_json_schema(), *map(holding, VALUES)], ids=str)
+@pytest.mark.parametrize("schema", [{}, {"type": "object"}, Home.model_json_schema(), *map(holding, VALUES)])
 def test_arguments_fit_the_schema(schema):
     validator = jsonschema_rs.validator_for(schema, validate_formats=True)
     for seed in range(6):

@@ -151,6 +151,7 @@ def test_a_plain_declaration():
         ({"type": "object", "title": "T"}, "{properties:{},type:`OBJECT`}"),
         ({"type": "string", "description": None}, "{type:`STRING`}"),
         ({"type": "array", "prefixItems": [{"type": "number"}] * 2}, "{items:{type:`NUMBER`},type:`ARRAY`}"),
+        ({"type": []}, "{description:`Any JSON value.`,type:`STRING`}"),
         (True, "{description:`Any JSON value.`,type:`STRING`}"),
     ],
 )

@@ -13,6 +13,7 @@ from llguidance import regex_to_lark
 
 from engine.models.gemma4 import notation
 from engine.models.gemma4.schema import Schema, Unfolded, Walk, combined, type_of, types
+from engine.models.grammar_trial import SAFE_LENGTH
 from engine.models.json_schemas import mended, schema_problem
 from engine.request import Tool
 
@@ -32,6 +33,7 @@ _FORMATS = {
     "email": r"^[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@([A-Za-z0-9]+(-+[A-Za-z0-9]+)*\.)+[A-Za-z]{2,}$",
     "uri": r"^[a-z][a-z0-9+.-]*:[A-Za-z0-9._~:/?#@!&()*+,;=%-]+$",
 }
+_TRIAL_COST = 100_000  # In characters, so that a request can start only so many trials.
 _MAX_MEMBERS = 64  # The bits in a rule's parameter.
 
 _ANY = r"""
@@ -79,6 +81,9 @@ class _Arguments:
         name = name or self._name()
         self._rules.append(f"{name}: {body}")
         return name
+
+    def _terminal(self, body: str) -> str:
+        return self._define(body, self._name().upper())
 
     def _value(self, node: object, place: str, depth: int, top: bool = False) -> str:
         if node is False:
@@ -170,7 +175,18 @@ class _Arguments:
         values = [value for value in schema.get("enum", [schema.get("const")]) if type_of(value) in kinds]
         if not values:
             self._walk.refuse(place, "no value can match it")
-        return self._define(" | ".join(_literal(notation.write(value)) for value in values))
+        # Terminals where possible, since a rule may have only so many alternatives.
+        written = [notation.write(value) for value in values]
+        texts = [_literal(value) for value in values if value and isinstance(value, str)]
+        bare = [_literal(text) for text in written if notation.QUOTE not in text]
+        options = [f"quote {self._terminal(' | '.join(texts))} quote"] if texts else []
+        options += [self._terminal(" | ".join(bare))] if bare else []
+        options += [
+            _literal(text)
+            for value, text in zip(values, written, strict=True)
+            if notation.QUOTE in text and not (value and isinstance(value, str))
+        ]
+        return self._define(" | ".join(options))
 
     def _string(self, schema: Schema, place: str) -> str:
         limits = _part(schema, _STRINGS, "string")
@@ -187,7 +203,7 @@ class _Arguments:
                 return self._json(limits, place)
             start, end = ("" if anchor else "(?s:.*)" for anchor in (match[1], match[3]))
             regexes.append(f"{start}(?:{regex_to_lark(match[2], 'dw')}){end}")
-        text = self._define(" & ".join(f"/{regex}/" for regex in regexes), self._name().upper())
+        text = self._terminal(" & ".join(f"/{regex}/" for regex in regexes))
         return f"quote {text} quote"
 
     def _array(self, schema: Schema, place: str, depth: int) -> str:
@@ -230,7 +246,7 @@ class _Arguments:
         other = ""
         if others is not False:
             taken = sorted(_literal(name + ":") for name in {*names, *declared} if notation.key(name) == name)
-            label = self._define(f"KEY & ~({' | '.join(taken)})" if taken else "KEY", self._name().upper())
+            label = self._terminal(f"KEY & ~({' | '.join(taken)})" if taken else "KEY")
             other = f"{label} {self._value(others, f'{place}/additionalProperties', depth + 1)}"
         if not members:
             return self._define(f'({other} ("," {other})*)?' if other else '""')
@@ -257,7 +273,7 @@ class _Arguments:
             document["$defs"] = {"tool": _rebased(self._walk.tool.parameters)}
         document["x-guidance"] = {"whitespace_flexible": False}
         text = json.dumps(document)
-        self._walk.count(place, len(text))
+        self._walk.count(place, len(text) + (_TRIAL_COST if len(text) > SAFE_LENGTH else 0))
         if problem := schema_problem(text):
             self._walk.refuse(place, problem.rstrip("."))
         return text

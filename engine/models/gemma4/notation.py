@@ -63,7 +63,7 @@ def read_call(text: str) -> tuple[str, dict[str, Any]] | None:
     spaces and a trailing comma.
     """
     head = _HEAD.match(text)
-    if not head:
+    if not head or head[1].endswith(":"):
         return None
     reader = _Reader(text, head.end())
     try:

@@ -61,6 +61,8 @@ class Walk:
         if not isinstance(node, Mapping):
             self.refuse(place, "a schema must be an object")
         schema = {key: value for key, value in node.items() if value is not None or key in ("const", "default")}
+        if schema.get("type") in ("", []):
+            del schema["type"]
         for key, value in schema.items():
             if key in _SHAPES and not isinstance(value, _SHAPES[key][1]):
                 self.refuse(place, f"{key} must be {_SHAPES[key][0]}")
