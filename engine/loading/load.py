@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from engine.loading import placement
 from engine.loading.candidate import Built
 from engine.loading.check import Check
 from engine.models.assembly import Assembler
+from engine.models.genai.family import Genai
 from engine.models.senses import Senses
 from engine.models.table import open_family
 from engine.models.tokenizer import Tokenizer
@@ -23,7 +25,7 @@ from engine.request import Modality
 from engine.runtime import host
 from engine.runtime.runner import Row, Runner
 from engine.runtime.session import Session, share_threads
-from engine.status import ModelInfo, Placement
+from engine.status import DecoderKind, ModelInfo, Placement
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ class Model:
     assembler: Assembler
     decoding: Decoding
     runner: Runner
-    sessions: Mapping[Component, Session]
+    sessions: Mapping[Component, placement.Loaded]
 
 
 def download(options: Options) -> Path:
@@ -93,7 +95,7 @@ class _Loader:
         self.targets = {component: placement.target(family, component, device) for component, device in devices.items()}
         for component, target in self.targets.items():
             family.sources(component, target.precision)
-        self.sessions: dict[Component, Session] = {}
+        self.sessions: dict[Component, placement.Loaded] = {}
         self.notes: list[str] = []
 
     def load(self) -> Model:
@@ -101,25 +103,14 @@ class _Loader:
         chat_format = family.chat_format(tokenizer)
         if self.options.thinking and not chat_format.thinking:
             raise StartupError(f"GEMMA_ENABLE_THINKING is set, but {self.options.model} cannot think. Unset it.")
-        others: list[Component] = [name for name in self.targets if name != "decoder"]
-        graphs = {name: family.graph(name, self.targets[name]) for name in others}
-        decoder = self._choose(tokenizer, graphs["embed_tokens"])
-        self.targets["decoder"] = decoder.candidate.target
-        weights = {name: graph.weight_bytes for name, graph in (graphs | {"decoder": decoder.graph}).items()}
-        placement.check_gpu_limit(
-            self.config, {n: size for n, size in weights.items() if self.targets[n].device == "gpu"}
-        )
-
-        self.sessions["decoder"] = decoder.session(self.threads, placement.gpu_limit(self.config))
-        self._open_embedder(graphs.pop("embed_tokens"))
-        senses = self._open_senses(tokenizer, graphs)
-        runner = self._runner(decoder)
-        decoding = Decoding(tokenizer, chat_format, family.generation_config, decoder.vocab_size)
+        kind, runner, senses = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs(tokenizer)
+        vocab_size = family.text["vocab_size"]
+        decoding = Decoding(tokenizer, chat_format, family.generation_config, vocab_size)
         decoding.warm_up()
         info = ModelInfo(
             name=self.options.model,
             architecture=family.config["model_type"],
-            decoder=decoder.candidate.kind,
+            decoder=kind,
             components={
                 name: Placement(target.device, target.precision, self.sessions[name].weight_bytes)
                 for name, target in self.targets.items()
@@ -131,8 +122,37 @@ class _Loader:
             defaults=decoding.defaults,
             notes=tuple(self.notes),
         )
-        assembler = Assembler(tokenizer, chat_format, senses, runner.context, decoder.vocab_size, self.options.thinking)
+        assembler = Assembler(tokenizer, chat_format, senses, runner.context, vocab_size, self.options.thinking)
         return Model(info, assembler, decoding, runner, self.sessions)
+
+    def _open_graphs(self, tokenizer: Tokenizer) -> tuple[DecoderKind, Runner, Senses | None]:
+        others: list[Component] = [name for name in self.targets if name != "decoder"]
+        graphs = {name: self.family.graph(name, self.targets[name]) for name in others}
+        decoder = self._choose(tokenizer, graphs["embed_tokens"])
+        self.targets["decoder"] = decoder.candidate.target
+        weights = {name: graph.weight_bytes for name, graph in (graphs | {"decoder": decoder.graph}).items()}
+        placement.check_gpu_limit(
+            self.config, {n: size for n, size in weights.items() if self.targets[n].device == "gpu"}
+        )
+        session = self.sessions["decoder"] = decoder.session(self.threads, placement.gpu_limit(self.config))
+        embedder = self._open_embedder(graphs.pop("embed_tokens"))
+        senses = self._open_senses(tokenizer, graphs)
+        return decoder.candidate.kind, self._runner(partial(decoder.runner, session, embedder)), senses
+
+    def _open_genai(self, family: Genai) -> tuple[DecoderKind, Runner, None]:
+        from engine.runtime.genai import GenaiRunner, GenaiSession  # A second runtime, which no other model needs.
+
+        target = self.targets["decoder"]
+        size = family.graph("decoder", target).weight_bytes
+        try:
+            if target.device == "gpu" and not family.for_cuda:
+                raise GenerationFailed("it was not exported for CUDA. Export it with `-e cuda` to run it there.")
+            placement.check_gpu_limit(self.config, {"decoder": size} if target.device == "gpu" else {})
+            session = self.sessions["decoder"] = GenaiSession(family.files.folder, target.device, self.threads, size)
+            return "genai", self._runner(partial(GenaiRunner, session, family.position_bytes)), None
+        except GenerationFailed as error:
+            self._retreat(["decoder"], error)
+        return self._open_genai(family)
 
     def _choose(self, tokenizer: Tokenizer, embedder: Graph) -> Built:
         for target in placement.decoder_targets(self.family, self.targets["decoder"]):
@@ -149,14 +169,16 @@ class _Loader:
 
     def _open(self, component: Component, graph: Graph) -> Session:
         device, limit = self.targets[component].device, placement.gpu_limit(self.config)
-        self.sessions[component] = Session(component, graph, device, self.threads, limit)
-        return self.sessions[component]
+        session = self.sessions[component] = Session(component, graph, device, self.threads, limit)
+        return session
 
-    def _open_embedder(self, graph: Graph) -> None:
+    def _open_embedder(self, graph: Graph) -> Session:
         try:
-            self._open("embed_tokens", graph).run({"input_ids": np.zeros((1, 1), np.int64)})
+            session = self._open("embed_tokens", graph)
+            session.run({"input_ids": np.zeros((1, 1), np.int64)})
+            return session
         except GenerationFailed as error:
-            self._open_embedder(self._retreat(["embed_tokens"], error)["embed_tokens"])
+            return self._open_embedder(self._retreat(["embed_tokens"], error)["embed_tokens"])
 
     def _open_senses(self, tokenizer: Tokenizer, graphs: dict[Component, Graph]) -> Senses | None:
         try:
@@ -181,15 +203,15 @@ class _Loader:
             self.targets[name] = placement.target(self.family, name, "cpu")
         return {name: self.family.graph(name, self.targets[name]) for name in moving}
 
-    def _runner(self, decoder: Built) -> Runner:
-        config, device = self.config, decoder.candidate.target.device
+    def _runner(self, make: Callable[[int, int, int, int], Runner]) -> Runner:
+        """`make` takes the budget, the context, the chunk and the bucket."""
+        config, device = self.config, self.targets["decoder"].device
         longest = self.family.text["max_position_embeddings"]
         if config.max_context and config.max_context > longest:
             raise StartupError(f"max_context is {config.max_context}, but this model's context is {longest}. Lower it.")
         budget = placement.cache_budget(config, device, self.sessions.values())
         context, chunk = config.max_context or longest, config.prefill_chunk_size or _CHUNKS[device]
-        sessions = self.sessions["decoder"], self.sessions["embed_tokens"]
-        runner = decoder.runner(*sessions, budget, context, chunk, config.cache_bucket)
+        runner = make(budget, context, chunk, config.cache_bucket)
         if runner.context < context:
             setting = "gpu_mem_gb" if device == "gpu" else "cpu_cache_gb"
             message = f"The caches' {budget / 1e9:.3g} GB hold {runner.context} tokens of the context's {context}."

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from typing import Protocol
 
 from engine.config import Component, Device, EngineConfig
 from engine.errors import StartupError
 from engine.graphs.graph import Target
 from engine.models.family import Family
 from engine.runtime import cuda, host
-from engine.runtime.session import Session
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +19,18 @@ _GPU_ACTIVATIONS = 1.5e9
 _LEAST_CPU_CACHE = 256e6
 
 
+class Loaded(Protocol):
+    """A component in memory, whichever runtime holds it."""
+
+    device: Device
+    weight_bytes: int
+    seconds: float
+    runs: int
+
+
 def components(family: Family) -> list[Component]:
     switches = {"vision_encoder": family.options.vision, "audio_encoder": family.options.audio}
-    return ["embed_tokens", "decoder", *(encoder for encoder in family.encoders if switches[encoder])]
+    return [*family.text_components, *(encoder for encoder in family.encoders if switches[encoder])]
 
 
 def place(family: Family) -> tuple[dict[Component, Device], str]:
@@ -75,7 +84,7 @@ def check_gpu_limit(config: EngineConfig, weights: Mapping[Component, int]) -> N
         )
 
 
-def cache_budget(config: EngineConfig, device: Device, sessions: Iterable[Session]) -> int:
+def cache_budget(config: EngineConfig, device: Device, sessions: Iterable[Loaded]) -> int:
     """Bytes for the attention caches, once the sessions are loaded."""
     weights = sum(session.weight_bytes for session in sessions if session.device == device)
     if device == "cpu":

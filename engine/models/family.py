@@ -18,6 +18,7 @@ from engine.models.tokenizer import Tokenizer
 class Family(ABC):
     """One model, known by its small files. Making one loads no weights, and refuses what is not implemented."""
 
+    text_components: tuple[Component, ...] = ("embed_tokens", "decoder")
     encoders: tuple[Component, ...] = ()
     has_published_decoder = False
     """Whether `graph` can give a decoder, which is then the reference and the fall-back for ours."""

@@ -8,6 +8,7 @@ from engine.models.family import Family
 from engine.models.files import ModelFiles
 from engine.models.gemma3.family import Gemma3, Gemma3Text
 from engine.models.gemma4.family import Gemma4
+from engine.models.genai.family import CONFIG, Genai
 from engine.models.llama.family import Llama
 from engine.models.smolvlm.family import SmolVLM
 
@@ -22,6 +23,8 @@ FAMILIES: Mapping[str, type[Family]] = {
 
 def open_family(options: Options) -> Family:
     files = ModelFiles(options.model, options.hub_token)
+    if files.has(CONFIG):
+        return Genai(files, files.read_json(CONFIG), options)
     config = files.read_json("config.json")
     if (kind := str(config.get("model_type"))) not in FAMILIES:
         raise StartupError(

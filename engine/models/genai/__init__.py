@@ -1,0 +1,1 @@
+"""Text models in a folder made for onnxruntime-genai."""
