@@ -210,13 +210,13 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
             f"The prompt has {prompt_tokens} tokens and the reply needs at least {max(1, sampling.min_tokens)}, but "
             f"this server's context holds {context}. Shorten the prompt."
         )
-    if sampling.max_tokens is not None and sampling.max_tokens > room:
+    if (sampling.max_tokens or 0) > room and sampling.max_tokens_must_fit:
         raise InvalidRequest(
             f"The prompt has {prompt_tokens} tokens and max_tokens is {sampling.max_tokens}, but this server's context "
             f"holds {context}. Lower max_tokens to {room} or less, leave it out, or shorten the prompt.",
             "max_tokens",
         )
-    return room if sampling.max_tokens is None else sampling.max_tokens
+    return min(room, sampling.max_tokens or room)
 
 
 def _has_media(prompt: Chat | RawPrompt) -> bool:

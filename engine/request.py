@@ -96,6 +96,8 @@ class Sampling:
 
     max_tokens: int | None = None
     """None runs to the end of the context."""
+    max_tokens_must_fit: bool = True
+    """False: a `max_tokens` past the end of the context is not refused, and the reply ends there at the latest."""
     min_tokens: int = 0
     temperature: float | None = None
     top_k: int | None = None

@@ -171,6 +171,7 @@ class MessagesRequest(CountRequest):
     def translate(self, id: str) -> Request:
         sampling = Sampling(
             max_tokens=self.max_tokens,
+            max_tokens_must_fit=False,  # The field is required, so clients send a large number.
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,

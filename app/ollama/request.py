@@ -41,6 +41,7 @@ class ModelOptions(Body):
         off = self.repeat_last_n == 0
         return Sampling(
             max_tokens=self.num_predict if self.num_predict >= 0 else None,
+            max_tokens_must_fit=False,
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,

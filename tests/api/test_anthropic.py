@@ -62,6 +62,7 @@ def test_stop_reasons_and_prefill(ask):
     stopped = ask(user(SUM), stop_sequences=[" is"])
     assert (stopped.content[0].text, stopped.stop_reason, stopped.stop_sequence) == ("The sum", "stop_sequence", " is")
     assert ask(user(SUM), max_tokens=2).stop_reason == "max_tokens"
+    assert ask(user(SUM), max_tokens=8192).stop_reason == "end_turn"  # More than the context holds.
     assert ask([*user(SUM), {"role": "assistant", "content": "The sum is"}]).content[0].text == " 7."
 
 

@@ -51,6 +51,7 @@ def test_generate(ollama_client):
     assert generate(options={"num_predict": -1, "num_ctx": 2048}).response == "The sum is 7."
     assert generate(turn(SUM), raw=True, options={"stop": [" is"]}).response == "The sum"
     assert generate(think="high").thinking == "Add 3 and 4."
+    assert generate(options={"num_predict": 8192}).response == "The sum is 7."  # More than the context holds.
     cut = generate(options={"num_predict": 2}, logprobs=True, top_logprobs=3)
     assert (cut.done_reason, [len(entry.top_logprobs) for entry in cut.logprobs]) == ("length", [3, 3])
     assert json.loads(generate(format=VERDICT).response) in VERDICTS
