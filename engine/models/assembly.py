@@ -60,7 +60,7 @@ class Assembler:
                 "Shorten it."
             )
 
-    def check_ids(self, ids: list[int] | tuple[int, ...]) -> None:
+    def check_ids(self, ids: list[int]) -> None:
         if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
             raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
 
@@ -90,8 +90,8 @@ class Assembler:
             self.check_text(len(prompt.content))
             pieces = self.tokenizer.split(prompt.content)
         else:
-            self.check_ids(prompt.content)
             pieces = list(prompt.content)
+        self.check_ids([piece for piece in pieces if isinstance(piece, int)])  # A tokenizer may outgrow its model.
         if (bos := self.tokenizer.bos) is not None:  # Exactly one, however many the caller sent.
             pieces = [bos, *dropwhile(lambda piece: piece == bos, pieces)]
         if prompt.media and self.senses is None:
