@@ -155,7 +155,7 @@ def with_converted(
                     return build(Converted(checkpoint, precision, data, saved["tensors"]))
             index.unlink(missing_ok=True)
             weights = Converted(checkpoint, precision, data, {})
-            with weights.writing(f"Converting {part} to {precision}"):
+            with weights.writing(f"Converting {part}"):
                 result = build(weights)
             digest = stamp([], weights.index)
             index.write_text(json.dumps({"state": state(), "digest": digest, "tensors": weights.index}))

@@ -1,12 +1,16 @@
 """Makes the tiny random checkpoints in `recorded/`, and records what transformers computes from them and from SmolVLM.
 
-Run it from the repository's root, in an environment with torch, transformers, pillow and jinja2:
+Run it from the repository's root, in an environment with torch, transformers, pillow and onnxruntime-genai:
 
     python -m tests.families.record
 """
 
 import json
+import os
 import shutil
+import subprocess
+import sys
+import tempfile
 
 import numpy as np
 import tokenizers
@@ -25,6 +29,7 @@ GEMMA_TEMPLATE = (
 )
 IMAGE_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 VOCABULARY = 272
+QUIET = {"ORT_DISABLE_TELEMETRY": "1"}
 TEXT = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -112,6 +117,14 @@ def llamas():
     record("llama-sharded", text=run(model, tokenizer(), CHATS["text"]))
 
 
+def genai():
+    """The tied Llama, exported by onnxruntime-genai's own builder."""
+    with tempfile.TemporaryDirectory() as cache:
+        folders = ["-i", RECORDED / "llama-tied", "-o", RECORDED / "genai", "-c", cache]
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+        subprocess.run([*builder, *folders, "-p", "fp32", "-e", "cpu"], check=True, env=os.environ | QUIET)
+
+
 def gemmas():
     # As in the 1B model, the tokenizer knows ids that the text model does not.
     config = hf.Gemma3TextConfig(**GEMMA_TEXT | {"vocab_size": 264, "num_key_value_heads": 1})
@@ -167,5 +180,6 @@ def smolvlm():
 if __name__ == "__main__":
     shutil.rmtree(RECORDED, ignore_errors=True)
     llamas()
+    genai()
     gemmas()
     smolvlm()
