@@ -130,7 +130,8 @@ class _Loader:
         graphs = {name: self.family.graph(name, self.targets[name]) for name in others}
         decoder = self._choose(tokenizer, graphs["embed_tokens"])
         self.targets["decoder"] = decoder.candidate.target
-        weights = {name: graph.weight_bytes for name, graph in (graphs | {"decoder": decoder.graph}).items()}
+        weights = {name: graph.weight_bytes for name, graph in graphs.items()}
+        weights["decoder"] = decoder.graph.weight_bytes
         placement.check_gpu_limit(
             self.config, {n: size for n, size in weights.items() if self.targets[n].device == "gpu"}
         )
