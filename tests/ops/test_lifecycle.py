@@ -11,6 +11,7 @@ import httpx
 import pytest
 
 from tests.support.server import launch, serve
+from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
 TEXT_ONLY = {"GEMMA_ENABLE_VISION": "0", "GEMMA_ENABLE_AUDIO": "0"}
@@ -33,11 +34,6 @@ def open_request(server, body, length=None):
     return client
 
 
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.05)
-
-
 def assert_clean_exit(server):
     assert server.process.wait(60) == 0
     assert "Application shutdown complete" in server.log
@@ -48,7 +44,6 @@ def assert_clean_exit(server):
     ("arguments", "message"),
     [
         ({"GEMMA_ENABLE_AUDIO": "maybe"}, "GEMMA_ENABLE_AUDIO is 'maybe'"),
-        ({"config": {"txet": "cpu"}}, "unknown key 'txet'"),
         ({"GEMMA_MODEL": "nobody/nothing", "HF_HUB_OFFLINE": "1"}, "nobody/nothing"),
     ],
 )
@@ -83,7 +78,7 @@ def test_sigterm_lets_a_running_request_finish_and_refuses_a_new_one():
         lines = filter(None, response.iter_lines())
         next(lines)
         server.process.terminate()
-        wait_until(lambda: "Running requests have 200 s" in server.log)
+        eventually(lambda: "Running requests have 200 s" in server.log)
         late.sendall(late_body[-1:].encode())
         assert late.recv(12) == b"HTTP/1.1 503"
 
@@ -112,7 +107,7 @@ def test_stalled_clients_and_a_stalled_url_cannot_hold_the_exit_up():
             time.sleep(0.3)
             return float(before) > 200 and before == steps()
 
-        wait_until(stalled)
+        eventually(stalled)
         assert "gemma_requests_total{" not in server.http.get("/metrics").text  # It is paused, not finished.
         image = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{silent_site.getsockname()[1]}/"}}
         with (

@@ -1,5 +1,4 @@
 import base64
-import time
 from dataclasses import replace
 
 import httpx
@@ -9,21 +8,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from app import create_app
 from app.settings import Settings
 from tests.support.paths import POCKET
+from tests.support.waiting import eventually
 
 CHAT = "/v1/chat/completions"
 
 
 def asking(content, **fields):
     return {"messages": [{"role": "user", "content": content}], "temperature": 0, **fields}
-
-
-def eventually(read):
-    """A request is logged and counted just after its last byte."""
-    for _ in range(200):
-        if value := read():
-            return value
-        time.sleep(0.05)
-    raise AssertionError("it never happened")
 
 
 def test_health_describes_the_engine(server):

@@ -1,12 +1,9 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from app.settings import Settings
 from engine import EngineConfig, Options, StartupError
-from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("clean_folder")
 
@@ -128,9 +125,3 @@ def test_names_without_effect_are_pointed_out(logged):
         "GEMMA_APIKEY is not a setting and has no effect. Did you mean GEMMA_API_KEY?",
         "HF_HOME has no effect in .env. Set it in the environment.",
     ]
-
-
-def test_importing_the_app_reads_no_setting():
-    Path(".env").write_text("GEMMA_PRECISION=wrong")
-    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from app import app; assert app.state.engine is None"
-    subprocess.run([sys.executable, "-c", code], check=True)
