@@ -1,0 +1,155 @@
+"""What each precision loses against float32, on real weights: python -m benchmarks.precision
+
+The float32 model answers a few prompts greedily. Every variant then reads those answers, and its next-token
+distributions are compared with float32's at each position of them.
+
+With --tiles, it counts the words that SmolVLM reads from a page at each image budget.
+"""
+
+import argparse
+import dataclasses
+import io
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from engine import Chat, EngineConfig, Media, MediaOptions, Message, Options
+from engine.graphs.graph import Target
+from engine.loading.candidate import Candidate
+from engine.loading.load import Model, load
+from engine.loading.probe import Probe, distance
+from engine.models.prompt import Prompt
+from engine.models.table import open_family
+from engine.runtime.runner import Logits, Row
+
+MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]
+VARIANTS = [("fp16", False), *((name, int8) for name in ("quantized", "q4", "q4f16") for int8 in (False, True))]
+PHOTOS = Path(__file__).parents[1] / "tests" / "families" / "photos"
+QUESTIONS = [
+    "Explain why the sky is blue.",
+    "Write a Python function that checks whether a number is prime.",
+    "Write a short story about a lighthouse keeper.",
+    "Give me a recipe for pancakes.",
+    "What caused the fall of the Roman Empire?",
+    "A train covers 180 km in 2 hours. Work out its speed, step by step.",
+]
+REPLY_TOKENS = 128
+TYPE = (48, 24, 14)
+WORDS = "anchor basket candle desert engine forest garden hammer island jacket kitten ladder magnet needle orange"
+
+Features = list[tuple[int, NDArray[np.float32]]]
+
+
+def prompts(model: Model) -> list[Prompt]:
+    contents: list[tuple[str | Media, ...]] = [(question,) for question in QUESTIONS]
+    if "image" in model.info.modalities:
+        ask = "Describe this photo in detail."
+        contents = [(Media("image", path.read_bytes()), ask) for path in sorted(PHOTOS.glob("*.jpg"))]
+    one_tile = MediaOptions(image_tokens=64)
+    return [model.assembler.assemble(Chat((Message("user", content),)), one_tile) for content in contents]
+
+
+def read(model: Model, prompt: Prompt, reply: list[int], soft: Features | None = None) -> Logits:
+    """The logits after the prompt and after each token of the reply. It leaves slot 0 open."""
+    ids, soft = prompt.ids + reply, soft or [(span.start, span.soft.encode()) for span in prompt.spans]
+    model.runner.release(0)
+    model.runner.reserve(0, len(prompt.ids) + REPLY_TOKENS)
+    return model.runner.run([Row(0, 0, ids, len(reply) + 1, soft)])[0]
+
+
+def answer(model: Model, prompt: Prompt, soft: Features | None = None, most: int = REPLY_TOKENS - 1) -> list[int]:
+    reply, logits = list[int](), read(model, prompt, [], soft)
+    while len(reply) < most and (token := int(logits.argmax())) not in model.assembler.format.stop_ids:
+        (logits,) = model.runner.run([Row(0, len(prompt.ids) + len(reply), [token], 1)])
+        reply.append(token)
+    return reply
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def measure(base: Options) -> None:
+    replies: list[list[int]] = []
+    family = open_family(base)
+
+    def run(precision: str, int8: bool) -> tuple[Logits, Logits]:
+        """Log-probabilities along the replies, and the logits of the start-up check's probe."""
+        config = base.config.model_copy(update={"int8_activations": int8, "prefill_chunk_size": 512})
+        model = load(dataclasses.replace(base, precision=precision, config=config))
+        if not replies:
+            replies.extend(answer(model, prompt) for prompt in prompts(model))
+        logits = np.concatenate([read(model, *pair) for pair in zip(prompts(model), replies, strict=True)])
+        target = Target("cpu", precision, int8)
+        probe = Probe.of(model.assembler.tokenizer, family.text, family.graph("embed_tokens", target), 0)
+        return log_softmax(logits), probe.run(Candidate("tuned", target).build(family))
+
+    expected, exact = run("fp32", False)
+    probes = {"fp32": exact}
+    print(f"\n{base.model}, {len(expected)} positions\n")
+    print("| Precision | int8 activations | Mean KL | Same top token | Distance from fp32 | Distance from exact |")
+    print("|---|---|---|---|---|---|")
+    for precision, int8 in VARIANTS:
+        got, probed = run(precision, int8)
+        divergence = (np.exp(expected) * (expected - got)).sum(axis=1).mean()
+        same = (expected.argmax(axis=1) == got.argmax(axis=1)).mean()
+        unrounded = probes.setdefault(precision, probed)  # The variant without int8 comes first.
+        own = f"{distance(probed, unrounded):.3f}" if int8 else ""
+        cells = [
+            precision,
+            "yes" if int8 else "no",
+            f"{divergence:.2g}",
+            f"{same:.1%}",
+            f"{distance(probed, exact):.3f}",
+        ]
+        print(f"| {' | '.join(cells)} | {own} |", flush=True)
+
+
+def page(words: list[str], height: int) -> bytes:
+    """Lines of four words, in type of this many pixels, on a page of 1600 by 1200."""
+    image, file = Image.new("RGB", (1600, 1200), "white"), io.BytesIO()
+    text = "\n".join(" ".join(words[at : at + 4]) for at in range(0, len(words), 4))
+    ImageDraw.Draw(image).text((100, 100), text, "black", ImageFont.load_default(height), spacing=height // 2)
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
+def measure_tiles(options: Options) -> None:
+    print("| Budget | Prompt tokens | Encoder seconds of CPU | " + " | ".join(f"{height} px" for height in TYPE) + " |")
+    print("|---" * (3 + len(TYPE)) + "|")
+    model = load(options)
+    for budget in (64, 320, 1088):
+        scores, seconds = [], []
+        for height in TYPE:
+            words = random.Random(height).sample(WORDS.split(), 12)
+            chat = Chat((Message("user", (Media("image", page(words, height)), "What does the text say?")),))
+            prompt, start = model.assembler.assemble(chat, MediaOptions(image_tokens=budget)), time.process_time()
+            soft = [(span.start, span.soft.encode()) for span in prompt.spans]
+            seconds.append(time.process_time() - start)
+            text = model.assembler.tokenizer.decode(answer(model, prompt, soft, 40)).lower()
+            scores.append(f"{sum(word in text for word in words)} of {len(words)}")
+        print(f"| {budget} | {len(prompt.ids)} | {min(seconds):.1f} | {' | '.join(scores)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--cache-dir", type=Path, default=Options().cache_dir)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--tiles", action="store_true", help="measure SmolVLM's image budgets instead")
+    arguments = parser.parse_args()
+    config = EngineConfig(text="cpu", image="cpu", threads=arguments.threads)
+    if arguments.tiles:
+        measure_tiles(Options(model=MODELS[1], cache_dir=arguments.cache_dir, config=config))
+        return
+    for model in arguments.models:
+        measure(Options(model=model, cache_dir=arguments.cache_dir, config=config))
+
+
+if __name__ == "__main__":
+    main()
