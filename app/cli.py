@@ -51,7 +51,8 @@ def serve(
         typer.echo(
             f"Anybody who can reach {host}:{port} can use this server. Set GEMMA_API_KEY to stop that.", err=True
         )
-    uvicorn.run(create_app(settings), host=host, port=port)
+    # Clients reuse an idle connection for 5 s and proxies for 60 s. To close it first would race with a request.
+    uvicorn.run(create_app(settings), host=host, port=port, timeout_keep_alive=75)
 
 
 @cli.command()

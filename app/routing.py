@@ -73,5 +73,8 @@ def protocol_router(tag: str, error: type[BaseModel] = OpenAIError) -> APIRouter
 
 def streams(description: str, *media_types: str) -> Responses:
     """Documents the streamed form of a route's reply."""
-    content = {name: {"schema": {"type": "string"}} for name in media_types or ("text/event-stream",)}
+    text = {"type": "string"}
+    event = {"type": "object", "required": ["data"], "properties": {"event": text, "data": text}}
+    sse = "text/event-stream"  # Its schema describes one event.
+    content = {name: {"schema": event if name == sse else text} for name in media_types or (sse,)}
     return {200: {"description": description, "content": content}}
