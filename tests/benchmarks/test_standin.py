@@ -1,14 +1,16 @@
 import json
 
 import numpy as np
-import onnxruntime
 import pytest
 from tokenizers import Tokenizer
 
 from benchmarks.standin import write_model
 from benchmarks.standin.writer import FORMATS
+from engine.graphs.graph import Graph
+from engine.runtime.session import Session
 from tests.support.paths import POCKET
 
+COMPONENTS = ("embed_tokens", "decoder_model_merged")
 IDS = np.arange(110, 990, 11)[None]  # 80 tokens: longer than the sliding window.
 
 
@@ -23,23 +25,17 @@ def folder(tmp_path_factory):
 
 def last_logits(folder, precision):
     """In two chunks, so that the caches are used."""
-    suffix, real = FORMATS[precision].suffix, FORMATS[precision].real
-    embed, decoder = (
-        onnxruntime.InferenceSession(folder / "onnx" / f"{name}{suffix}.onnx", providers=["CPUExecutionProvider"])
-        for name in ("embed_tokens", "decoder_model_merged")
-    )
-    caches = [port for port in decoder.get_inputs() if port.name.startswith("past")]
-    past = {port.name: np.zeros((1, 2, 0, port.shape[3]), real) for port in caches}
+    paths = [folder / "onnx" / f"{name}{FORMATS[precision].suffix}.onnx" for name in COMPONENTS]
+    # The engine's Session copes with the shared thread pool that an earlier test may have set up.
+    embed, decoder = (Session(path.name, Graph(path.read_bytes(), path.parent), "cpu") for path in paths)
+    past = {name: np.zeros((1, 2, 0, port.shape[3])) for name, port in decoder.inputs.items() if "past" in name}
     for start, end in ((0, 50), (50, 80)):
-        embeds, per_layer = embed.run(None, {"input_ids": IDS[:, start:end]})
-        feed = {
-            "inputs_embeds": embeds,
-            "per_layer_inputs": per_layer,
+        feed = embed.run_all({"input_ids": IDS[:, start:end]}) | {
             "attention_mask": np.ones((1, end), np.int64),
             "position_ids": np.arange(start, end)[None],
             "num_logits_to_keep": np.array(1),
         }
-        logits, *present = decoder.run(None, feed | past)
+        logits, *present = decoder.run_all(feed | past).values()
         past = dict(zip(past, present, strict=True))
     return logits[0, 0]
 
