@@ -12,7 +12,7 @@ from engine.graphs.weights import Dense, Matrix, Quantised, Tensor
 
 Value = ir.Value
 MICROSOFT = "com.microsoft"
-FLOAT, INT32, INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
+BOOL, FLOAT, INT32, INT64 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
 INT8_ACTIVATIONS = 4
 """MatMulNBits' `accuracy_level` that rounds its input to int8, block by block."""
 
@@ -94,10 +94,18 @@ class Builder:
             accuracy_level=INT8_ACTIVATIONS if self._int8 else 0,
         )
 
+    def linear_part(self, x: Value, matrix: Matrix, outputs: range) -> Value:
+        """Some of a product's outputs. Where the layout allows, the others are not computed."""
+        if isinstance(matrix, Quantised):
+            return self.linear(x, matrix.part(outputs))
+        bounds = (self.constant([number]) for number in (outputs.start, outputs.stop, -1))
+        return self.op("Slice", self.linear(x, matrix), *bounds)
+
     def linear_halves(self, x: Value, matrix: Matrix) -> list[Value]:
         """Both halves of a fused product, without the copy that Split makes where the layout allows."""
         if isinstance(matrix, Quantised):
-            return [self.linear(x, matrix.half(index)) for index in (0, 1)]
+            half = matrix.outputs // 2
+            return [self.linear_part(x, matrix, range(start, start + half)) for start in (0, half)]
         return self.node("Split", self.linear(x, matrix), outputs=2, axis=-1, num_outputs=2)
 
     def choose(self, condition: Value, then: "Branch", otherwise: "Branch") -> Value:
@@ -110,6 +118,26 @@ class Builder:
             for value in [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]:
                 value.name = f"{key}_{len(self._graph)}.{value.name}"  # No name may hide one of the outer graph.
         return self.op("If", condition, domain="", **graphs)
+
+    @property
+    def length(self) -> int:
+        """The number of nodes so far."""
+        return len(self._graph)
+
+    def only_if(self, condition: Value, start: int, result: Value, otherwise: Tensor) -> Value:
+        """Have the nodes from number `start` on, which make `result` and nothing else, run only on a condition."""
+        nodes = list(self._graph)[start:]
+        self._graph.remove(nodes)
+        # ONNX Runtime loads a branch's weights much sooner if the branch itself holds them.
+        inside = set(nodes)
+        weights = [value for value in self._graph.initializers.values() if inside.issuperset(value.consumers())]
+        for value in weights:
+            del self._graph.initializers[str(value.name)]
+        then = ir.Graph([], [result], nodes=nodes, initializers=weights, name="then")
+        skip = ir.node("Constant", [], {"value": otherwise}, outputs=[ir.val("skipped")])
+        return self.op(
+            "If", condition, then_branch=then, else_branch=ir.Graph([], skip.outputs, nodes=[skip], name="else")
+        )
 
     def finish(self) -> Graph:
         return Graph.of(ir.Model(self._graph, ir_version=10))

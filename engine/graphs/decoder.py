@@ -13,7 +13,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from engine.graphs.builder import FLOAT, INT32, INT64, MICROSOFT, Builder, Value
+from engine.graphs.attention import TILE, Attention, masked, tiled
+from engine.graphs.builder import BOOL, FLOAT, INT32, INT64, MICROSOFT, Builder, Value
 from engine.graphs.graph import Graph, Target
 
 _WIDEST_FUSED_HEAD = 256
@@ -51,25 +52,17 @@ class TunedGraph:
 
 
 @dataclass(frozen=True)
-class Attention:
-    """A kind of attention layer."""
+class Cache:
+    """A layer's keys and values, once this step's are in them."""
 
-    name: str
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    frequencies: NDArray[np.float32]
-    window: int | None = None
-
-
-Cache = tuple[Value, Value]
+    buffers: tuple[Value, Value]
+    first_index: int
 
 
 class DecoderBuilder(Builder):
     def __init__(self, target: Target, dtype: ir.DataType, hidden_size: int, block: int = 0) -> None:
         super().__init__(dtype, target.int8)
-        self._block = block
+        self._block, self._tail = block, 0
         self._on_gpu = target.device == "gpu"
         # GroupQueryAttention has no float32 kernel on CUDA.
         self._cache_dtype = ir.DataType.FLOAT16 if self._on_gpu and dtype == FLOAT else dtype
@@ -100,27 +93,31 @@ class DecoderBuilder(Builder):
         result, *present = self._attention(kind, [self._for_cache(x) for x in (q, k, v)] + past, outputs=3)
         for n, value in enumerate(present):
             self.output(f"present.{first + n}", value, self._cache_dtype)
-        cache = present[0], present[1]
+        cache = Cache((present[0], present[1]), first)
         if self._block:
             result = self._unless_bidirectional(result, kind, q, cache)
-        return self.cast(result, self._cache_dtype, self.dtype), cache
+        return self._unless_tiled(result, kind, q, cache), cache
 
     def attend_to(self, kind: Attention, q: Value, cache: Cache) -> Value:
         """Attend over another layer's cache, whose last positions are q's."""
-        empty = self._shared_input(
-            f"empty.{kind.name}", self._cache_dtype, ["batch", 0, kind.kv_heads * kind.head_size]
-        )
-        (result,) = self._attention(kind, [self._for_cache(q), empty, empty, *cache], outputs=1)
-        return self.cast(result, self._cache_dtype, self.dtype)
+        width = kind.kv_heads * kind.head_size
+        empty = self._shared_input(f"empty.{kind.name}", self._cache_dtype, ["batch", 0, width])
+        (result,) = self._attention(kind, [self._for_cache(q), empty, empty, *cache.buffers], outputs=1)
+        return self._unless_tiled(result, kind, q, cache)
 
     def narrow(self, *xs: Value) -> list[Value]:
         """Keep the positions whose logits are wanted. Call it once, as soon as no more caches are written."""
+        self._tail = self.length
         bounds = self._first_wanted, self.constant([2**62]), self.constant([1])
         self._angle_rows, *kept = [self.op("Slice", x, *bounds) for x in (self._angle_rows, *xs)]
         return kept
 
     def finish_with(self, logits: Value, vocab_size: int) -> TunedGraph:
-        self.output("logits", self.cast(logits, self.dtype, FLOAT), FLOAT)
+        logits = self.cast(logits, self.dtype, FLOAT)
+        if not self._on_gpu:  # There the layers after `narrow` cost next to nothing, and a branch stalls the stream.
+            nothing = ir.tensor(np.zeros((1, 0, vocab_size), np.float32))
+            logits = self.only_if(self.input("any_wanted", BOOL, []), self._tail, logits, nothing)
+        self.output("logits", logits, FLOAT)
         kinds = self._kinds.values()
         # On CUDA, wider heads take a kernel that spreads keys and values over all query heads, at full capacity.
         spread = [kind.heads * kind.head_size for kind in kinds if self._on_gpu and kind.head_size > _WIDEST_FUSED_HEAD]
@@ -141,30 +138,34 @@ class DecoderBuilder(Builder):
 
         A mask on the kernel itself would put every step on its slow path. This branch runs for images alone.
         """
-        extent = "sliding" if kind.window else "full"
-        mask = self._shared_input(f"mask.{extent}", FLOAT, [f"queries.{extent}", f"keys.{extent}"])
+        mask = self._shared_input(f"mask.{kind.extent}", FLOAT, [f"queries.{kind.extent}", f"keys.{kind.extent}"])
 
-        def masked(b: Builder) -> Value:
+        def again(b: Builder) -> Value:
             held = b.constant([0]), b.op("Shape", mask, start=1), b.constant([2])
-            k, v = (b.cast(b.op("Slice", x, *held), self._cache_dtype, FLOAT) for x in cache)  # [1, kv heads, T, size]
-            x = b.reshape(b.cast(q, self.dtype, FLOAT), -1, kind.kv_heads, kind.heads // kind.kv_heads, kind.head_size)
-            x = b.op("Transpose", x, perm=[1, 2, 0, 3])  # [kv heads, heads to each, S, size]
-            x = b.op("MatMul", x, b.op("Transpose", k, perm=[1, 0, 3, 2]))
-            x = b.op("Softmax", b.add(b.op("Mul", x, b.weight(ir.tensor(kind.scale, FLOAT))), mask), axis=-1)
-            x = b.op("Transpose", b.op("MatMul", x, b.op("Transpose", v, perm=[1, 0, 2, 3])), perm=[2, 0, 1, 3])
-            return b.cast(b.reshape(x, 1, -1, kind.heads * kind.head_size), FLOAT, self._cache_dtype)
+            k, v = (b.cast(b.op("Slice", x, *held), self._cache_dtype, FLOAT) for x in cache.buffers)
+            return b.cast(masked(b, kind, b.cast(q, self.dtype, FLOAT), k, v, mask), FLOAT, self._cache_dtype)
 
-        flag = self._shared_input("bidirectional", ir.DataType.BOOL, [])
-        return self.choose(flag, masked, lambda b: b.op("Identity", causal))
+        return self.choose(self._shared_input("bidirectional", BOOL, []), again, lambda b: b.op("Identity", causal))
+
+    def _unless_tiled(self, plain: Value, kind: Attention, q: Value, cache: Cache) -> Value:
+        """In a tiled step the kernel is shown only the cache's new position, which it writes, and this branch attends.
+
+        The branch reads the same memory through inputs of its own. It runs after the kernel, whose result it replaces.
+        """
+        if self._on_gpu or self.dtype != FLOAT or kind.window or kind.kv_heads > 1:
+            return self.cast(plain, self._cache_dtype, self.dtype)
+        shape: list[int | str] = ["tiles", 1, TILE, kind.head_size]
+        k, v = (self._shared_input(f"tiles.{cache.first_index + n}", FLOAT, shape) for n in (0, 1))
+        flag, mask = self._shared_input("tiled", BOOL, []), self._shared_input("mask.tiles", FLOAT, ["tiled_positions"])
+        return self.choose(flag, lambda b: tiled(b, kind, q, k, v, mask), lambda b: b.op("Identity", plain))
 
     def _attention(self, kind: Attention, operands: list[Value], outputs: int) -> list[Value]:
         self._kinds[kind.name] = kind
-        extent = "sliding" if kind.window else "full"
         return self.node(
             "GroupQueryAttention",
             *operands,
-            self._shared_input(f"last.{extent}", INT32, ["batch"]),
-            self._shared_input(f"longest.{extent}", INT32, []),
+            self._shared_input(f"last.{kind.extent}", INT32, ["batch"]),
+            self._shared_input(f"longest.{kind.extent}", INT32, []),
             outputs=outputs,
             domain=MICROSOFT,
             num_heads=kind.heads,

@@ -36,25 +36,23 @@ class Quantised:
     def dtype(self) -> ir.DataType:
         return self.scales.dtype
 
-    def half(self, index: int) -> "Quantised":
-        """The first or second half of the outputs, as a matrix of its own over the same bytes."""
-        codes, scales = _half(self.codes, index), _half(self.scales, index)
-        zeros = None if self.zeros is None else _half(self.zeros, index)
-        return replace(self, codes=codes, scales=scales, zeros=zeros, outputs=self.outputs // 2)
+    def part(self, outputs: range) -> "Quantised":
+        """Some of the outputs, as a matrix of its own over the same bytes."""
+
+        def cut(tensor: Tensor) -> Tensor:
+            first, *rest = tensor.shape.numpy()
+            each = first // self.outputs  # Over 1 if the tensor is stored flat.
+            if not isinstance(tensor, ir.ExternalTensor):
+                return ir.tensor(tensor.numpy()[outputs.start * each : outputs.stop * each])
+            stride, shape = tensor.nbytes // self.outputs, ir.Shape([len(outputs) * each, *rest])
+            place = tensor.location, (tensor.offset or 0) + outputs.start * stride, len(outputs) * stride
+            return ir.ExternalTensor(*place, tensor.dtype, shape=shape, name="part", base_dir=tensor.base_dir)
+
+        zeros = None if self.zeros is None else cut(self.zeros)
+        return replace(self, codes=cut(self.codes), scales=cut(self.scales), zeros=zeros, outputs=len(outputs))
 
 
 Matrix = Dense | Quantised
-
-
-def _half(tensor: Tensor, index: int) -> Tensor:
-    first, *rest = tensor.shape.numpy()
-    if not isinstance(tensor, ir.ExternalTensor):
-        return ir.tensor(np.split(tensor.numpy(), 2)[index])
-    length, shape = tensor.nbytes // 2, ir.Shape([first // 2, *rest])
-    offset = (tensor.offset or 0) + index * length
-    return ir.ExternalTensor(
-        tensor.location, offset, length, tensor.dtype, shape=shape, name="half", base_dir=tensor.base_dir
-    )
 
 
 def values(tensor: Tensor) -> NDArray[np.float32]:

@@ -42,10 +42,10 @@ class Probe:
         return cls(list(itertools.islice(ids, length)), embedder, threads)
 
     def run(self, decoder: Built) -> Logits:
-        """[positions, vocabulary]: one long and two short prompts in chunks, then a few steps of all three at once."""
+        """[positions, vocabulary]: one long and two short prompts in chunks, steps of all three, then one alone."""
         embedder, total = Session("embed_tokens", self.embedder, "cpu", self.threads), len(self.ids)
-        runner = decoder.runner(decoder.session(self.threads), embedder, 2**62, total, _CHUNK, total)
-        lengths, results = [total - _STEPS, *_SHORT], []
+        runner = decoder.runner(decoder.session(self.threads), embedder, 2**62, 2 * total, _CHUNK, 2 * total)
+        lengths, results = [total - _STEPS - 1, *_SHORT], []
         image_at = 2 * _CHUNK if decoder.shape and decoder.shape.block else None  # To try the masked branch too.
         for slot, length in enumerate(lengths):
             runner.reserve(slot, total)
@@ -54,6 +54,7 @@ class Probe:
                 results += runner.run([Row(slot, start, ids, min(2, len(ids)), bidirectional=start == image_at)])
         for step in range(_STEPS):
             results += runner.run([Row(slot, at + step, [self.ids[at + step]], 1) for slot, at in enumerate(lengths)])
+        results += runner.run([Row(0, total - 1, self.ids[-1:], 1)])
         return np.concatenate(results)
 
 

@@ -146,6 +146,7 @@ def _open(graph: Graph, provider: tuple[str, dict[str, object]], threads: int) -
     options.log_severity_level = 4  # Its errors reach us as exceptions, and its warnings are for graph authors.
     options.enable_mem_pattern = False  # It keeps a plan for each set of input shapes, and ours rarely repeat.
     options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.prepack.enable_parallel", "1")
     if graph.folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.folder))
     try:

@@ -3,18 +3,18 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.graphs.decoder import DecoderShape
+from engine.runtime import feeds
 from engine.runtime.buffers import Buffers, Extent, Layout
+from engine.runtime.cache_binding import CacheBinding
 from engine.runtime.embedder import embed
 from engine.runtime.memory import Budget, memory_on
 from engine.runtime.pools import Pool, Pools, Slot
 from engine.runtime.runner import Logits, Row, Snapshot
-from engine.runtime.session import Binding, Session
+from engine.runtime.session import Session
 
 _MARGIN = 16
 """Positions kept before the window, so that a prompt which differs in its last few tokens can reuse a snapshot."""
@@ -54,7 +54,7 @@ class TunedRunner:
         self._pools = Pools(self._layout, self._memory, self.budget, bucket, context, sliding, shape.scratch_bytes)
         self.context = self._pools.context
         self._slots: dict[int, Slot] = {}
-        self._bindings: weakref.WeakKeyDictionary[Buffers, tuple[range, Binding]] = weakref.WeakKeyDictionary()
+        self._bindings: weakref.WeakKeyDictionary[Buffers, CacheBinding] = weakref.WeakKeyDictionary()
 
     def reserve(self, slot: int, length: int) -> bool:
         if placed := self._pools.place(self._slots.get(slot), length):
@@ -102,15 +102,19 @@ class TunedRunner:
                 self._slide(slot)
             slot.length += new
             slot.written = max(slot.written, slot.length)
-        wanted = max(1, *(row.wanted for row in rows))
-        logits = np.empty((len(rows), wanted, self._shape.vocab_size), np.float32)
-        binding = self._binding(slots[0].buffers, range(slots[0].row, slots[-1].row + 1))
-        feed = embed(self._embedder, rows) | self._positions(slots, new)
+        caches, held = self._bound(slots), [slot.held for slot in slots]
+        wanted = max(row.wanted for row in rows) or int("any_wanted" not in self._session.inputs)
+        feed = {"first_wanted": np.array([new - wanted]), "any_wanted": np.array(wanted > 0)}
         if self._shape.block:
-            feed |= self._masks(slots[0], rows[0])
-        binding.feed(feed | {"first_wanted": np.array([new - wanted])})
-        binding.receive("logits", logits)
-        self._session.run_bound(binding)
+            feed |= feeds.masks(self._shape, rows[0], held[0])
+        mask = caches.arrange(slots[0].length, new)
+        feed |= {"tiled": np.array(mask is not None), "mask.tiles": np.zeros(0, np.float32) if mask is None else mask}
+        feed |= feeds.lengths(held if mask is None else [held[0]._replace(full=1)])
+        feed |= embed(self._embedder, rows) | feeds.angles(self._shape, rows)
+        caches.binding.feed({name: array for name, array in feed.items() if name in self._session.inputs})
+        logits = np.empty((len(rows), wanted, self._shape.vocab_size), np.float32)
+        caches.binding.receive("logits", logits)
+        self._session.run_bound(caches.binding)
         return logits
 
     def _slide(self, slot: Slot) -> None:
@@ -121,37 +125,8 @@ class TunedRunner:
         slot.buffers.copy(slot.row, spare, 0, kept)
         slot.first = slot.length - self._kept
 
-    def _positions(self, slots: list[Slot], new: int) -> dict[str, NDArray[Any]]:
-        held = np.array([slot.held for slot in slots], np.int32)  # [rows, 2]
-        feed: dict[str, NDArray[Any]] = {"angle_rows": np.arange(len(slots) * new).reshape(-1, new)}
-        for extent, lengths in zip(Extent._fields, held.T, strict=True):
-            if f"last.{extent}" in self._session.inputs:
-                feed[f"last.{extent}"], feed[f"longest.{extent}"] = lengths - 1, np.array(lengths.max())
-        positions = (held[:, :1] + np.arange(-new, 0)).astype(np.float32).reshape(-1, 1)
-        for name, frequencies in self._shape.frequencies.items():
-            angles = positions * frequencies  # In float32, as in training.
-            feed[f"cos.{name}"], feed[f"sin.{name}"] = np.cos(angles), np.sin(angles)
-        return feed
-
-    def _masks(self, slot: Slot, row: Row) -> dict[str, NDArray[Any]]:
-        """What a bidirectional row adds to its attention scores. It sees all that is held, within the window."""
-        full = sliding = np.zeros((1, slot.length if row.bidirectional else 1), np.float32)
-        if row.bidirectional and (window := self._shape.window):
-            behind = np.arange(row.start, slot.length)[:, None] - np.arange(slot.first, slot.length)
-            sliding = np.where(behind < window, 0, -np.inf)
-        feed = {"bidirectional": np.array(row.bidirectional), "mask.full": full, "mask.sliding": sliding}
-        return {name: array for name, array in feed.items() if name in self._session.inputs}
-
-    def _binding(self, buffers: Buffers, rows: range) -> Binding:
-        """The caches stay bound for as long as steps use the same rows."""
-        bound, binding = self._bindings.get(buffers, (None, None))
-        if binding is None or bound != rows:
-            binding = self._session.binding()
-            for index, (address, shape) in enumerate(buffers.views(rows.start, len(rows))):
-                binding.input_at(f"past.{index}", address, shape)
-                binding.output_at(f"present.{index}", address, shape)
-            for name, port in self._session.inputs.items():
-                if name.startswith("empty."):
-                    binding.input_at(name, address, (len(rows), 0, int(port.shape[2] or 0)))
-            self._bindings[buffers] = rows, binding
-        return binding
+    def _bound(self, slots: list[Slot]) -> CacheBinding:
+        buffers, rows = slots[0].buffers, range(slots[0].row, slots[-1].row + 1)
+        if buffers not in self._bindings or self._bindings[buffers].rows != rows:
+            self._bindings[buffers] = CacheBinding(self._session, buffers, rows)
+        return self._bindings[buffers]

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.errors import StartupError
+from engine.graphs.attention import Attention
 from engine.graphs.builder import Value
 from engine.graphs.converted import Converted
-from engine.graphs.decoder import Attention, DecoderBuilder, TunedGraph
+from engine.graphs.decoder import DecoderBuilder, TunedGraph
 from engine.graphs.graph import Target
 from engine.graphs.rotary import frequencies
 from engine.models.family import refuse_unimplemented

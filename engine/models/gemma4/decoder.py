@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from engine.graphs.attention import Attention
 from engine.graphs.builder import Value
-from engine.graphs.decoder import Attention, Cache, DecoderBuilder, TunedGraph
+from engine.graphs.decoder import Cache, DecoderBuilder, TunedGraph
 from engine.graphs.export import Export, UnknownLayout
 from engine.graphs.graph import Target
 from engine.graphs.rotary import frequencies
@@ -45,29 +46,39 @@ class _Decoder:
         return Attention(name, text["num_attention_heads"], text["num_key_value_heads"], size, 1.0, rotation, window)
 
     def build(self) -> TunedGraph:
-        b = self.b
-        x, per_layer = b.embeddings, self._per_layer_inputs()
-        for i in range(self.owners):
-            x = self._layer(i, x, per_layer)
-        x, per_layer = b.narrow(x, per_layer)
-        for i in range(self.owners, self.layers):
-            x = self._layer(i, x, per_layer)
+        b, last = self.b, self.owners - 1
+        x, embeddings = b.embeddings, b.embeddings
+        given = b.activations("per_layer_inputs", self.layers, self.text["hidden_size_per_layer_input"])
+        early = self._per_layer_inputs(range(last), embeddings, given)
+        for i in range(last):
+            x = self._rest_of_layer(i, x, self._attention(i, x), early[i])
+        # Once the last cache is written, only the positions whose logits are wanted need go on.
+        x, attended, embeddings, given = b.narrow(x, self._attention(last, x), embeddings, given)
+        late = self._per_layer_inputs(range(last, self.layers), embeddings, given)
+        for i in range(last, self.layers):
+            x = self._rest_of_layer(i, x, attended if i == last else self._attention(i, x), late[i])
         logits = self._linear("/lm_head", self._norm(f"layers.{self.layers}.final_norm_layernorm", x))
         if cap := self.text.get("final_logit_softcapping"):
             logits = b.mul(b.op("Tanh", b.op("Div", logits, b.constant(float(cap)))), cap)
         return b.finish_with(logits, self.text["vocab_size"])
 
-    def _per_layer_inputs(self) -> Value:
-        """[B, S, layers, width]: the mean of a looked-up part and a projected one."""
+    def _per_layer_inputs(self, layers: range, embeddings: Value, given: Value) -> dict[int, Value]:
+        """[B, S, width] for each of some layers: a looked-up part plus a projected one."""
+        if not layers:
+            return {}
         b, width = self.b, self.text["hidden_size_per_layer_input"]
-        projected = b.mul(self._linear("/model/per_layer_projection", b.embeddings), self.text["hidden_size"] ** -0.5)
-        projected = self._norm("per_layer_projection_norm", b.reshape(projected, 0, 0, self.layers, width))
-        return b.mul(b.add(projected, b.activations("per_layer_inputs", self.layers, width)), 2**-0.5)
+        outputs = range(layers.start * width, layers.stop * width)
+        x = b.linear_part(embeddings, self.export.matrix("/model/per_layer_projection"), outputs)
+        x = self._norm(
+            "per_layer_projection_norm", b.reshape(b.mul(x, self.text["hidden_size"] ** -0.5), 0, 0, -1, width)
+        )
+        x = b.add(x, b.op("Gather", given, b.constant(list(layers)), axis=2))
+        x = b.reshape(b.mul(x, 2**-0.5), 0, 0, -1)
+        return dict(zip(layers, b.node("Split", x, outputs=len(layers), axis=2, num_outputs=len(layers)), strict=True))
 
-    def _layer(self, i: int, x: Value, per_layer: Value) -> Value:
+    def _rest_of_layer(self, i: int, x: Value, attended: Value, per_layer: Value) -> Value:
         b, scope, name = self.b, f"/model/layers.{i}", f"layers.{i}"
-        y = self._attention(i, self._norm(f"{name}.input_layernorm", x))
-        x = b.add(x, self._norm(f"{name}.post_attention_layernorm", y))
+        x = b.add(x, self._norm(f"{name}.post_attention_layernorm", self._linear(f"{scope}/attn/o_proj", attended)))
 
         y = self._norm(f"{name}.pre_feedforward_layernorm", x)
         gate, up = b.linear_halves(y, self.export.matrix(f"{scope}/mlp/gate_up_proj"))
@@ -75,13 +86,13 @@ class _Decoder:
         x = b.add(x, self._norm(f"{name}.post_feedforward_layernorm", y))
 
         gate = b.gelu(self._linear(f"{scope}/per_layer/per_layer_input_gate", x))
-        y = b.mul(gate, b.op("Gather", per_layer, b.constant(i), axis=2))
-        y = self._linear(f"{scope}/per_layer/per_layer_projection", y)
+        y = self._linear(f"{scope}/per_layer/per_layer_projection", b.mul(gate, per_layer))
         x = b.add(x, self._norm(f"{name}.post_per_layer_input_norm", y))
         return b.mul(x, values(self.export.vector(f"model.{name}.layer_scalar")).item())
 
     def _attention(self, i: int, x: Value) -> Value:
         b, kind = self.b, self.kinds[self.text["layer_types"][i]]
+        x = self._norm(f"layers.{i}.input_layernorm", x)
 
         def project(which: str, heads: int) -> Value:
             y = b.reshape(self._linear(f"/model/layers.{i}/attn/{which}_proj", x), 0, 0, heads, kind.head_size)
@@ -92,12 +103,11 @@ class _Decoder:
             return b.reshape(y, 0, 0, heads * kind.head_size)
 
         q = b.rotate(project("q", kind.heads), kind)
-        if i < self.owners:
-            k, v = b.rotate(project("k", kind.kv_heads), kind), project("v", kind.kv_heads)
-            y, self.latest[kind.name] = b.attend(kind, q, k, v)
-        else:
-            y = b.attend_to(kind, q, self.latest[kind.name])
-        return self._linear(f"/model/layers.{i}/attn/o_proj", y)
+        if i >= self.owners:
+            return b.attend_to(kind, q, self.latest[kind.name])
+        k, v = b.rotate(project("k", kind.kv_heads), kind), project("v", kind.kv_heads)
+        attended, self.latest[kind.name] = b.attend(kind, q, k, v)
+        return attended
 
     def _norm(self, name: str, x: Value) -> Value:
         return self.b.rms_norm(x, self.b.weight(self.export.vector(f"model.{name}.weight")), self.text["rms_norm_eps"])
