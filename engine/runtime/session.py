@@ -126,8 +126,12 @@ class Binding:
         """Host arrays, cast to the graph's types. ONNX Runtime copies those that the device needs."""
         with translated(self._name):
             for name, given in arrays.items():
+                bound = self._arrays.get(name)
+                if bound is not None and bound.shape == given.shape and self._memory == "cpu":
+                    bound[...] = given  # A tenth of the cost of binding it. A device takes its copy at binding.
+                    continue
                 dtype = self._inputs[name].dtype
-                array = self._arrays[name] = given.astype(dtype.numpy(), order="C", copy=False)
+                array = self._arrays[name] = given.astype(dtype.numpy(), order="C")
                 self.raw.bind_input(name, "cpu", 0, dtype.value, array.shape, array.ctypes.data)
 
     def receive(self, name: str, array: NDArray[Any]) -> None:

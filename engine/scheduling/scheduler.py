@@ -20,6 +20,8 @@ BACKLOG = 1024
 """Unread events at which a request is paused and gives up its slots."""
 _SHARED_CHUNK = 4
 """While streams are running, a prompt gets this fraction of a chunk between their tokens."""
+_DEEP = 16384
+"""Attention's time and memory grow with the context, so the chunk shrinks for each so many positions before it."""
 _OLDEST_TURN = 4
 """The shortest prompt goes first, but for every so many steps, when the oldest does."""
 
@@ -109,7 +111,9 @@ class Scheduler:
         if prompts := [sequence for sequence in self.slots.running if sequence.pending > 1]:
             shortest = min(prompts, key=lambda sequence: sequence.pending)
             share = _SHARED_CHUNK if len(prompts) < len(self.slots.running) else 1
-            self._run([shortest if self.steps % _OLDEST_TURN else prompts[0]], -(-self._runner.chunk // share), [])
+            chosen = shortest if self.steps % _OLDEST_TURN else prompts[0]
+            share *= 1 + chosen.computed // _DEEP
+            self._run([chosen], max(self._runner.chunk // share, 1), [])
 
     def _draft(self, sequence: Sequence) -> list[int]:
         left = sequence.job.max_tokens - sequence.generated
