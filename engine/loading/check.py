@@ -8,6 +8,7 @@ its own kernels, and must agree as well as rounding allows.
 import contextlib
 import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +17,12 @@ import numpy as np
 
 from engine.errors import EngineError, GenerationFailed, OutOfMemory, StartupError
 from engine.graphs.export import UnknownLayout
-from engine.graphs.graph import Graph, Target
+from engine.graphs.graph import Target
 from engine.loading import isolation
 from engine.loading.candidate import Built, Candidate
 from engine.loading.placement import FOR_GPU_ONLY, GPU_ONLY
 from engine.loading.probe import Probe, distance
 from engine.models.family import Family
-from engine.models.tokenizer import Tokenizer
 from engine.runtime import cuda
 from engine.runtime.runner import Logits
 from engine.stamps import stamp
@@ -46,9 +46,9 @@ class Verdict:
 class Check:
     """For one device and precision."""
 
-    def __init__(self, family: Family, tokenizer: Tokenizer, embedder: Graph, target: Target, threads: int) -> None:
+    def __init__(self, family: Family, target: Target, probe: Callable[[], Probe]) -> None:
         self._family, self._target = family, target
-        self._probe = Probe.of(tokenizer, family.text, embedder, threads)
+        self._probe = probe  # A remembered verdict needs none.
         self._exact = Target("cpu", FOR_GPU_ONLY if target.precision == GPU_ONLY else target.precision)
         self._reference = Candidate("published" if family.has_published_decoder else "tuned", self._exact)
         self._conclusive = True
@@ -141,7 +141,7 @@ class Check:
     def _logits(self, built: Built) -> Logits:
         on_gpu = built.candidate.target.device == "gpu"
         try:
-            logits = isolation.run_apart(self._probe, built) if on_gpu else self._probe.run(built)
+            logits = isolation.run_apart(self._probe(), built) if on_gpu else self._probe().run(built)
         except StartupError as error:
             raise isolation.Inconclusive(str(error)) from error
         if not np.isfinite(logits).all():

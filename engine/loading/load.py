@@ -3,9 +3,11 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +18,9 @@ from engine.graphs.graph import Graph
 from engine.loading import placement
 from engine.loading.candidate import Built
 from engine.loading.check import Check
+from engine.loading.probe import Probe
 from engine.models.assembly import Assembler
+from engine.models.chat_format import ChatFormat
 from engine.models.genai.family import Genai
 from engine.models.senses import Senses
 from engine.models.table import open_family
@@ -44,6 +48,12 @@ class Model:
     decoding: Decoding
     runner: Runner
     sessions: Mapping[Component, placement.Loaded]
+
+
+class _Language(NamedTuple):
+    tokenizer: Tokenizer
+    chat_format: ChatFormat
+    decoding: Decoding
 
 
 def download(options: Options) -> Path:
@@ -99,14 +109,9 @@ class _Loader:
         self.notes: list[str] = []
 
     def load(self) -> Model:
-        family, tokenizer = self.family, Tokenizer(self.family.files.folder)
-        chat_format = family.chat_format(tokenizer)
-        if self.options.thinking and not chat_format.thinking:
-            raise StartupError(f"GEMMA_ENABLE_THINKING is set, but {self.options.model} cannot think. Unset it.")
-        kind, runner, senses = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs(tokenizer)
-        vocab_size = family.text["vocab_size"]
-        decoding = Decoding(tokenizer, chat_format, family.generation_config, vocab_size)
-        decoding.warm_up()
+        family = self.family
+        kind, runner, senses = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs()
+        (tokenizer, chat_format, decoding), vocab_size = self._language, family.text["vocab_size"]
         info = ModelInfo(
             name=self.options.model,
             architecture=family.config["model_type"],
@@ -125,17 +130,30 @@ class _Loader:
         assembler = Assembler(tokenizer, chat_format, senses, runner.context, vocab_size, self.options.thinking)
         return Model(info, assembler, decoding, runner, self.sessions)
 
-    def _open_graphs(self, tokenizer: Tokenizer) -> tuple[DecoderKind, Runner, Senses | None]:
+    @cached_property
+    def _language(self) -> _Language:
+        family, tokenizer = self.family, Tokenizer(self.family.files.folder)
+        chat_format = family.chat_format(tokenizer)
+        if self.options.thinking and not chat_format.thinking:
+            raise StartupError(f"GEMMA_ENABLE_THINKING is set, but {self.options.model} cannot think. Unset it.")
+        decoding = Decoding(tokenizer, chat_format, family.generation_config, family.text["vocab_size"])
+        decoding.warm_up()
+        return _Language(tokenizer, chat_format, decoding)
+
+    def _open_graphs(self) -> tuple[DecoderKind, Runner, Senses | None]:
         others: list[Component] = [name for name in self.targets if name != "decoder"]
         graphs = {name: self.family.graph(name, self.targets[name]) for name in others}
-        decoder = self._choose(tokenizer, graphs["embed_tokens"])
+        decoder = self._choose(graphs["embed_tokens"])
         self.targets["decoder"] = decoder.candidate.target
         weights = {name: graph.weight_bytes for name, graph in graphs.items()}
         weights["decoder"] = decoder.graph.weight_bytes
         placement.check_gpu_limit(
             self.config, {n: size for n, size in weights.items() if self.targets[n].device == "gpu"}
         )
-        session = self.sessions["decoder"] = decoder.session(self.threads, placement.gpu_limit(self.config))
+        with ThreadPoolExecutor(1) as background:  # Each takes seconds, and the session needs no interpreter.
+            opening = background.submit(decoder.session, self.threads, placement.gpu_limit(self.config))
+            tokenizer = self._language.tokenizer
+        session = self.sessions["decoder"] = opening.result()
         embedder = self._open_embedder(graphs.pop("embed_tokens"))
         senses = self._open_senses(tokenizer, graphs)
         return decoder.candidate.kind, self._runner(partial(decoder.runner, session, embedder)), senses
@@ -155,9 +173,12 @@ class _Loader:
             self._retreat(["decoder"], error)
         return self._open_genai(family)
 
-    def _choose(self, tokenizer: Tokenizer, embedder: Graph) -> Built:
+    def _choose(self, embedder: Graph) -> Built:
+        def probe() -> Probe:
+            return Probe.of(self._language.tokenizer, self.family.text, embedder, self.threads)
+
         for target in placement.decoder_targets(self.family, self.targets["decoder"]):
-            verdict = Check(self.family, tokenizer, embedder, target, self.threads).verdict(self.gpu)
+            verdict = Check(self.family, target, probe).verdict(self.gpu)
             self.notes += verdict.notes
             if verdict.chosen:
                 for note in self.notes:
