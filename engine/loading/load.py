@@ -18,7 +18,8 @@ from engine.graphs.graph import Graph
 from engine.loading import placement
 from engine.loading.candidate import Built
 from engine.loading.check import Check
-from engine.loading.probe import Probe
+from engine.loading.prefetch import prefetch
+from engine.loading.probe import Probe, try_embedder
 from engine.models.assembly import Assembler
 from engine.models.chat_format import ChatFormat
 from engine.models.genai.family import Genai
@@ -150,6 +151,8 @@ class _Loader:
         placement.check_gpu_limit(
             self.config, {n: size for n, size in weights.items() if self.targets[n].device == "gpu"}
         )
+        if self.targets["embed_tokens"].device == "cpu":
+            prefetch(graphs["embed_tokens"].files)
         with ThreadPoolExecutor(1) as background:  # Each takes seconds, and the session needs no interpreter.
             opening = background.submit(decoder.session, self.threads, placement.gpu_limit(self.config))
             tokenizer = self._language.tokenizer
@@ -197,7 +200,7 @@ class _Loader:
     def _open_embedder(self, graph: Graph) -> Session:
         try:
             session = self._open("embed_tokens", graph)
-            session.run({"input_ids": np.zeros((1, 1), np.int64)})
+            try_embedder(session, graph, self.family.text["vocab_size"])
             return session
         except GenerationFailed as error:
             return self._open_embedder(self._retreat(["embed_tokens"], error)["embed_tokens"])
@@ -246,7 +249,7 @@ class _Loader:
 
 def _warm_up(runner: Runner) -> None:
     """A prompt and a single token, which take different kernels."""
-    length = min(runner.chunk, runner.context - 1, 16)
+    length = min(runner.chunk, runner.context - 1, 64)
     runner.reserve(0, length + 1)
     for row in (Row(0, 0, range(length), 1), Row(0, length, [0], 1)):
         if not np.isfinite(runner.run([row])[0]).all():
