@@ -14,6 +14,7 @@ from engine.runtime.runner import Logits
 
 _SECONDS = 900  # On a GPU newer than the wheel, CUDA first compiles its kernels, which takes minutes.
 _KILLED = -9
+_INTERRUPTED = (-2, -15, 0xC000013A)  # SIGINT, SIGTERM, and Ctrl+C on Windows.
 
 
 class Inconclusive(GenerationFailed):
@@ -37,6 +38,8 @@ def run_apart(probe: Probe, decoder: Built) -> Logits:
         return result
     if child.returncode == _KILLED:
         raise OutOfMemory("its trial was killed, most likely for lack of memory")
+    if child.returncode in _INTERRUPTED:
+        raise Inconclusive("its trial was interrupted")
     last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     raise GenerationFailed(f"its trial crashed with status {child.returncode}: {last_line}")
 

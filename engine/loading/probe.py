@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.errors import GenerationFailed
 from engine.graphs.graph import Graph
 from engine.loading.candidate import Built
 from engine.models.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ _TEXT = (
 _CHUNK = 64
 _SHORT = (19, 41)
 _STEPS = 4
+_LOOKUP_ROUNDING = 0.02
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,22 @@ class Probe:
             results += runner.run([Row(slot, at + step, [self.ids[at + step]], 1) for slot, at in enumerate(lengths)])
         results += runner.run([Row(0, total - 1, self.ids[-1:], 1)])
         return np.concatenate(results)
+
+
+def try_embedder(session: Session, graph: Graph, vocab_size: int) -> None:
+    """Warm it up, and compare a GPU's rows with the CPU's. Raises GenerationFailed.
+
+    CUDA's lookups have been silently wrong, for some layouts and past 2**31 elements, which Gemma 4's table exceeds.
+    """
+    feed = {"input_ids": np.linspace(0, vocab_size - 1, 32, dtype=np.int64)[None]}
+    found = session.run_all(feed)
+    if session.device == "gpu":
+        for name, rows in Session(session.name, graph, "cpu").run_all(feed).items():
+            if not np.allclose(found[name], rows, _LOOKUP_ROUNDING, _LOOKUP_ROUNDING * np.abs(rows).mean()):
+                raise GenerationFailed(
+                    f"{session.name} gives other {name} on the GPU than on the CPU. "
+                    'Set "embed": "cpu" in engine_config.json.'
+                )
 
 
 def distance(logits: Logits, reference: Logits) -> float:

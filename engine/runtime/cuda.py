@@ -7,7 +7,9 @@ import contextlib
 import ctypes
 import io
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import metadata
 
 import numpy as np
@@ -19,7 +21,7 @@ from engine.runtime.session import CUDA_PROVIDER, Session
 
 _WINDOWS = sys.platform == "win32"
 _WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-genai", "onnxruntime-genai-cuda")
-_NO_DEVICE = 100
+NO_MEMORY, _NO_DEVICE = 2, 100
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,35 @@ class Driver:
         return name.value.decode(errors="replace")
 
     def free_bytes(self) -> int:
-        context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
-        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._device())
-        self._call("cuCtxPushCurrent_v2", context)
-        self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-        self._call("cuCtxPopCurrent_v2", ctypes.byref(context))
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        with self._current():
+            self._call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
         return free.value
+
+    def allocate(self, size: int) -> int:
+        address = ctypes.c_uint64()
+        with self._current():
+            self._call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
+        return address.value
+
+    def free(self, address: int) -> None:
+        with self._current():
+            self._call("cuMemFree_v2", ctypes.c_uint64(address))
+
+    @cached_property
+    def _context(self) -> ctypes.c_void_p:
+        """The primary one, which ONNX Runtime uses too."""
+        context = ctypes.c_void_p()
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._device())
+        return context
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
     def _device(self) -> ctypes.c_int:
         device = ctypes.c_int()

@@ -1,6 +1,8 @@
 """Raw memory on the decoder's device, and the budget that the caches draw on."""
 
+import contextlib
 import ctypes
+import weakref
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +12,8 @@ import onnxruntime
 
 from engine.config import Device
 from engine.graphs.builder import Builder
-from engine.runtime.session import Session, translated
+from engine.runtime import cuda
+from engine.runtime.session import DeviceLost, Session, out_of_memory, translated
 
 _CACHE = "the attention cache"
 _ZEROS = 4 << 20
@@ -28,8 +31,8 @@ class Budget:
 @dataclass(frozen=True)
 class Block:
     address: int
-    owner: object
-    """The memory lives as long as this does."""
+    owner: object = None
+    """The memory lives as long as the block does."""
 
 
 class Memory(Protocol):
@@ -55,9 +58,14 @@ class HostMemory:
 
 
 class DeviceMemory:
-    """Python cannot slice a device value, so bytes are moved by an Identity graph whose ends are bound by address."""
+    """Python cannot slice a device value, so bytes are moved by an Identity graph whose ends are bound by address.
+
+    Blocks come from the driver. ONNX Runtime would take them from an arena that doubles and never gives anything back,
+    and so would outgrow the budget and starve the sessions.
+    """
 
     def __init__(self, device: Device) -> None:
+        self._driver = cuda.Driver()
         b = Builder()
         b.output("to", b.op("Identity", b.input("source", ir.DataType.UINT8, ["size"])), ir.DataType.UINT8)
         self._session = Session(_CACHE, b.finish(), device)
@@ -67,10 +75,13 @@ class DeviceMemory:
             self._zeros = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(_ZEROS, np.uint8), place, 0)
 
     def allocate(self, size: int, *, zeroed: bool) -> Block:
-        with translated(_CACHE):
-            place = self._session.backend.memory
-            value = onnxruntime.OrtValue.ortvalue_from_shape_and_type([max(size, 1)], np.uint8, place, 0)
-        block = Block(value.data_ptr(), value)
+        try:
+            block = Block(self._driver.allocate(max(size, 1)))
+        except OSError as error:
+            if error.errno == cuda.NO_MEMORY:
+                raise out_of_memory(_CACHE) from error
+            raise DeviceLost(f"The NVIDIA driver failed in {_CACHE}: {error.strerror}.") from error
+        weakref.finalize(block, self._free, block.address).atexit = False
         if zeroed:
             self.zero(block.address, size)
         return block
@@ -87,6 +98,10 @@ class DeviceMemory:
         while done < size:  # Each move doubles the zeroed part.
             self.move(address + done, address, min(done, size - done))
             done *= 2
+
+    def _free(self, address: int) -> None:
+        with contextlib.suppress(OSError):  # The device is lost, and its memory with it.
+            self._driver.free(address)
 
 
 def memory_on(device: Device) -> Memory:

@@ -1,11 +1,13 @@
 """One loaded graph on one device."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime
 from numpy.typing import NDArray
@@ -23,6 +25,12 @@ _OUT_OF_MEMORY = (
     "alloc_failed",
     "available memory of",
 )
+# After one of these, every CUDA call in the process fails.
+_FATAL = re.compile(r"illegal (memory access|instruction)|launch failure|misaligned address|device-side assert|ECC err")
+
+
+class DeviceLost(GenerationFailed):
+    """The GPU will run nothing more for this process."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,13 @@ def share_threads(threads: int) -> None:
         onnxruntime.set_global_thread_pool_sizes(threads, 1)
 
 
+def out_of_memory(name: str) -> OutOfMemory:
+    return OutOfMemory(
+        f"Out of memory in {name}. Close other programs, switch a modality off, or in engine_config.json lower "
+        'prefill_chunk_size or max_running, or place components on the CPU (such as "embed": "cpu").'
+    )
+
+
 @contextlib.contextmanager
 def translated(name: str) -> Iterator[None]:
     """ONNX Runtime's errors share no root but Exception, and only their text tells a full device from a fault."""
@@ -63,11 +78,9 @@ def translated(name: str) -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY):
-            raise OutOfMemory(
-                f"Out of memory in {name}. Close other programs, switch a modality off, or in engine_config.json lower "
-                'prefill_chunk_size or max_running, or place components on the CPU (such as "embed": "cpu").'
-            ) from error
-        raise GenerationFailed(f"ONNX Runtime failed in {name}: {error}") from error
+            raise out_of_memory(name) from error
+        kind = DeviceLost if _FATAL.search(str(error)) else GenerationFailed
+        raise kind(f"ONNX Runtime failed in {name}: {error}") from error
 
 
 class Session:
@@ -75,12 +88,8 @@ class Session:
         self.name, self.device, self.backend = name, device, BACKENDS[device]
         self.weight_bytes = graph.weight_bytes
         self.seconds, self.runs = 0.0, 0
-        settings: dict[str, object] = {}
-        if self.backend.provider == CUDA_PROVIDER:
-            # The default doubles the arena each time that it grows, which wastes up to half of a small GPU.
-            settings = {"arena_extend_strategy": "kSameAsRequested"} | (
-                {"gpu_mem_limit": gpu_limit} if gpu_limit else {}
-            )
+        limited = gpu_limit and self.backend.provider == CUDA_PROVIDER
+        settings: dict[str, object] = {"gpu_mem_limit": gpu_limit} if limited else {}
         with translated(name):
             self._session = _open(graph, (self.backend.provider, settings), threads)
         if self.backend.provider not in self._session.get_providers():  # It falls back to the CPU without raising.
@@ -96,7 +105,14 @@ class Session:
             return dict(zip(self.outputs, self._session.run(None, cast), strict=True))
 
     def run(self, feed: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
-        return next(iter(self.run_all(feed).values()))
+        """The first output. Checking it lets a warm-up find an encoder that overflows fp16 on a GPU."""
+        output = next(iter(self.run_all(feed).values()))
+        if not np.isfinite(output).all():
+            raise GenerationFailed(
+                f"{self.name} gave numbers that are not finite. In engine_config.json, place it on the CPU or give it "
+                "another precision."
+            )
+        return output
 
     def binding(self) -> "Binding":
         return Binding(self, self._session.io_binding())
@@ -151,6 +167,10 @@ def _open(graph: Graph, provider: tuple[str, dict[str, object]], threads: int) -
     options.enable_mem_pattern = False  # It keeps a plan for each set of input shapes, and ours rarely repeat.
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.prepack.enable_parallel", "1")
+    if provider[0] == CUDA_PROVIDER:
+        # The arena doubles as it grows, so the weights stay out of it. It must double: it never joins or frees its
+        # pieces, so growing by exact sizes would take a new piece for each longer context and each larger batch.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if graph.folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.folder))
     try:

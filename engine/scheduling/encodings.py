@@ -55,9 +55,9 @@ class Encodings:
             self._cache.move_to_end(soft.key)
             return self._cache[soft.key]
         features = soft.encode()
-        if len(features) != soft.length or not np.isfinite(features).all():
+        if len(features) != soft.length:
             raise GenerationFailed(
-                f"An encoder gave {len(features)} rows for {soft.length} placeholders, or numbers that are not finite. "
+                f"An encoder gave {len(features)} rows for {soft.length} placeholders. "
                 'Try it on the CPU ("image" or "audio" in engine_config.json), and report this.'
             )
         self._cache[soft.key] = features

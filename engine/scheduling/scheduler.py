@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 
 from engine.config import EngineConfig
-from engine.errors import EngineError, GenerationFailed
+from engine.errors import EngineError, GenerationFailed, OutOfMemory
 from engine.events import Event
 from engine.runtime.runner import Logits, Row, Runner
+from engine.runtime.session import DeviceLost
 from engine.scheduling.prefix_cache import PrefixCache
 from engine.scheduling.sequence import Job, Sequence
 from engine.scheduling.slots import Slots
@@ -88,7 +89,9 @@ class Scheduler:
             job = sequence.job
             if self.slots.full:
                 return
-            if job not in self.jobs or not job.encoded or self.slots.follows_another(sequence):
+            if job not in self.jobs or not job.encoded or self.slots.has_share(job):
+                continue
+            if self.slots.follows_another(sequence):
                 continue
             with self._contained([job]):
                 if not self.slots.start(sequence):
@@ -177,7 +180,11 @@ class Scheduler:
         """A failure inside ends these jobs and no others."""
         try:
             yield
+        except DeviceLost:
+            raise  # The worker dies of it, so that the health check asks for a restart.
         except Exception as error:
+            if isinstance(error, OutOfMemory):
+                self.cache.clear()  # Or the next request would fare no better.
             for job in jobs:
                 self.fail(job, as_failure(error))
 

@@ -2,9 +2,10 @@
 
 from bisect import insort
 
+from engine.errors import OutOfMemory
 from engine.runtime.runner import Runner
 from engine.scheduling.prefix_cache import PrefixCache, shared_length
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import Job, Sequence
 
 _WORTH_SHARING = 16
 """Fewer tokens than this are quicker to compute again than to wait for or to save."""
@@ -21,6 +22,10 @@ class Slots:
     @property
     def full(self) -> bool:
         return len(self.running) >= self._most_running
+
+    def has_share(self, job: Job) -> bool:
+        """Whether its choices hold half of the slots. The rest are for others, however long those choices run."""
+        return 2 * sum(other.job is job for other in self.running) >= self._most_running
 
     def queue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=lambda other: other.slot)
@@ -72,7 +77,12 @@ class Slots:
         sequence.computed = 0
 
     def _reserve(self, sequence: Sequence, length: int) -> bool:
-        while not self._runner.reserve(sequence.slot, length):
+        while True:
+            try:
+                if self._runner.reserve(sequence.slot, length):
+                    return True
+            except OutOfMemory:  # The device has less than the budget: another program has taken some, say.
+                if not self._cache.nbytes and all(other is sequence for other in self.running):
+                    raise
             if not self._cache.evict():
                 return False
-        return True

@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
 from engine import OutOfMemory, StartupError
+from engine.graphs.weights import values
 from engine.loading.probe import Probe
 from tests.engine.loading import answer, copy_of_pocket, load
 
@@ -51,6 +53,31 @@ def test_a_weight_under_another_name_means_the_published_decoder_unless_tuned_is
         assert "no matrix product in /lm_head" in engine.info.notes[0]
     with pytest.raises(StartupError, match=r"(?s)no matrix product in /lm_head.*GEMMA_DECODER"):
         load(tmp_path, model, decoder="tuned")
+
+
+def test_a_weight_of_another_shape_means_the_published_decoder(tmp_path):
+    loaded = ir.load(path := copy_of_pocket(tmp_path) / "onnx/decoder_model_merged_q4.onnx")
+    weights = loaded.graph.initializers
+    scalar, wide = weights["model.layers.0.layer_scalar"], weights["model.layers.0.input_layernorm.weight"].shape
+    scalar.const_value, scalar.shape = ir.tensor(np.full(wide.numpy(), values(scalar.const_value).item(), "f")), wide
+    ir.save(loaded, path)
+    with load(tmp_path, path.parents[1]) as engine:
+        assert (engine.info.decoder, answer(engine)) == ("published", "The sum is 7.")
+        assert "not as expected" in engine.info.notes[0]
+
+
+def test_float32_gains_in_a_half_precision_export_suit_the_tuned_decoder(tmp_path):
+    loaded = ir.load(path := copy_of_pocket(tmp_path) / "onnx/decoder_model_merged_q4f16.onnx")
+    for name, gain in loaded.graph.initializers.items():
+        if name.endswith("norm.weight"):
+            uses, cast = list(gain.uses()), ir.node("Cast", [gain], {"to": ir.DataType.FLOAT16})
+            loaded.graph.insert_before(loaded.graph[0], cast)
+            for node, index in uses:
+                node.replace_input_with(index, cast.outputs[0])
+            gain.const_value, gain.dtype = ir.tensor(values(gain.const_value)), ir.DataType.FLOAT
+    ir.save(loaded, path)
+    with load(tmp_path, path.parents[1], precision="q4f16") as engine:
+        assert (engine.info.decoder, answer(engine)) == ("tuned", "The sum is 7.")
 
 
 def test_an_option_that_the_tuned_decoder_lacks_is_named(tmp_path):

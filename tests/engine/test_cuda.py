@@ -17,24 +17,14 @@ from engine.loading.probe import Probe
 from engine.models.table import open_family
 from engine.models.tokenizer import Tokenizer
 from engine.runtime import cuda, session
+from engine.runtime.memory import DeviceMemory, HostMemory
+from tests.engine.driver import Driver, Library
 from tests.engine.loading import answer, load, worst_logprob_error
 from tests.engine.test_reference import FLOAT16
 from tests.support.paths import POCKET
+from tests.support.waiting import eventually
 
 PLAIN_ATTENTION = "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION"
-
-
-class Driver:
-    cuda_version = 13000
-
-    def name(self):
-        return "Pretend GPU"
-
-    def version(self):
-        return self.cuda_version
-
-    def free_bytes(self):
-        return 8 * 10**9
 
 
 @pytest.fixture
@@ -175,9 +165,75 @@ def test_a_probe_in_a_child_process_returns_its_logits_or_its_death():
         isolation.run_apart(probe, Built(built.candidate, Graph(Aborts()), None, 1))
 
 
-def test_an_allocation_that_fails_is_a_clean_error():
-    from engine.runtime.memory import DeviceMemory, HostMemory
+def test_an_interrupted_probe_says_nothing_about_its_candidate():
+    class Interrupts:
+        def __reduce__(self):
+            return exec, (
+                "import sys\nif '-c' in sys.orig_argv and 'serve' in str(sys.orig_argv): raise KeyboardInterrupt",
+            )
 
+    with pytest.raises(isolation.Inconclusive, match="interrupted"):
+        isolation.run_apart(Interrupts(), None)
+
+
+def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch):
+    def overflowing(self, feed, real=session.Session.run_all):
+        wraps = (self.name, self.device) == ("embed_tokens", "gpu")
+        return real(self, {"input_ids": feed["input_ids"] % 512} if wraps else feed)
+
+    monkeypatch.setattr(session.Session, "run_all", overflowing)
+    with load(tmp_path) as engine:
+        assert placed(engine) == {"embed_tokens": ("cpu", "q4"), "decoder": ("gpu", "q4f16")}
+        assert "on the GPU than on the CPU" in engine.info.notes[-1]
+
+
+@pytest.mark.parametrize("encoder", ["vision_encoder", "audio_encoder"])
+def test_an_encoder_that_overflows_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch, encoder):
+    def overflowing(self, feed, real=session.Session.run_all):
+        factor = np.nan if (self.name, self.device) == (encoder, "gpu") else 1
+        return {name: array * factor for name, array in real(self, feed).items()}
+
+    monkeypatch.setattr(session.Session, "run_all", overflowing)
+    with load(tmp_path, media=True) as engine:
+        assert [name for name, (device, _) in placed(engine).items() if device == "cpu"] == [encoder]
+
+
+def test_a_fault_that_poisons_cuda_fails_the_health_check(faults, tmp_path, monkeypatch):
+    def poisoned(*_):
+        raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
+
+    with load(tmp_path) as engine:
+        monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", poisoned)
+        with pytest.raises(GenerationFailed, match="Restart the server"):
+            answer(engine)
+        assert not engine.stats().healthy
+
+
+@pytest.mark.parametrize("decoder", ["tuned", "published"])
+def test_the_driver_holds_no_more_than_the_caches_count(faults, tmp_path, monkeypatch, decoder):
+    library = Library()
+    monkeypatch.setattr(cuda, "Driver", lambda: Driver(library))
+    with load(tmp_path, decoder=decoder, config={"cache_bucket": 32}) as engine:
+        answer(engine, "Count to 50.")
+        assert 0 < library.used <= engine.stats().cache_bytes
+        engine.flush_cache()
+        assert eventually(lambda: not library.blocks)
+    assert library.contexts == 0
+
+
+def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
+    def refuse(model, options, providers, **_):
+        asked.append((options.get_session_config_entry("session.use_device_allocator_for_initializers"), providers))
+        raise RuntimeError
+
+    asked = []
+    monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
+    with pytest.raises(GenerationFailed):
+        session.Session("decoder", Graph(b""), "gpu", gpu_limit=5)
+    assert asked == [("1", [(session.CUDA_PROVIDER, {"gpu_mem_limit": 5})])]
+
+
+def test_an_allocation_that_fails_is_a_clean_error(driver):
     for memory in (HostMemory(), DeviceMemory("cpu")):
         with pytest.raises(OutOfMemory, match=r"engine_config\.json"):
             memory.allocate(2**60, zeroed=False)

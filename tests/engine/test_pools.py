@@ -1,6 +1,7 @@
 """Slots keep their contents through every move, and what no slot holds is zero."""
 
 import ctypes
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,12 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.graphs.decoder import CacheShape
+from engine.runtime import cuda
 from engine.runtime.buffers import Layout
 from engine.runtime.memory import Budget, DeviceMemory, HostMemory
 from engine.runtime.pools import Pools
+from tests.engine.driver import Driver
 
 LAYOUT = Layout([CacheShape(2, 8, False), CacheShape(1, 16, True)], 4)
-MEMORIES = {"host": HostMemory(), "device": DeviceMemory("cpu")}
+with mock.patch.object(cuda, "Driver", Driver):
+    MEMORIES = {"host": HostMemory(), "device": DeviceMemory("cpu")}
 
 
 def arrays(pool, row):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine import EngineConfig, GenerationFailed
+from engine import EngineConfig, GenerationFailed, OutOfMemory
 from engine.models.prompt import Soft, Span
 from engine.scheduling import scheduler as scheduling
 from engine.scheduling.prefix_cache import shared_length
@@ -156,6 +156,47 @@ def test_the_youngest_gives_way_when_memory_runs_out_and_still_finishes():
     finish(scheduler, *(jobs := [job([token] * 10, 50) for token in range(3)]))
     assert scheduler.slots.preemptions and list(ended) == jobs
     assert [tokens(one) for one in jobs] == [[lone_reply(one.prompt.ids, 50)] for one in jobs]
+
+
+def test_one_request_of_many_choices_leaves_room_for_others():
+    scheduler, ended = make(max_running=4)
+    scheduler.add(greedy := job([1] * 5, 200, n=4))
+    for _ in range(10):
+        scheduler.step()
+    scheduler.add(other := job([2], 3))
+    for _ in range(3):
+        scheduler.step()
+    assert list(ended) == [other]
+    finish(scheduler)
+    assert tokens(greedy) == [lone_reply([1] * 5, 200)] * 4
+
+
+class Crowded(ScriptedRunner):
+    """Its device has less than its budget."""
+
+    def reserve(self, slot, length):
+        if self.budget.used + length - self.reserved.get(slot, 0) > 70:
+            raise OutOfMemory("scripted")
+        return super().reserve(slot, length)
+
+
+def test_on_a_full_device_requests_wait_and_only_one_that_cannot_fit_alone_fails():
+    scheduler, _ = make(Crowded())
+    finish(scheduler, *(jobs := [job([token] * 30, 20) for token in range(3)]), huge := job([0] * 80, 1))
+    assert [tokens(one) for one in jobs] == [[lone_reply(one.prompt.ids, 20)] for one in jobs]
+    assert isinstance(huge.error, OutOfMemory)
+
+
+def test_a_step_that_runs_out_of_memory_empties_the_prefix_cache(monkeypatch):
+    def full(rows):
+        raise OutOfMemory("scripted")
+
+    scheduler, _ = make(runner := ScriptedRunner())
+    finish(scheduler, job([1] * 10, 1))
+    assert scheduler.cache.nbytes
+    monkeypatch.setattr(runner, "run", full)
+    finish(scheduler, job([2] * 10, 1))
+    assert runner.budget.used == 0
 
 
 def test_a_reader_that_stops_holds_no_slot_and_loses_nothing(monkeypatch):

@@ -25,7 +25,10 @@ def build(text: Mapping[str, Any], export: Export, target: Target) -> TunedGraph
     """`text` is config.json's text_config."""
     if option := unimplemented(text, _IMPLEMENTED):
         raise UnknownLayout(option)
-    return _Decoder(text, export, target).build()
+    try:
+        return _Decoder(text, export, target).build()
+    except (KeyError, TypeError, ValueError) as error:
+        raise UnknownLayout(f"a weight or a key of config.json is not as expected ({error!r})") from error
 
 
 class _Decoder:
@@ -110,7 +113,9 @@ class _Decoder:
         return attended
 
     def _norm(self, name: str, x: Value) -> Value:
-        return self.b.rms_norm(x, self.b.weight(self.export.vector(f"model.{name}.weight")), self.text["rms_norm_eps"])
+        b, gain = self.b, self.export.vector(f"model.{name}.weight")
+        # A half-precision export may keep its norms in float32.
+        return b.rms_norm(x, b.cast(b.weight(gain), gain.dtype, b.dtype), self.text["rms_norm_eps"])
 
     def _linear(self, scope: str, x: Value) -> Value:
         return self.b.linear(x, self.export.matrix(scope))
