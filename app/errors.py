@@ -1,5 +1,6 @@
 """Failures, in the shape that each protocol's clients parse."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from engine import EngineError, InvalidRequest, OutOfMemory, Overloaded, TooLarg
 
 RETRY_SECONDS = 1
 UNEXPECTED = "The server failed unexpectedly. Its log has the cause, under this response's request id."
-_CLIENT_LEFT = 499  # nginx's status for it. Only the log and the metrics see it.
+CLIENT_LEFT = 499  # nginx's status for a client that left before any answer. Only the log and the metrics see it.
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -90,6 +91,14 @@ def invalid(problems: Sequence[Mapping[str, Any]]) -> InvalidRequest:
     return InvalidRequest(f"{where or 'The body'}: {reason.removeprefix('Value error, ').rstrip('.')}.", where or None)
 
 
+def respelled(error: InvalidRequest, fields: Mapping[str, str]) -> InvalidRequest:
+    """The engine's complaint about a sampling value, with `fields` giving a protocol's names for the engine's."""
+    if error.param is None or error.param not in fields:
+        return error
+    message = re.sub(r"\w+", lambda word: fields.get(word[0], word[0]), str(error))
+    return type(error)(message, fields[error.param])
+
+
 def _names_a_type(step: str | int) -> bool:
     return isinstance(step, str) and ("[" in step or step[:1].isupper() or step in _SCALARS)
 
@@ -102,7 +111,7 @@ def install(app: FastAPI) -> None:
 async def _answer(request: Request, error: Exception) -> Response:
     path = route_path(request.scope)
     if isinstance(error, ClientDisconnect):
-        return Response(status_code=_CLIENT_LEFT)
+        return Response(status_code=CLIENT_LEFT)
     if isinstance(error, HTTPException):
         lost = f"There is no route {request.method} {path[:200]}. /docs lists the routes."
         generic = error.detail in ("Not Found", "Method Not Allowed")

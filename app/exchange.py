@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Annotated, TypeVar
 
@@ -12,7 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
-from app.errors import error_body, explain, route_path
+from app.errors import error_body, explain, respelled, route_path
 from app.streaming import SSE_WITH_DONE, Framing, Stream
 from engine import Chat, Engine, Event, Generation, InvalidRequest, MediaOptions, RawPrompt, Request
 
@@ -50,15 +50,21 @@ class Exchange:
     async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions) -> list[int]:
         return await self.attend(self.engine.atokenize(prompt, media))
 
-    async def submit(self, *requests: Request) -> None:
-        """Have all of them admitted, before any byte of the response, so that a refusal is a real status."""
+    async def submit(self, *requests: Request, fields: Mapping[str, str] | None = None) -> None:
+        """Have all of them admitted, before any byte of the response, so that a refusal is a real status.
+
+        `fields` has the caller's names for the sampling values that the engine names otherwise.
+        """
         self._n = requests[0].n
 
         async def admit() -> None:
             for request in requests:
                 self.generations.append(await self.engine.asubmit(request))
 
-        await self.attend(admit())
+        try:
+            await self.attend(admit())
+        except InvalidRequest as error:
+            raise respelled(error, fields or {}) from None
 
     def batch_ids(self, count: int) -> list[str]:
         """An id for each prompt of a batch, if the server can hold that many."""

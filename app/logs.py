@@ -10,12 +10,11 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.logging import DefaultFormatter
 
+from app.errors import CLIENT_LEFT
 from app.metrics import Metrics
 
 logger = logging.getLogger("app.requests")
 
-CLIENT_LEFT = 499
-"""nginx's status for a request whose client left before any answer."""
 _POLLED = ("/health", "/metrics")
 
 

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
-from engine import Guide, InvalidRequest, Token, TooLarge, ToolCall
+from engine import Guide, InvalidRequest, Message, Modality, Token, TooLarge, ToolCall
 
 MAX_ITEMS = 16_384
 MAX_OBJECTS = 65_536
@@ -17,6 +17,7 @@ MAX_TOKEN_IDS = 1 << 20
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell.
 EPOCH = "1970-01-01T00:00:00Z"  # For dates that clients require and that we do not know.
 ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
+MODALITIES: tuple[Modality, ...] = get_args(Modality)
 
 T = TypeVar("T")
 
@@ -79,6 +80,8 @@ TokenIds = Annotated[
 LogitBias = Annotated[dict[Integer, Number], Field(fail_fast=True, description="By token id.")]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_finite)]
 JsonObjectOrText = Annotated[JsonObject, BeforeValidator(_parsed, json_schema_input_type=dict[str, Any] | str)]
+GuideSchema = Annotated[JsonObjectOrText | None, BeforeValidator(lambda value: None if value == "" else value)]
+"""Clients with a settings form send an empty string for "no guide"."""
 Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 """A response field that is left out, not null, when it has no value."""
 
@@ -122,6 +125,11 @@ def first(*values: T | None) -> T | None:
 
 def stop_strings(stop: str | list[str]) -> tuple[str, ...]:
     return tuple(text for text in ([stop] if isinstance(stop, str) else stop) if text)
+
+
+def prefilled(messages: Sequence[Message]) -> bool:
+    """For protocols in which a last message by the assistant is continued without being asked."""
+    return messages[-1].role == "assistant" and not messages[-1].tool_calls
 
 
 def logprob(token: Token) -> float:

@@ -15,7 +15,7 @@ from app.exchange import CurrentExchange, Exchange
 from app.routing import protocol_router, streams
 from app.streaming import NAMED_SSE
 from app.wire import Omitted
-from engine import Delta, Event, Finished, GenerationFailed, MediaOptions, replies
+from engine import Delta, Event, Finished, GenerationFailed, replies
 
 router = protocol_router("Anthropic", AnthropicError)
 
@@ -91,7 +91,7 @@ class TokenCount(BaseModel):
 )
 async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that may hold media, thoughts and tool calls."""
-    await exchange.submit(await run_in_threadpool(body.translate, exchange.id))
+    await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields={"stop": "stop_sequences"})
     writer = _Writer(body, exchange)
     return exchange.stream(writer.events(), NAMED_SSE) if body.stream else await exchange.whole(writer.whole)
 
@@ -99,7 +99,7 @@ async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Re
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, exchange: CurrentExchange) -> TokenCount:
     """How many tokens the conversation's prompt holds."""
-    return TokenCount(input_tokens=len(await exchange.tokenize(await run_in_threadpool(body.chat), MediaOptions())))
+    return TokenCount(input_tokens=len(await exchange.tokenize(await run_in_threadpool(body.chat), body.media())))
 
 
 class _Writer:

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import Literal
 
 from pydantic import ConfigDict, Field
+from pydantic.config import JsonDict
 
-from app.wire import Body, Integer, Items, JsonObject, Number, required, stop_strings, unsupported
+from app.media_fields import MediaFields
+from app.wire import Body, Integer, Items, JsonObject, Number, prefilled, required, stop_strings, unsupported
 from engine import Chat, Guide, Media, Message, Request, Sampling, Tool, ToolCall
 
 
@@ -124,10 +126,10 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
-_EXAMPLE = {"max_tokens": 256, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+_EXAMPLE: JsonDict = {"max_tokens": 256, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
 
 
-class CountRequest(Body):
+class CountRequest(MediaFields):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
     refused = {
         "container": "the server runs no code",
@@ -154,7 +156,7 @@ class CountRequest(Body):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             thinking=self.thinking.type != "disabled" if self.thinking else None,
             thinking_budget=self.thinking.budget_tokens if self.thinking else None,
-            continue_final_message=messages[-1].role == "assistant",
+            continue_final_message=prefilled(messages),
         )
 
 
@@ -179,4 +181,4 @@ class MessagesRequest(CountRequest):
         )
         output = (self.output_config and self.output_config.format) or self.output_format
         guide = Guide("json", output.schema_, "output_config.format.schema") if output else None
-        return Request(self.chat(), sampling, guide, id=id)
+        return Request(self.chat(), sampling, guide, self.media(), id=id)

@@ -20,6 +20,11 @@ from engine import Delta, Event, Finished, Reply, replies
 
 router = protocol_router("Ollama", OllamaError)
 
+_FIELDS = {
+    "max_tokens": "options.num_predict",
+    "repetition_penalty": "options.repeat_penalty",
+    "logprobs": "top_logprobs",
+}
 _STREAMS = streams(
     "Pieces as NDJSON, or as SSE if the Accept header asks for it. With `stream` false: one object.",
     NDJSON.media_type,
@@ -91,7 +96,7 @@ class _Writer:
     async def answer(self) -> Response:
         exchange = self._exchange
         if request := await run_in_threadpool(self._body.translate, exchange.id):
-            await exchange.submit(request)
+            await exchange.submit(request, fields=_FIELDS)
         if not self._body.stream:
             return await exchange.whole(self._whole)
         wants_sse = SSE.media_type in exchange.http.headers.get("accept", "").lower()

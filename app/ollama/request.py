@@ -5,10 +5,22 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from app.media_fields import MediaFields
 from app.openai.messages import PastToolCall, translate_role
 from app.openai.options import Effort
 from app.openai.tools import FunctionTool, translate_tools
-from app.wire import ANY_OBJECT, Body, Integer, Items, JsonObject, Number, logprob_count, stop_strings, unsupported
+from app.wire import (
+    ANY_OBJECT,
+    Body,
+    Integer,
+    Items,
+    JsonObject,
+    Number,
+    logprob_count,
+    prefilled,
+    stop_strings,
+    unsupported,
+)
 from engine import Chat, Guide, Media, Message, RawPrompt, Request, Sampling
 
 
@@ -56,22 +68,25 @@ class ModelOptions(Body):
 
 
 class WithImages(Body):
-    images: Items[str] = Field([], description="Base64 or URLs. A video, or a WAV file in base64, may stand here too.")
+    images: Items[str] = Field([], description="Base64 or URLs. Also a video, a WAV in base64 or a data:audio/ URI.")
 
-    def media(self, prefix: str = "") -> tuple[Media, ...]:
+    def attached(self, prefix: str = "") -> tuple[Media, ...]:
         return tuple(
-            Media("audio" if _is_wav(data) else "image", data, f"{prefix}images[{index}]")
+            Media("audio" if _is_audio(data) else "image", data, f"{prefix}images[{index}]")
             for index, data in enumerate(self.images)
         )
 
     def around(self, text: str, prefix: str = "") -> str | tuple[str | Media, ...]:
         """Images go before the text and audio after it, as the model was trained."""
-        media = self.media(prefix)
+        media = self.attached(prefix)
         images, audio = ([item for item in media if item.kind == kind] for kind in ("image", "audio"))
         return (*images, *([text] if text else []), *audio) if media else text
 
 
-def _is_wav(data: str) -> bool:
+def _is_audio(data: str) -> bool:
+    """Ollama has no field for audio: its clients put a WAV file among the images."""
+    if data.startswith("data:audio/"):
+        return True
     try:
         head = base64.b64decode(data[:16])
     except ValueError:
@@ -93,7 +108,7 @@ class OllamaMessage(WithImages):
         return Message(translate_role(self.role), content, self.thinking, calls, self.tool_call_id, self.tool_name)
 
 
-class OllamaRequest(Body):
+class OllamaRequest(MediaFields):
     model: str | None = Field(None, description="Any name is served by the loaded model.")
     stream: bool = True
     options: ModelOptions = ModelOptions.model_validate({})
@@ -108,7 +123,8 @@ class OllamaRequest(Body):
     def request(self, prompt: Chat | RawPrompt, id: str) -> Request:
         schema = ANY_OBJECT if isinstance(self.format, str) else self.format
         guide = None if self.format == "" else Guide("json", schema, "format")
-        return Request(prompt, self.options.sampling(logprob_count(self.logprobs, self.top_logprobs)), guide, id=id)
+        sampling = self.options.sampling(logprob_count(self.logprobs, self.top_logprobs))
+        return Request(prompt, sampling, guide, self.media(), id=id)
 
 
 class OllamaChatRequest(OllamaRequest):
@@ -126,8 +142,8 @@ class OllamaChatRequest(OllamaRequest):
         if not self.messages:
             return None
         messages = tuple(message.translate(f"messages[{index}]") for index, message in enumerate(self.messages))
-        going_on = messages[-1].role == "assistant"
-        chat = Chat(messages, translate_tools(self.tools), thinking=self.thinks(), continue_final_message=going_on)
+        tools = translate_tools(self.tools)
+        chat = Chat(messages, tools, thinking=self.thinks(), continue_final_message=prefilled(messages))
         return self.request(chat, id)
 
 
@@ -149,6 +165,6 @@ class OllamaGenerateRequest(WithImages, OllamaRequest):
         if self.raw:
             if self.system or self.thinks():
                 raise unsupported("system" if self.system else "think", "with raw, write it into the prompt")
-            return self.request(RawPrompt(self.prompt, self.media()), id)
+            return self.request(RawPrompt(self.prompt, self.attached()), id)
         system = (Message("system", self.system),) if self.system else ()
         return self.request(Chat((*system, Message("user", self.around(self.prompt))), thinking=self.thinks()), id)

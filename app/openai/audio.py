@@ -7,32 +7,18 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from fastapi import Depends, Form, Response, UploadFile
+from fastapi import Depends, Form, Response
 from pydantic import BaseModel, Field
 
 from app.exchange import NOTICE_HEADER, CurrentExchange, Exchange
+from app.openai.audio_request import SpeechForm, listed_fields
 from app.routing import protocol_router, streams
-from app.wire import LOWEST_LOGPROB, Body, Integer, Omitted, unsupported
-from engine import InvalidRequest, Segment, Speech, Token, Transcription
+from app.wire import Omitted, logprob
+from engine import Segment, Speech, Token, Transcription
 
 router = protocol_router("OpenAI")
 
-_NO_TIMES = "the model gives no word times. verbose_json has the start and end of each clip of up to 30 s"
-_NO_SPEAKERS = "the model does not tell speakers apart"
-_REFUSED_FORMATS = {"srt": _NO_TIMES, "vtt": _NO_TIMES, "diarized_json": _NO_SPEAKERS}
 _STREAM = streams("With `stream`, transcript.text.delta events and then transcript.text.done.")
-
-
-class SpeechForm(Body):
-    file: UploadFile
-    model: str = Field("", description="Any name is served.")
-    language: str = Field("", description="The spoken language, as an ISO 639-1 code or an English name.")
-    to_language: str = Field("", description="Translate into this. /translations defaults to English.")
-    prompt: str = ""
-    response_format: str = Field("json", description="json, text or verbose_json.")
-    temperature: float = Field(0, ge=0, le=2)
-    seed: Integer | None = None
-    stream: bool = False
 
 
 class Logprob(BaseModel):
@@ -144,11 +130,7 @@ class _Job:
     def _logprobs(self, tokens: list[Token]) -> list[Logprob] | None:
         if not self.logprobs:
             return None
-        return [Logprob(token=token.text, bytes=list(token.bytes), logprob=_logprob(token)) for token in tokens]
-
-
-def _logprob(token: Token) -> float:
-    return max(token.logprob or 0.0, LOWEST_LOGPROB)
+        return [Logprob(token=token.text, bytes=list(token.bytes), logprob=logprob(token)) for token in tokens]
 
 
 def _timed(number: int, segment: Segment, temperature: float) -> TimedSegment:
@@ -161,7 +143,7 @@ def _timed(number: int, segment: Segment, temperature: float) -> TimedSegment:
         text=segment.text,
         tokens=[token.id for token in segment.tokens],
         temperature=temperature,
-        avg_logprob=sum(map(_logprob, segment.tokens)) / max(len(segment.tokens), 1),
+        avg_logprob=sum(map(logprob, segment.tokens)) / max(len(segment.tokens), 1),
         compression_ratio=len(text) / len(zlib.compress(text)),
         no_speech_prob=0,
     )
@@ -188,48 +170,9 @@ async def translations(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup
     return await _answer(form, form.to_language or "en", exchange, cleanup)
 
 
-async def _lists(exchange: Exchange) -> dict[str, list[str]]:
-    """Clients spell a list `name[]` or `name`, and an object `name[key]`."""
-    lists: dict[str, list[str]] = {}
-    for name, value in (await exchange.http.form()).multi_items():
-        if isinstance(value, str) and value:
-            lists.setdefault(name.partition("[")[0], []).append(value)
-    return lists
-
-
-def _check(form: SpeechForm, lists: dict[str, list[str]]) -> None:
-    if reason := _REFUSED_FORMATS.get(form.response_format):
-        raise InvalidRequest(f"response_format {form.response_format} is not supported: {reason}.", "response_format")
-    if form.response_format not in ("json", "text", "verbose_json"):
-        raise InvalidRequest("response_format must be json, text or verbose_json.", "response_format")
-    if form.stream and form.response_format == "verbose_json":
-        raise InvalidRequest("verbose_json cannot be streamed. Use json, or leave stream out.", "response_format")
-    for name, allowed, reason in (
-        ("timestamp_granularities", {"segment"}, _NO_TIMES),
-        ("include", {"logprobs"}, "only logprobs can be included"),
-        ("chunking_strategy", {"auto"}, "only auto is offered, which splits at quiet points"),
-        ("known_speaker_names", set(), _NO_SPEAKERS),
-        ("known_speaker_references", set(), _NO_SPEAKERS),
-    ):
-        if set(lists.get(name, ())) - allowed:
-            raise unsupported(name, reason)
-    if "include" in lists and form.response_format != "json":
-        raise InvalidRequest("include[]=logprobs needs response_format json.", "include")
-    if len(set(lists.get("languages", ())) | {form.language} - {""}) > 1:
-        raise unsupported("languages", "the model takes one language. Name one, or none to let it decide")
-
-
 async def _answer(form: SpeechForm, to_language: str, exchange: Exchange, cleanup: contextlib.ExitStack) -> Response:
-    lists = await _lists(exchange)
-    _check(form, lists)
-    speech = Speech(
-        language=form.language or lists.get("languages", [""])[0],
-        to_language=to_language,
-        prompt=", ".join(filter(None, [form.prompt, *lists.get("keywords", ())])),
-        temperature=form.temperature,
-        seed=form.seed,
-        logprobs="include" in lists or form.response_format == "verbose_json",
-    )
+    lists = listed_fields(await exchange.http.form())
+    speech = form.speech(to_language, lists)
     transcription = cleanup.enter_context(Transcription(exchange.engine, form.file.file, speech, exchange.id))
     await exchange.attend(asyncio.to_thread(transcription.start))
     job = _Job(transcription, "include" in lists)

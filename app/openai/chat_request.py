@@ -4,9 +4,10 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from app.media_fields import MediaFields
 from app.openai.guides import GuideOptions
 from app.openai.messages import ChatMessage
-from app.openai.options import MediaFields, SamplingOptions, ThinkingOptions
+from app.openai.options import SamplingOptions, ThinkingOptions
 from app.openai.tools import ToolOptions
 from app.wire import Integer, Items, first, logprob_count, only_guide, unsupported
 from engine import Chat, Request

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from app.wire import ANY_OBJECT, Body, Items, JsonObject, JsonObjectOrText, first, required
+from app.wire import ANY_OBJECT, Body, GuideSchema, Items, JsonObject, first, required
 from engine import Guide
 
 
@@ -35,7 +35,7 @@ class StructuredOutputs(Body):
         "whitespace_pattern": "whitespace in JSON is always limited",
     }
 
-    json_: JsonObjectOrText | None = Field(None, alias="json")
+    json_: GuideSchema = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Items[str] | None = None
@@ -47,11 +47,11 @@ class GuideOptions(Body):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: JsonObjectOrText | None = None
+    guided_json: GuideSchema = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
-    json_schema: JsonObjectOrText | None = Field(None, description="The same as guided_json.")
+    json_schema: GuideSchema = Field(None, description="The same as guided_json.")
     regex: str | None = Field(None, description="The same as guided_regex.")
     ebnf: str | None = Field(None, description="The same as guided_grammar.")
     grammar: str | None = Field(None, description="The same as guided_grammar.")
@@ -84,5 +84,5 @@ class GuideOptions(Body):
         }
         for kind, fields in spellings.items():
             for where, value in fields.items():
-                if value is not None:
+                if value is not None and value != "":
                     yield Guide(kind, tuple(value) if isinstance(value, list) else value, where)

@@ -4,12 +4,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from app.wire import Body, Integer, Items, JsonObjectOrText, first, required
-from engine import InvalidRequest, Media, Message, Modality, Role, ToolCall
+from app.wire import MODALITIES, Body, Integer, Items, JsonObjectOrText, first, required
+from engine import InvalidRequest, Media, Message, Role, ToolCall
 
 Detail = Literal["auto", "low", "high", "original"]
 DETAIL_TOKENS: dict[Detail, int | None] = {"auto": None, "low": 70, "high": 560, "original": 1120}
-_MODALITIES: tuple[Modality, ...] = ("image", "audio", "video")
 
 
 class MediaSource(Body):
@@ -67,7 +66,7 @@ class ContentPart(File):
             return required(self.text, f"{where}.text")
         if self.type.endswith("file"):
             return _file((self.file or self).file_data, where)
-        kind = next(kind for kind in _MODALITIES if kind in self.type)
+        kind = next(kind for kind in MODALITIES if kind in self.type)
         keys = (self.type, kind, f"{kind}_url", f"input_{kind}", "url", "image_url")
         source = required(first(*(getattr(self, key, None) for key in keys)), f"{where}.{self.type}")
         detail = self.detail
@@ -81,7 +80,7 @@ class ContentPart(File):
 
 
 def _file(data: str | None, where: str) -> Media:
-    for kind in _MODALITIES:
+    for kind in MODALITIES:
         if data and data.startswith(f"data:{kind}/"):
             return Media(kind, data, where)
     raise InvalidRequest(

@@ -1,11 +1,11 @@
-"""The sampling, thinking and media fields that OpenAI's routes share."""
+"""The sampling and thinking fields that OpenAI's routes share."""
 
 from typing import Literal
 
 from pydantic import Field
 
 from app.wire import Body, Integer, Items, LogitBias, Number, first, stop_strings
-from engine import MediaOptions, Sampling
+from engine import Sampling
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -28,6 +28,12 @@ class SamplingOptions(Body):
         "bad_words": "use logit_bias or a grammar",
         "allowed_token_ids": "use logit_bias or a grammar",
         "logits_processors": "the server runs no code from requests",
+        "custom_logit_processor": "the server runs no code from requests",
+        "stop_regex": "use stop",
+        "structural_tag": "use tools with strict, or a grammar",
+        "guided_whitespace_pattern": "whitespace in JSON is always limited",
+        "prompt_embeds": "send text or token ids",
+        "documents": "put them in a message",
         "lora_path": "adapters cannot be loaded",
         "return_hidden_states": "the decoder returns only logits",
         "chat_template": "the model's own format is always used, so send a finished prompt to /v1/completions",
@@ -121,27 +127,3 @@ class ThinkingOptions(Body):
             self.reasoning.max_tokens if self.reasoning else None,
         )
         return None if budget == -1 else budget
-
-
-class ProcessorArguments(Body):
-    max_soft_tokens: Integer | None = Field(None, description="The same as visual_token_budget.")
-    fps: Number | None = Field(None, description="The same as video_fps.")
-    num_frames: Integer | None = Field(None, description="The same as video_max_frames.")
-    use_audio_in_video: bool | None = None
-
-
-class MediaFields(Body):
-    visual_token_budget: Integer | None = Field(None, description="Tokens for each image: 70, 140, 280, 560 or 1120.")
-    video_fps: Number | None = Field(None, description="Frames taken from each second of a video.")
-    video_max_frames: Integer | None = Field(None, description="The most frames taken from a video.")
-    use_audio_in_video: bool | None = Field(None, description="Whether a video's soundtrack is heard.")
-    mm_processor_kwargs: ProcessorArguments | None = None
-
-    def media(self) -> MediaOptions:
-        nested = self.mm_processor_kwargs or ProcessorArguments.model_validate({})
-        return MediaOptions(
-            image_tokens=first(self.visual_token_budget, nested.max_soft_tokens),
-            video_fps=first(self.video_fps, nested.fps),
-            video_frames=first(self.video_max_frames, nested.num_frames),
-            use_audio_in_video=first(self.use_audio_in_video, nested.use_audio_in_video),
-        )

@@ -37,6 +37,7 @@ from engine import Event, Finished, Token, replies
 
 router = protocol_router("OpenAI")
 
+_FIELDS = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
 _SUBJECTS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _STATUSES: dict[str | None, ResponseStatus] = {None: "in_progress", "length": "incomplete", "abort": "cancelled"}
 
@@ -48,7 +49,7 @@ _STATUSES: dict[str | None, ResponseStatus] = {None: "in_progress", "length": "i
 )
 async def create_response(body: ResponsesRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that is sent whole each time."""
-    await exchange.submit(await run_in_threadpool(body.translate, exchange.id))
+    await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields=_FIELDS)
     writer = _Writer(body, exchange)
     if body.stream:
         return exchange.stream(writer.events(), NAMED_SSE, writer.failure)

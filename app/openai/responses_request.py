@@ -6,9 +6,10 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from app.media_fields import MediaFields
 from app.openai.guides import GuideOptions, ResponseFormat
 from app.openai.messages import Content, translate_content, translate_role
-from app.openai.options import MediaFields, SamplingOptions, ThinkingOptions
+from app.openai.options import SamplingOptions, ThinkingOptions
 from app.openai.tools import ToolOptions
 from app.wire import Body, Integer, Items, JsonObjectOrText, only_guide, required
 from engine import Chat, Message, Request, ToolCall

@@ -1,5 +1,7 @@
 """POST /tokenize and /detokenize, in vLLM's shape."""
 
+from itertools import dropwhile
+
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -43,16 +45,15 @@ class Detokenized(BaseModel):
 @router.post("/v1/tokenize", include_in_schema=False)
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenized:
-    """The ids that the model would see, media placeholders included."""
+    """The ids that the model would see. Media in `messages` are expanded; a placeholder in `prompt` stays one id."""
     engine = exchange.engine
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequest("Send either prompt or messages.", "prompt")
     if body.prompt is None:
         ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media())
-    elif body.add_special_tokens:
-        ids = await exchange.tokenize(RawPrompt(body.prompt), body.media())
-    else:
-        ids = await run_in_threadpool(engine.encode, body.prompt)
+    else:  # Not as a whole RawPrompt, which would want a medium for each placeholder.
+        bos = await exchange.tokenize(RawPrompt(""), body.media()) if body.add_special_tokens else []
+        ids = [*bos, *dropwhile(bos.__contains__, await run_in_threadpool(engine.encode, body.prompt))]
     spellings = None
     if body.return_token_strs:
         spellings = await run_in_threadpool(lambda: [engine.detokenize([id]) for id in ids])

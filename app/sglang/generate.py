@@ -16,6 +16,12 @@ from engine import Event, Finished, Generation, Request, Token
 
 router = protocol_router("SGLang")
 
+_FIELDS = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "logprobs": "top_logprobs_num",
+    "seed": "sampling_seed",
+}
 _ENTRIES_PER_TOKEN = 4096
 """Events are cumulative, so their cost grows with the reply. Each new token pays for resending this many entries."""
 
@@ -58,7 +64,7 @@ async def generate(body: GenerateRequest, exchange: CurrentExchange) -> Response
     """Continue finished prompts. The caller has applied the template, so control tokens count."""
     began, prompts = time.monotonic(), body.prompts()
     requests = await run_in_threadpool(body.translate, prompts, exchange.batch_ids(len(prompts)))
-    await exchange.submit(*requests)
+    await exchange.submit(*requests, fields=_FIELDS)
     several = body.is_batch or requests[0].n > 1
     choices = [
         _Choice(request, generation, began)

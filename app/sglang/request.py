@@ -4,11 +4,13 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import ConfigDict, Field
 
+from app.media_fields import MediaFields
 from app.wire import (
+    MODALITIES,
     Body,
+    GuideSchema,
     Integer,
     Items,
-    JsonObjectOrText,
     LogitBias,
     Number,
     TokenIds,
@@ -24,7 +26,6 @@ T = TypeVar("T")
 
 RequestId = Annotated[str, Field(pattern=r"^[ -~]{1,200}$")]  # It goes into the log.
 MediaData = str | Items[str | Items[str] | None]
-_MODALITIES: tuple[Modality, ...] = ("image", "audio", "video")
 
 
 class SamplingParams(Body):
@@ -48,7 +49,7 @@ class SamplingParams(Body):
     stop: str | Items[str] = []
     stop_token_ids: Items[Integer] = []
     n: Integer = 1
-    json_schema: JsonObjectOrText | None = Field(None, description="A JSON schema, usually as a string.")
+    json_schema: GuideSchema = Field(None, description="A JSON schema, usually as a string.")
     regex: str | None = None
     ebnf: str | None = None
     skip_special_tokens: bool = Field(True, description="False leaves the reply unparsed, control tokens spelled out.")
@@ -86,7 +87,7 @@ class SamplingParams(Body):
         return only_guide(guides)
 
 
-class GenerateRequest(Body):
+class GenerateRequest(MediaFields):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"text": "Rain is", "sampling_params": {"max_new_tokens": 32}}]}
     )
@@ -132,9 +133,9 @@ class GenerateRequest(Body):
         if len({params.n for params in settings}) > 1:
             raise InvalidRequest("sampling_params.n must be the same for every prompt of a batch.", "sampling_params")
         return [
-            Request(RawPrompt(prompt, media), params.sampling(logprobs), params.guide(), n=params.n, id=id)
+            Request(RawPrompt(prompt, media), params.sampling(logprobs), params.guide(), self.media(), params.n, id)
             for prompt, media, params, logprobs, id in zip(
-                prompts, self._media(count), settings, self._logprobs(count), ids, strict=True
+                prompts, self._attached(count), settings, self._logprobs(count), ids, strict=True
             )
         ]
 
@@ -145,9 +146,9 @@ class GenerateRequest(Body):
         tops = _each(self.top_logprobs_num, count, "top_logprobs_num")
         return [top if on else None for on, top in zip(wanted, tops, strict=True)]
 
-    def _media(self, count: int) -> list[tuple[Media, ...]]:
+    def _attached(self, count: int) -> list[tuple[Media, ...]]:
         media: list[tuple[Media, ...]] = [()] * count
-        for kind in _MODALITIES:
+        for kind in MODALITIES:
             name = f"{kind}_data"
             data = getattr(self, name) or None
             for index, own in enumerate(_each(data, count, name) if self.is_batch else [data]):

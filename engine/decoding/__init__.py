@@ -49,9 +49,12 @@ class Decoding:
         sampling, limits = with_defaults(request, self.defaults), self._limits(request)
         tools = request.prompt.tools if isinstance(request.prompt, Chat) else None
         spelled = not sampling.skip_special_tokens
+        # A guide describes the whole text, and the space after a half-written message is the message's own.
+        fresh = isinstance(request.prompt, Chat) and not (request.prompt.continue_final_message or request.guide)
         choices = []
         for index in range(request.n):
             parser = self._format.parser(prompt_ids, tools, spelled)
+            parser.lead = self._format.lead if fresh else ""
             verbatim = ReplyParser(self._tokenizer, spell_controls=True) if spelled and tools is None else None
             sampler, rules = Sampler(sampling, prompt_ids, index, self._size), Rules(limits, parser)
             choices.append(

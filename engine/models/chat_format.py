@@ -40,6 +40,8 @@ class ReplyParser:
         self.may_think = False
         """The prompt asks for a thought, and the reply has not begun."""
         self.reasoning_tokens = 0
+        self.lead = ""
+        """What is left out if the reply starts with it."""
         self._tokenizer = tokenizer
         self._spell_controls = spell_controls
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -49,7 +51,10 @@ class ReplyParser:
         return bool(self._characters.getstate()[0])
 
     def feed(self, token: int) -> Parsed:
-        return Parsed(self._spell(token))
+        text = self._spell(token)
+        if text and self.lead:
+            text, self.lead = text.removeprefix(self.lead), ""
+        return Parsed(text)
 
     def finish(self) -> Parsed:
         """Whatever was held back."""
@@ -70,6 +75,8 @@ class ChatFormat(Protocol):
     stop_ids: frozenset[int]
     """Tokens that end the model's turn, whatever generation_config.json says."""
     markers: Markers | None
+    lead: str
+    """Whitespace of the format's own that the model writes before an answer, like the space after `Assistant:`."""
 
     def render(self, chat: Chat) -> list[Piece]:
         """The prompt, BOS included. Media stay in place, bare; a Mark follows the system turn."""
@@ -95,9 +102,11 @@ def merged(parts: Iterable[str | Media]) -> list[str | Media]:
 
 
 def final_message(chat: Chat) -> Message:
-    """The last message, once it is known to suit `continue_final_message`."""
+    """The last message, once the chat has passed the checks that every format needs."""
     if not chat.messages:
         raise InvalidRequest("There are no messages. Send at least one.", "messages")
+    if any(message.tool_calls and message.role != "assistant" for message in chat.messages):
+        raise InvalidRequest("Only an assistant's message can hold tool calls. Move them to one.", "messages")
     last = chat.messages[-1]
     if chat.continue_final_message and (last.role != "assistant" or last.tool_calls):
         raise InvalidRequest(

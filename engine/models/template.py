@@ -49,6 +49,7 @@ class TemplateFormat:
             raise StartupError(f"The chat template in {folder} cannot render one user message. Check the template.")
         pictured = self._probe([{"type": "image"}, {"type": "text", "text": _PROBE}]) or []
         self._placeholder = next((p for p in pictured if isinstance(p, int) and p not in plain), None)
+        self.lead = self._find_lead()
 
     def render(self, chat: Chat) -> list[Piece]:
         last = final_message(chat)
@@ -122,6 +123,17 @@ class TemplateFormat:
         except InvalidRequest:
             return None
         return self._split(text) if _PROBE in text and f"'{_PROBE}'" not in text else None
+
+    def _find_lead(self) -> str:
+        """What a past answer has between the generation prompt and its text."""
+        question = {"role": "user", "content": self._content(["?"])}
+        try:
+            opened = self._text([question], open_turn=True)
+            answered = self._text([question, {"role": "assistant", "content": self._content([_PROBE])}], False)
+        except InvalidRequest:
+            return ""
+        lead = answered.removeprefix(opened).partition(_PROBE)[0]
+        return lead if lead.isspace() else ""
 
     def _system_length(self, system: dict[str, Any], pieces: list[str | int]) -> int:
         """How many pieces any chat behind this system message shares. They end with an id, so no text is cut."""

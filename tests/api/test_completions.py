@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from tests.api.samples import SUM, TOOL, WEATHER, turn, user
+from tests.api.samples import COLOR, RED, SUM, TOOL, WEATHER, turn, user
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI has retired this route; load tools have not.
 
@@ -61,6 +61,14 @@ def test_tokenize_gives_the_ids_that_the_model_sees(server, reference):
     bare = tokenize(prompt=turn(SUM), add_special_tokens=False, return_token_strs=True)
     assert (bare["tokens"], "".join(bare["token_strs"])) == (ids[1:], turn(SUM))
     assert server.http.post("/detokenize", json={"tokens": ids}).json()["prompt"] == "<bos>" + turn(SUM)
+
+
+@pytest.mark.parametrize("bos", ["", "<bos>"])
+def test_a_prompt_with_a_placeholder_can_be_tokenized_for_generate(server, bos):
+    ids = server.http.post("/tokenize", json={"prompt": bos + turn(f"<|image|>{COLOR}")}).json()["tokens"]
+    assert ids.count(ids[0]) == 1
+    body = {"input_ids": ids, "image_data": RED, "sampling_params": {"temperature": 0}}
+    assert server.http.post("/generate", json=body).json()["text"] == "red"
 
 
 @pytest.mark.parametrize(("path", "body"), [("/tokenize", {}), ("/detokenize", {"tokens": [10**6]})])

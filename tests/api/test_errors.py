@@ -70,6 +70,43 @@ def test_limits_cover_the_whole_request_and_json_inside_strings(server, message,
     assert server.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1}).status_code == status
 
 
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        ("/v1/chat/completions", {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ("/v1/chat/completions", {"max_completion_tokens": 5000}, "max_completion_tokens"),
+        ("/v1/chat/completions", {"stop_regex": "a+"}, "stop_regex"),
+        ("/v1/chat/completions", {"documents": [{"text": "a"}]}, "documents"),
+        ("/v1/responses", {"max_output_tokens": 5000}, "max_output_tokens"),
+        ("/generate", {"sampling_params": {"max_new_tokens": 5000}}, "max_new_tokens"),
+        ("/generate", {"sampling_params": {"min_new_tokens": 200}}, "min_new_tokens"),
+        ("/v1/messages", {"stop_sequences": ["a"] * 65}, "stop_sequences"),
+        ("/api/chat", {"options": {"repeat_penalty": 0}}, "options.repeat_penalty"),
+    ],
+)
+def test_a_refusal_names_the_field_as_the_caller_wrote_it(server, path, fields, name):
+    response = server.http.post(path, json=BODIES[path] | fields)
+    assert (response.status_code, f"{name} " in response.text, " max_tokens" in response.text) == (400, True, False)
+
+
+@pytest.mark.parametrize(
+    ("path", "last"),
+    [
+        ("/api/chat", _LOOP[1]),
+        ("/v1/messages", {"role": "assistant", "content": [{"type": "tool_use", "name": "f", "input": {}}]}),
+    ],
+)
+def test_a_last_turn_that_calls_is_told_to_add_the_result(server, path, last):
+    response = server.http.post(path, json=BODIES[path] | {"messages": [*user(SUM), last]})
+    assert (response.status_code, "Add a tool message" in response.text) == (400, True)
+
+
+def test_calls_and_results_behind_the_wrong_role_are_not_dropped(server):
+    messages = [{"role": "user", "content": SUM, "tool_calls": [_CALL]}, _LOOP[-1]]
+    response = server.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
+    assert (response.status_code, "assistant" in response.text) == (400, True)
+
+
 def test_a_byte_order_mark_is_skipped(server):
     assert server.http.post("/tokenize", content='{"prompt": "a"}'.encode("utf-8-sig")).status_code == 200
 

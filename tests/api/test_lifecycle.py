@@ -6,7 +6,6 @@ import json
 import queue
 import socket
 import threading
-import time
 from dataclasses import replace
 
 import anthropic
@@ -20,6 +19,7 @@ from app import create_app, streaming
 from app.settings import Settings
 from engine import Delta, EngineConfig, Finished, Generation, GenerationFailed, Overloaded, TooLarge
 from tests.api.samples import SUM, events, user
+from tests.support.waiting import eventually
 
 BODIES = {
     "/v1/chat/completions": {"messages": user(SUM)},
@@ -56,7 +56,7 @@ def running(pocket):
         server = uvicorn.Server(uvicorn.Config(create_app(Settings(), engine), log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
-        until(lambda: server.started)
+        eventually(lambda: server.started)
         with httpx.Client(base_url=engine.url, trust_env=False, timeout=30) as engine.http:
             yield engine
         server.should_exit = True
@@ -67,13 +67,6 @@ def running(pocket):
 def puppet(running):
     running.generations = queue.Queue()
     return running
-
-
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @contextlib.contextmanager
@@ -100,9 +93,9 @@ def test_a_client_that_leaves_cancels_its_generation(puppet, path, stream, scrip
     puppet.script = emitting(*script)
     with visit(puppet.address, path, BODIES[path] | {"stream": stream}):
         generation = puppet.generations.get(timeout=20)
-        until(lambda: not generation.backlog)
+        eventually(lambda: not generation.backlog)
         assert not generation.cancelled
-    until(lambda: generation.cancelled)
+    eventually(lambda: generation.cancelled)
 
 
 def test_a_client_that_leaves_interrupts_the_preparation_and_the_rest_of_its_batch(puppet):
@@ -118,7 +111,7 @@ def test_a_client_that_leaves_interrupts_the_preparation_and_the_rest_of_its_bat
     puppet.script = second_prompt_hangs
     with visit(puppet.address, "/generate", {"text": ["a", "b"]}):
         admitted, _ = (puppet.generations.get(timeout=20) for _ in range(2))
-    until(lambda: interrupted.is_set() and admitted.cancelled)
+    eventually(lambda: interrupted.is_set() and admitted.cancelled)
 
 
 def test_a_failure_in_a_batch_cancels_the_rest(puppet):
@@ -129,7 +122,7 @@ def test_a_failure_in_a_batch_cancels_the_rest(puppet):
     puppet.script = second_prompt_fails
     response = puppet.http.post("/v1/completions", json={"prompt": ["a", "b"]})
     assert (response.status_code, response.json()["error"]["message"]) == (500, "It broke.")
-    until(lambda: puppet.generations.queue[0].cancelled)
+    eventually(lambda: puppet.generations.queue[0].cancelled)
 
 
 @pytest.mark.parametrize("path", BODIES)
@@ -191,7 +184,7 @@ def test_a_client_that_stops_reading_is_dropped(puppet, monkeypatch):
     puppet.script = emitting(*[Delta(0, "x" * 100_000)] * 1000)
     with visit(puppet.address, "/api/chat", BODIES["/api/chat"]):
         generation = puppet.generations.get(timeout=20)
-        until(lambda: generation.cancelled)
+        eventually(lambda: generation.cancelled)
     assert generation.backlog > 500  # The rest was never copied into the socket's buffer.
 
 
@@ -210,5 +203,5 @@ def test_the_real_engine_stops_for_a_client_that_leaves(server, stream):
 
     before, address = aborted(), ("127.0.0.1", httpx.URL(server.url).port)
     with visit(address, "/v1/chat/completions", {"messages": user(SUM), "ignore_eos": True, "stream": stream}):
-        until(lambda: server.http.get("/health").json()["running"])
-    until(lambda: aborted() == before + 1)
+        eventually(lambda: server.http.get("/health").json()["running"])
+    eventually(lambda: aborted() == before + 1)

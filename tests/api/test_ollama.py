@@ -34,6 +34,11 @@ def test_media(ollama_client, data, prompt, answer):
     assert ollama_client.generate(**GREEDY, prompt=prompt, images=[data]).response == answer
 
 
+def test_a_recording_in_a_data_uri_is_heard(server):
+    body = {**GREEDY, "prompt": "Listen.", "images": [f"data:audio/mpeg;base64,{TONES}"], "stream": False}
+    assert server.http.post("/api/generate", json=body).json()["response"] == "low high"
+
+
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_tool_loop(ollama_client, streamed):
     reply = ollama_client.chat(**GREEDY, messages=user(WEATHER), tools=[TOOL], stream=streamed)

@@ -18,7 +18,7 @@ CHATS = {
     ],
     "images": [("user", [(70, 50), "is the first of the two pictures, and the second is", (33, 90), "Compare."])],
 }
-SMOLVLM_CHAT = [("user", [(300, 200), "What is this?"])]
+SMOLVLM_CHAT = [("user", [(300, 200), (90, 160), "are two pictures, and the third is", (64, 64), "Compare."])]
 SIZES = [
     # Width, height, our token budget, and the processor's longest_edge that it amounts to.
     (640, 427, 64, 512),

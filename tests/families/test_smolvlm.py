@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from engine import MediaOptions
 from engine.loading.load import load
 from engine.models.sight import Eye
+from tests.api.samples import user
 from tests.families.cases import CHATS, PHOTOS, SIZES, SMOLVLM_CHAT, sample
 from tests.families.driving import chat, options, png, recorded, tail_logits
 from tests.support.server import serve
@@ -54,11 +55,33 @@ def part(kind, content):
     return {"type": f"{kind}_url", f"{kind}_url": {"url": f"data:{kind}/*;base64,{base64.b64encode(content).decode()}"}}
 
 
-def ask(server, medium, question, tokens=16):
-    messages = [{"role": "user", "content": [medium, {"type": "text", "text": question}]}]
-    reply = server.http.post("/v1/chat/completions", json={"messages": messages, "max_tokens": tokens})
+def say(server, messages, **fields):
+    reply = server.http.post("/v1/chat/completions", json={"messages": messages, **fields})
     assert reply.status_code == 200, reply.text
-    return reply.json()["choices"][0]["message"]["content"].lower()
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+def ask(server, medium, question, tokens=16):
+    return say(server, user([medium, {"type": "text", "text": question}]), max_tokens=tokens).lower()
+
+
+def test_the_space_that_follows_the_role_is_no_part_of_the_answer(seeing):
+    question = user("What is the capital of France?")
+    answer = say(seeing, question, max_tokens=4)
+    raw = "<|im_start|>User: What is the capital of France?<end_of_utterance>\nAssistant:"
+    completion = seeing.http.post("/v1/completions", json={"prompt": raw, "max_tokens": 4}).json()
+    assert completion["choices"][0]["text"] == " " + answer
+    begun = [*question, {"role": "assistant", "content": "The capital of"}]
+    assert say(seeing, begun, continue_final_message=True, max_tokens=1) == " France"
+    assert say(seeing, question, guided_choice=[" Paris"]) == " Paris"
+
+
+def test_it_tells_two_photographs_in_one_chat_apart(seeing):
+    def shown(name):
+        return user([part("image", (PHOTOS / name).read_bytes()), {"type": "text", "text": "What is in this photo?"}])
+
+    first = {"role": "assistant", "content": say(seeing, shown("cat.jpg"), max_tokens=16)}
+    assert "coffee" in say(seeing, [*shown("cat.jpg"), first, *shown("coffee.jpg")], max_tokens=24).lower()
 
 
 def test_it_names_what_a_photograph_shows(seeing):

@@ -102,6 +102,11 @@ def test_refusals(audio, fields, why):
         audio.transcriptions.create(**{"model": "any", "file": LOW_HIGH} | fields)
 
 
+def test_a_name_in_place_of_a_file(server):
+    response = server.http.post("/v1/audio/transcriptions", files={"file": (None, "speech.wav")})
+    assert (response.status_code, "file=@" in response.text) == (400, True)
+
+
 def test_a_request_without_a_file(server):
     for sent in ({"data": {"model": "any"}}, {"json": {"file": "a.wav"}}, {"data": {"file": "a.wav"}}):
         response = server.http.post("/v1/audio/transcriptions", **sent)

@@ -12,13 +12,14 @@ from tests.support.paths import POCKET, ROOT
 def test_the_library_examples_run(clean_folder, capsys, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(clean_folder))
     shutil.copy(POCKET / "media" / "red-top.png", "photo.png")
+    shutil.copy(POCKET / "media" / "low-high.wav", "meeting.wav")
     page = (ROOT / "docs" / "library.md").read_text(encoding="utf-8")
     printed = []
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         assert DEFAULT_MODEL in example
         exec(example.replace(DEFAULT_MODEL, (POCKET / "model").as_posix()), {})
         printed.append(capsys.readouterr().out)
-    assert printed == ["red\nこんにちは 🙂", "['The sum is 4.', 'The sum is 5.', 'The sum is 6.']\n"]
+    assert printed == ["red\nこんにちは 🙂", "['The sum is 4.', 'The sum is 5.', 'The sum is 6.']\n", "0 s: low high\n"]
 
 
 def test_the_deployment_page_lists_exactly_the_metrics_that_there_are(pocket):

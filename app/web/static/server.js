@@ -96,7 +96,9 @@ function alternating(messages) {
 function turn({ role, text, attachments }) {
   if (!attachments.length) return { role, content: text };
   const media = attachments.map(({ kind, data }) => ({ type: `${kind}_url`, [`${kind}_url`]: { url: data } }));
-  return { role, content: text ? [...media, { type: "text", text }] : media };
+  // Google advises images before the text and audio after it.
+  const [seen, heard] = [media.filter((part) => !part.audio_url), media.filter((part) => part.audio_url)];
+  return { role, content: [...seen, ...(text ? [{ type: "text", text }] : []), ...heard] };
 }
 
 /** A broken connection just ends them; the missing [DONE] tells. */

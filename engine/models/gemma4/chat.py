@@ -20,6 +20,7 @@ _THINK = re.compile(r"(?:\s*<\|think\|>)+")
 class Gemma4Format:
     tools = True
     thinking = True
+    lead = ""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
