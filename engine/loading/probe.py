@@ -57,6 +57,8 @@ class Probe:
         for step in range(_STEPS):
             results += runner.run([Row(slot, at + step, [self.ids[at + step]], 1) for slot, at in enumerate(lengths)])
         results += runner.run([Row(0, total - 1, self.ids[-1:], 1)])
+        for slot in range(len(lengths)):
+            runner.release(slot)
         return np.concatenate(results)
 
 

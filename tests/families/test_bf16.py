@@ -12,6 +12,7 @@ from engine.graphs.graph import Graph, Target
 from engine.loading import placement
 from engine.loading.check import Check
 from engine.loading.load import load
+from engine.loading.probe import Probe
 from engine.loading.probe import distance
 from engine.models.gemma3.family import Gemma3
 from engine.models.table import open_family
@@ -101,8 +102,8 @@ def test_the_check_has_a_reference_for_bf16(family, monkeypatch):
         return probe.run(replace(built, candidate=candidate, graph=widened(built.graph), shape=shape))
 
     monkeypatch.setattr("engine.loading.isolation.run_apart", on_cpu)
-    embedder = family.graph("embed_tokens", ON_CUDA)
-    verdict = Check(family, Tokenizer(family.files.folder), embedder, ON_CUDA, 1).verdict("a pretend GPU")
+    probe = Probe.of(Tokenizer(family.files.folder), family.text, family.graph("embed_tokens", ON_CUDA), 1)
+    verdict = Check(family, ON_CUDA, lambda: probe).verdict("a pretend GPU")
     assert verdict.chosen.candidate.target == ON_CUDA
     assert "its kernels are within" in verdict.notes[0]
 
