@@ -80,8 +80,10 @@ def test_it_tells_two_photographs_in_one_chat_apart(seeing):
     def shown(name):
         return user([part("image", (PHOTOS / name).read_bytes()), {"type": "text", "text": "What is in this photo?"}])
 
-    first = {"role": "assistant", "content": say(seeing, shown("cat.jpg"), max_tokens=16)}
-    assert "coffee" in say(seeing, [*shown("cat.jpg"), first, *shown("coffee.jpg")], max_tokens=24).lower()
+    # In the other order the model keeps to the cat, under transformers too.
+    first = {"role": "assistant", "content": say(seeing, shown("coffee.jpg"), max_tokens=16)}
+    assert "coffee" in first["content"]
+    assert "cat" in say(seeing, [*shown("coffee.jpg"), first, *shown("cat.jpg")], max_tokens=16).split()
 
 
 def test_it_names_what_a_photograph_shows(seeing):
