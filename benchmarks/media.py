@@ -54,7 +54,7 @@ def _write_video(path: Path, minutes: float) -> None:
         for repeat in range(round(minutes * 60 * _FPS / _GROUP)):
             source.seek(0)
             for packet in source.demux(video=0):
-                if packet.size:
+                if packet.size and packet.pts is not None and packet.dts is not None:
                     shift = round(Fraction(repeat * _GROUP, _FPS) / packet.time_base)
                     packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, copy
                     container.mux(packet)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from engine import Options
+from engine import Options, Precision
 from engine.models.family import Family
 from engine.models.table import open_family
 from tests.support.paths import POCKET, SMOLLM
@@ -58,7 +58,7 @@ class Plan:
     threads: int
     cache_dir: Path
     sizes: Sizes = field(default_factory=Sizes)
-    precision: str = "auto"
+    precision: Precision = "auto"
     config: Mapping[str, Any] = field(default_factory=dict)
     """The engine_config.json of every server that the run starts."""
     url: str | None = None

@@ -11,13 +11,14 @@ import dataclasses
 import io
 import random
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from engine import Chat, EngineConfig, Media, MediaOptions, Message, Options
+from engine import Chat, EngineConfig, Media, MediaOptions, Message, Options, Precision
 from engine.graphs.graph import Target
 from engine.loading.candidate import Candidate
 from engine.loading.load import Model, load
@@ -27,7 +28,10 @@ from engine.models.table import open_family
 from engine.runtime.runner import Logits, Row
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]
-VARIANTS = [("fp16", False), *((name, int8) for name in ("quantized", "q4", "q4f16") for int8 in (False, True))]
+VARIANTS: Sequence[tuple[Precision, bool]] = [
+    ("fp16", False),
+    *((name, int8) for name in ("quantized", "q4", "q4f16") for int8 in (False, True)),
+]
 PHOTOS = Path(__file__).parents[1] / "tests" / "families" / "photos"
 QUESTIONS = [
     "Explain why the sky is blue.",
@@ -70,15 +74,16 @@ def answer(model: Model, prompt: Prompt, soft: Features | None = None, most: int
 
 
 def log_softmax(logits: Logits) -> Logits:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    shifted: Logits = logits - logits.max(axis=1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return shifted
 
 
 def measure(base: Options) -> None:
     replies: list[list[int]] = []
     family = open_family(base)
 
-    def run(precision: str, int8: bool) -> tuple[Logits, Logits]:
+    def run(precision: Precision, int8: bool) -> tuple[Logits, Logits]:
         """Log-probabilities along the replies, and the logits of the start-up check's probe."""
         config = base.config.model_copy(update={"int8_activations": int8, "prefill_chunk_size": 512})
         model = load(dataclasses.replace(base, precision=precision, config=config))

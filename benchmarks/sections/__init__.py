@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
-from benchmarks.sections import media, overhead, sharing, small, soak, speed, startup
+from benchmarks.sections import kernels, media, overhead, sharing, small, soak, speed, startup
 
 Section = Callable[[Plan], Iterator[Figure | str]]
 
@@ -13,6 +13,7 @@ SECTIONS: Mapping[str, Section] = {
     "context": speed.long_context,
     "published": speed.beside_published,
     "overhead": overhead.outside_the_runtime,
+    "kernels": kernels.profile,
     "followup": sharing.follow_up,
     "pause": sharing.pause,
     "startup": startup.start_up,

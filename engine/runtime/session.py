@@ -161,18 +161,23 @@ class Binding:
         self.raw.bind_output(name, self._memory, 0, self._outputs[name].dtype.value, shape, address)
 
 
-def _open(graph: Graph, provider: tuple[str, dict[str, object]], threads: int) -> Any:
+def session_options(graph: Graph, provider: str, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors reach us as exceptions, and its warnings are for graph authors.
     options.enable_mem_pattern = False  # It keeps a plan for each set of input shapes, and ours rarely repeat.
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.prepack.enable_parallel", "1")
-    if provider[0] == CUDA_PROVIDER:
+    if provider == CUDA_PROVIDER:
         # The arena doubles as it grows, so the weights stay out of it. It must double: it never joins or frees its
         # pieces, so growing by exact sizes would take a new piece for each longer context and each larger batch.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if graph.folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.folder))
+    return options
+
+
+def _open(graph: Graph, provider: tuple[str, dict[str, object]], threads: int) -> Any:
+    options = session_options(graph, provider[0], threads)
     try:
         return onnxruntime.InferenceSession(graph.model, options, [provider], enable_fallback=False)
     except Exception as error:

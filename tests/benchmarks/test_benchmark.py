@@ -7,7 +7,8 @@ import pytest
 from benchmarks.__main__ import main
 from benchmarks.client import Client, Timing, joint_rate
 from benchmarks.figures import Figure, interleave, table
-from benchmarks.plan import BenchmarkError
+from benchmarks.plan import POCKET_MODEL, BenchmarkError
+from benchmarks.sections.kernels import by_run
 
 
 def test_contestants_take_turns_and_the_warm_up_is_dropped():
@@ -57,3 +58,20 @@ def test_it_measures_a_running_server(server, tmp_path, capsys):
     assert min(medians[name] for name in ("Decode, 8 streams", "Decode step", "10 s WAV: encoder")) > 0
     assert medians["Tokens of the next turn that were not cached"] < 100
     assert "| Prefill, 256 tokens" in capsys.readouterr().out
+
+
+def test_a_branch_is_not_counted_twice():
+    def node(operator, microseconds):
+        return {"name": "node", "cat": "Node", "dur": microseconds, "args": {"op_name": operator}}
+
+    end = {"name": "model_run", "cat": "Session", "dur": 99}
+    events = [node("Add", 1), node("Add", 2), node("If", 9), end, node("Mul", 4), end]
+    assert list(by_run(events)) == [{"Add": 3}, {"Mul": 4}]
+
+
+def test_it_profiles_the_decoder(tmp_path, capsys):
+    config = tmp_path / "config.json"
+    config.write_text('{"text": "cpu"}')
+    options = ["--model", POCKET_MODEL, "--config", str(config), "--cache-dir", str(tmp_path), "--quick"]
+    assert main(["kernels", *options]) == 0
+    assert "| Prefill, 256 tokens: MatMulNBits" in capsys.readouterr().out

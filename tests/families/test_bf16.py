@@ -12,8 +12,7 @@ from engine.graphs.graph import Graph, Target
 from engine.loading import placement
 from engine.loading.check import Check
 from engine.loading.load import load
-from engine.loading.probe import Probe
-from engine.loading.probe import distance
+from engine.loading.probe import Probe, distance
 from engine.models.gemma3.family import Gemma3
 from engine.models.table import open_family
 from engine.models.tokenizer import Tokenizer
