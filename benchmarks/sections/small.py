@@ -52,7 +52,7 @@ _FREE_TASK = "Write a story about a lighthouse keeper who finds a map."
 
 def speculation(plan: Plan) -> Iterator[Figure | str]:
     """Decode with drafts against decode without, on tasks that copy from the prompt and on one that does not."""
-    plan = replace(plan, model=plan.small_model, precision="auto")
+    plan = replace(plan, model=plan.small_model)
     drafts = plan.config.get("draft_tokens") or EngineConfig().draft_tokens
     with start(plan) as plain, start(plan, {"draft_tokens": drafts}) as drafting:
         yield f"{describe(drafting.client)}, up to {drafts} draft tokens."
