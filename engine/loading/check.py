@@ -68,7 +68,7 @@ class Check:
         code = sorted(
             path for part in ("graphs", "loading", "models", "runtime") for path in (_CODE / part).rglob("*.py")
         )
-        key = stamp([*files, *code], [str(candidate) for candidate in candidates], hardware, cuda.wheels())
+        key = stamp([*files, *code], list(map(str, candidates)), self._family.block, hardware, cuda.wheels())
         path = self._family.options.cache_dir / "verdicts" / f"{key}.json"
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             saved = json.loads(path.read_bytes())

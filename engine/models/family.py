@@ -22,6 +22,8 @@ class Family(ABC):
     encoders: tuple[Component, ...] = ()
     has_published_decoder = False
     """Whether `graph` can give a decoder, which is then the reference and the fall-back for ours."""
+    block = 0
+    """The most positions that the tuned decoder must take in one bidirectional row."""
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
         self.files, self.config, self.options = files, config, options

@@ -10,7 +10,7 @@ import pytest
 from engine import MediaOptions, StartupError
 from engine.graphs.graph import Graph, Target
 from engine.loading import placement
-from engine.loading.check import Check
+from engine.loading.check import Check, Verdict
 from engine.loading.load import load
 from engine.loading.probe import Probe, distance
 from engine.models.gemma3.family import Gemma3
@@ -105,6 +105,14 @@ def test_the_check_has_a_reference_for_bf16(family, monkeypatch):
     verdict = Check(family, ON_CUDA, lambda: probe).verdict("a pretend GPU")
     assert verdict.chosen.candidate.target == ON_CUDA
     assert "its kernels are within" in verdict.notes[0]
+
+
+def test_a_verdict_without_vision_does_not_vouch_for_the_masked_branch(tmp_path, monkeypatch):
+    tried = []
+    monkeypatch.setattr(Check, "_try", lambda check, _: tried.append(check) or Verdict(None, ()))
+    for vision, checks in [(False, 1), (False, 1), (True, 2)]:
+        Check(open_family(options(RECORDED / "gemma3", tmp_path, vision=vision)), ON_CUDA, None).verdict("a GPU")
+        assert len(tried) == checks
 
 
 def test_bf16_is_refused_on_the_cpu(cache_dir):

@@ -29,8 +29,6 @@ _PROJECTOR = "multi_modal_projector.", "model.multi_modal_projector."
 class Gemma3Text(CheckpointFamily):
     """The sizes that have no vision encoder: 270M and 1B."""
 
-    block = 0
-
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
         super().__init__(files, config, options)
         self.text = {**decoder.DEFAULTS, **self.text}
