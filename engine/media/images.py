@@ -16,6 +16,8 @@ from engine.media.faults import damaged, decoding
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 Image.preinit()
 Image.MAX_IMAGE_PIXELS = limits.JPEG_PIXELS  # Pillow's own default refuses a 200-megapixel photo.
+# glibc always gives freed blocks over 32 MB back to the system. Pillow's usual 16 MB would stay in each thread's heap.
+Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
 
 # A closed list: Pillow also knows formats that it reads by running other programs. Naming plugins that are already
 # imported spares it from importing all the others.

@@ -49,7 +49,8 @@ class Video:
     def __init__(self, scout: InputContainer, reader: InputContainer, pace: Pace) -> None:
         self._scout, self._reader = scout, reader
         self._stream = _picture_stream(scout)
-        limits.check_size(self._stream.width, self._stream.height, limits.FRAME_PIXELS)
+        self.size = self._stream.width, self._stream.height
+        limits.check_size(*self.size, limits.FRAME_PIXELS)
         stated = stated_seconds(scout) or 0
         limits.check_duration(stated)
         self._unit = self._stream.time_base or Fraction(1, av.time_base)

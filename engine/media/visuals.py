@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
@@ -21,6 +22,8 @@ _EXPECTED = (
     "an image or a video in a known format. Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, MP4, MOV, WebM or MKV"
 )
 _ANIMATION_PIXELS = limits.DECODED_PIXELS // 50  # Every frame is decoded, twice, and slowly.
+# A small file can decode to gigabytes, so large ones take turns. Stills never wait for a long video.
+_STILLS_TURN, _MOVING_TURN = threading.Lock(), threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,19 +82,27 @@ class Moving:
 
 @contextlib.contextmanager
 def open_visual(file: IO[bytes], pace: Pace) -> Iterator[Still | Moving]:
-    """No pixels are decoded until they are asked for, except an animation's."""
+    """No pixels are decoded until they are asked for, except an animation's. A large file first waits its turn."""
     if (image := open_image(file)) is not None:
         with decoding():
             several = getattr(image, "is_animated", False)
             count = getattr(image, "n_frames", 1) if image.format in ("WEBP", "PNG", "AVIF") else 1
         if count > 1:
-            yield Moving(_Animation(image, count, pace))
+            with _if_large(image.size, _MOVING_TURN):
+                yield Moving(_Animation(image, count, pace))
             return
         if not (several and image.format == "GIF"):
             # A JPEG's further pictures are gain maps and previews.
             pages = several and image.format in ("TIFF", "HEIF")
-            yield Still(image, ("Only the first page of an image with several was read.",) if pages else ())
+            with _if_large(image.size, _STILLS_TURN):
+                yield Still(image, ("Only the first page of an image with several was read.",) if pages else ())
             return
     with open_container(file, _EXPECTED) as scout, open_container(file, _EXPECTED) as reader:
         audible = audible_stream(scout) is not None
-        yield Moving(Video(scout, reader, pace), bool(scout.streams.audio), audible, stated_seconds(scout) or 0)
+        video = Video(scout, reader, pace)
+        with _if_large(video.size, _MOVING_TURN):
+            yield Moving(video, bool(scout.streams.audio), audible, stated_seconds(scout) or 0)
+
+
+def _if_large(size: tuple[int, int], turn: threading.Lock) -> contextlib.AbstractContextManager[object]:
+    return turn if size[0] * size[1] > limits.SIDE_BY_SIDE_PIXELS else contextlib.nullcontext()
