@@ -23,19 +23,19 @@ class Inconclusive(GenerationFailed):
 
 def run_apart(probe: Probe, decoder: Built) -> Logits:
     with tempfile.TemporaryDirectory() as name:
-        exchange = Path(name, "probe")
-        exchange.write_bytes(pickle.dumps((probe, decoder)))
+        task, answer = Path(name, "task"), Path(name, "answer")
+        task.write_bytes(pickle.dumps((probe, decoder)))
         # Not multiprocessing, which would import and so run the caller's own script again.
-        program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve(sys.argv[1])"
+        program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve(*sys.argv[1:])"
         try:
-            child = subprocess.run([sys.executable, "-c", program, exchange], capture_output=True, timeout=_SECONDS)
+            child = subprocess.run([sys.executable, "-c", program, task, answer], capture_output=True, timeout=_SECONDS)
         except subprocess.TimeoutExpired as error:
             raise Inconclusive(f"its trial took over {_SECONDS} s") from error
-        result: Logits | EngineError | tuple[Probe, Built] = pickle.loads(exchange.read_bytes())
-    if isinstance(result, EngineError):
-        raise result
-    if not isinstance(result, tuple):
-        return result
+        if answer.exists():
+            result: Logits | EngineError = pickle.loads(answer.read_bytes())
+            if isinstance(result, EngineError):
+                raise result
+            return result
     if child.returncode == _KILLED:
         raise OutOfMemory("its trial was killed, most likely for lack of memory")
     if child.returncode in _INTERRUPTED:
@@ -44,16 +44,15 @@ def run_apart(probe: Probe, decoder: Built) -> Logits:
     raise GenerationFailed(f"its trial crashed with status {child.returncode}: {last_line}")
 
 
-def serve(path: str) -> None:
-    """The child's side: replace the task in the file with its result."""
-    exchange = Path(path)
-    probe, decoder = pickle.loads(exchange.read_bytes())
+def serve(task: str, answer: str) -> None:
+    """The child's side. The answer's file appears whole or not at all."""
+    probe, decoder = pickle.loads(Path(task).read_bytes())
     if decoder.candidate.target.device == "gpu":
         cuda.missing_libraries()  # Loads them.
     try:
         result = probe.run(decoder)
     except EngineError as error:
         result = error
-    written = exchange.with_suffix(".new")
+    written = Path(answer).with_suffix(".new")
     written.write_bytes(pickle.dumps(result))
-    written.replace(exchange)
+    written.replace(answer)

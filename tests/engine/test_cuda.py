@@ -153,7 +153,7 @@ class Aborts:
     """Unpickling it kills the process, as a fault in CUDA can."""
 
     def __reduce__(self):
-        return exec, ("import os, sys; 'serve' in ' '.join(sys.orig_argv) and '-c' in sys.orig_argv and os._exit(70)",)
+        return exec, ("import os; os._exit(70)",)
 
 
 def test_a_probe_in_a_child_process_returns_its_logits_or_its_death():
@@ -168,9 +168,7 @@ def test_a_probe_in_a_child_process_returns_its_logits_or_its_death():
 def test_an_interrupted_probe_says_nothing_about_its_candidate():
     class Interrupts:
         def __reduce__(self):
-            return exec, (
-                "import sys\nif '-c' in sys.orig_argv and 'serve' in str(sys.orig_argv): raise KeyboardInterrupt",
-            )
+            return exec, ("raise KeyboardInterrupt",)
 
     with pytest.raises(isolation.Inconclusive, match="interrupted"):
         isolation.run_apart(Interrupts(), None)
