@@ -7,9 +7,9 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app import errors, health, metrics, routes, web
-from app.guards import guarded
 from app.lifespan import lifespan, with_plain_errors
 from app.logs import RequestLog, take_over_from_uvicorn
+from app.middleware import guarded
 from app.settings import Settings
 from engine import Engine
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine import Options, Precision
 from engine.models.family import Family
-from engine.models.table import open_family
+from engine.models.registry import open_family
 from tests.support.paths import POCKET, SMOLLM
 
 POCKET_MODEL = str(POCKET / "model")

@@ -19,20 +19,20 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from engine import Chat, EngineConfig, Media, MediaOptions, Message, Options, Precision
-from engine.graphs.graph import Target
+from engine.inputs.prompt import Prompt
 from engine.loading.candidate import Candidate
 from engine.loading.load import Model, load
 from engine.loading.probe import Probe, distance
-from engine.models.prompt import Prompt
-from engine.models.table import open_family
-from engine.runtime.runner import Logits, Row
+from engine.models.registry import open_family
+from engine.runner.base import Logits, Row
+from engine.runtime.graph import Target
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]
 VARIANTS: Sequence[tuple[Precision, bool]] = [
     ("fp16", False),
     *((name, int8) for name in ("quantized", "q4", "q4f16") for int8 in (False, True)),
 ]
-PHOTOS = Path(__file__).parents[1] / "tests" / "families" / "photos"
+PHOTOS = Path(__file__).parents[1] / "tests" / "models" / "photos"
 QUESTIONS = [
     "Explain why the sky is blue.",
     "Write a Python function that checks whether a number is prime.",

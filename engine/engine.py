@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from engine.config import Options
+from engine.core.engine_core import STOPPING, Worker
+from engine.core.intake import Intake
+from engine.core.scheduler import Scheduler
+from engine.core.sequence import Job
 from engine.errors import InvalidRequest, Overloaded
 from engine.generation import Generation
-from engine.intake import Intake
 from engine.loading.load import Model, download, load
 from engine.request import Chat, Media, MediaOptions, RawPrompt, Request
-from engine.scheduling.encodings import Encodings
-from engine.scheduling.scheduler import Scheduler
-from engine.scheduling.sequence import Job
-from engine.scheduling.worker import STOPPING, Worker
+from engine.runner.encoder_runner import Encodings
 from engine.status import Report, Stats
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ from benchmarks.plan import Plan, Sizes, Skipped
 from benchmarks.servers import engine_config
 from engine import EngineConfig, Options
 from engine.loading.load import Model, load
+from engine.runner.base import Row, Runner
 from engine.runtime import session
-from engine.runtime.runner import Row, Runner
 
 _STREAMS = 8
 _NAMED = 3

@@ -11,8 +11,8 @@ from benchmarks.figures import Figure, interleave, ratios, scaled
 from benchmarks.plan import Plan
 from benchmarks.servers import connect, describe
 from engine import Chat, Message, Request, Sampling
-from engine.decoding import Decoding
-from engine.models.tokenizer import Tokenizer
+from engine.inputs.tokenizer import Tokenizer
+from engine.sampling.decoding import Decoding
 
 _LARGER_THAN_CACHES = 2**28
 

@@ -4,13 +4,13 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from engine.graphs.decoder import DecoderShape
-from engine.graphs.graph import Graph, Target
+from engine.layers.decoder import DecoderShape
 from engine.models.family import Family
-from engine.runtime.published import PublishedRunner
-from engine.runtime.runner import Runner
+from engine.runner.base import Runner
+from engine.runner.model_runner import TunedRunner
+from engine.runner.published import PublishedRunner
+from engine.runtime.graph import Graph, Target
 from engine.runtime.session import Session
-from engine.runtime.tuned import TunedRunner
 
 
 @dataclass(frozen=True)

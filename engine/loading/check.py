@@ -16,16 +16,16 @@ from pathlib import Path
 import numpy as np
 
 from engine.errors import EngineError, GenerationFailed, OutOfMemory, StartupError
-from engine.graphs.export import UnknownLayout
-from engine.graphs.graph import Target
 from engine.loading import isolation
 from engine.loading.candidate import Built, Candidate
 from engine.loading.placement import FOR_GPU_ONLY, GPU_ONLY
 from engine.loading.probe import Probe, distance
 from engine.models.family import Family
+from engine.runner.base import Logits
 from engine.runtime import cuda
-from engine.runtime.runner import Logits
+from engine.runtime.graph import Target
 from engine.stamps import stamp
+from engine.weights.export import UnknownLayout
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,9 @@ class Check:
             return Verdict(candidates[0].build(self._family), ())  # There is nothing else to compare it with.
         files = [*self._family.sources("decoder", self._target.precision), self._family.files.folder / "config.json"]
         code = sorted(
-            path for part in ("graphs", "loading", "models", "runtime") for path in (_CODE / part).rglob("*.py")
+            path
+            for part in ("kv_cache", "layers", "loading", "models", "runner", "runtime", "weights")
+            for path in (_CODE / part).rglob("*.py")
         )
         key = stamp([*files, *code], list(map(str, candidates)), self._family.block, hardware, cuda.wheels())
         path = self._family.options.cache_dir / "verdicts" / f"{key}.json"

@@ -9,8 +9,8 @@ from pathlib import Path
 from engine.errors import EngineError, GenerationFailed, OutOfMemory
 from engine.loading.candidate import Built
 from engine.loading.probe import Probe
+from engine.runner.base import Logits
 from engine.runtime import cuda
-from engine.runtime.runner import Logits
 
 _SECONDS = 900  # On a GPU newer than the wheel, CUDA first compiles its kernels, which takes minutes.
 _KILLED = -9

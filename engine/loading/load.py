@@ -12,24 +12,24 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.config import Component, Device, Options
-from engine.decoding import Decoding
 from engine.errors import EngineError, GenerationFailed, StartupError
-from engine.graphs.graph import Graph
+from engine.inputs.chat_format import ChatFormat
+from engine.inputs.multimodal import Senses
+from engine.inputs.processor import Assembler
+from engine.inputs.tokenizer import Tokenizer
 from engine.loading import placement
 from engine.loading.candidate import Built
 from engine.loading.check import Check
 from engine.loading.prefetch import prefetch
 from engine.loading.probe import Probe, try_embedder
-from engine.models.assembly import Assembler
-from engine.models.chat_format import ChatFormat
 from engine.models.genai.family import Genai
-from engine.models.senses import Senses
-from engine.models.table import open_family
-from engine.models.tokenizer import Tokenizer
+from engine.models.registry import open_family
 from engine.request import Modality
+from engine.runner.base import Row, Runner
 from engine.runtime import host
-from engine.runtime.runner import Row, Runner
+from engine.runtime.graph import Graph
 from engine.runtime.session import Session, share_threads
+from engine.sampling.decoding import Decoding
 from engine.status import DecoderKind, ModelInfo, Placement
 
 log = logging.getLogger(__name__)
@@ -162,7 +162,7 @@ class _Loader:
         return decoder.candidate.kind, self._runner(partial(decoder.runner, session, embedder)), senses
 
     def _open_genai(self, family: Genai) -> tuple[DecoderKind, Runner, None]:
-        from engine.runtime.genai import GenaiRunner, GenaiSession  # A second runtime, which no other model needs.
+        from engine.runner.genai import GenaiRunner, GenaiSession  # A second runtime, which no other model needs.
 
         target = self.targets["decoder"]
         size = family.graph("decoder", target).weight_bytes

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from engine.config import Component, Device, EngineConfig
 from engine.errors import StartupError
-from engine.graphs.graph import Target
 from engine.models.family import Family
 from engine.runtime import cuda, host
+from engine.runtime.graph import Target
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from engine.errors import GenerationFailed
-from engine.graphs.graph import Graph
+from engine.inputs.tokenizer import Tokenizer
 from engine.loading.candidate import Built
-from engine.models.tokenizer import Tokenizer
-from engine.runtime.runner import Logits, Row
+from engine.runner.base import Logits, Row
+from engine.runtime.graph import Graph
 from engine.runtime.session import Session
 
 # Ordinary prose: on random ids a real model is so unsure that honest rounding moves its logits a long way.

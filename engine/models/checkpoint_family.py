@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 from engine.config import Component, Device
 from engine.errors import StartupError
-from engine.graphs.builder import FLOAT, INT64, Builder, Value
-from engine.graphs.checkpoint import Checkpoint
-from engine.graphs.converted import PRECISIONS, Converted, with_converted
-from engine.graphs.graph import Graph, Target
-from engine.models.chat_format import ChatFormat
+from engine.inputs.chat_format import ChatFormat
+from engine.inputs.template import TemplateFormat
+from engine.inputs.tokenizer import Tokenizer
+from engine.layers.builder import FLOAT, INT64, Builder, Value
 from engine.models.family import Family
-from engine.models.template import TemplateFormat
-from engine.models.tokenizer import Tokenizer
+from engine.runtime.graph import Graph, Target
+from engine.weights.checkpoint import Checkpoint
+from engine.weights.converted import PRECISIONS, Converted, with_converted
 
 T = TypeVar("T")
 _INDEX = "model.safetensors.index.json"

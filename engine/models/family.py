@@ -7,12 +7,12 @@ from typing import Any
 
 from engine.config import Component, Device, Options
 from engine.errors import StartupError
-from engine.graphs.decoder import TunedGraph
-from engine.graphs.graph import Graph, Target
-from engine.models.chat_format import ChatFormat
+from engine.inputs.chat_format import ChatFormat
+from engine.inputs.multimodal import Encoder, Senses
+from engine.inputs.tokenizer import Tokenizer
+from engine.layers.decoder import TunedGraph
 from engine.models.files import ModelFiles
-from engine.models.senses import Encoder, Senses
-from engine.models.tokenizer import Tokenizer
+from engine.runtime.graph import Graph, Target
 
 
 class Family(ABC):

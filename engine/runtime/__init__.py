@@ -1,4 +1,4 @@
-"""The only importer of ONNX Runtime: devices, sessions, caches and the runners."""
+"""The only importer of ONNX Runtime: devices, sessions and their memory."""
 
 import os
 

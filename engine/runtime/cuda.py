@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime
 
 from engine.errors import EngineError
-from engine.graphs.builder import FLOAT, Builder
+from engine.layers.builder import FLOAT, Builder
 from engine.runtime.session import CUDA_PROVIDER, Session
 
 _WINDOWS = sys.platform == "win32"

@@ -11,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 
 from engine.config import Device
-from engine.graphs.builder import Builder
+from engine.layers.builder import Builder
 from engine.runtime import cuda
 from engine.runtime.session import DeviceLost, Session, out_of_memory, translated
 

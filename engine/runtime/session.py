@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from engine.config import Device
 from engine.errors import GenerationFailed, OutOfMemory, StartupError
-from engine.graphs.graph import Graph
+from engine.runtime.graph import Graph
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _OUT_OF_MEMORY = (

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.standin import write_model
 from benchmarks.standin.writer import FORMATS
-from engine.graphs.graph import Graph
+from engine.runtime.graph import Graph
 from engine.runtime.session import Session
 from tests.support.paths import POCKET
 

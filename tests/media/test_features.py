@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from engine import GenerationFailed, InvalidRequest, Media, MediaOptions, StartupError
+from engine.inputs.prompt import Soft
 from engine.media import Sources
-from engine.models.gemma4.senses import Gemma4Senses
-from engine.models.prompt import Soft
+from engine.models.gemma4.multimodal import Gemma4Senses
 from tests.media.makers import noise, saved, tones, wav
 from tests.support.paths import POCKET
 

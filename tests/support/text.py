@@ -6,9 +6,9 @@ import json
 import numpy as np
 
 from engine import Chat, Media, Message, RawPrompt, Request, Sampling, replies
-from engine.decoding import Decoding
+from engine.inputs.tokenizer import Tokenizer
 from engine.models.gemma4.chat import Gemma4Format
-from engine.models.tokenizer import Tokenizer
+from engine.sampling.decoding import Decoding
 from tests.support.paths import POCKET
 
 TOKENIZER = Tokenizer(POCKET / "model")

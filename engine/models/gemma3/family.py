@@ -4,20 +4,20 @@ from typing import Any
 
 from engine.config import Component, Device, Options
 from engine.errors import StartupError
-from engine.graphs.builder import Builder, Value
-from engine.graphs.converted import Converted
-from engine.graphs.decoder import TunedGraph
-from engine.graphs.graph import Target
-from engine.graphs.siglip import Siglip
-from engine.graphs.weights import Dense
+from engine.inputs.multimodal import Encoder, Senses
+from engine.inputs.tokenizer import Tokenizer
+from engine.inputs.vision import Eye, Sight
+from engine.layers.builder import Builder, Value
+from engine.layers.decoder import TunedGraph
 from engine.models.checkpoint_family import CheckpointFamily
 from engine.models.family import refuse_unimplemented
 from engine.models.files import ModelFiles
 from engine.models.gemma3 import decoder
 from engine.models.gemma3.square import Square
-from engine.models.senses import Encoder, Senses
-from engine.models.sight import Eye, Sight
-from engine.models.tokenizer import Tokenizer
+from engine.models.siglip import Siglip
+from engine.runtime.graph import Target
+from engine.weights.converted import Converted
+from engine.weights.matrix import Dense
 
 # The names in the hub's files come first, and then those of newer versions of transformers.
 _TEXT = "language_model.model.", "model.", "model.language_model."

@@ -2,8 +2,8 @@
 
 from PIL import Image
 
+from engine.inputs.vision import Eye, Layout, Pieces
 from engine.media import Resize
-from engine.models.sight import Eye, Layout, Pieces
 
 
 class Square(Layout):

@@ -13,9 +13,9 @@ from llguidance import regex_to_lark
 
 from engine.models.gemma4 import notation
 from engine.models.gemma4.schema import Schema, Unfolded, Walk, combined, type_of, types
-from engine.models.grammar_trial import SAFE_LENGTH
-from engine.models.json_schemas import mended, schema_problem
 from engine.request import Tool
+from engine.structured_output.grammar_trial import SAFE_LENGTH
+from engine.structured_output.json_schemas import mended, schema_problem
 
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _STRINGS = {"minLength", "maxLength", "pattern", "format"}

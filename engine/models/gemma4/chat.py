@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from engine.errors import InvalidRequest
-from engine.models.chat_format import Markers, ReplyParser, final_message, merged
+from engine.inputs.chat_format import Markers, ReplyParser, final_message, merged
+from engine.inputs.prompt import Mark, Piece
+from engine.inputs.tokenizer import Tokenizer, require_unicode
 from engine.models.gemma4 import notation
 from engine.models.gemma4.call_grammar import call_grammar
 from engine.models.gemma4.declarations import declarations
 from engine.models.gemma4.reply import Gemma4Parser
-from engine.models.prompt import Mark, Piece
-from engine.models.tokenizer import Tokenizer, require_unicode
 from engine.request import Chat, Media, Message, Tool
 
 _THINK = re.compile(r"(?:\s*<\|think\|>)+")

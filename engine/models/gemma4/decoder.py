@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.graphs.attention import Attention
-from engine.graphs.builder import Value
-from engine.graphs.decoder import Cache, DecoderBuilder, TunedGraph
-from engine.graphs.export import Export, UnknownLayout
-from engine.graphs.graph import Target
-from engine.graphs.rotary import frequencies
-from engine.graphs.weights import values
+from engine.layers.attention import Attention
+from engine.layers.builder import Value
+from engine.layers.decoder import Cache, DecoderBuilder, TunedGraph
+from engine.layers.rotary import frequencies
 from engine.models.family import unimplemented
+from engine.runtime.graph import Target
+from engine.weights.export import Export, UnknownLayout
+from engine.weights.matrix import values
 
 _IMPLEMENTED = {
     "attention_bias": (False,),

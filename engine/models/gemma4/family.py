@@ -4,18 +4,18 @@ from typing import Any
 
 from engine.config import DEFAULT_MODEL, Component, Device, Options
 from engine.errors import StartupError
-from engine.graphs.decoder import TunedGraph
-from engine.graphs.export import Export
-from engine.graphs.graph import Graph, Target
+from engine.inputs.chat_format import ChatFormat
+from engine.inputs.multimodal import Encoder, Senses
+from engine.inputs.tokenizer import Tokenizer
+from engine.layers.decoder import TunedGraph
 from engine.media import Sources
-from engine.models.chat_format import ChatFormat
 from engine.models.family import Family
 from engine.models.files import ModelFiles
 from engine.models.gemma4 import decoder
 from engine.models.gemma4.chat import Gemma4Format
-from engine.models.gemma4.senses import Gemma4Senses
-from engine.models.senses import Encoder, Senses
-from engine.models.tokenizer import Tokenizer
+from engine.models.gemma4.multimodal import Gemma4Senses
+from engine.runtime.graph import Graph, Target
+from engine.weights.export import Export
 
 
 class Gemma4(Family):

@@ -3,9 +3,9 @@
 import uuid
 from collections.abc import Sequence
 
-from engine.models.chat_format import Markers, Parsed, ReplyParser
+from engine.inputs.chat_format import Markers, Parsed, ReplyParser
+from engine.inputs.tokenizer import Tokenizer
 from engine.models.gemma4.notation import QUOTE, read_call
-from engine.models.tokenizer import Tokenizer
 from engine.request import Tool, ToolCall
 
 _HEADER = "thought\n"

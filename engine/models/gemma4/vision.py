@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from engine.errors import GenerationFailed
+from engine.inputs.multimodal import Encoder
 from engine.media import Resize
-from engine.models.senses import Encoder
 
 BUDGETS = (70, 140, 280, 560, 1120)
 _EXPORTED_BUDGET = 280  # The published graph is known to work on an image padded to this.

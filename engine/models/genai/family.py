@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from engine.config import Component, Device, Options
 from engine.errors import StartupError
-from engine.graphs.export import Export
-from engine.graphs.graph import Graph, Target
-from engine.models.chat_format import ChatFormat
+from engine.inputs.chat_format import ChatFormat
+from engine.inputs.template import TemplateFormat
+from engine.inputs.tokenizer import Tokenizer
 from engine.models.family import Family
 from engine.models.files import ModelFiles
-from engine.models.template import TemplateFormat
-from engine.models.tokenizer import Tokenizer
+from engine.runtime.graph import Graph, Target
+from engine.weights.export import Export
 
 CONFIG = "genai_config.json"
 _OTHER_GRAPHS = ("vision", "speech", "embedding", "encoder")

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.graphs.attention import Attention
-from engine.graphs.builder import Value
-from engine.graphs.converted import Converted
-from engine.graphs.decoder import DecoderBuilder, TunedGraph
-from engine.graphs.graph import Target
-from engine.graphs.rotary import frequencies
+from engine.layers.attention import Attention
+from engine.layers.builder import Value
+from engine.layers.decoder import DecoderBuilder, TunedGraph
+from engine.layers.rotary import frequencies
 from engine.models.family import refuse_unimplemented
+from engine.runtime.graph import Target
+from engine.weights.converted import Converted
 
 _IMPLEMENTED = {
     "attention_bias": (False,),

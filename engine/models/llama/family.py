@@ -2,11 +2,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.config import Options
-from engine.graphs.decoder import TunedGraph
-from engine.graphs.graph import Target
+from engine.layers.decoder import TunedGraph
 from engine.models.checkpoint_family import CheckpointFamily
 from engine.models.files import ModelFiles
 from engine.models.llama import decoder
+from engine.runtime.graph import Target
 
 
 class Llama(CheckpointFamily):

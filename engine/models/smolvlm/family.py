@@ -2,16 +2,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.config import Component, Options
-from engine.graphs.builder import Builder, Value
-from engine.graphs.converted import Converted
-from engine.graphs.siglip import Siglip
+from engine.inputs.multimodal import Encoder, Senses
+from engine.inputs.tokenizer import Tokenizer
+from engine.inputs.vision import Eye, Sight
+from engine.layers.builder import Builder, Value
 from engine.models.family import refuse_unimplemented
 from engine.models.files import ModelFiles
 from engine.models.llama.family import Llama
-from engine.models.senses import Encoder, Senses
-from engine.models.sight import Eye, Sight
+from engine.models.siglip import Siglip
 from engine.models.smolvlm.tiles import Tiles
-from engine.models.tokenizer import Tokenizer
+from engine.weights.converted import Converted
 
 _VISION_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
 

@@ -4,9 +4,9 @@ import math
 
 from PIL import Image
 
+from engine.inputs.tokenizer import Tokenizer
+from engine.inputs.vision import Eye, Layout, Pieces
 from engine.media import Resize
-from engine.models.sight import Eye, Layout, Pieces
-from engine.models.tokenizer import Tokenizer
 
 _DEFAULT_TILES = 5  # The processor's own 17 take a CPU too long. docs/models.md has the measurements.
 _FENCE = "<fake_token_around_image>"

@@ -1,0 +1,1 @@
+"""EngineCore's loop and its scheduler: who runs when."""

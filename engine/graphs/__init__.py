@@ -1,1 +1,0 @@
-"""ONNX graphs: our builder, and the sources of its weights."""

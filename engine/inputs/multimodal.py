@@ -1,0 +1,29 @@
+"""How a family sees and hears."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from engine.inputs.prompt import Expansion
+from engine.request import Media, MediaOptions, Modality
+
+
+class Encoder(Protocol):
+    """A loaded vision or audio graph."""
+
+    def run(self, feed: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+        """Its first output. Inputs are cast to the graph's own types. Raises GenerationFailed."""
+
+
+class Senses(Protocol):
+    """Turns media into prompt pieces. It is shared by all requests' threads."""
+
+    placeholders: Mapping[int, Modality]
+    """The ids that stand for one medium each in a raw prompt, whether or not the modality is on."""
+
+    def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
+        """Fetch and decode one medium. Raises InvalidRequest, as early as it can if it needs over `room` tokens."""
+
+    def warm_up(self) -> None:
+        """Run each loaded encoder and each media decoder once."""

@@ -1,0 +1,114 @@
+"""From a request's prompt to token ids: format it, expand its media, tokenize its text, and see that it fits."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+from itertools import dropwhile, groupby
+from typing import get_args
+
+from engine.errors import InvalidRequest
+from engine.inputs.chat_format import ChatFormat
+from engine.inputs.multimodal import Senses
+from engine.inputs.prompt import Mark, Piece, Prompt, Soft, Span
+from engine.inputs.tokenizer import Tokenizer
+from engine.media.limits import PARTS
+from engine.request import Chat, Media, MediaOptions, Modality, RawPrompt
+
+_CHARACTERS_A_TOKEN = 32
+"""Text longer than this many characters for each position of the context is refused without being tokenized."""
+
+
+@dataclass(frozen=True)
+class Assembler:
+    tokenizer: Tokenizer
+    format: ChatFormat
+    senses: Senses | None
+    context: int
+    vocab_size: int
+    thinking: bool
+    """For chats that do not say."""
+
+    def resolved(self, prompt: Chat | RawPrompt) -> Chat | RawPrompt:
+        if isinstance(prompt, Chat) and prompt.thinking is None:
+            return replace(prompt, thinking=self.thinking)
+        return prompt
+
+    def assemble(self, prompt: Chat | RawPrompt, options: MediaOptions) -> Prompt:
+        prompt = self.resolved(prompt)
+        pieces = self.format.render(prompt) if isinstance(prompt, Chat) else self._raw(prompt)
+        self.check_text(sum(len(piece) for piece in pieces if isinstance(piece, str)))
+        pieces, notices = self._expanded(pieces, options)
+        ids: list[int] = []
+        spans, marks = [], []
+        for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
+            if is_text:
+                ids += self.tokenizer.encode("".join(map(str, run)))
+                continue
+            for piece in run:
+                if isinstance(piece, Soft):
+                    spans.append(Span(len(ids), piece))
+                    ids += [piece.token] * piece.length
+                elif isinstance(piece, Mark):
+                    marks.append(len(ids))
+                elif isinstance(piece, int):
+                    ids.append(piece)
+        return Prompt(ids, tuple(spans), tuple(marks), notices)
+
+    def check_text(self, characters: int) -> None:
+        if characters > (most := _CHARACTERS_A_TOKEN * self.context):
+            raise InvalidRequest(
+                f"The prompt has {characters} characters. The context of {self.context} tokens takes at most {most}. "
+                "Shorten it."
+            )
+
+    def check_ids(self, ids: list[int]) -> None:
+        if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
+            raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
+
+    def _expanded(self, pieces: list[Piece], options: MediaOptions) -> tuple[list[Piece], tuple[str, ...]]:
+        media = [piece for piece in pieces if isinstance(piece, Media)]
+        if not media:
+            return pieces, ()
+        if self.senses is None:
+            raise self._text_only(media[0])
+        if len(media) > PARTS:
+            raise InvalidRequest(f"The request has {len(media)} media; the limit is {PARTS}. Send fewer.")
+        result: list[Piece] = []
+        room, notices = self.context, dict[str, None]()
+        for piece in pieces:
+            if isinstance(piece, Media):
+                expansion = self.senses.expand(piece, options, room)
+                room -= sum(part.length if isinstance(part, Soft) else 1 for part in expansion.pieces)
+                result += expansion.pieces
+                notices |= dict.fromkeys(expansion.notices)
+            else:
+                result.append(piece)
+        return result, tuple(notices)
+
+    def _raw(self, prompt: RawPrompt) -> list[Piece]:
+        pieces: list[str | int]
+        if isinstance(prompt.content, str):
+            self.check_text(len(prompt.content))
+            pieces = self.tokenizer.split(prompt.content)
+        else:
+            pieces = list(prompt.content)
+        self.check_ids([piece for piece in pieces if isinstance(piece, int)])  # A tokenizer may outgrow its model.
+        if (bos := self.tokenizer.bos) is not None:  # Exactly one, however many the caller sent.
+            pieces = [bos, *dropwhile(lambda piece: piece == bos, pieces)]
+        if prompt.media and self.senses is None:
+            raise self._text_only(prompt.media[0])
+        kinds = self.senses.placeholders if self.senses else {}
+        holes = [kinds.get(piece) if isinstance(piece, int) else None for piece in pieces]
+        given = {kind: deque(media for media in prompt.media if media.kind == kind) for kind in get_args(Modality)}
+        for kind, media in given.items():
+            if len(media) != holes.count(kind):
+                names = [self.tokenizer.decode([id]) for id in kinds if kinds[id] == kind]
+                mend = f"Write one {names[0]} for each" if names else f"This model's raw prompts cannot hold {kind}"
+                raise InvalidRequest(
+                    f"The prompt has {holes.count(kind)} {kind} placeholders and {len(media)} {kind} items. {mend}."
+                )
+        return [given[kind].popleft() if kind else piece for piece, kind in zip(pieces, holes, strict=True)]
+
+    @staticmethod
+    def _text_only(media: Media) -> InvalidRequest:
+        message = f"{media.where}: this model takes text only, not {media.kind}. Leave it out, or set GEMMA_MODEL."
+        return InvalidRequest(message, media.where)

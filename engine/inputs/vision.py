@@ -1,0 +1,139 @@
+"""What every family does with stills and frames, and the senses of those that only see."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from engine.config import Options
+from engine.errors import InvalidRequest, StartupError
+from engine.inputs.multimodal import Encoder
+from engine.inputs.prompt import Expansion, Soft
+from engine.media import Moving, Pace, Resize, Sources, Still, blaming, open_visual, warm_up_visuals
+from engine.request import Media, MediaOptions, Modality
+
+Pieces = list[str | int | Soft]
+VISION_OFF = "vision is switched off. Start the server with GEMMA_ENABLE_VISION=true."
+_FRAMES = 8
+
+
+def length(pieces: Pieces) -> int:
+    """At least this many tokens: text counts as one."""
+    return sum(piece.length if isinstance(piece, Soft) else 1 for piece in pieces)
+
+
+def check_room(tokens: int, room: int, mend: str) -> None:
+    if tokens > room:
+        raise InvalidRequest(
+            f"it needs at least {tokens} tokens, and the model's context has room for {max(room, 0)} more. "
+            f"{mend}, or shorten the prompt."
+        )
+
+
+def picture_key(image: Image.Image, *settings: object) -> bytes:
+    key = hashlib.sha256(f"image {image.size} {settings}".encode())
+    key.update(image.tobytes())
+    return key.digest()
+
+
+def watch(seen: Moving, resize: Resize, show: Callable[[Image.Image], Pieces], room: int) -> Pieces:
+    """Each frame behind its time, as mm:ss."""
+    pieces: Pieces = []
+    for number, frame in enumerate(seen.video.frames(resize)):
+        picture = show(frame.image)
+        # Frames are nearly always of one size, so the first shows whether all will fit.
+        expected = length(pieces) + length(picture) * (len(seen.video) - number)
+        check_room(expected, room, "Lower video_max_frames or the image token budget")
+        minutes, seconds = divmod(int(frame.seconds + 0.002), 60)
+        pieces += [f"{' ' if number else ''}{minutes:02d}:{seconds:02d} ", *picture]
+    return pieces
+
+
+@dataclass(frozen=True)
+class Eye:
+    """An encoder that takes one square picture and always gives `tokens` rows."""
+
+    encoder: Encoder
+    size: int
+    tokens: int
+    token: int
+    processor: Mapping[str, Any]
+    """The image processor's settings."""
+    bidirectional: bool = False
+
+    def pixels(self, image: Image.Image) -> NDArray[np.float32]:
+        """[1, 3, size, size]"""
+        setting = self.processor.get
+        values = np.asarray(image) * (setting("rescale_factor", 1 / 255) if setting("do_rescale", True) else 1.0)
+        if setting("do_normalize", True):
+            values = (values - setting("image_mean", 0.5)) / setting("image_std", 0.5)
+        return np.ascontiguousarray(values.transpose(2, 0, 1)[None], np.float32)
+
+    def soft(self, image: Image.Image) -> Soft:
+        def encode() -> NDArray[np.float32]:
+            return self.encoder.run({"pixel_values": self.pixels(image)}).reshape(self.tokens, -1)
+
+        return Soft(picture_key(image), self.token, self.tokens, encode, self.bidirectional)
+
+
+class Layout(ABC):
+    """How a family cuts a picture up for its eye, and what it writes around the parts."""
+
+    eye: Eye
+    default_budget: int
+
+    @abstractmethod
+    def resize(self, budget: int) -> Resize:
+        """To a size at which `show` takes at most `budget` soft tokens, or the fewest that it can."""
+
+    @abstractmethod
+    def show(self, image: Image.Image) -> Pieces: ...
+
+
+class Sight:
+    """Senses for images, and for video as frames. `layout` is None when vision is switched off."""
+
+    def __init__(self, layout: Layout | None, placeholder: int, options: Options) -> None:
+        self.placeholders: Mapping[int, Modality] = {placeholder: "image"}
+        self._layout, self._budget = layout, options.config.image_tokens
+        self._sources = Sources(options.media_dir, options.allow_private_urls)
+        if layout and self._budget and self._budget < layout.eye.tokens:
+            raise StartupError(f"image_tokens is {self._budget}, but this model takes {layout.eye.tokens} or more.")
+
+    def warm_up(self) -> None:
+        if self._layout:
+            _ = self._sources.fetcher.tls
+            warm_up_visuals()
+            eye = self._layout.eye
+            eye.soft(Image.new("RGB", (eye.size, eye.size))).encode()
+
+    def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
+        with blaming(media.where):
+            if media.kind == "audio":
+                raise InvalidRequest("this model takes no audio. Leave it out, or serve Gemma 4.")
+            if self._layout is None:
+                raise InvalidRequest(VISION_OFF)
+            return self._see(self._layout, media, options, room)
+
+    def _see(self, layout: Layout, media: Media, options: MediaOptions, room: int) -> Expansion:
+        least, notices = layout.eye.tokens, list[str]()
+        budget = options.image_tokens if media.image_tokens is None else media.image_tokens
+        if budget is not None and budget < 1:
+            raise InvalidRequest(f"the image token budget is {budget}. Use {least} or more.")
+        if budget is not None and budget < least:  # Not refused, since `detail: low` asks for it.
+            notices.append(f"The image token budget was raised to {least}, the least that this model takes.")
+        with self._sources.open(media) as file, open_visual(file, Pace.of(options, _FRAMES)) as seen:
+            if isinstance(seen, Still):
+                pieces = layout.show(seen.render(layout.resize(budget or self._budget or layout.default_budget)))
+                check_room(length(pieces), room, "Lower the image token budget")
+                return Expansion(pieces, (*notices, *seen.notices))
+            if seen.has_sound and options.use_audio_in_video:
+                raise InvalidRequest("this model cannot hear the soundtrack. Leave use_audio_in_video out.")
+            if seen.has_sound:
+                notices.append("A video's soundtrack was left out: this model takes no audio.")
+            return Expansion(watch(seen, layout.resize(budget or least), layout.show, room), tuple(notices))

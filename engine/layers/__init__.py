@@ -1,0 +1,1 @@
+"""The graph builder: attention, MLP, norms and rotary embeddings."""

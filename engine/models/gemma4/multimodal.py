@@ -1,0 +1,171 @@
+"""What stands in a Gemma 4 prompt for an image, a sound or a video."""
+
+import contextlib
+import functools
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import numpy as np
+from PIL import Image
+
+from engine.errors import InvalidRequest, StartupError
+from engine.inputs.multimodal import Encoder
+from engine.inputs.prompt import Expansion, Soft
+from engine.inputs.vision import VISION_OFF, Pieces, check_room, length, picture_key, watch
+from engine.media import (
+    Moving,
+    NoSamples,
+    Pace,
+    Samples,
+    Sources,
+    Still,
+    blaming,
+    check_samples,
+    open_sound,
+    open_visual,
+    split,
+    warm_up_sound,
+    warm_up_visuals,
+)
+from engine.models.gemma4.audio import Features
+from engine.models.gemma4.vision import Patches, Vision
+from engine.request import Media, MediaOptions, Modality
+
+_SOUNDTRACK_SECONDS = 60
+_AUDIO_OFF = "audio is switched off (GEMMA_ENABLE_AUDIO)"
+
+
+class _Vocabulary(Protocol):
+    def id(self, token: str) -> int: ...
+
+
+class Gemma4Senses:
+    def __init__(
+        self,
+        folder: Path,
+        config: Mapping[str, Any],
+        tokenizer: _Vocabulary,
+        sources: Sources,
+        vision: Encoder | None,
+        audio: Encoder | None,
+        image_tokens: int | None,
+    ) -> None:
+        def token(key: str, spelling: str) -> int:
+            return int(config[key]) if config.get(key) is not None else tokenizer.id(spelling)
+
+        self._image, self._video = token("image_token_id", "<|image|>"), token("video_token_id", "<|video|>")
+        self._sound = token("audio_token_id", "<|audio|>")
+        self._around_image = token("boi_token_id", "<|image>"), token("eoi_token_id", "<image|>")
+        self._around_sound = token("boa_token_id", "<|audio>"), token("eoa_token_id", "<audio|>")
+        self.placeholders: Mapping[int, Modality] = {self._image: "image", self._sound: "audio", self._video: "video"}
+        self._sources, self._audio = sources, audio
+        self._vision = Vision(vision) if vision else None
+        path = folder / "processor_config.json"
+        try:
+            processor = json.loads(path.read_bytes()) if vision or audio else {}
+            self._stills = Patches.read(processor.get("image_processor", {}), 280)
+            self._frames = Patches.read(processor.get("video_processor", {}), 70)
+            self._most_frames = int(processor.get("video_processor", {}).get("num_frames", 32))
+            self._features = Features(processor if audio else {})
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise StartupError(f"Cannot read {path}: {error}. Download the model again.") from error
+        self._budget = image_tokens or self._stills.budget
+        self._check_default_budget()
+
+    def _check_default_budget(self) -> None:
+        if self._vision and self._budget not in self._vision.budgets:
+            raise StartupError(f"image_tokens is {self._budget}, but this model takes {_listed(self._vision.budgets)}.")
+
+    def warm_up(self) -> None:
+        if self._vision or self._audio:
+            _ = self._sources.fetcher.tls
+        if self._vision:
+            warm_up_visuals()
+            self._vision.warm_up(self._stills)
+            self._check_default_budget()
+        if self._audio:
+            warm_up_sound(self._features.rate)
+            self._features.encode(self._audio, np.zeros(self._features.rate, np.float32))
+
+    def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
+        with blaming(media.where):
+            return Expansion(self._hear(media, room)) if media.kind == "audio" else self._see(media, options, room)
+
+    def _see(self, media: Media, options: MediaOptions, room: int) -> Expansion:
+        if self._vision is None:
+            raise InvalidRequest(VISION_OFF)
+        budget = options.image_tokens if media.image_tokens is None else media.image_tokens
+        if budget is not None and budget not in self._vision.budgets:
+            raise InvalidRequest(f"the image token budget is {budget}. Use {_listed(self._vision.budgets)}.")
+        pace = Pace.of(options, self._most_frames)
+        with self._sources.open(media) as file, open_visual(file, pace) as seen:
+            if isinstance(seen, Still):
+                budget = budget or self._budget
+                pieces = self._picture(self._stills, budget, self._image, seen.render(self._stills.resize(budget)))
+                check_room(length(pieces), room, "Lower the image token budget")
+                return Expansion(pieces, seen.notices)
+            unheard = self._why_unheard(seen, options.use_audio_in_video)
+            budget = budget or self._frames.budget
+            show = functools.partial(self._picture, self._frames, budget, self._video)
+            pieces = watch(seen, self._frames.resize(budget), show, room)
+            if unheard:
+                return Expansion(pieces, (f"A video's soundtrack was left out: {unheard}.",))
+            if seen.has_sound:
+                with contextlib.suppress(NoSamples):
+                    pieces += self._listen(file, room - length(pieces), "Set use_audio_in_video to false")
+            return Expansion(pieces)
+
+    def _picture(self, patches: Patches, budget: int, token: int, image: Image.Image) -> Pieces:
+        assert self._vision
+        key = picture_key(image, budget, patches)
+        encode = functools.partial(self._vision.encode, patches, image, budget)
+        return [self._around_image[0], Soft(key, token, patches.tokens(image), encode), self._around_image[1]]
+
+    def _why_unheard(self, seen: Moving, wanted: bool | None) -> str | None:
+        if not seen.has_sound:
+            return None
+        if wanted is False:
+            return "use_audio_in_video is false"
+        if self._audio is None or not seen.audible:
+            why = _AUDIO_OFF if self._audio is None else "its codec is not supported"
+            if wanted:
+                raise InvalidRequest(f"the soundtrack cannot be heard: {why}. Leave use_audio_in_video out.")
+            return why
+        if wanted is None and round(seen.seconds) > _SOUNDTRACK_SECONDS:
+            return f"the video is over {_SOUNDTRACK_SECONDS} s long and use_audio_in_video is not set"
+        return None
+
+    def _hear(self, media: Media, room: int) -> Pieces:
+        if self._audio is None:
+            raise InvalidRequest("audio is switched off. Start the server with GEMMA_ENABLE_AUDIO=true.")
+        mend = "Send long recordings to /v1/audio/transcriptions"
+        if not isinstance(media.source, np.ndarray):
+            with self._sources.open(media) as file:
+                return self._listen(file, room, mend)
+        if media.source.ndim != 1 or media.source.dtype.kind != "f" or not len(media.source):
+            raise InvalidRequest(f"samples must be a flat, non-empty array of floats at {self._features.rate} Hz.")
+        check_samples(media.source)
+        return self._clips([media.source.astype(np.float32, copy=False)], room, mend)
+
+    def _listen(self, file: IO[bytes], room: int, mend: str) -> Pieces:
+        with open_sound(file, self._features.rate) as sound:
+            check_room(int((sound.seconds or 0) * self._features.rate) // self._features.samples_a_token, room, mend)
+            return self._clips(sound, room, mend)
+
+    def _clips(self, blocks: Iterable[Samples], room: int, mend: str) -> Pieces:
+        assert self._audio
+        pieces: Pieces = []
+        for clip in split(blocks, self._features.rate, self._features.longest):
+            key = hashlib.sha256(b"audio " + clip.tobytes()).digest()
+            encode = functools.partial(self._features.encode, self._audio, clip)
+            soft = Soft(key, self._sound, self._features.tokens(len(clip)), encode)
+            pieces += [self._around_sound[0], soft, self._around_sound[1]]
+            check_room(length(pieces), room, mend)
+        return pieces
+
+
+def _listed(budgets: tuple[int, ...]) -> str:
+    return f"{', '.join(map(str, budgets[:-1]))} or {budgets[-1]}"

@@ -1,0 +1,85 @@
+"""Logits to tokens to text: sampling, grammars and stop rules."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InvalidRequest, StartupError
+from engine.inputs.chat_format import ChatFormat, ReplyParser
+from engine.inputs.tokenizer import Tokenizer
+from engine.request import Chat, Guide, RawPrompt, Request, Sampling
+from engine.sampling.choice import Choice
+from engine.sampling.sampler import Sampler
+from engine.sampling.settings import check_chat, check_sampling, read_defaults, with_defaults
+from engine.structured_output.grammars import Grammars
+from engine.structured_output.rules import Limits, Rules
+
+
+class Decoding:
+    """One model's way of choosing tokens. All requests' threads share it."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, chat_format: ChatFormat, generation_config: Mapping[str, Any], vocab_size: int
+    ) -> None:
+        """`vocab_size` is the width of the logits, which may differ from the tokenizer's size."""
+        self.defaults = read_defaults(generation_config)
+        self._tokenizer, self._format = tokenizer, chat_format
+        self._width, self._size = vocab_size, min(vocab_size, tokenizer.size)
+        stated = generation_config.get("eos_token_id")
+        ends = {*(stated if isinstance(stated, list) else [stated]), *chat_format.stop_ids}
+        self._ends = frozenset(id for id in ends if isinstance(id, int) and 0 <= id < self._size)
+        if not self._ends:
+            raise StartupError("The model names no stop token. Set eos_token_id in its generation_config.json.")
+        self._grammars = Grammars(tokenizer, chat_format, self._ends, self._size)
+
+    def check(self, request: Request) -> None:
+        """The checks that cost nothing. Raises InvalidRequest."""
+        check_sampling(request.sampling, self._size)
+        if isinstance(request.prompt, Chat):
+            check_chat(request.prompt)
+        if request.sampling.min_tokens and len({*request.sampling.stop_token_ids, *self._ends}) >= self._size:
+            raise InvalidRequest("Every token is a stop token, so min_tokens cannot be met.", "stop_token_ids")
+
+    def choices(self, request: Request, prompt_ids: list[int], max_tokens: int) -> list[Choice]:
+        """Compiles the request's grammars, so keep it off the worker thread. Raises InvalidRequest."""
+        sampling, limits = with_defaults(request, self.defaults), self._limits(request)
+        tools = request.prompt.tools if isinstance(request.prompt, Chat) else None
+        spelled = not sampling.skip_special_tokens
+        # A guide describes the whole text, and the space after a half-written message is the message's own.
+        fresh = isinstance(request.prompt, Chat) and not (request.prompt.continue_final_message or request.guide)
+        choices = []
+        for index in range(request.n):
+            parser = self._format.parser(prompt_ids, tools, spelled)
+            parser.lead = self._format.lead if fresh else ""
+            verbatim = ReplyParser(self._tokenizer, spell_controls=True) if spelled and tools is None else None
+            sampler, rules = Sampler(sampling, prompt_ids, index, self._size), Rules(limits, parser)
+            choices.append(
+                Choice(index, sampling, max_tokens, self._tokenizer, self._ends, sampler, rules, parser, verbatim)
+            )
+        return choices
+
+    def warm_up(self) -> None:
+        """Builds llguidance's token trie, which takes most of a second for a large vocabulary."""
+        request = Request(RawPrompt(""), Sampling(temperature=1, logprobs=1), Guide("json", {"type": "object"}))
+        self.choices(request, [], 1)[0].advance(np.zeros(self._width, np.float32))
+
+    def _limits(self, request: Request) -> Limits:
+        answer = self._grammars.guide(request.guide) if request.guide else None
+        limits, chat = Limits(self._format.markers, self._ends, answer), request.prompt
+        if not isinstance(chat, Chat):
+            return limits
+        limits = replace(limits, thinking_budget=chat.thinking_budget)
+        named = chat.required_tool is not None
+        if not chat.tools or (chat.tool_choice == "none" and not named):
+            return replace(limits, max_calls=0)
+
+        must_call = named or chat.tool_choice == "required"
+        tools = [replace(tool, strict=True) if must_call else tool for tool in chat.tools]
+        tools = [tool for tool in tools if not named or tool.name == chat.required_tool]
+        # Beside a guide even a loose call needs a grammar: a broken one would come back as text that breaks the guide.
+        bound = answer is not None or any(tool.strict for tool in tools)
+        call = self._grammars.calls(tools) if bound else None
+        max_calls = None if chat.parallel_tool_calls and not named else 1
+        return replace(limits, call=call, max_calls=max_calls, must_call=must_call)

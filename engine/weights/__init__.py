@@ -1,0 +1,1 @@
+"""Sources of weights, and their conversion, quantization and packing."""

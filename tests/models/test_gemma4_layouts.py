@@ -1,0 +1,74 @@
+"""The tuned decoder against the published one, on random models of shapes and precisions that the pocket lacks."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks.standin import write_model
+from engine import EngineConfig, Options
+from engine.inputs.tokenizer import Tokenizer
+from engine.loading.candidate import Candidate
+from engine.loading.probe import Probe, distance
+from engine.models.registry import open_family
+from engine.runner.base import Row
+from engine.runtime.graph import Target
+from engine.runtime.session import Session
+from tests.support.loading import load, question
+from tests.support.paths import POCKET
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+LIKE_E4B = {"num_key_value_heads": 2, "head_dim": 256, "global_head_dim": 512, "use_double_wide_mlp": False}
+UNSHARED = {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL], "num_kv_shared_layers": 0}
+
+
+def write(folder, changes, precision):
+    config = json.loads((POCKET / "model/config.json").read_text())
+    config["text_config"] |= changes
+    write_model(folder, config, [precision], max_file_bytes=400_000, tokenizer=POCKET / "model/tokenizer.json")
+    return open_family(Options(str(folder), config=EngineConfig()))
+
+
+@pytest.mark.parametrize(
+    ("changes", "precision", "limit"),
+    [
+        (LIKE_E4B, "q4", 1e-4),
+        (LIKE_E4B, "q4f16", 0.01),
+        (LIKE_E4B, "quantized", 1e-4),
+        (UNSHARED, "fp16", 0.01),
+        (UNSHARED, "q4", 1e-4),
+        ({"num_key_value_heads": 2}, "fp32", 1e-4),
+    ],
+)
+def test_the_tuned_graph_gives_the_published_logits(tmp_path, changes, precision, limit):
+    family, target = write(tmp_path, changes, precision), Target("cpu", precision)
+    assert len(family.sources("decoder", precision)) > 2, "the weights should span several files"
+    probe = Probe.of(Tokenizer(tmp_path), family.text, family.graph("embed_tokens", target), 1)
+    tuned, published = (probe.run(Candidate(kind, target).build(family)) for kind in ("tuned", "published"))
+    assert distance(tuned, published) < limit
+
+
+@pytest.mark.parametrize("precision", ["quantized", "fp16", "fp32"])
+def test_each_precision_is_served_on_the_tuned_decoder(tmp_path, precision):
+    write(tmp_path, {}, precision)
+    with load(tmp_path / "cache", tmp_path, precision=precision) as engine:
+        assert (engine.info.decoder, engine.info.components["decoder"].precision) == ("tuned", precision)
+        (reply,) = engine.submit(question("Hello", max_tokens=5, ignore_eos=True)).result()
+        assert len(reply.tokens) == 5
+
+
+def test_several_positions_and_their_rollback_are_exact_at_every_length(tmp_path):
+    """What checking a draft does, on both sides of the window and of each point where it slides."""
+    family, target = write(tmp_path, {"num_key_value_heads": 2}, "q4"), Target("cpu", "q4")
+    embedder = Session("embed_tokens", family.graph("embed_tokens", target), "cpu")
+    ids = np.random.default_rng(0).integers(200, 1000, 130).tolist()
+    tuned, published = (
+        (built := Candidate(kind, target).build(family)).runner(built.session(1), embedder, 10**9, 256, 8, 64)
+        for kind in ("tuned", "published")
+    )
+    published.reserve(0, len(ids))
+    (expected,) = published.run([Row(0, 0, ids, len(ids))])
+    for start in range(0, 120, 3):
+        assert tuned.reserve(0, start + 6)
+        (logits,) = tuned.run([Row(0, start, [*ids[start : start + 3], 7, 8, 9], 6)])
+        np.testing.assert_allclose(logits[:3], expected[start : start + 3], atol=1e-4)

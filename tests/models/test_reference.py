@@ -1,0 +1,70 @@
+"""Tiny random checkpoints against what transformers computed from them."""
+
+import numpy as np
+import pytest
+
+from engine import MediaOptions
+from engine.inputs.vision import Eye
+from engine.loading.load import load
+from engine.loading.probe import distance
+from tests.models.cases import CHATS, RECORDED, sample
+from tests.models.driving import chat, engine_on, first_logprobs, options, recorded, tail_logits
+
+TEXT_MODELS = ["llama-tied", "llama-sharded", "gemma3-text", "gemma3", "gemma3-older"]
+
+
+def logits_for(name, case, cache_dir, config=None, **more):
+    model = load(options(RECORDED / name, cache_dir, config, **more))
+    prompt = model.assembler.assemble(chat(CHATS[case]), MediaOptions())
+    assert prompt.ids == recorded(name)[f"{case}.ids"].tolist()
+    return tail_logits(model, prompt)
+
+
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_text(name, cache_dir):
+    logits = logits_for(name, "text", cache_dir, {"prefill_chunk_size": 20})
+    np.testing.assert_allclose(logits, recorded(name)["text.logits"], atol=1e-4)
+
+
+def test_text_with_vision_switched_off(cache_dir):
+    logits = logits_for("gemma3", "text", cache_dir, vision=False)
+    np.testing.assert_allclose(logits, recorded("gemma3")["text.logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "chunk"), [("gemma3", 1), ("gemma3", 256), ("gemma3-older", 20)])
+def test_images(name, chunk, cache_dir, monkeypatch):
+    """An image is 36 tokens, so it is longer than the window of 24 and than most of these chunks."""
+    seen, pixels = [], Eye.pixels
+    monkeypatch.setattr(Eye, "pixels", lambda *arguments: seen.append(pixels(*arguments)) or seen[-1])
+    logits = logits_for(name, "images", cache_dir, {"prefill_chunk_size": chunk, "cache_bucket": 16})
+    np.testing.assert_allclose(sample(seen[-2:]), recorded(name)["images.pixels"], atol=1e-6)
+    np.testing.assert_allclose(logits, recorded(name)["images.logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "precision", "limit"),
+    [("gemma3", "images", "quantized", 0.05), ("gemma3", "images", "q4", 0.5), ("llama-tied", "text", "fp16", 0.01)],
+)
+def test_lower_precisions_stay_near(name, case, precision, limit, cache_dir):
+    assert distance(logits_for(name, case, cache_dir, precision=precision), recorded(name)[f"{case}.logits"]) < limit
+
+
+def test_a_cached_prefix_never_ends_inside_an_image(cache_dir):
+    ((role, items),) = CHATS["images"]
+    other_picture, other_question = [(role, [*items[:2], (90, 33), items[3]])], [(role, [*items[:3], "Contrast."])]
+    expected = recorded("gemma3")["images.logits"][-1]
+    expected -= np.log(np.exp(expected).sum())
+    second_image = np.flatnonzero(recorded("gemma3")["images.ids"] == 7)[36]
+    with engine_on(RECORDED / "gemma3", cache_dir, {"prefill_chunk_size": 8}) as engine:
+        # The second of these finds where two prompts part, and saves its caches there.
+        for turns in (other_picture, [(role, [*items[:2], (60, 60), items[3]])]):
+            first_logprobs(engine, chat(turns))
+        cached = []
+        for earlier in ([], [other_question]):
+            for turns in earlier:
+                first_logprobs(engine, chat(turns))
+            top, count = first_logprobs(engine, chat(CHATS["images"]))
+            np.testing.assert_allclose(list(top.values()), expected[list(top)], atol=1e-4)
+            cached.append(count)
+    assert cached[0] == second_image
+    assert cached[1] >= second_image + 36

@@ -1,0 +1,292 @@
+"""The CUDA path. Without a GPU all of it but the kernels runs on the CPU; `pytest -m gpu` adds the kernels."""
+
+import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from engine import GenerationFailed, Options, OutOfMemory, StartupError
+from engine.inputs.tokenizer import Tokenizer
+from engine.loading import isolation
+from engine.loading.candidate import Built, Candidate
+from engine.loading.probe import Probe
+from engine.models.registry import open_family
+from engine.runtime import cuda, session
+from engine.runtime.graph import Graph, Target
+from engine.runtime.memory import DeviceMemory, HostMemory
+from tests.models.test_gemma4_reference import FLOAT16
+from tests.runtime.driver import Driver, Library
+from tests.support.loading import answer, load, worst_logprob_error
+from tests.support.paths import POCKET
+from tests.support.waiting import eventually
+
+PLAIN_ATTENTION = "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION"
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    monkeypatch.setattr(cuda, "Driver", Driver)
+    monkeypatch.setattr(cuda, "missing_libraries", list)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [session.CUDA_PROVIDER, "CPUExecutionProvider"])
+
+
+@pytest.fixture
+def faults(driver, monkeypatch):
+    """A "gpu" that is the CPU. The probes of its first candidates go wrong in the ways that this list says."""
+
+    def run(probe, built):
+        logits = probe.run(built)
+        return faults.pop(0)(logits) if faults else logits
+
+    faults = []
+    monkeypatch.setitem(session.BACKENDS, "gpu", session.BACKENDS["cpu"])
+    monkeypatch.setattr(isolation, "run_apart", run)
+    monkeypatch.setenv(PLAIN_ATTENTION, "0")
+    return faults
+
+
+def nan(logits):
+    return logits * np.nan
+
+
+def noise(logits):
+    return logits[::-1]
+
+
+def crash(logits):
+    raise GenerationFailed("its trial crashed")
+
+
+def placed(engine):
+    return {name: (place.device, place.precision) for name, place in engine.info.components.items()}
+
+
+def assert_serves_everything(engine, reference, tolerance=FLOAT16):
+    assert worst_logprob_error(engine, reference) < tolerance
+    with ThreadPoolExecutor(6) as pool:
+        counts = pool.map(lambda _: answer(engine, "Count to 50."), range(6))
+        assert set(counts) == {" ".join(map(str, range(1, 51)))}
+
+
+@pytest.mark.parametrize("options", [{}, {"precision": "q4"}, {"decoder": "published"}])
+def test_the_gpu_graphs_bindings_and_copies_give_the_reference(faults, tmp_path, reference, options):
+    with load(tmp_path, media=True, config={"cache_bucket": 32, "prefill_chunk_size": 24}, **options) as engine:
+        assert set(placed(engine).values()) == {("gpu", options.get("precision", "q4f16"))}
+        assert engine.info.decoder == options.get("decoder", "tuned")
+        assert_serves_everything(engine, reference)
+
+
+def test_components_are_placed_one_by_one(faults, tmp_path, reference):
+    with load(tmp_path, media=True, config={"text": "gpu", "embed": "cpu", "audio": "cpu"}) as engine:
+        assert placed(engine) == {
+            "embed_tokens": ("cpu", "q4"),
+            "decoder": ("gpu", "q4f16"),
+            "vision_encoder": ("gpu", "q4f16"),
+            "audio_encoder": ("cpu", "q4"),
+        }
+        assert worst_logprob_error(engine, reference) < FLOAT16
+
+
+@pytest.mark.parametrize(
+    ("wrong", "chosen"),
+    [
+        ([nan], "tuned decoder on the GPU (q4f16, no memory-efficient attention)"),
+        ([nan, noise], "published decoder on the GPU (q4f16)"),
+        ([nan, noise, crash], "tuned decoder on the CPU (q4, int8 activations)"),
+    ],
+)
+def test_each_step_of_the_fall_back_order(faults, tmp_path, wrong, chosen):
+    faults += wrong
+    for _ in ("checked", "remembered"):
+        with load(tmp_path) as engine:
+            *passed_over, last = engine.info.notes
+            assert last.startswith(f"Chose the {chosen}")
+            reasons = ["not finite", "differ from the reference", "crashed"][: len(wrong)]
+            assert all(reason in note for reason, note in zip(reasons, passed_over, strict=True))
+            assert engine.info.components["decoder"].device == ("cpu" if "CPU" in chosen else "gpu")
+            assert os.environ[PLAIN_ATTENTION] == "1"
+            assert answer(engine) == "The sum is 7."
+
+
+def test_require_gpu_refuses_the_last_step(faults, tmp_path):
+    faults += [nan] * 3
+    with pytest.raises(StartupError, match=r"(?s)not finite.*GEMMA_REQUIRE_GPU"):
+        load(tmp_path, require_gpu=True)
+
+
+def test_an_encoder_that_fails_on_the_gpu_moves_alone(faults, tmp_path, monkeypatch):
+    def run(self, feed, real=session.Session.run):
+        if (self.name, self.device) == ("audio_encoder", "gpu"):
+            with session.translated(self.name):
+                raise RuntimeError("CUDA failure 2: out of memory")
+        return real(self, feed)
+
+    monkeypatch.setattr(session.Session, "run", run)
+    with load(tmp_path, media=True) as engine:
+        assert (placed(engine)["audio_encoder"], placed(engine)["vision_encoder"]) == (("cpu", "q4"), ("gpu", "q4f16"))
+    with pytest.raises(StartupError, match="Out of memory in audio_encoder"):
+        load(tmp_path, media=True, require_gpu=True)
+
+
+def test_gpu_mem_gb_bounds_weights_and_caches(faults, tmp_path):
+    with pytest.raises(StartupError, match=r"gpu_mem_gb is 0\.001, less than the weights"):
+        load(tmp_path, config={"gpu_mem_gb": 0.001})
+    with load(tmp_path, config={"gpu_mem_gb": 0.003}) as engine:
+        weights = sum(place.bytes for place in engine.info.components.values())
+        assert weights + engine.stats().cache_budget_bytes < 3e6
+        assert engine.info.context < 4096
+        assert answer(engine) == "The sum is 7."
+
+
+@pytest.mark.parametrize(("device", "biased"), [("cpu", True), ("gpu", False)])
+def test_attention_bias_is_blanked_for_cuda(device, biased):
+    graph = open_family(Options(str(POCKET / "model"))).graph("decoder", Target(device, "q4f16"))
+    nodes = [node for node in onnx.load_from_string(graph.model).graph.node if node.op_type == "GroupQueryAttention"]
+    assert {any(node.input[10:]) for node in nodes} == {biased}
+
+
+class Aborts:
+    """Unpickling it kills the process, as a fault in CUDA can."""
+
+    def __reduce__(self):
+        return exec, ("import os; os._exit(70)",)
+
+
+def test_a_probe_in_a_child_process_returns_its_logits_or_its_death():
+    family, target = open_family(Options(str(POCKET / "model"))), Target("cpu", "q4")
+    probe = Probe.of(Tokenizer(POCKET / "model"), family.text, family.graph("embed_tokens", target), 1)
+    built = Candidate("tuned", target).build(family)
+    np.testing.assert_allclose(isolation.run_apart(probe, built), probe.run(built), atol=1e-4)
+    with pytest.raises(GenerationFailed, match="crashed with status 70"):
+        isolation.run_apart(probe, Built(built.candidate, Graph(Aborts()), None, 1))
+
+
+def test_an_interrupted_probe_says_nothing_about_its_candidate():
+    class Interrupts:
+        def __reduce__(self):
+            return exec, ("raise KeyboardInterrupt",)
+
+    with pytest.raises(isolation.Inconclusive, match="interrupted"):
+        isolation.run_apart(Interrupts(), None)
+
+
+def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch):
+    def overflowing(self, feed, real=session.Session.run_all):
+        wraps = (self.name, self.device) == ("embed_tokens", "gpu")
+        return real(self, {"input_ids": feed["input_ids"] % 512} if wraps else feed)
+
+    monkeypatch.setattr(session.Session, "run_all", overflowing)
+    with load(tmp_path) as engine:
+        assert placed(engine) == {"embed_tokens": ("cpu", "q4"), "decoder": ("gpu", "q4f16")}
+        assert "on the GPU than on the CPU" in engine.info.notes[-1]
+
+
+@pytest.mark.parametrize("encoder", ["vision_encoder", "audio_encoder"])
+def test_an_encoder_that_overflows_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch, encoder):
+    def overflowing(self, feed, real=session.Session.run_all):
+        factor = np.nan if (self.name, self.device) == (encoder, "gpu") else 1
+        return {name: array * factor for name, array in real(self, feed).items()}
+
+    monkeypatch.setattr(session.Session, "run_all", overflowing)
+    with load(tmp_path, media=True) as engine:
+        assert [name for name, (device, _) in placed(engine).items() if device == "cpu"] == [encoder]
+
+
+def test_a_fault_that_poisons_cuda_fails_the_health_check(faults, tmp_path, monkeypatch):
+    def poisoned(*_):
+        raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
+
+    with load(tmp_path) as engine:
+        monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", poisoned)
+        with pytest.raises(GenerationFailed, match="Restart the server"):
+            answer(engine)
+        assert not engine.stats().healthy
+
+
+@pytest.mark.parametrize("decoder", ["tuned", "published"])
+def test_the_driver_holds_no_more_than_the_caches_count(faults, tmp_path, monkeypatch, decoder):
+    library = Library()
+    monkeypatch.setattr(cuda, "Driver", lambda: Driver(library))
+    with load(tmp_path, decoder=decoder, config={"cache_bucket": 32}) as engine:
+        answer(engine, "Count to 50.")
+        assert 0 < library.used <= engine.stats().cache_bytes
+        engine.flush_cache()
+        assert eventually(lambda: not library.blocks)
+    assert library.contexts == 0
+
+
+def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
+    def refuse(model, options, providers, **_):
+        asked.append((options.get_session_config_entry("session.use_device_allocator_for_initializers"), providers))
+        raise RuntimeError
+
+    asked = []
+    monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
+    with pytest.raises(GenerationFailed):
+        session.Session("decoder", Graph(b""), "gpu", gpu_limit=5)
+    assert asked == [("1", [(session.CUDA_PROVIDER, {"gpu_mem_limit": 5})])]
+
+
+def test_an_allocation_that_fails_is_a_clean_error(driver):
+    for memory in (HostMemory(), DeviceMemory("cpu")):
+        with pytest.raises(OutOfMemory, match=r"engine_config\.json"):
+            memory.allocate(2**60, zeroed=False)
+
+
+def test_no_driver_is_one_calm_line_or_a_refusal(tmp_path, monkeypatch, caplog):
+    def absent():
+        raise OSError
+
+    monkeypatch.setattr(cuda, "Driver", absent)
+    with caplog.at_level(logging.INFO, "engine"), load(tmp_path, config={"text": "gpu"}) as engine:
+        assert placed(engine)["decoder"] == ("cpu", "q4")
+    assert caplog.text.count("no NVIDIA driver") == 1
+    assert {record.levelname for record in caplog.records} == {"INFO"}
+    with pytest.raises(StartupError, match="GEMMA_REQUIRE_GPU is set, but no NVIDIA driver"):
+        load(tmp_path, require_gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "words"),
+    [
+        (cuda, "missing_libraries", lambda: ["libcudnn.so.9"], ["libcudnn.so.9", "uv sync --group cuda"]),
+        (Driver, "cuda_version", 12040, ["runs CUDA 12", "Update the driver"]),
+        (onnxruntime, "get_available_providers", list, ["overwritten", "--reinstall-package onnxruntime-gpu"]),
+    ],
+)
+def test_a_driver_without_working_cuda_is_a_warning_with_the_mend(driver, monkeypatch, owner, name, value, words):
+    monkeypatch.setattr(cuda, "wheels", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
+    monkeypatch.setattr(owner, name, value)
+    found = cuda.inspect()
+    assert (found.works, found.has_driver) == (False, True)
+    assert all(word in found.detail for word in words)
+
+
+@pytest.fixture(scope="module")
+def real_cuda():
+    return cuda.inspect()
+
+
+def test_a_session_that_silently_lands_on_the_cpu_is_noticed(real_cuda, driver, tmp_path, caplog):
+    if real_cuda.works:
+        pytest.skip("CUDA works here")
+    with load(tmp_path) as engine:
+        assert placed(engine)["decoder"] == ("cpu", "q4")
+    assert [record.levelname for record in caplog.records if "Running on the CPU" in record.message] == ["WARNING"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [{"decoder": "tuned"}, {"decoder": "tuned", "precision": "q4"}, {"decoder": "published"}]
+)
+def test_real_cuda_gives_the_reference(real_cuda, tmp_path, reference, options):
+    if not real_cuda.works:
+        pytest.skip(real_cuda.detail)
+    with load(tmp_path, media=True, require_gpu=True, config={"cache_bucket": 32}, **options) as engine:
+        assert {device for device, _ in placed(engine).values()} == {"gpu"}
+        # The CPU sums fp16 in float32 and CUDA may not. This limit is an estimate, not a measurement.
+        assert_serves_everything(engine, reference, tolerance=0.1)
