@@ -92,7 +92,7 @@ class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     refused: ClassVar[Mapping[str, str]] = {}
-    """Options that we know and cannot honour, each with the reason. They pass while they are false or empty."""
+    """Options that we know and cannot honor, each with the reason. They pass while they are false or empty."""
 
     @model_validator(mode="before")
     @classmethod

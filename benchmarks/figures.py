@@ -34,7 +34,7 @@ class Figure:
 
 
 def interleave(trials: Mapping[str, Trial], rounds: int, *, warm_up: bool = False) -> dict[str, Samples]:
-    """Run each trial once a round, in an order that reverses every round, so that drift favours none.
+    """Run each trial once a round, in an order that reverses every round, so that drift favors none.
 
     The result is indexed by contestant, then by what its trial measured. A warm-up round is not kept.
     """
@@ -50,7 +50,7 @@ def interleave(trials: Mapping[str, Trial], rounds: int, *, warm_up: bool = Fals
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
-    """Round by round: neighbours in time share the machine's mood, and medians taken apart do not."""
+    """Round by round: neighbors in time share the machine's mood, and medians taken apart do not."""
     return [a / b for a, b in zip(above, below, strict=True)]
 
 

@@ -32,6 +32,6 @@ def read_bandwidth(threads: int) -> float:
     with ThreadPoolExecutor(threads) as pool:
         for _ in range(3):
             began = time.perf_counter()
-            list(pool.map(np.max, shares))  # A vectorised loop that releases the GIL.
+            list(pool.map(np.max, shares))  # A vectorized loop that releases the GIL.
             seconds.append(time.perf_counter() - began)
     return sum(share.nbytes for share in shares) / min(seconds)

@@ -54,20 +54,23 @@ def prompts(model: Model) -> list[Prompt]:
         ask = "Describe this photo in detail."
         contents = [(Media("image", path.read_bytes()), ask) for path in sorted(PHOTOS.glob("*.jpg"))]
     one_tile = MediaOptions(image_tokens=64)
-    return [model.assembler.assemble(Chat((Message("user", content),)), one_tile) for content in contents]
+    return [model.input_processor.process(Chat((Message("user", content),)), one_tile) for content in contents]
 
 
-def read(model: Model, prompt: Prompt, reply: list[int], soft: Features | None = None) -> Logits:
+def read(model: Model, prompt: Prompt, reply: list[int], item: Features | None = None) -> Logits:
     """The logits after the prompt and after each token of the reply. It leaves slot 0 open."""
-    ids, soft = prompt.ids + reply, soft or [(span.start, span.soft.encode()) for span in prompt.spans]
+    ids, item = (
+        prompt.ids + reply,
+        item or [(placeholder.start, placeholder.item.encode()) for placeholder in prompt.placeholders],
+    )
     model.runner.release(0)
     model.runner.reserve(0, len(prompt.ids) + REPLY_TOKENS)
-    return model.runner.run([Row(0, 0, ids, len(reply) + 1, soft)])[0]
+    return model.runner.run([Row(0, 0, ids, len(reply) + 1, item)])[0]
 
 
-def answer(model: Model, prompt: Prompt, soft: Features | None = None, most: int = REPLY_TOKENS - 1) -> list[int]:
-    reply, logits = list[int](), read(model, prompt, [], soft)
-    while len(reply) < most and (token := int(logits.argmax())) not in model.assembler.format.stop_ids:
+def answer(model: Model, prompt: Prompt, item: Features | None = None, most: int = REPLY_TOKENS - 1) -> list[int]:
+    reply, logits = list[int](), read(model, prompt, [], item)
+    while len(reply) < most and (token := int(logits.argmax())) not in model.input_processor.format.stop_ids:
         (logits,) = model.runner.run([Row(0, len(prompt.ids) + len(reply), [token], 1)])
         reply.append(token)
     return reply
@@ -91,7 +94,7 @@ def measure(base: Options) -> None:
             replies.extend(answer(model, prompt) for prompt in prompts(model))
         logits = np.concatenate([read(model, *pair) for pair in zip(prompts(model), replies, strict=True)])
         target = Target("cpu", precision, int8)
-        probe = Probe.of(model.assembler.tokenizer, family.text, family.graph("embed_tokens", target), 0)
+        probe = Probe.of(model.input_processor.tokenizer, family.text, family.graph("embed_tokens", target), 0)
         return log_softmax(logits), probe.run(Candidate("tuned", target).build(family))
 
     expected, exact = run("fp32", False)
@@ -133,10 +136,10 @@ def measure_tiles(options: Options) -> None:
         for height in TYPE:
             words = random.Random(height).sample(WORDS.split(), 12)
             chat = Chat((Message("user", (Media("image", page(words, height)), "What does the text say?")),))
-            prompt, start = model.assembler.assemble(chat, MediaOptions(image_tokens=budget)), time.process_time()
-            soft = [(span.start, span.soft.encode()) for span in prompt.spans]
+            prompt, start = model.input_processor.process(chat, MediaOptions(image_tokens=budget)), time.process_time()
+            item = [(placeholder.start, placeholder.item.encode()) for placeholder in prompt.placeholders]
             seconds.append(time.process_time() - start)
-            text = model.assembler.tokenizer.decode(answer(model, prompt, soft, 40)).lower()
+            text = model.input_processor.tokenizer.decode(answer(model, prompt, item, 40)).lower()
             scores.append(f"{sum(word in text for word in words)} of {len(words)}")
         print(f"| {budget} | {len(prompt.ids)} | {min(seconds):.1f} | {' | '.join(scores)} |", flush=True)
 

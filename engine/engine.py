@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from engine.config import Options
-from engine.core.engine_core import STOPPING, Worker
+from engine.core.engine_core import STOPPING, EngineCore
 from engine.core.intake import Intake
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
@@ -19,7 +19,7 @@ from engine.errors import InvalidRequest, Overloaded
 from engine.generation import Generation
 from engine.loading.load import Model, download, load
 from engine.request import Chat, Media, MediaOptions, RawPrompt, Request
-from engine.runner.encoder_runner import Encodings
+from engine.runner.encoder_runner import EncoderRunner
 from engine.status import Report, Stats
 
 log = logging.getLogger(__name__)
@@ -39,8 +39,8 @@ class Engine:
         self._jobs: set[Job] = set()
         self._observers: list[Callable[[Report], None]] = []
         self._scheduler = Scheduler(model.runner, config, self._ended)
-        self._worker = Worker(self._scheduler, self._ended)
-        self._encodings = Encodings(int(config.encoder_cache_mb * 1e6), self._worker.wake)
+        self._core = EngineCore(self._scheduler, self._ended)
+        self._encoder_runner = EncoderRunner(int(config.encoder_cache_mb * 1e6), self._core.wake)
         # Two pools, so that slow URLs and long videos never hold up a text request.
         self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
 
@@ -72,7 +72,7 @@ class Engine:
 
     def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
-        return self._model.assembler.assemble(prompt, media or MediaOptions()).ids
+        return self._model.input_processor.process(prompt, media or MediaOptions()).ids
 
     async def atokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
         """`tokenize`, off the event loop. It decodes media, so it takes a place in the queue like a request."""
@@ -88,14 +88,14 @@ class Engine:
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
-        self._model.assembler.check_text(len(text))
-        tokenizer = self._model.assembler.tokenizer
+        self._model.input_processor.check_text(len(text))
+        tokenizer = self._model.input_processor.tokenizer
         pieces = tokenizer.split(text) if special else [text]
         return [id for piece in pieces for id in ([piece] if isinstance(piece, int) else tokenizer.encode(piece))]
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        self._model.assembler.check_ids(list(ids))
-        return self._model.assembler.tokenizer.decode(ids, skip_special_tokens)
+        self._model.input_processor.check_ids(list(ids))
+        return self._model.input_processor.tokenizer.decode(ids, skip_special_tokens)
 
     def abort(self, id: str | None) -> int:
         """Cancel the admitted requests with this id, or all of them, and say how many there were."""
@@ -106,24 +106,24 @@ class Engine:
 
     def flush_cache(self) -> None:
         """Requests submitted from now on reuse nothing that was cached before."""
-        self._encodings.clear()
-        self._worker.send(self._scheduler.cache.clear)
+        self._encoder_runner.clear()
+        self._core.send(self._scheduler.cache.clear)
 
     def observe(self, callback: Callable[[Report], None]) -> None:
-        """Have `callback` told how each admitted request went. It runs on the worker thread, so keep it quick."""
+        """Have `callback` told how each admitted request went. It runs on the core's thread, so keep it quick."""
         self._observers.append(callback)
 
     def stats(self) -> Stats:
         scheduler, sessions = self._scheduler, self._model.sessions
-        running = 0 if self._worker.crashed else len({sequence.job for sequence in scheduler.slots.running.copy()})
+        running = 0 if self._core.crashed else len({sequence.job for sequence in scheduler.slots.running.copy()})
         return Stats(
-            healthy=not self._worker.crashed,
+            healthy=not self._core.crashed,
             running=running,
             waiting=max(0, self._intake.count - running),
             cache_bytes=self._model.runner.budget.used,
             cache_budget_bytes=self._model.runner.budget.total,
             prefix_cache_bytes=scheduler.cache.nbytes,
-            encoder_cache_bytes=self._encodings.nbytes,
+            encoder_cache_bytes=self._encoder_runner.nbytes,
             steps=scheduler.steps,
             preemptions=scheduler.slots.preemptions,
             drafted_tokens=scheduler.drafted,
@@ -135,14 +135,14 @@ class Engine:
     def drain(self) -> None:
         """Refuse new requests, and give those held `shutdown_seconds` to finish. It returns at once."""
         self._intake.closed = True
-        self._worker.deadline = min(self._worker.deadline, time.monotonic() + self.options.config.shutdown_seconds)
+        self._core.deadline = min(self._core.deadline, time.monotonic() + self.options.config.shutdown_seconds)
 
     def close(self) -> None:
         """Drain, and wait for the end."""
         self.drain()
-        self._intake.wait_until_empty(max(0, self._worker.deadline - time.monotonic()))
-        self._worker.stop()
-        self._encodings.close()
+        self._intake.wait_until_empty(max(0, self._core.deadline - time.monotonic()))
+        self._core.stop()
+        self._encoder_runner.close()
         for pool in self._preparers.values():
             pool.shutdown(wait=False)
 
@@ -172,22 +172,22 @@ class Engine:
         try:
             job = self._prepare(request, submitted)
             self._jobs.add(job)
-            self._worker.send(job)
+            self._core.send(job)
         except BaseException:
             self._jobs.discard(job)
             self._intake.leave()
             raise
-        self._encodings.encode(job)
+        self._encoder_runner.encode(job)
         return job.generation
 
     def _prepare(self, request: Request, submitted: float) -> Job:
         model = self._model
-        request = replace(request, prompt=model.assembler.resolved(request.prompt))
+        request = replace(request, prompt=model.input_processor.resolved(request.prompt))
         model.decoding.check(request)
-        prompt = model.assembler.assemble(request.prompt, request.media)
+        prompt = model.input_processor.process(request.prompt, request.media)
         max_tokens = _reply_limit(len(prompt.ids), request, self.info.context)
         choices = model.decoding.choices(request, prompt.ids, max_tokens)
-        generation = Generation(request.id, len(prompt.ids), prompt.notices, self._worker.wake)
+        generation = Generation(request.id, len(prompt.ids), prompt.notices, self._core.wake)
         return Job(generation, prompt, choices, max_tokens, submitted, time.monotonic())
 
     def _ended(self, job: Job) -> None:

@@ -18,7 +18,7 @@ class Generation:
     Whoever stops reading early calls `cancel`; `with` does so on leaving.
     """
 
-    def __init__(self, id: str, prompt_tokens: int, notices: tuple[str, ...], wake_worker: Callable[[], None]) -> None:
+    def __init__(self, id: str, prompt_tokens: int, notices: tuple[str, ...], wake_core: Callable[[], None]) -> None:
         self.id = id
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = 0
@@ -27,7 +27,7 @@ class Generation:
         """ASCII sentences about input that was left out, such as a video's soundtrack."""
         self.cancelled = False
         self.last_read = time.monotonic()
-        self._wake_worker = wake_worker
+        self._wake_core = wake_core
         self._events: deque[Event] = deque()
         self._ended = False
         self._error: EngineError | None = None
@@ -37,7 +37,7 @@ class Generation:
     def cancel(self) -> None:
         """Stop working on it. Each unfinished choice ends with the reason `abort`. Harmless once it has ended."""
         self.cancelled = True
-        self._wake_worker()
+        self._wake_core()
 
     def result(self) -> list[Reply]:
         with self:
@@ -87,10 +87,10 @@ class Generation:
             if self._ended:
                 return False
             self._wake_reader = wake
-        self._wake_worker()  # It may have paused this request for its backlog.
+        self._wake_core()  # It may have paused this request for its backlog.
         return None
 
-    # The rest is the worker's end.
+    # The rest is the core's end.
 
     @property
     def backlog(self) -> int:

@@ -47,8 +47,8 @@ class ModelOptions(Body):
         for name in ("typical_p", "tfs_z"):
             if getattr(self, name) != 1:
                 raise unsupported(f"options.{name}", "use top_k, top_p or min_p")
-        penalised = self.presence_penalty or self.frequency_penalty or self.repeat_penalty not in (None, 1)
-        if penalised and self.repeat_last_n > 0:
+        penalized = self.presence_penalty or self.frequency_penalty or self.repeat_penalty not in (None, 1)
+        if penalized and self.repeat_last_n > 0:
             raise unsupported("options.repeat_last_n", "penalties have no window, so leave it out or send -1")
         off = self.repeat_last_n == 0
         return Sampling(

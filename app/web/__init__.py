@@ -14,7 +14,7 @@ _FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir
 # Not guessed: Windows takes types from the registry, where .js is often text/plain, and then no module loads.
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _HEADERS = {
-    # The second line of defence: even if a reply did become HTML, it could run nothing and reach no other host.
+    # The second line of defense: even if a reply did become HTML, it could run nothing and reach no other host.
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
         "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"

@@ -92,10 +92,10 @@ def beside_genai(plan: Plan) -> Iterator[Figure | str]:
     """The small model beside onnxruntime-genai's own loop, at the precision of that folder."""
     if not (folder := plan.genai_folder):
         raise Skipped("It needs --genai-folder: the small model, exported by onnxruntime-genai's builder.")
-    sizes, quantised = plan.sizes, any(b"MatMulNBits" in path.read_bytes() for path in folder.glob("*.onnx"))
-    plan = replace(plan, model=plan.small_model, precision="q4" if quantised else "fp32")
+    sizes, quantized = plan.sizes, any(b"MatMulNBits" in path.read_bytes() for path in folder.glob("*.onnx"))
+    plan = replace(plan, model=plan.small_model, precision="q4" if quantized else "fp32")
     with start(plan) as server, peers.genai(folder, plan.threads) as peer:
-        yield f"{describe(server.client)}. Peer: {peer.version}, {'int4' if quantised else 'fp32'}."
+        yield f"{describe(server.client)}. Peer: {peer.version}, {'int4' if quantized else 'fp32'}."
 
         def theirs() -> dict[str, float]:
             prefill = peer.run(sizes.prompt, 1)["prefill"]

@@ -37,7 +37,7 @@ class Matrix:
             np.concatenate([part.scales for part in parts]),
         )
 
-    def quantised(self, bits: int) -> tuple[NDArray[Any], ...]:
+    def quantized(self, bits: int) -> tuple[NDArray[Any], ...]:
         """Codes, scales and zero points as MatMulNBits takes them."""
         if bits == 8:
             return _split(self.codes) << 4, self.scales / 16, self.zeros << 4

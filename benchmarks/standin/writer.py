@@ -100,7 +100,7 @@ class Writer:
         stem, bits = f"weight_{len(self._graph.initializer)}", self.format.bits
         if bits is None:
             return self.node("MatMul", x, self.weight(stem, matrix.dense(self.format.real).T), name=f"{scope}/MatMul")
-        operands = [self.weight(f"{stem}.{n}", part) for n, part in enumerate(matrix.quantised(bits))]
+        operands = [self.weight(f"{stem}.{n}", part) for n, part in enumerate(matrix.quantized(bits))]
         rows, blocks = matrix.scales.shape
         sizes: dict[str, Any] = {"N": rows, "K": blocks * BLOCK, "bits": bits, "block_size": BLOCK}
         return self.node("MatMulNBits", x, *operands, name=f"{scope}/MatMul_Quant", **sizes)
@@ -109,7 +109,7 @@ class Writer:
         stem, bits = f"table_{len(self._graph.initializer)}", self.format.bits
         if bits is None:
             return self.node("Gather", self.weight(stem, table.dense(self.format.real)), ids)
-        codes, scales, zeros = table.quantised(bits)
+        codes, scales, zeros = table.quantized(bits)
         return self.node(
             "GatherBlockQuantized",
             self.weight(f"{stem}.codes", codes.reshape(len(codes), -1)),

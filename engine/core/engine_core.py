@@ -17,7 +17,7 @@ _IDLE_SECONDS = 0.25  # How late it may notice that a time limit has passed.
 STOPPING = "The server is shutting down. Send the request again once it is back."
 
 
-class Worker:
+class EngineCore:
     def __init__(self, scheduler: Scheduler, on_lost: Callable[[Job], None]) -> None:
         """`on_lost` stands in for the scheduler's `on_end` for jobs that are left when the thread ends."""
         self._scheduler, self._on_lost = scheduler, on_lost
@@ -27,7 +27,7 @@ class Worker:
         self.deadline = float("inf")
         """When it ends, and fails whatever is left."""
         self.crashed = False
-        self._thread = threading.Thread(target=self._live, name="engine-worker", daemon=True)
+        self._thread = threading.Thread(target=self._live, name="engine-core", daemon=True)
         self._thread.start()
 
     def send(self, item: Job | Callable[[], None]) -> None:

@@ -120,7 +120,7 @@ class Scheduler:
 
     def _draft(self, sequence: Sequence) -> list[int]:
         left = sequence.job.max_tokens - sequence.generated
-        draft = sequence.drafter.draft(min(self._config.draft_tokens, self._runner.chunk - 1, left - 1))
+        draft = sequence.proposer.propose(min(self._config.draft_tokens, self._runner.chunk - 1, left - 1))
         if not draft or self._runner.snapshot_bytes(sequence.slot, sequence.computed) is None:
             return []
         with contextlib.suppress(EngineError):
@@ -181,7 +181,7 @@ class Scheduler:
         try:
             yield
         except DeviceLost:
-            raise  # The worker dies of it, so that the health check asks for a restart.
+            raise  # The core dies of it, so that the health check asks for a restart.
         except Exception as error:
             if isinstance(error, OutOfMemory):
                 self.cache.clear()  # Or the next request would fare no better.

@@ -11,7 +11,7 @@ from engine.generation import Generation
 from engine.inputs.prompt import Prompt
 from engine.runner.base import Row
 from engine.sampling.choice import Choice
-from engine.spec_decode.ngram_proposer import Drafter
+from engine.spec_decode.ngram_proposer import NgramProposer
 from engine.status import Report
 
 Key = int | bytes
@@ -29,13 +29,13 @@ class Job:
     first_token: float | None = None
     generated: int = 0
     features: list[NDArray[np.float32]] = field(default_factory=list)
-    """The encoder rows of the prompt's spans so far. Only the encoder's thread appends."""
+    """The encoder rows of the prompt's placeholders so far. Only the encoder's thread appends."""
     error: EngineError | None = None
-    """Set by any thread. The worker then ends the job with it."""
+    """Set by any thread. The core then ends the job with it."""
 
     @property
     def encoded(self) -> bool:
-        return len(self.features) == len(self.prompt.spans)
+        return len(self.features) == len(self.prompt.placeholders)
 
     def report(self) -> Report:
         """For a job that has ended."""
@@ -53,7 +53,7 @@ class Job:
 
 
 class Sequence:
-    """Only the worker thread touches it."""
+    """Only the core's thread touches it."""
 
     def __init__(self, slot: int, job: Job, choice: Choice) -> None:
         self.slot = slot
@@ -61,13 +61,13 @@ class Sequence:
         self.job, self.choice = job, choice
         self.ids = list(job.prompt.ids)
         self.keys: list[Key] = list(self.ids)
-        for span in job.prompt.spans:
-            self.keys[span.start : span.end] = [span.soft.key] * span.soft.length
+        for placeholder in job.prompt.placeholders:
+            self.keys[placeholder.start : placeholder.end] = [placeholder.item.key] * placeholder.item.length
         self.computed = 0
         """How many positions its slot's caches hold."""
         self.marks = {*job.prompt.marks, len(self.ids)}
         """Lengths at which its caches are worth saving."""
-        self.drafter = Drafter(self.ids)
+        self.proposer = NgramProposer(self.ids)
 
     @property
     def pending(self) -> int:
@@ -80,23 +80,23 @@ class Sequence:
     def append(self, token: int) -> None:
         self.ids.append(token)
         self.keys.append(token)
-        self.drafter.append(token)
+        self.proposer.append(token)
         self.job.generated += 1
 
     def row(self, most: int, draft: list[int]) -> Row:
-        """Its next `most` positions or fewer, and then the draft. A bidirectional span is a row to itself, and whole.
+        """Its next `most` positions or fewer, and then the draft. A bidirectional item is a row to itself, and whole.
 
-        So nothing saved ends inside such a span, and since all its positions have one key, no shared prefix does.
+        So nothing saved ends inside such an item, and since all its positions have one key, no shared prefix does.
         """
         start, end = self.computed, self.computed + min(most, self.pending)
-        for span, features in zip(self.job.prompt.spans, self.job.features, strict=True):
-            if span.soft.bidirectional and span.start == start:
-                return Row(self.slot, start, self.ids[start : span.end], 0, [(0, features)], bidirectional=True)
-            if span.soft.bidirectional and start < span.start < end:
-                end = span.start
-        soft = [
-            (max(span.start - start, 0), features[max(start - span.start, 0) : end - span.start])
-            for span, features in zip(self.job.prompt.spans, self.job.features, strict=True)
-            if span.start < end and start < span.end
+        for placeholder, features in zip(self.job.prompt.placeholders, self.job.features, strict=True):
+            if placeholder.item.bidirectional and placeholder.start == start:
+                return Row(self.slot, start, self.ids[start : placeholder.end], 0, [(0, features)], bidirectional=True)
+            if placeholder.item.bidirectional and start < placeholder.start < end:
+                end = placeholder.start
+        runs = [
+            (max(placeholder.start - start, 0), features[max(start - placeholder.start, 0) : end - placeholder.start])
+            for placeholder, features in zip(self.job.prompt.placeholders, self.job.features, strict=True)
+            if placeholder.start < end and start < placeholder.end
         ]
-        return Row(self.slot, start, self.ids[start:end] + draft, len(draft) + (end == len(self.ids)), soft)
+        return Row(self.slot, start, self.ids[start:end] + draft, len(draft) + (end == len(self.ids)), runs)

@@ -89,7 +89,7 @@ class ChatFormat(Protocol):
 
 
 def merged(parts: Iterable[str | Media]) -> list[str | Media]:
-    """Join neighbouring texts, with a space where two words would otherwise run together."""
+    """Join neighboring texts, with a space where two words would otherwise run together."""
     runs: list[list[str] | Media] = []
     for part in parts:
         if isinstance(part, Media):

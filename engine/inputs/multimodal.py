@@ -16,7 +16,7 @@ class Encoder(Protocol):
         """Its first output. Inputs are cast to the graph's own types. Raises GenerationFailed."""
 
 
-class Senses(Protocol):
+class MultiModalProcessor(Protocol):
     """Turns media into prompt pieces. It is shared by all requests' threads."""
 
     placeholders: Mapping[int, Modality]

@@ -7,8 +7,8 @@ from typing import get_args
 
 from engine.errors import InvalidRequest
 from engine.inputs.chat_format import ChatFormat
-from engine.inputs.multimodal import Senses
-from engine.inputs.prompt import Mark, Piece, Prompt, Soft, Span
+from engine.inputs.multimodal import MultiModalProcessor
+from engine.inputs.prompt import Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
 from engine.inputs.tokenizer import Tokenizer
 from engine.media.limits import PARTS
 from engine.request import Chat, Media, MediaOptions, Modality, RawPrompt
@@ -18,10 +18,10 @@ _CHARACTERS_A_TOKEN = 32
 
 
 @dataclass(frozen=True)
-class Assembler:
+class InputProcessor:
     tokenizer: Tokenizer
     format: ChatFormat
-    senses: Senses | None
+    multimodal: MultiModalProcessor | None
     context: int
     vocab_size: int
     thinking: bool
@@ -32,26 +32,26 @@ class Assembler:
             return replace(prompt, thinking=self.thinking)
         return prompt
 
-    def assemble(self, prompt: Chat | RawPrompt, options: MediaOptions) -> Prompt:
+    def process(self, prompt: Chat | RawPrompt, options: MediaOptions) -> Prompt:
         prompt = self.resolved(prompt)
         pieces = self.format.render(prompt) if isinstance(prompt, Chat) else self._raw(prompt)
         self.check_text(sum(len(piece) for piece in pieces if isinstance(piece, str)))
         pieces, notices = self._expanded(pieces, options)
         ids: list[int] = []
-        spans, marks = [], []
+        placeholders, marks = [], []
         for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
             if is_text:
                 ids += self.tokenizer.encode("".join(map(str, run)))
                 continue
             for piece in run:
-                if isinstance(piece, Soft):
-                    spans.append(Span(len(ids), piece))
+                if isinstance(piece, MultiModalItem):
+                    placeholders.append(PlaceholderRange(len(ids), piece))
                     ids += [piece.token] * piece.length
                 elif isinstance(piece, Mark):
                     marks.append(len(ids))
                 elif isinstance(piece, int):
                     ids.append(piece)
-        return Prompt(ids, tuple(spans), tuple(marks), notices)
+        return Prompt(ids, tuple(placeholders), tuple(marks), notices)
 
     def check_text(self, characters: int) -> None:
         if characters > (most := _CHARACTERS_A_TOKEN * self.context):
@@ -68,7 +68,7 @@ class Assembler:
         media = [piece for piece in pieces if isinstance(piece, Media)]
         if not media:
             return pieces, ()
-        if self.senses is None:
+        if self.multimodal is None:
             raise self._text_only(media[0])
         if len(media) > PARTS:
             raise InvalidRequest(f"The request has {len(media)} media; the limit is {PARTS}. Send fewer.")
@@ -76,8 +76,8 @@ class Assembler:
         room, notices = self.context, dict[str, None]()
         for piece in pieces:
             if isinstance(piece, Media):
-                expansion = self.senses.expand(piece, options, room)
-                room -= sum(part.length if isinstance(part, Soft) else 1 for part in expansion.pieces)
+                expansion = self.multimodal.expand(piece, options, room)
+                room -= sum(part.length if isinstance(part, MultiModalItem) else 1 for part in expansion.pieces)
                 result += expansion.pieces
                 notices |= dict.fromkeys(expansion.notices)
             else:
@@ -94,9 +94,9 @@ class Assembler:
         self.check_ids([piece for piece in pieces if isinstance(piece, int)])  # A tokenizer may outgrow its model.
         if (bos := self.tokenizer.bos) is not None:  # Exactly one, however many the caller sent.
             pieces = [bos, *dropwhile(lambda piece: piece == bos, pieces)]
-        if prompt.media and self.senses is None:
+        if prompt.media and self.multimodal is None:
             raise self._text_only(prompt.media[0])
-        kinds = self.senses.placeholders if self.senses else {}
+        kinds = self.multimodal.placeholders if self.multimodal else {}
         holes = [kinds.get(piece) if isinstance(piece, int) else None for piece in pieces]
         given = {kind: deque(media for media in prompt.media if media.kind == kind) for kind in get_args(Modality)}
         for kind, media in given.items():

@@ -10,7 +10,7 @@ from engine.request import Media
 
 
 @dataclass(frozen=True, eq=False)
-class Soft:
+class MultiModalItem:
     """Placeholder tokens whose embeddings come from one run of an encoder."""
 
     key: bytes
@@ -28,31 +28,31 @@ class Mark:
     """A point that other prompts are likely to share up to, such as the end of the system turn."""
 
 
-Piece = str | int | Soft | Media | Mark
-"""A str is plain text, whatever it spells; neighbouring ones are tokenized together. An int is a token id."""
+Piece = str | int | MultiModalItem | Media | Mark
+"""A str is plain text, whatever it spells; neighboring ones are tokenized together. An int is a token id."""
 
 
 @dataclass(frozen=True)
 class Expansion:
     """What stands in the prompt for one medium."""
 
-    pieces: list[str | int | Soft]
+    pieces: list[str | int | MultiModalItem]
     notices: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class Span:
+class PlaceholderRange:
     start: int
-    soft: Soft
+    item: MultiModalItem
 
     @property
     def end(self) -> int:
-        return self.start + self.soft.length
+        return self.start + self.item.length
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    spans: tuple[Span, ...] = ()
+    placeholders: tuple[PlaceholderRange, ...] = ()
     marks: tuple[int, ...] = ()
     notices: tuple[str, ...] = ()

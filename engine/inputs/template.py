@@ -91,7 +91,7 @@ class TemplateFormat:
         return [{"type": "text", "text": item} if isinstance(item, str) else self._image(item) for item in items]
 
     def _image(self, media: Media) -> dict[str, str]:
-        """A video takes an image's place too: the family's Senses turn it into frames."""
+        """A video takes an image's place too: the family's MultiModalProcessor turn it into frames."""
         if self._placeholder is None or media.kind == "audio":
             raise InvalidRequest(f"{media.where}: this model takes no {media.kind}. Leave it out.", media.where)
         return {"type": "image"}

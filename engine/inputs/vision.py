@@ -1,4 +1,4 @@
-"""What every family does with stills and frames, and the senses of those that only see."""
+"""What every family does with stills and frames, and the multimodal processor of those that only see."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -13,18 +13,18 @@ from PIL import Image
 from engine.config import Options
 from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
-from engine.inputs.prompt import Expansion, Soft
+from engine.inputs.prompt import Expansion, MultiModalItem
 from engine.media import Moving, Pace, Resize, Sources, Still, blaming, open_visual, warm_up_visuals
 from engine.request import Media, MediaOptions, Modality
 
-Pieces = list[str | int | Soft]
+Pieces = list[str | int | MultiModalItem]
 VISION_OFF = "vision is switched off. Start the server with GEMMA_ENABLE_VISION=true."
 _FRAMES = 8
 
 
 def length(pieces: Pieces) -> int:
     """At least this many tokens: text counts as one."""
-    return sum(piece.length if isinstance(piece, Soft) else 1 for piece in pieces)
+    return sum(piece.length if isinstance(piece, MultiModalItem) else 1 for piece in pieces)
 
 
 def check_room(tokens: int, room: int, mend: str) -> None:
@@ -55,7 +55,7 @@ def watch(seen: Moving, resize: Resize, show: Callable[[Image.Image], Pieces], r
 
 
 @dataclass(frozen=True)
-class Eye:
+class VisionEncoder:
     """An encoder that takes one square picture and always gives `tokens` rows."""
 
     encoder: Encoder
@@ -74,17 +74,17 @@ class Eye:
             values = (values - setting("image_mean", 0.5)) / setting("image_std", 0.5)
         return np.ascontiguousarray(values.transpose(2, 0, 1)[None], np.float32)
 
-    def soft(self, image: Image.Image) -> Soft:
+    def item(self, image: Image.Image) -> MultiModalItem:
         def encode() -> NDArray[np.float32]:
             return self.encoder.run({"pixel_values": self.pixels(image)}).reshape(self.tokens, -1)
 
-        return Soft(picture_key(image), self.token, self.tokens, encode, self.bidirectional)
+        return MultiModalItem(picture_key(image), self.token, self.tokens, encode, self.bidirectional)
 
 
 class Layout(ABC):
-    """How a family cuts a picture up for its eye, and what it writes around the parts."""
+    """How a family cuts a picture up for its encoder, and what it writes around the parts."""
 
-    eye: Eye
+    vision: VisionEncoder
     default_budget: int
 
     @abstractmethod
@@ -95,22 +95,22 @@ class Layout(ABC):
     def show(self, image: Image.Image) -> Pieces: ...
 
 
-class Sight:
-    """Senses for images, and for video as frames. `layout` is None when vision is switched off."""
+class VisionProcessor:
+    """For images, and for video as frames. `layout` is None when vision is switched off."""
 
     def __init__(self, layout: Layout | None, placeholder: int, options: Options) -> None:
         self.placeholders: Mapping[int, Modality] = {placeholder: "image"}
         self._layout, self._budget = layout, options.config.image_tokens
         self._sources = Sources(options.media_dir, options.allow_private_urls)
-        if layout and self._budget and self._budget < layout.eye.tokens:
-            raise StartupError(f"image_tokens is {self._budget}, but this model takes {layout.eye.tokens} or more.")
+        if layout and self._budget and self._budget < layout.vision.tokens:
+            raise StartupError(f"image_tokens is {self._budget}, but this model takes {layout.vision.tokens} or more.")
 
     def warm_up(self) -> None:
         if self._layout:
             _ = self._sources.fetcher.tls
             warm_up_visuals()
-            eye = self._layout.eye
-            eye.soft(Image.new("RGB", (eye.size, eye.size))).encode()
+            vision = self._layout.vision
+            vision.item(Image.new("RGB", (vision.size, vision.size))).encode()
 
     def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
         with blaming(media.where):
@@ -121,7 +121,7 @@ class Sight:
             return self._see(self._layout, media, options, room)
 
     def _see(self, layout: Layout, media: Media, options: MediaOptions, room: int) -> Expansion:
-        least, notices = layout.eye.tokens, list[str]()
+        least, notices = layout.vision.tokens, list[str]()
         budget = options.image_tokens if media.image_tokens is None else media.image_tokens
         if budget is not None and budget < 1:
             raise InvalidRequest(f"the image token budget is {budget}. Use {least} or more.")

@@ -13,7 +13,7 @@ _WORTH_TILING = 2 * TILE
 
 
 class CacheBinding:
-    """For some neighbouring rows of one set of buffers, which the caller keeps alive."""
+    """For some neighboring rows of one set of buffers, which the caller keeps alive."""
 
     def __init__(self, session: Session, buffers: Buffers, rows: range) -> None:
         self.rows, self.binding = rows, session.binding()

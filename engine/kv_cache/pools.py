@@ -89,7 +89,7 @@ class Pools:
         self._shrink(slot.pool)
 
     def gather(self, slots: Sequence[Slot]) -> None:
-        """Make slots of one pool neighbours, so that one view holds them all and no other."""
+        """Make slots of one pool neighbors, so that one view holds them all and no other."""
         pool, rows = slots[0].pool, [slot.row for slot in slots]
         if max(rows) - min(rows) < len(slots):
             return

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from engine.runtime.graph import Graph
-from engine.weights.matrix import Dense, Matrix, Quantised, Tensor
+from engine.weights.matrix import Dense, Matrix, Quantized, Tensor
 
 Value = ir.Value
 MICROSOFT = "com.microsoft"
@@ -96,14 +96,14 @@ class Builder:
 
     def linear_part(self, x: Value, matrix: Matrix, outputs: range) -> Value:
         """Some of a product's outputs. Where the layout allows, the others are not computed."""
-        if isinstance(matrix, Quantised):
+        if isinstance(matrix, Quantized):
             return self.linear(x, matrix.part(outputs))
         bounds = (self.constant([number]) for number in (outputs.start, outputs.stop, -1))
         return self.op("Slice", self.linear(x, matrix), *bounds)
 
     def linear_halves(self, x: Value, matrix: Matrix) -> list[Value]:
         """Both halves of a fused product, without the copy that Split makes where the layout allows."""
-        if isinstance(matrix, Quantised):
+        if isinstance(matrix, Quantized):
             half = matrix.outputs // 2
             return [self.linear_part(x, matrix, range(start, start + half)) for start in (0, half)]
         return self.node("Split", self.linear(x, matrix), outputs=2, axis=-1, num_outputs=2)

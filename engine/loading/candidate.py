@@ -7,7 +7,7 @@ from typing import Literal
 from engine.layers.decoder import DecoderShape
 from engine.models.family import Family
 from engine.runner.base import Runner
-from engine.runner.model_runner import TunedRunner
+from engine.runner.model_runner import ModelRunner
 from engine.runner.published import PublishedRunner
 from engine.runtime.graph import Graph, Target
 from engine.runtime.session import Session
@@ -49,4 +49,4 @@ class Built:
     def runner(self, session: Session, embedder: Session, budget: int, context: int, chunk: int, bucket: int) -> Runner:
         if self.shape is None:
             return PublishedRunner(session, embedder, budget, context, chunk, self.vocab_size)
-        return TunedRunner(session, self.shape, embedder, budget, context, chunk, bucket)
+        return ModelRunner(session, self.shape, embedder, budget, context, chunk, bucket)

@@ -14,8 +14,8 @@ import numpy as np
 from engine.config import Component, Device, Options
 from engine.errors import EngineError, GenerationFailed, StartupError
 from engine.inputs.chat_format import ChatFormat
-from engine.inputs.multimodal import Senses
-from engine.inputs.processor import Assembler
+from engine.inputs.multimodal import MultiModalProcessor
+from engine.inputs.processor import InputProcessor
 from engine.inputs.tokenizer import Tokenizer
 from engine.loading import placement
 from engine.loading.candidate import Built
@@ -45,7 +45,7 @@ _MODALITIES: Mapping[Component, tuple[Modality, ...]] = {
 @dataclass(frozen=True)
 class Model:
     info: ModelInfo
-    assembler: Assembler
+    input_processor: InputProcessor
     decoding: Decoding
     runner: Runner
     sessions: Mapping[Component, placement.Loaded]
@@ -111,7 +111,7 @@ class _Loader:
 
     def load(self) -> Model:
         family = self.family
-        kind, runner, senses = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs()
+        kind, runner, multimodal = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs()
         (tokenizer, chat_format, decoding), vocab_size = self._language, family.text["vocab_size"]
         info = ModelInfo(
             name=self.options.model,
@@ -128,8 +128,10 @@ class _Loader:
             defaults=decoding.defaults,
             notes=tuple(self.notes),
         )
-        assembler = Assembler(tokenizer, chat_format, senses, runner.context, vocab_size, self.options.thinking)
-        return Model(info, assembler, decoding, runner, self.sessions)
+        input_processor = InputProcessor(
+            tokenizer, chat_format, multimodal, runner.context, vocab_size, self.options.thinking
+        )
+        return Model(info, input_processor, decoding, runner, self.sessions)
 
     @cached_property
     def _language(self) -> _Language:
@@ -141,7 +143,7 @@ class _Loader:
         decoding.warm_up()
         return _Language(tokenizer, chat_format, decoding)
 
-    def _open_graphs(self) -> tuple[DecoderKind, Runner, Senses | None]:
+    def _open_graphs(self) -> tuple[DecoderKind, Runner, MultiModalProcessor | None]:
         others: list[Component] = [name for name in self.targets if name != "decoder"]
         graphs = {name: self.family.graph(name, self.targets[name]) for name in others}
         decoder = self._choose(graphs["embed_tokens"])
@@ -158,8 +160,8 @@ class _Loader:
             tokenizer = self._language.tokenizer
         session = self.sessions["decoder"] = opening.result()
         embedder = self._open_embedder(graphs.pop("embed_tokens"))
-        senses = self._open_senses(tokenizer, graphs)
-        return decoder.candidate.kind, self._runner(partial(decoder.runner, session, embedder)), senses
+        multimodal = self._open_multimodal(tokenizer, graphs)
+        return decoder.candidate.kind, self._runner(partial(decoder.runner, session, embedder)), multimodal
 
     def _open_genai(self, family: Genai) -> tuple[DecoderKind, Runner, None]:
         from engine.runner.genai import GenaiRunner, GenaiSession  # A second runtime, which no other model needs.
@@ -205,16 +207,18 @@ class _Loader:
         except GenerationFailed as error:
             return self._open_embedder(self._retreat(["embed_tokens"], error)["embed_tokens"])
 
-    def _open_senses(self, tokenizer: Tokenizer, graphs: dict[Component, Graph]) -> Senses | None:
+    def _open_multimodal(self, tokenizer: Tokenizer, graphs: dict[Component, Graph]) -> MultiModalProcessor | None:
         try:
-            senses = self.family.senses(tokenizer, {name: self._open(name, graph) for name, graph in graphs.items()})
-            if senses:
-                senses.warm_up()
-            return senses
+            multimodal = self.family.multimodal(
+                tokenizer, {name: self._open(name, graph) for name, graph in graphs.items()}
+            )
+            if multimodal:
+                multimodal.warm_up()
+            return multimodal
         except GenerationFailed as error:
             blamed = [name for name in graphs if name in str(error)] or list(graphs)
             moved = self._retreat(blamed, error)
-        return self._open_senses(tokenizer, graphs | moved)
+        return self._open_multimodal(tokenizer, graphs | moved)
 
     def _retreat(self, components: list[Component], error: GenerationFailed) -> dict[Component, Graph]:
         """The CPU's graphs for those of the components that failed on the GPU."""

@@ -8,7 +8,7 @@ from typing import Any
 from engine.config import Component, Device, Options
 from engine.errors import StartupError
 from engine.inputs.chat_format import ChatFormat
-from engine.inputs.multimodal import Encoder, Senses
+from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
 from engine.layers.decoder import TunedGraph
 from engine.models.files import ModelFiles
@@ -59,7 +59,7 @@ class Family(ABC):
     @abstractmethod
     def chat_format(self, tokenizer: Tokenizer) -> ChatFormat: ...
 
-    def senses(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> Senses | None:
+    def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor | None:
         """`encoders` holds those that are switched on."""
         return None
 

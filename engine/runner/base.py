@@ -22,7 +22,7 @@ class Row:
     ids: Sequence[int]
     wanted: int
     """How many of the last positions need logits."""
-    soft: Sequence[tuple[int, NDArray[np.float32]]] = ()
+    embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()
     """Encoder rows that stand in for tokens, each run with its offset in `ids`."""
     bidirectional: bool = False
     """Whether each of `ids` also sees those after it. Such a row runs alone, and may be longer than a chunk."""
@@ -42,7 +42,7 @@ class Snapshot(Protocol):
 
 
 class Runner(Protocol):
-    """Turns rows into logits. It belongs to the worker thread."""
+    """Turns rows into logits. It belongs to the core's thread."""
 
     budget: Budget
     context: int

@@ -12,14 +12,14 @@ from engine.runtime.session import Session
 
 def embed(session: Session, rows: Sequence[Row]) -> dict[str, NDArray[Any]]:
     ids = np.array([row.ids for row in rows], np.int64)
-    soft = [
+    runs = [
         (index, slice(offset, offset + len(features)), features)
         for index, row in enumerate(rows)
-        for offset, features in row.soft
+        for offset, features in row.embeddings
     ]
-    for index, place, _ in soft:
+    for index, place, _ in runs:
         ids[index, place] = 0  # Gemma 4's per-layer table takes the padding token for every placeholder.
     inputs = session.run_all({"input_ids": ids})
-    for index, place, features in soft:
+    for index, place, features in runs:
         inputs["inputs_embeds"][index, place] = features
     return inputs

@@ -1,4 +1,4 @@
-"""Runs the encoders beside the worker, one medium at a time, and remembers their outputs."""
+"""Runs the encoders beside the core, one medium at a time, and remembers their outputs."""
 
 import contextlib
 from collections import OrderedDict
@@ -11,20 +11,20 @@ from numpy.typing import NDArray
 from engine.core.scheduler import as_failure
 from engine.core.sequence import Job
 from engine.errors import GenerationFailed
-from engine.inputs.prompt import Soft
+from engine.inputs.prompt import MultiModalItem
 
 
-class Encodings:
-    def __init__(self, limit: int, wake_worker: Callable[[], None]) -> None:
-        self._limit, self._wake_worker = limit, wake_worker
+class EncoderRunner:
+    def __init__(self, limit: int, wake_core: Callable[[], None]) -> None:
+        self._limit, self._wake_core = limit, wake_core
         self._thread = ThreadPoolExecutor(1, "engine-encoder")
         self._cache: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
         self.nbytes = 0
 
     def encode(self, job: Job) -> None:
-        """Fill `job.features`. It queues again after each span, so that a video takes turns with others' images."""
+        """Fill `job.features`. It queues again after each item, so that a video takes turns with others' images."""
         if job.encoded or job.error or job.generation.cancelled:
-            self._wake_worker()
+            self._wake_core()
         else:
             self._later(lambda: self._next(job))
 
@@ -35,32 +35,32 @@ class Encodings:
         self._thread.shutdown(cancel_futures=True)
 
     def _later(self, work: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # It is closed, and the worker has failed every job.
+        with contextlib.suppress(RuntimeError):  # It is closed, and the core has failed every job.
             self._thread.submit(work)
 
     def _next(self, job: Job) -> None:
         try:
             while not (job.encoded or job.generation.cancelled):
-                soft = job.prompt.spans[len(job.features)].soft
-                known = soft.key in self._cache
-                job.features.append(self._features(soft))
+                item = job.prompt.placeholders[len(job.features)].item
+                known = item.key in self._cache
+                job.features.append(self._features(item))
                 if not known:
                     break
         except Exception as error:
             job.error = as_failure(error)
         self.encode(job)
 
-    def _features(self, soft: Soft) -> NDArray[np.float32]:
-        if soft.key in self._cache:
-            self._cache.move_to_end(soft.key)
-            return self._cache[soft.key]
-        features = soft.encode()
-        if len(features) != soft.length:
+    def _features(self, item: MultiModalItem) -> NDArray[np.float32]:
+        if item.key in self._cache:
+            self._cache.move_to_end(item.key)
+            return self._cache[item.key]
+        features = item.encode()
+        if len(features) != item.length:
             raise GenerationFailed(
-                f"An encoder gave {len(features)} rows for {soft.length} placeholders. "
+                f"An encoder gave {len(features)} rows for {item.length} placeholders. "
                 'Try it on the CPU ("image" or "audio" in engine_config.json), and report this.'
             )
-        self._cache[soft.key] = features
+        self._cache[item.key] = features
         self.nbytes += features.nbytes
         self._trim(self._limit)
         return features

@@ -32,7 +32,7 @@ class SavedCaches:
         return self.buffers.nbytes
 
 
-class TunedRunner:
+class ModelRunner:
     batches = True
 
     def __init__(
@@ -94,7 +94,7 @@ class TunedRunner:
         held.buffers.copy(held.row, snapshot.buffers, 0, held.held, skip=held.first - snapshot.first)
 
     def _step(self, rows: list[Row]) -> Logits:
-        """[rows, wanted, vocabulary], for rows that are neighbours in one pool."""
+        """[rows, wanted, vocabulary], for rows that are neighbors in one pool."""
         slots, new = [self._slots[row.slot] for row in rows], len(rows[0].ids)
         for slot, row in zip(slots, rows, strict=True):
             slot.length = row.start

@@ -18,7 +18,7 @@ class Target:
     device: Device
     precision: str
     int8: bool = False
-    """Round the activations of quantised matrix products to int8. Only the CPU has such kernels."""
+    """Round the activations of quantized matrix products to int8. Only the CPU has such kernels."""
 
 
 @dataclass(frozen=True)

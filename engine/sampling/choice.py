@@ -10,7 +10,7 @@ from engine.structured_output.rules import Rules
 
 
 class Choice:
-    """Only the worker thread uses it."""
+    """Only the core's thread uses it."""
 
     def __init__(
         self,

@@ -43,7 +43,7 @@ class Decoding:
             raise InvalidRequest("Every token is a stop token, so min_tokens cannot be met.", "stop_token_ids")
 
     def choices(self, request: Request, prompt_ids: list[int], max_tokens: int) -> list[Choice]:
-        """Compiles the request's grammars, so keep it off the worker thread. Raises InvalidRequest."""
+        """Compiles the request's grammars, so keep it off the core's thread. Raises InvalidRequest."""
         sampling, limits = with_defaults(request, self.defaults), self._limits(request)
         tools = request.prompt.tools if isinstance(request.prompt, Chat) else None
         spelled = not sampling.skip_special_tokens

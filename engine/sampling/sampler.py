@@ -32,7 +32,7 @@ class Sampler:
         self._bias_ids = np.fromiter(sampling.logit_bias, np.intp)
         self._bias = np.fromiter(sampling.logit_bias.values(), np.float32)
 
-        self._penalised = bool(self._presence or self._frequency or self._repetition != 1)
+        self._penalized = bool(self._presence or self._frequency or self._repetition != 1)
         # Every token seen so far, and how often the reply has used it. Only the repetition penalty minds the prompt.
         seen = sorted({id for id in prompt_ids if id < vocab_size}) if self._repetition != 1 else []
         self._places = {id: at for at, id in enumerate(seen)}
@@ -48,7 +48,7 @@ class Sampler:
             logits[self._bias_ids] += self._bias
 
     def record(self, token: int) -> None:
-        if not self._penalised:
+        if not self._penalized:
             return
         if token not in self._places:
             self._places[token] = len(self._places)
@@ -116,7 +116,7 @@ def largest(values: Logits, count: int) -> Ids:
     if groups <= 2 * count:
         return _largest(values, count)
     # The largest values all lie in the groups with the largest maxima. A group is a column, so that the one pass
-    # over the vocabulary is vectorised.
+    # over the vocabulary is vectorized.
     best = _largest(values[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0), count)
     members = (np.arange(_GROUP)[:, None] * groups + best).ravel()
     candidates = np.concatenate([members, np.arange(groups * _GROUP, values.size)])

@@ -14,7 +14,7 @@ _WORTHWHILE = 0.4
 _MEMORY = 0.85
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self, ids: list[int]) -> None:
         self._ids = array("i", ids)
         self._bytes = bytearray(self._ids)
@@ -31,7 +31,7 @@ class Drafter:
         self._bytes += self._ids[-1:]
         self._source = self._source + 1 if hit and self._source is not None else self._find()
 
-    def draft(self, most: int) -> list[int]:
+    def propose(self, most: int) -> list[int]:
         if self._source is None or not self._hits:
             return []
         rate = min(self._hits / self._tries, 0.99)

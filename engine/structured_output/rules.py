@@ -13,7 +13,7 @@ from engine.inputs.chat_format import Markers, ReplyParser
 from engine.sampling.sampler import Logits, peak
 
 _LONGEST_CHARACTER = 4
-# Masks are computed on the worker thread, so a slow grammar would hold up every request. Processor seconds.
+# Masks are computed on the core's thread, so a slow grammar would hold up every request. Processor seconds.
 _MASK_ALLOWANCE, _MASK_ALLOWANCE_PER_TOKEN = 2.0, 0.025
 # [256, 8]: what to add to the eight logits that one byte of a mask stands for.
 _BYTE_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)

@@ -41,7 +41,7 @@ class Checkpoint:
         """The tensor, or some of its rows, in the type that it is stored in."""
         with safe_open(self._home(name), "numpy") as opened:
             if (kind := opened.get_slice(name).get_dtype()) not in _FLOATS:
-                raise StartupError(f"{name} is stored as {kind}, which is not implemented. Use the unquantised model.")
+                raise StartupError(f"{name} is stored as {kind}, which is not implemented. Use the unquantized model.")
             result: NDArray[Any] = opened.get_tensor(name) if rows is None else opened.get_slice(name)[rows]
             return result
 

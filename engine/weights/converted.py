@@ -21,8 +21,8 @@ from tqdm import tqdm
 from engine.errors import StartupError
 from engine.stamps import stamp
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.matrix import Dense, Matrix, Quantised, Tensor
-from engine.weights.quantize import BLOCK, quantise
+from engine.weights.matrix import Dense, Matrix, Quantized, Tensor
+from engine.weights.quantize import BLOCK, quantize
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ PRECISIONS: dict[str, tuple[ir.DataType, int | None]] = {
     "q4": (ir.DataType.FLOAT, 4),
     "q4f16": (ir.DataType.FLOAT16, 4),
 }
-"""The type of the activations, and the bits of a quantised weight."""
+"""The type of the activations, and the bits of a quantized weight."""
 
 _FORMAT = 1
 _PIECE = 4_000_000  # Numbers converted at a time.
@@ -66,7 +66,7 @@ class Converted:
         return self._tensor(f"{name}:table", self.checkpoint.shape(name), dtype, lambda: pieces)
 
     def dense(self, name: str) -> Dense:
-        """A weight that is never quantised. All its dimensions but the first count as inputs."""
+        """A weight that is never quantized. All its dimensions but the first count as inputs."""
         outputs, *rest = self.checkpoint.shape(name)
         inputs = math.prod(rest)
 
@@ -87,12 +87,12 @@ class Converted:
 
         def codes() -> Iterator[NDArray[Any]]:
             for rows in self._row_slices(name):
-                piece = quantise(self._floats(name, rows), bits)
+                piece = quantize(self._floats(name, rows), bits)
                 scales.append(piece[1])
                 zeros.append(piece[2])
                 yield piece[0]
 
-        return Quantised(
+        return Quantized(
             self._tensor(f"{name}:codes", (outputs, blocks, BLOCK * bits // 8), byte, codes),
             self._tensor(f"{name}:scales", (outputs, blocks), self.dtype, lambda: scales),
             self._tensor(f"{name}:zeros", (outputs, math.ceil(blocks * bits / 8)), byte, lambda: zeros),

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from engine.errors import StartupError
 from engine.layers.builder import INT8_ACTIVATIONS
 from engine.runtime.graph import Graph, Target, weight_files
-from engine.weights.matrix import Dense, Matrix, Quantised, Tensor
+from engine.weights.matrix import Dense, Matrix, Quantized, Tensor
 
 _ATTENTION_BIAS = 10
 
@@ -71,7 +71,7 @@ class Export:
         if node.op_type != "MatMulNBits" or codes is None or scales is None or extras:
             raise UnknownLayout(f"{node.name} in {self._path.name} is not a plain product with a stored weight")
         inputs, outputs, block = (node.attributes[key].as_int() for key in ("K", "N", "block_size"))
-        return Quantised(codes, scales, zeros, inputs, outputs, node.attributes.get_int("bits", 4), block)
+        return Quantized(codes, scales, zeros, inputs, outputs, node.attributes.get_int("bits", 4), block)
 
     @cached_property
     def _nodes(self) -> dict[str | None, ir.Node]:

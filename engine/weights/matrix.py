@@ -21,7 +21,7 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Quantised:
+class Quantized:
     """The operands of MatMulNBits. All three tensors are laid out output by output."""
 
     codes: Tensor
@@ -36,7 +36,7 @@ class Quantised:
     def dtype(self) -> ir.DataType:
         return self.scales.dtype
 
-    def part(self, outputs: range) -> "Quantised":
+    def part(self, outputs: range) -> "Quantized":
         """Some of the outputs, as a matrix of its own over the same bytes."""
 
         def cut(tensor: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Quantised:
         return replace(self, codes=cut(self.codes), scales=cut(self.scales), zeros=zeros, outputs=len(outputs))
 
 
-Matrix = Dense | Quantised
+Matrix = Dense | Quantized
 
 
 def values(tensor: Tensor) -> NDArray[np.float32]:

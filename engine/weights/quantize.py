@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 BLOCK = 32
 
 
-def quantise(rows: NDArray[np.float32], bits: int) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.uint8]]:
+def quantize(rows: NDArray[np.float32], bits: int) -> tuple[NDArray[np.uint8], NDArray[np.float32], NDArray[np.uint8]]:
     """[outputs, inputs] to codes, scales and zero points, each block spanning its own range."""
     top = 2**bits - 1
     blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(len(rows), -1, BLOCK)

@@ -44,7 +44,7 @@ def test_logprobs_point_into_the_text(client):
 
 
 @pytest.mark.parametrize("fields", [{"suffix": "x"}, {"best_of": 3}, {"echo": True, "logprobs": 0}])
-def test_what_cannot_be_honoured_is_refused(client, fields):
+def test_what_cannot_be_honored_is_refused(client, fields):
     with pytest.raises(openai.BadRequestError, match=next(iter(fields))):
         complete(client, "Rain is", **fields)
 

@@ -72,7 +72,7 @@ class ScriptedRunner:
             assert row.start <= len(self.held[row.slot]) and 0 < len(row.ids) <= self.chunk
             held = self.held[row.slot] = self.held[row.slot][: row.start] + list(row.ids)
             assert len(held) <= self.reserved[row.slot]
-            for offset, features in row.soft:
+            for offset, features in row.embeddings:
                 held[row.start + offset : row.start + offset + len(features)] = features[:, 0].tolist()
             self.last_start[row.slot] = row.start
             tokens = [successor(held[:end]) for end in range(len(held) - row.wanted + 1, len(held) + 1)]

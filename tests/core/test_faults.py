@@ -9,7 +9,7 @@ import pytest
 from engine import GenerationFailed, InvalidRequest, Overloaded
 from engine.core.scheduler import Scheduler
 from engine.runner.embedder import embed
-from engine.runner.model_runner import TunedRunner
+from engine.runner.model_runner import ModelRunner
 from engine.runtime.session import Session
 from tests.support.loading import answer, load, question, request_for
 
@@ -22,24 +22,24 @@ def test_a_failed_step_that_leaves_nan_behind_harms_no_later_request(cache_dir, 
         inputs = real(session, rows)
         return {name: array * np.nan for name, array in inputs.items()} if len(rows[0].ids) > 1 else inputs
 
-    with load(cache_dir, config={"draft_tokens": 0}) as engine, engine.submit(ENDLESS) as neighbour:
-        next(iter(neighbour))
+    with load(cache_dir, config={"draft_tokens": 0}) as engine, engine.submit(ENDLESS) as neighbor:
+        next(iter(neighbor))
         with monkeypatch.context() as patch:
             patch.setattr("engine.runner.model_runner.embed", poisoned)
             with pytest.raises(GenerationFailed, match="finite"):
                 answer(engine, "What is 3 plus 4?")
         assert answer(engine, "What is 3 plus 4?") == "The sum is 7."
-        neighbour.cancel()
-        assert neighbour.result()[0].finished.reason in ("abort", "length")
+        neighbor.cancel()
+        assert neighbor.result()[0].finished.reason in ("abort", "length")
 
 
 def test_a_failed_encoder_ends_only_its_request(cache_dir, reference, monkeypatch):
     with load(cache_dir, media=True) as engine:
         monkeypatch.setattr(Session, "run", lambda self, feed: np.zeros((1, 96), np.float32))
-        failing, neighbour = engine.submit(request_for(reference["audio"])), engine.submit(question("Count to 50."))
+        failing, neighbor = engine.submit(request_for(reference["audio"])), engine.submit(question("Count to 50."))
         with pytest.raises(GenerationFailed, match="rows"):
             failing.result()
-        assert neighbour.result()[0].text == COUNT
+        assert neighbor.result()[0].text == COUNT
         monkeypatch.undo()
         assert engine.submit(request_for(reference["audio"])).result()[0].text == "low high"
 
@@ -73,7 +73,7 @@ def test_a_dead_worker_fails_every_stream_and_the_health_check(cache_dir, monkey
 
 def test_closing_refuses_new_work_and_ends_what_outlasts_the_limit(cache_dir, monkeypatch):
     monkeypatch.setattr(
-        TunedRunner, "run", lambda self, rows, real=TunedRunner.run: time.sleep(0.01) or real(self, rows)
+        ModelRunner, "run", lambda self, rows, real=ModelRunner.run: time.sleep(0.01) or real(self, rows)
     )
     with load(cache_dir, config={"shutdown_seconds": 0.2}) as engine:
         generation = engine.submit(ENDLESS)

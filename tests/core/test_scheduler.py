@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from engine import EngineConfig, GenerationFailed, OutOfMemory
 from engine.core import scheduler as scheduling
 from engine.core.scheduler import Scheduler
-from engine.inputs.prompt import Soft, Span
+from engine.inputs.prompt import MultiModalItem, PlaceholderRange
 from engine.kv_cache.prefix_cache import shared_length
 from tests.core.scripted import ScriptedRunner, job, lone_reply, tokens
 
@@ -116,7 +116,7 @@ def test_the_least_recently_used_entry_goes_first():
 
 def test_media_are_told_apart_by_their_whole_hash():
     def showing(key, value):
-        one = job([1] + [0] * 20 + [2], 5, spans=(Span(1, Soft(key, 0, 20, None)),))
+        one = job([1] + [0] * 20 + [2], 5, placeholders=(PlaceholderRange(1, MultiModalItem(key, 0, 20, None)),))
         one.features.append(np.arange(value, value + 20)[:, None])
         return one
 

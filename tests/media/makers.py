@@ -74,7 +74,7 @@ def animation(frames, format, milliseconds):
 
 
 def heic(pixels, quarter_turns=0):
-    """pi-heif only decodes, so this wraps one HEVC frame in HEIF's boxes. Viewers turn it anticlockwise."""
+    """pi-heif only decodes, so this wraps one HEVC frame in HEIF's boxes. Viewers turn it counterclockwise."""
     # With under three frames, x265 leaves its decoding times undefined.
     with av.open(io.BytesIO(video([pixels] * 3, codec="libx265"))) as container:
         stream = container.streams.video[0]

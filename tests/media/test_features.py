@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from engine import GenerationFailed, InvalidRequest, Media, MediaOptions, StartupError
-from engine.inputs.prompt import Soft
+from engine.inputs.prompt import MultiModalItem
 from engine.media import Sources
-from engine.models.gemma4.multimodal import Gemma4Senses
+from engine.models.gemma4.multimodal import Gemma4MultiModalProcessor
 from tests.media.makers import noise, saved, tones, wav
 from tests.support.paths import POCKET
 
@@ -35,14 +35,14 @@ class Graph:
         return rows * {"scaled": len(pixels) / 2520, "nan": np.nan if real.all() else 1}.get(self.quirk, 1)
 
 
-def senses(graph, folder=POCKET / "model", image_tokens=None):
+def multimodal(graph, folder=POCKET / "model", image_tokens=None):
     config = json.loads((POCKET / "model" / "config.json").read_text())
-    return Gemma4Senses(folder, config, None, Sources(None, False), graph, graph, image_tokens)
+    return Gemma4MultiModalProcessor(folder, config, None, Sources(None, False), graph, graph, image_tokens)
 
 
-def softs(senses, kind, source, room=10_000, **options):
-    pieces = senses.expand(Media(kind, source), MediaOptions(**options), room).pieces
-    return [piece for piece in pieces if isinstance(piece, Soft)]
+def items(multimodal, kind, source, room=10_000, **options):
+    pieces = multimodal.expand(Media(kind, source), MediaOptions(**options), room).pieces
+    return [piece for piece in pieces if isinstance(piece, MultiModalItem)]
 
 
 @pytest.fixture(scope="module")
@@ -57,12 +57,12 @@ def processors():
 @pytest.mark.parametrize("budget", BUDGETS)
 def test_patches_equal_transformers(processors, budget):
     graph = Graph()
-    ours = senses(graph)
+    ours = multimodal(graph)
     for size in SIZES:
         image = Image.fromarray(noise(*size))
         expected = processors[0]([image], max_soft_tokens=budget, return_tensors="np")
-        (soft,) = softs(ours, "image", saved(image, "BMP"), image_tokens=budget)
-        assert soft.length == len(soft.encode()) == expected["num_soft_tokens_per_image"][0], size
+        (item,) = items(ours, "image", saved(image, "BMP"), image_tokens=budget)
+        assert item.length == len(item.encode()) == expected["num_soft_tokens_per_image"][0], size
         feed = graph.feeds.pop()
         assert np.array_equal(feed["pixel_values"][:, : budget * 9], expected["pixel_values"]), size
         assert np.array_equal(feed["pixel_position_ids"][:, : budget * 9], expected["image_position_ids"]), size
@@ -70,12 +70,12 @@ def test_patches_equal_transformers(processors, budget):
 
 def test_audio_features_equal_transformers(processors):
     graph, rng = Graph(), np.random.default_rng(0)
-    ours = senses(graph)
+    ours = multimodal(graph)
     for length in [161, 320, 321, *range(15_990, 16_700, 13), 16_160, 68_800, 479_999, 480_000]:
         sound = rng.uniform(-0.5, 0.5, length).astype(np.float32)
         expected = processors[1]([sound], return_tensors="np")
-        (soft,) = softs(ours, "audio", sound)
-        assert soft.length == len(soft.encode()) == expected["input_features_mask"][0, ::4].sum()
+        (item,) = items(ours, "audio", sound)
+        assert item.length == len(item.encode()) == expected["input_features_mask"][0, ::4].sum()
         feed = graph.feeds.pop()
         assert np.array_equal(feed["input_features_mask"], expected["input_features_mask"])
         np.testing.assert_allclose(feed["input_features"], expected["input_features"], atol=1e-6, rtol=0)
@@ -85,7 +85,7 @@ def test_a_config_as_transformers_saves_it_changes_nothing(processors, tmp_path)
     full = {"image_processor": processors[0].to_dict(), "feature_extractor": processors[1].to_dict()}
     (tmp_path / "processor_config.json").write_text(json.dumps(full, default=lambda value: value.tolist()))
     for kind, source in (("image", saved(noise(60, 40))), ("audio", tones(300))):
-        (a,), (b,) = softs(senses(Graph(), tmp_path), kind, source), softs(senses(Graph()), kind, source)
+        (a,), (b,) = items(multimodal(Graph(), tmp_path), kind, source), items(multimodal(Graph()), kind, source)
         assert np.array_equal(a.encode(), b.encode())
 
 
@@ -95,7 +95,7 @@ def test_a_config_as_transformers_saves_it_changes_nothing(processors, tmp_path)
 def test_a_config_that_cannot_be_followed_stops_the_start(tmp_path, text, why):
     (tmp_path / "processor_config.json").write_text(text)
     with pytest.raises(StartupError, match=why):
-        senses(Graph(), tmp_path)
+        multimodal(Graph(), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -103,42 +103,42 @@ def test_a_config_that_cannot_be_followed_stops_the_start(tmp_path, text, why):
 )
 def test_padding_is_left_out_only_where_the_graph_does_not_mind(quirk, patches):
     graph = Graph(quirk)
-    ours = senses(graph)
+    ours = multimodal(graph)
     ours.warm_up()
-    (soft,) = softs(ours, "image", saved(noise(64, 64)), image_tokens=70)
-    assert len(soft.encode()) == 64
+    (item,) = items(ours, "image", saved(noise(64, 64)), image_tokens=70)
+    assert len(item.encode()) == 64
     assert graph.feeds[-1]["pixel_values"].shape == (1, patches, 768)
 
 
 def test_a_graph_of_fixed_length_refuses_the_budgets_above_it():
-    ours = senses(Graph("fixed"))
+    ours = multimodal(Graph("fixed"))
     ours.warm_up()
     with pytest.raises(InvalidRequest, match="70, 140 or 280"):
-        softs(ours, "image", saved(noise(8, 8)), image_tokens=560)
+        items(ours, "image", saved(noise(8, 8)), image_tokens=560)
     with pytest.raises(StartupError, match="70, 140 or 280"):
-        senses(Graph("fixed"), image_tokens=560).warm_up()
+        multimodal(Graph("fixed"), image_tokens=560).warm_up()
 
 
 def test_the_servers_budget_is_the_default():
-    assert softs(senses(Graph(), image_tokens=140), "image", saved(noise(8, 8)))[0].length == 121
+    assert items(multimodal(Graph(), image_tokens=140), "image", saved(noise(8, 8)))[0].length == 121
     with pytest.raises(StartupError, match="70, 140, 280, 560 or 1120"):
-        senses(Graph(), image_tokens=100)
+        multimodal(Graph(), image_tokens=100)
 
 
 def test_keys_follow_content_and_budget():
-    ours, scene = senses(Graph()), noise(30, 20)
-    key = softs(ours, "image", saved(scene))[0].key
-    assert key == softs(ours, "image", saved(scene, "BMP"))[0].key
-    assert key != softs(ours, "image", saved(noise(30, 20, seed=1)))[0].key
-    assert key != softs(ours, "image", saved(scene), image_tokens=70)[0].key
+    ours, scene = multimodal(Graph()), noise(30, 20)
+    key = items(ours, "image", saved(scene))[0].key
+    assert key == items(ours, "image", saved(scene, "BMP"))[0].key
+    assert key != items(ours, "image", saved(noise(30, 20, seed=1)))[0].key
+    assert key != items(ours, "image", saved(scene), image_tokens=70)[0].key
 
 
 @pytest.mark.parametrize("length", [1, 160])
 def test_a_sound_shorter_than_a_frame_is_one_token(length):
-    (soft,) = softs(senses(Graph()), "audio", np.full(length, 0.1, np.float32))
-    assert soft.length == len(soft.encode()) == 1
+    (item,) = items(multimodal(Graph()), "audio", np.full(length, 0.1, np.float32))
+    assert item.length == len(item.encode()) == 1
 
 
 def test_a_recording_that_cannot_fit_is_refused_from_its_header():
     with pytest.raises(InvalidRequest, match=r"at least 2500 tokens.*/v1/audio/transcriptions"):
-        softs(senses(Graph()), "audio", wav(tones(300, seconds=100)), room=100)
+        items(multimodal(Graph()), "audio", wav(tones(300, seconds=100)), room=100)

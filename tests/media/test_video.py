@@ -132,7 +132,7 @@ def test_a_transparent_gif_is_on_white():
 def test_frames_are_upright(degrees, mirror):
     scene = picture("red", "top")
     scene[:, :32] = 255
-    # A player turns the stored frame anticlockwise by `degrees`, and then mirrors it.
+    # A player turns the stored frame counterclockwise by `degrees`, and then mirrors it.
     stored = np.rot90(STORED[2](scene) if mirror else scene, -degrees // 90)
     data = video([stored], tune=lambda stream: stream.set_display_rotation(degrees, hflip=mirror))
     assert np.abs(np.asarray(frames(data)[0].image, int) - scene).mean() < 4

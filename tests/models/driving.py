@@ -41,7 +41,7 @@ def chat(turns):
 def tail_logits(model, prompt):
     """The last positions' logits, as record.py keeps them. The rows are cut as the scheduler cuts them."""
 
-    job = Job(None, prompt, [], 1, 0, 0, features=[span.soft.encode() for span in prompt.spans])
+    job = Job(None, prompt, [], 1, 0, 0, features=[placeholder.item.encode() for placeholder in prompt.placeholders])
     sequence, runner, results = Sequence(0, job, None), model.runner, []
     runner.reserve(0, len(prompt.ids))
     while sequence.pending:

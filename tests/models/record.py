@@ -63,7 +63,7 @@ def tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=GEMMA_TEMPLATE, **named)
 
 
-def randomised(model):
+def randomized(model):
     """Every weight matters, gains and biases too, and is exact in bfloat16."""
     torch.manual_seed(0)
     with torch.no_grad():
@@ -75,7 +75,7 @@ def randomised(model):
 
 def save(name, model, processor, **options):
     """Returns the model as transformers reads it back, in float32."""
-    randomised(model).bfloat16().save_pretrained(RECORDED / name, **options)
+    randomized(model).bfloat16().save_pretrained(RECORDED / name, **options)
     processor.save_pretrained(RECORDED / name)
     return reread(type(model), RECORDED / name)
 

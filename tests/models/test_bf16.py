@@ -82,7 +82,7 @@ def test_the_bf16_graphs_compute_the_model(cache_dir, monkeypatch):
     monkeypatch.setattr(Gemma3, "tuned", decoder)
     monkeypatch.setattr(Gemma3, "graph", lambda family, component, target: widened(graph(family, component, ON_CUDA)))
     model = load(options(RECORDED / "gemma3", cache_dir))
-    logits = tail_logits(model, model.assembler.assemble(chat(CHATS["images"]), MediaOptions()))
+    logits = tail_logits(model, model.input_processor.process(chat(CHATS["images"]), MediaOptions()))
     assert 0 < distance(logits, recorded("gemma3")["images.logits"]) < 0.02  # The norms' gains are rounded.
 
 

@@ -25,7 +25,7 @@ def genai(cache_dir):
 
 def test_logits(cache_dir):
     model = load(options(FOLDER, cache_dir, {"prefill_chunk_size": 20}))
-    prompt = model.assembler.assemble(chat(CHATS["text"]), MediaOptions())
+    prompt = model.input_processor.process(chat(CHATS["text"]), MediaOptions())
     assert prompt.ids == recorded("llama-tied")["text.ids"].tolist()
     np.testing.assert_allclose(tail_logits(model, prompt), recorded("llama-tied")["text.logits"], atol=1e-4)
 
@@ -73,7 +73,7 @@ def test_an_export_for_the_cpu_stays_there_on_a_gpu_host(cache_dir, monkeypatch)
         ({"config": {"embed": "gpu"}}, "embed"),
     ],
 )
-def test_settings_that_it_cannot_honour_are_refused(asked, complaint, cache_dir):
+def test_settings_that_it_cannot_honor_are_refused(asked, complaint, cache_dir):
     with pytest.raises(StartupError, match=complaint):
         load(options(FOLDER, cache_dir, **asked))
 

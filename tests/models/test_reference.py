@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from engine import MediaOptions
-from engine.inputs.vision import Eye
+from engine.inputs.vision import VisionEncoder
 from engine.loading.load import load
 from engine.loading.probe import distance
 from tests.models.cases import CHATS, RECORDED, sample
@@ -15,7 +15,7 @@ TEXT_MODELS = ["llama-tied", "llama-sharded", "gemma3-text", "gemma3", "gemma3-o
 
 def logits_for(name, case, cache_dir, config=None, **more):
     model = load(options(RECORDED / name, cache_dir, config, **more))
-    prompt = model.assembler.assemble(chat(CHATS[case]), MediaOptions())
+    prompt = model.input_processor.process(chat(CHATS[case]), MediaOptions())
     assert prompt.ids == recorded(name)[f"{case}.ids"].tolist()
     return tail_logits(model, prompt)
 
@@ -34,8 +34,8 @@ def test_text_with_vision_switched_off(cache_dir):
 @pytest.mark.parametrize(("name", "chunk"), [("gemma3", 1), ("gemma3", 256), ("gemma3-older", 20)])
 def test_images(name, chunk, cache_dir, monkeypatch):
     """An image is 36 tokens, so it is longer than the window of 24 and than most of these chunks."""
-    seen, pixels = [], Eye.pixels
-    monkeypatch.setattr(Eye, "pixels", lambda *arguments: seen.append(pixels(*arguments)) or seen[-1])
+    seen, pixels = [], VisionEncoder.pixels
+    monkeypatch.setattr(VisionEncoder, "pixels", lambda *arguments: seen.append(pixels(*arguments)) or seen[-1])
     logits = logits_for(name, "images", cache_dir, {"prefill_chunk_size": chunk, "cache_bucket": 16})
     np.testing.assert_allclose(sample(seen[-2:]), recorded(name)["images.pixels"], atol=1e-6)
     np.testing.assert_allclose(logits, recorded(name)["images.logits"], atol=1e-4)

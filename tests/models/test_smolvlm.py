@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from engine import MediaOptions
-from engine.inputs.vision import Eye
+from engine.inputs.vision import VisionEncoder
 from engine.loading.load import load
 from tests.api.samples import user
 from tests.models.cases import CHATS, PHOTOS, SIZES, SMOLVLM_CHAT, sample
@@ -32,21 +32,25 @@ def seeing(smolvlm, cache_dir):
 
 @pytest.mark.parametrize(("width", "height", "budget"), [size[:3] for size in SIZES])
 def test_tiles_are_the_processors(model, width, height, budget, monkeypatch):
-    tiles, soft = [], Eye.soft
-    monkeypatch.setattr(Eye, "soft", lambda eye, image: tiles.append(eye.pixels(image)) or soft(eye, image))
-    prompt = model.assembler.assemble(chat([("user", [(width, height), "Hi."])]), MediaOptions(image_tokens=budget))
+    tiles, item = [], VisionEncoder.item
+    monkeypatch.setattr(
+        VisionEncoder, "item", lambda vision, image: tiles.append(vision.pixels(image)) or item(vision, image)
+    )
+    prompt = model.input_processor.process(
+        chat([("user", [(width, height), "Hi."])]), MediaOptions(image_tokens=budget)
+    )
     assert prompt.ids == recorded("smolvlm")[f"{width}x{height}-{budget}.ids"].tolist()
-    assert sum(span.soft.length for span in prompt.spans) <= budget
+    assert sum(placeholder.item.length for placeholder in prompt.placeholders) <= budget
     np.testing.assert_allclose(sample(tiles), recorded("smolvlm")[f"{width}x{height}-{budget}.pixels"], atol=1e-6)
 
 
 def test_the_default_is_four_tiles_and_the_whole(model):
-    assert len(model.assembler.assemble(chat([("user", [(640, 427), "Hi."])]), MediaOptions()).spans) == 5
+    assert len(model.input_processor.process(chat([("user", [(640, 427), "Hi."])]), MediaOptions()).placeholders) == 5
 
 
 @pytest.mark.parametrize(("case", "turns"), [("text", CHATS["text"]), ("images", SMOLVLM_CHAT)])
 def test_logits(model, case, turns):
-    prompt = model.assembler.assemble(chat(turns), MediaOptions(image_tokens=64))
+    prompt = model.input_processor.process(chat(turns), MediaOptions(image_tokens=64))
     assert prompt.ids == recorded("smolvlm")[f"{case}.ids"].tolist()
     np.testing.assert_allclose(tail_logits(model, prompt), recorded("smolvlm")[f"{case}.logits"], atol=2e-3)
 

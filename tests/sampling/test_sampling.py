@@ -57,14 +57,14 @@ def test_largest_equals_a_full_sort_even_with_ties(size, count, levels):
     assert sorted(values[places]) == sorted(values)[-count:]
 
 
-def test_a_seed_repeats_whatever_the_neighbours_draw():
-    def run(choice, neighbour=None):
+def test_a_seed_repeats_whatever_the_neighbors_draw():
+    def run(choice, neighbor=None):
         flat = np.zeros(SIZE, np.float32)
         tokens = []
         for _ in range(20):
             tokens.append(choice.advance(flat.copy())[0])
-            if neighbour:
-                neighbour.advance(flat.copy())
+            if neighbor:
+                neighbor.advance(flat.copy())
         return tokens
 
     settings = {"top_k": 0, "ignore_eos": True}

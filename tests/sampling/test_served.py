@@ -151,7 +151,7 @@ def test_the_last_message_can_be_continued(ask):
     assert ask(messages, continue_final_message=True).choices[0].message.content == " is 7."
 
 
-def test_a_seed_repeats_among_neighbours(ask):
+def test_a_seed_repeats_among_neighbors(ask):
     def sample(seed):
         fields = {"temperature": 2, "top_k": 0, "top_p": 1, "max_tokens": 12, "min_tokens": 12}
         return ask("Tell me a story.", seed=seed, **fields).choices[0].message.content

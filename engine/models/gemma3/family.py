@@ -4,9 +4,9 @@ from typing import Any
 
 from engine.config import Component, Device, Options
 from engine.errors import StartupError
-from engine.inputs.multimodal import Encoder, Senses
+from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
-from engine.inputs.vision import Eye, Sight
+from engine.inputs.vision import VisionEncoder, VisionProcessor
 from engine.layers.builder import Builder, Value
 from engine.layers.decoder import TunedGraph
 from engine.models.checkpoint_family import CheckpointFamily
@@ -89,10 +89,12 @@ class Gemma3(Gemma3Text):
         x = b.rms_norm(x, b.weight(weights.vector(f"{prefix}mm_soft_emb_norm.weight", plus=1)), siglip.layer_norm_eps)
         return b.linear(x, Dense(weights.vector(f"{prefix}mm_input_projection_weight")))  # Stored as [inputs, outputs].
 
-    def senses(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> Senses:
+    def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
         begin, square = tokenizer.id("<start_of_image>"), None
         if encoder := encoders.get("vision_encoder"):
             token = tokenizer.id("<image_soft_token>")
-            eye = Eye(encoder, self._siglip.image_size, self._tokens, token, self.image_processor, bidirectional=True)
-            square = Square(eye, begin, tokenizer.id("<end_of_image>"))
-        return Sight(square, begin, self.options)
+            vision = VisionEncoder(
+                encoder, self._siglip.image_size, self._tokens, token, self.image_processor, bidirectional=True
+            )
+            square = Square(vision, begin, tokenizer.id("<end_of_image>"))
+        return VisionProcessor(square, begin, self.options)

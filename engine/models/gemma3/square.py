@@ -2,17 +2,17 @@
 
 from PIL import Image
 
-from engine.inputs.vision import Eye, Layout, Pieces
+from engine.inputs.vision import Layout, Pieces, VisionEncoder
 from engine.media import Resize
 
 
 class Square(Layout):
-    def __init__(self, eye: Eye, begin: int, end: int) -> None:
-        self.eye, self.default_budget, self._begin, self._end = eye, eye.tokens, begin, end
+    def __init__(self, vision: VisionEncoder, begin: int, end: int) -> None:
+        self.vision, self.default_budget, self._begin, self._end = vision, vision.tokens, begin, end
 
     def resize(self, budget: int) -> Resize:
-        resample = Image.Resampling(self.eye.processor.get("resample", Image.Resampling.BILINEAR))
-        return Resize(lambda width, height: (self.eye.size, self.eye.size), resample)
+        resample = Image.Resampling(self.vision.processor.get("resample", Image.Resampling.BILINEAR))
+        return Resize(lambda width, height: (self.vision.size, self.vision.size), resample)
 
     def show(self, image: Image.Image) -> Pieces:
-        return ["\n\n", self._begin, self.eye.soft(image), self._end, "\n\n"]
+        return ["\n\n", self._begin, self.vision.item(image), self._end, "\n\n"]

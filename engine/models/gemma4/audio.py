@@ -47,7 +47,7 @@ class Features:
         self._filters = _mel_filters(int(section.get("feature_size", 128)), band, self._fft, self.rate)
 
     def _frames(self, samples: int) -> int:
-        """The first frame is centred on the first sample, and each needs one sample beyond its window."""
+        """The first frame is centered on the first sample, and each needs one sample beyond its window."""
         return max(1, (samples + self._frame // 2 - self._frame - 1) // self._hop + 1)
 
     def tokens(self, samples: int) -> int:

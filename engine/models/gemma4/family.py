@@ -5,7 +5,7 @@ from typing import Any
 from engine.config import DEFAULT_MODEL, Component, Device, Options
 from engine.errors import StartupError
 from engine.inputs.chat_format import ChatFormat
-from engine.inputs.multimodal import Encoder, Senses
+from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
 from engine.layers.decoder import TunedGraph
 from engine.media import Sources
@@ -13,7 +13,7 @@ from engine.models.family import Family
 from engine.models.files import ModelFiles
 from engine.models.gemma4 import decoder
 from engine.models.gemma4.chat import Gemma4Format
-from engine.models.gemma4.multimodal import Gemma4Senses
+from engine.models.gemma4.multimodal import Gemma4MultiModalProcessor
 from engine.runtime.graph import Graph, Target
 from engine.weights.export import Export
 
@@ -46,9 +46,9 @@ class Gemma4(Family):
     def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
         return Gemma4Format(tokenizer)
 
-    def senses(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> Senses:
+    def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
         options = self.options
-        return Gemma4Senses(
+        return Gemma4MultiModalProcessor(
             self.files.folder,
             dict(self.config),
             tokenizer,

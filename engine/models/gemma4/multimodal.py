@@ -13,7 +13,7 @@ from PIL import Image
 
 from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
-from engine.inputs.prompt import Expansion, Soft
+from engine.inputs.prompt import Expansion, MultiModalItem
 from engine.inputs.vision import VISION_OFF, Pieces, check_room, length, picture_key, watch
 from engine.media import (
     Moving,
@@ -42,7 +42,7 @@ class _Vocabulary(Protocol):
     def id(self, token: str) -> int: ...
 
 
-class Gemma4Senses:
+class Gemma4MultiModalProcessor:
     def __init__(
         self,
         folder: Path,
@@ -122,7 +122,7 @@ class Gemma4Senses:
         assert self._vision
         key = picture_key(image, budget, patches)
         encode = functools.partial(self._vision.encode, patches, image, budget)
-        return [self._around_image[0], Soft(key, token, patches.tokens(image), encode), self._around_image[1]]
+        return [self._around_image[0], MultiModalItem(key, token, patches.tokens(image), encode), self._around_image[1]]
 
     def _why_unheard(self, seen: Moving, wanted: bool | None) -> str | None:
         if not seen.has_sound:
@@ -161,8 +161,8 @@ class Gemma4Senses:
         for clip in split(blocks, self._features.rate, self._features.longest):
             key = hashlib.sha256(b"audio " + clip.tobytes()).digest()
             encode = functools.partial(self._features.encode, self._audio, clip)
-            soft = Soft(key, self._sound, self._features.tokens(len(clip)), encode)
-            pieces += [self._around_sound[0], soft, self._around_sound[1]]
+            item = MultiModalItem(key, self._sound, self._features.tokens(len(clip)), encode)
+            pieces += [self._around_sound[0], item, self._around_sound[1]]
             check_room(length(pieces), room, mend)
         return pieces
 

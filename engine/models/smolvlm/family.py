@@ -2,9 +2,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.config import Component, Options
-from engine.inputs.multimodal import Encoder, Senses
+from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
-from engine.inputs.vision import Eye, Sight
+from engine.inputs.vision import VisionEncoder, VisionProcessor
 from engine.layers.builder import Builder, Value
 from engine.models.family import refuse_unimplemented
 from engine.models.files import ModelFiles
@@ -35,9 +35,11 @@ class SmolVLM(Llama):
         squares = self._siglip.squares(b, self._siglip.build(b, weights, "model.vision_model."), self._shuffle)
         return b.linear(b.reshape(squares, 0, 0, -1), weights.matrix("model.connector.modality_projection.proj.weight"))
 
-    def senses(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> Senses:
+    def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
         token, tiles = tokenizer.id("<image>"), None
         if encoder := encoders.get("vision_encoder"):
             tokens = (self._siglip.side // self._shuffle) ** 2
-            tiles = Tiles(Eye(encoder, self._siglip.image_size, tokens, token, self.image_processor), tokenizer)
-        return Sight(tiles, token, self.options)
+            tiles = Tiles(
+                VisionEncoder(encoder, self._siglip.image_size, tokens, token, self.image_processor), tokenizer
+            )
+        return VisionProcessor(tiles, token, self.options)

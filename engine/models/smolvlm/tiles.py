@@ -5,7 +5,7 @@ import math
 from PIL import Image
 
 from engine.inputs.tokenizer import Tokenizer
-from engine.inputs.vision import Eye, Layout, Pieces
+from engine.inputs.vision import Layout, Pieces, VisionEncoder
 from engine.media import Resize
 
 _DEFAULT_TILES = 5  # The processor's own 17 take a CPU too long. docs/models.md has the measurements.
@@ -13,40 +13,44 @@ _FENCE = "<fake_token_around_image>"
 
 
 class Tiles(Layout):
-    def __init__(self, eye: Eye, tokenizer: Tokenizer) -> None:
-        self.eye, self._tokenizer = eye, tokenizer
-        self.default_budget = _DEFAULT_TILES * eye.tokens
-        self._resample = Image.Resampling(eye.processor.get("resample", Image.Resampling.LANCZOS))
-        longest = eye.processor["size"]["longest_edge"] if eye.processor.get("do_image_splitting", True) else eye.size
-        self._edges = [longest, *reversed(range(eye.size, longest, eye.size))]
+    def __init__(self, vision: VisionEncoder, tokenizer: Tokenizer) -> None:
+        self.vision, self._tokenizer = vision, tokenizer
+        self.default_budget = _DEFAULT_TILES * vision.tokens
+        self._resample = Image.Resampling(vision.processor.get("resample", Image.Resampling.LANCZOS))
+        longest = (
+            vision.processor["size"]["longest_edge"]
+            if vision.processor.get("do_image_splitting", True)
+            else vision.size
+        )
+        self._edges = [longest, *reversed(range(vision.size, longest, vision.size))]
 
     def resize(self, budget: int) -> Resize:
         """As the processor does when given the largest `longest_edge` that keeps within the budget."""
 
         def fit(width: int, height: int) -> tuple[int, int]:
             sizes = [_scaled(width, height, edge) for edge in self._edges]
-            affordable = (size for size in sizes if (math.prod(self._grid(*size)) + 1) * self.eye.tokens <= budget)
+            affordable = (size for size in sizes if (math.prod(self._grid(*size)) + 1) * self.vision.tokens <= budget)
             return next(affordable, sizes[-1])
 
         return Resize(fit, self._resample)
 
     def show(self, image: Image.Image) -> Pieces:
-        (columns, rows), size, tags = self._grid(*image.size), self.eye.size, self._tokenizer.split
+        (columns, rows), size, tags = self._grid(*image.size), self.vision.size, self._tokenizer.split
         image = image.resize((columns * size, rows * size), self._resample)
         pieces: Pieces = []
         if columns * rows > 1:
             for row in range(rows):
                 for column in range(columns):
                     tile = image.crop((column * size, row * size, (column + 1) * size, (row + 1) * size))
-                    pieces += [*tags(f"{_FENCE}<row_{row + 1}_col_{column + 1}>"), self.eye.soft(tile)]
+                    pieces += [*tags(f"{_FENCE}<row_{row + 1}_col_{column + 1}>"), self.vision.item(tile)]
                 pieces.append("\n")
             pieces.append("\n")
-        whole = self.eye.soft(image.resize((size, size), self._resample))
+        whole = self.vision.item(image.resize((size, size), self._resample))
         return [*pieces, *tags(f"{_FENCE}<global-img>"), whole, *tags(_FENCE)]
 
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """Columns and rows."""
-        size, along = self.eye.size, math.ceil(max(width, height) / self.eye.size)
+        size, along = self.vision.size, math.ceil(max(width, height) / self.vision.size)
         if width >= height:
             return along, max(1, math.ceil(int(along * size / (width / height)) / size))
         return max(1, math.ceil(int(along * size * (width / height)) / size)), along
