@@ -1,0 +1,211 @@
+// Attention: writes a step's keys and values into a paged cache, and attends over it.
+//
+//   q [queries, heads * size], k and v [tokens, KV heads * size]?
+//   cache [blocks, KV heads, 2, PAGE * padded size]   written in place, so it is no output
+//   slots [tokens]                                    block * PAGE + offset, where each token goes
+//   spans [sequences, 3], table [sequences, blocks]   see Span; the table is indexed by position / PAGE
+//
+// A layer that shares another's cache gives no k and v. An encoder gives only q, k and v: one sequence, in which every
+// token sees every other.
+//
+// A query's result is its segments' results, merged from first to last. Segments lie at fixed positions, so the sums
+// are the same whether one task or many compute them, and whichever other queries they compute.
+#include "operators.h"
+#include <math.h>
+
+enum { Q, K, V, CACHE, SLOTS, SPANS, TABLE };
+
+// A sequence's queries, which follow those of the sequence before it. Each sees the keys up to its own position, or
+// up to `visible` if that is further.
+typedef struct {
+    int32_t count, position, visible;
+} Span;
+
+// Some of a span's rows over some segments. A row is one query head of one token, within one KV head's group.
+typedef struct {
+    int64_t sequence, token, head, row, rows, segment, segments;
+    int64_t partial; // Where in the job's partial results it leaves its own. -1 if it merges them as it goes.
+    int64_t merges;  // In the first of the tasks that share these rows: how many they are.
+} Task;
+
+typedef struct {
+    const Call *call;
+    const Span *spans;
+    Half *cache;
+    Task *tasks;
+    Softmax *softmax;
+    float *sums, *y;
+    int64_t sequences, size, heads, group, page; // `heads` counts KV heads, and `page` one head's keys in a block.
+} Job;
+
+static int64_t first_key(const Job *job, const Span *span, int64_t row) {
+    int64_t window = job->call->attributes.window;
+    return window ? most(0, span->position + row / job->group + 1 - window) : 0;
+}
+
+static int64_t end_key(const Job *job, const Span *span, int64_t row) {
+    return most(span->visible, span->position + row / job->group + 1);
+}
+
+static int64_t block_at(const Job *job, int64_t sequence, int64_t index) {
+    const Tensor *table = job->call->inputs + TABLE;
+    return given(table) ? ((const int32_t *)table->data)[sequence * width(table) + index] : index;
+}
+
+// Where a task's row lies in q and in the result.
+static int64_t place(const Job *job, const Task *task, int64_t r) {
+    int64_t row = task->row + r, token = task->token + row / job->group;
+    return ((token * job->heads + task->head) * job->group + row % job->group) * job->size;
+}
+
+static void write_tokens(void *data, size_t task) {
+    const Job *job = data;
+    const Tensor *in = job->call->inputs;
+    for (int64_t token = task * PAGE; token < least((task + 1) * PAGE, height(in + K)); token++) {
+        int64_t slot = given(in + SLOTS) ? ((const int32_t *)in[SLOTS].data)[token] : token;
+        for (int64_t head = 0; head < job->heads; head++) {
+            Half *keys = job->cache + (slot / PAGE * job->heads + head) * 2 * job->page, halves[LARGEST_HEAD];
+            int64_t from = (token * job->heads + head) * job->size;
+            job->call->attributes.variant->narrow((const float *)in[K].data + from, job->size, halves);
+            for (int64_t d = 0; d < job->size; d++) keys[key_at(slot, d)] = halves[d];
+            job->call->attributes.variant->narrow((const float *)in[V].data + from, job->size, halves);
+            for (int64_t d = 0; d < job->size; d += TILE)
+                memcpy(keys + job->page + value_at(slot, d), halves + d, TILE * sizeof(Half));
+        }
+    }
+}
+
+// Adds one segment's results to those of the segments before it. After the last, it divides by the totals.
+static void merge(const Job *job, const Task *task, Softmax *so_far, const Softmax *softmax, const float *sums,
+                  bool last) {
+    for (int64_t r = 0, size = job->size; r < task->rows; r++, sums += padded(size)) {
+        float *restrict y = job->y + place(job, task, r);
+        Softmax old = so_far[r], new = softmax[r];
+        if (old.total == 0) so_far[r] = new, memcpy(y, sums, size * sizeof(float));
+        else if (new.total != 0) {
+            float fade = expf(-fabsf(old.peak - new.peak));
+            float a = old.peak < new.peak ? fade : 1, b = old.peak < new.peak ? 1 : fade;
+            so_far[r] = (Softmax){fmaxf(old.peak, new.peak), old.total * a + new.total * b};
+            for (int64_t d = 0; d < size; d++) y[d] = y[d] * a + sums[d] * b;
+        }
+        float inverse = 1 / so_far[r].total;
+        for (int64_t d = 0; last && d < size; d++) y[d] *= inverse;
+    }
+}
+
+static void attend_rows(void *data, size_t index) {
+    const Job *job = data;
+    const Task *task = job->tasks + index;
+    const Span *span = job->spans + task->sequence;
+    _Alignas(64) float queries[QUERIES * QUERY_STRIDE], sums[QUERIES * LARGEST_HEAD];
+    Softmax so_far[QUERIES] = {0}, softmax[QUERIES];
+    Segment s = {.queries = queries, .rows = task->rows, .size = job->size, .softmax = softmax, .sums = sums};
+    if (task->partial >= 0)
+        s.softmax = job->softmax + task->partial, s.sums = job->sums + task->partial * padded(s.size);
+    int64_t first[QUERIES], end[QUERIES];
+    for (int64_t r = 0; r < s.rows; r++) {
+        const float *q = (const float *)job->call->inputs[Q].data + place(job, task, r);
+        for (int64_t d = 0; d < s.size; d++) queries[r * QUERY_STRIDE + d] = q[d] * job->call->attributes.scale;
+        first[r] = first_key(job, span, task->row + r), end[r] = end_key(job, span, task->row + r);
+    }
+    for (int64_t left = task->segments, start = task->segment * SEGMENT; left--; start += SEGMENT) {
+        for (int64_t r = 0; r < s.rows; r++)
+            s.first[r] = most(first[r] - start, 0), s.end[r] = least(end[r] - start, SEGMENT);
+        s.low = s.first[0], s.high = s.end[s.rows - 1];
+        for (int64_t p = s.low / PAGE; p < pieces(s.high, PAGE); p++) {
+            int64_t block = block_at(job, task->sequence, start / PAGE + p);
+            s.pages[p].keys = job->cache + (block * job->heads + task->head) * 2 * job->page;
+            s.pages[p].values = s.pages[p].keys + job->page;
+        }
+        job->call->attributes.variant->attend(&s);
+        if (task->partial < 0) merge(job, task, so_far, softmax, sums, !left);
+    }
+}
+
+static void merge_partials(void *data, size_t index) {
+    const Job *job = data;
+    const Task *task = job->tasks + index;
+    Softmax so_far[QUERIES] = {0};
+    for (int64_t left = task->merges, at = task->partial; left--; at += task->rows)
+        merge(job, task, so_far, job->softmax + at, job->sums + at * padded(job->size), !left);
+}
+
+// Counts the tasks and the rows of partial results, and lists the tasks if there is a place for them.
+static int64_t plan(const Job *job, int64_t *partials) {
+    int64_t count = *partials = 0;
+    for (int64_t sequence = 0, token = 0; sequence < job->sequences; token += job->spans[sequence++].count) {
+        const Span *span = job->spans + sequence;
+        int64_t all = span->count * job->group, groups = pieces(all, QUERIES);
+        for (int64_t n = 0; n < job->heads * groups; n++) {
+            int64_t row = all * (n % groups) / groups, rows = all * (n % groups + 1) / groups - row;
+            int64_t first = first_key(job, span, row) / SEGMENT;
+            int64_t segments = pieces(end_key(job, span, row + rows - 1), SEGMENT) - first;
+            Task task = {sequence, token, n / groups, row, rows, first, segments, -1, 0};
+            bool split = groups <= 2 && segments > 1; // A few rows would not keep the threads busy otherwise.
+            for (int64_t part = 0; part < (split ? segments : 1); part++, count++) {
+                if (split) {
+                    task.segment = first + part, task.segments = 1, task.merges = part ? 0 : segments;
+                    task.partial = *partials, *partials += rows;
+                }
+                if (job->tasks) job->tasks[count] = task;
+            }
+        }
+    }
+    return count;
+}
+
+// Nothing may lie outside the cache, whatever the inputs hold.
+static const char *check_paging(const Job *job) {
+    const Tensor *in = job->call->inputs;
+    int64_t blocks = in[CACHE].shape[0], queries = 0;
+    REQUIRE(in[CACHE].rank == 4 && in[CACHE].shape[2] == 2 && width(in + CACHE) == job->page);
+    REQUIRE(width(in + SPANS) == 3 && height(in + TABLE) == job->sequences);
+    REQUIRE(!given(in + K) || (in[SLOTS].rank == 1 && width(in + SLOTS) == height(in + K)));
+    const int32_t *slots = in[SLOTS].data;
+    for (int64_t token = 0; token < height(in + K); token++) REQUIRE(slots[token] >= 0 && slots[token] < blocks * PAGE);
+    for (int64_t sequence = 0; sequence < job->sequences; queries += job->spans[sequence++].count) {
+        const Span *span = job->spans + sequence;
+        REQUIRE(span->count >= 0 && span->position >= 0);
+        int64_t end = span->count ? pieces(end_key(job, span, span->count * job->group - 1), PAGE) : 0;
+        REQUIRE(end <= width(in + TABLE));
+        for (int64_t index = first_key(job, span, 0) / PAGE; index < end; index++)
+            REQUIRE(block_at(job, sequence, index) >= 0 && block_at(job, sequence, index) < blocks);
+    }
+    REQUIRE(queries == height(in + Q));
+    return NULL;
+}
+
+static const char *run(Call *call) {
+    const Tensor *in = call->inputs;
+    int64_t size = call->attributes.size, tokens = height(in + K), partials;
+    bool paged = given(in + CACHE);
+    REQUIRE(size > 0 && size <= LARGEST_HEAD && call->attributes.window >= 0);
+    REQUIRE(given(in + K) == given(in + V) && absent_or(in + V, tokens * width(in + K)));
+    Span whole = {height(in + Q), 0, tokens};
+    Job job = {.call = call, .spans = &whole, .sequences = 1, .size = size, .page = PAGE * padded(size)};
+    job.heads = paged ? in[CACHE].shape[1] : width(in + K) / size;
+    REQUIRE(job.heads > 0 && width(in + Q) > 0 && width(in + Q) % (job.heads * size) == 0);
+    REQUIRE(absent_or(in + K, tokens * job.heads * size));
+    job.group = width(in + Q) / (job.heads * size);
+    if (paged) {
+        job.spans = in[SPANS].data, job.sequences = height(in + SPANS);
+        const char *fault = check_paging(&job);
+        if (fault) return fault;
+    } else REQUIRE(whole.count == tokens && !given(in + SLOTS) && !given(in + TABLE));
+
+    int64_t tasks = plan(&job, &partials), sums = partials * padded(size);
+    int64_t halves = paged ? 0 : pieces(tokens, PAGE) * job.heads * 2 * job.page;
+    int64_t bytes = halves * sizeof(Half) + sums * sizeof(float) + partials * sizeof(Softmax) + tasks * sizeof(Task);
+    Tensor scratch = {.rank = 1, .shape = {bytes + 1}}, y = in[Q];
+    REQUIRE(make_output(call, 0, &scratch) && make_output(call, 1, &y));
+    job.y = y.data, job.cache = paged ? in[CACHE].data : scratch.data;
+    job.sums = (float *)((Half *)scratch.data + halves);
+    job.softmax = (Softmax *)(job.sums + sums), job.tasks = (Task *)(job.softmax + partials);
+    plan(&job, &partials);
+    REQUIRE(in_parallel(call, write_tokens, pieces(tokens, PAGE), &job));
+    REQUIRE(in_parallel(call, attend_rows, tasks, &job));
+    REQUIRE(in_parallel(call, merge_partials, partials ? tasks : 0, &job));
+    return NULL;
+}
+
+const Operator attention = {"Attention", "FFFHIII", "BF", run};

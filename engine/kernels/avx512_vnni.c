@@ -1,0 +1,18 @@
+#ifdef __x86_64__
+#ifndef EMULATED
+#define FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"
+#include <immintrin.h>
+#endif
+#include "vectors.h"
+
+typedef __m512i Register;
+enum { LANES = 16, GROUP = 8, SIGNED = 0, HELD = 12 };
+
+#define add_products(sums, codes, inputs, bits, rows) _mm512_dpbusd_epi32(sums, codes, inputs)
+#define finish(sums, bits) (sums)
+
+#include "vector_attention.h"
+#include "vector_linear.h"
+
+const Variant avx512_vnni = {"avx512-vnni", round_row, multiply, narrow, attend};
+#endif

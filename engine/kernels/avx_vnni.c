@@ -1,0 +1,18 @@
+#ifdef __x86_64__
+#ifndef EMULATED
+#define FEATURES "avx2,fma,f16c,avxvnni"
+#include <immintrin.h>
+#endif
+#include "vectors.h"
+
+typedef __m256i Register;
+enum { LANES = 8, GROUP = 4, SIGNED = 0, HELD = 6 };
+
+#define add_products(sums, codes, inputs, bits, rows) _mm256_dpbusd_avx_epi32(sums, codes, inputs)
+#define finish(sums, bits) (sums)
+
+#include "vector_attention.h"
+#include "vector_linear.h"
+
+const Variant avx_vnni = {"avx-vnni", round_row, multiply, narrow, attend};
+#endif

@@ -1,0 +1,16 @@
+#ifdef __aarch64__
+#define FEATURES "dotprod"
+#include "vectors.h"
+#include <arm_neon.h>
+
+typedef int32x4_t Register;
+enum { LANES = 4, GROUP = 4, SIGNED = 1, HELD = 6 };
+
+#define add_products(sums, codes, inputs, bits, rows) vdotq_s32(sums, (int8x16_t)(codes), (int8x16_t)(inputs))
+#define finish(sums, bits) (sums)
+
+#include "vector_attention.h"
+#include "vector_linear.h"
+
+const Variant neon_dotprod = {"neon-dotprod", round_row, multiply, narrow, attend};
+#endif

@@ -1,0 +1,89 @@
+// The reference: every kernel in plain C, a number at a time.
+#include "kernels.h"
+#include <math.h>
+
+static float widen(const void *from) {
+    _Float16 half;
+    memcpy(&half, from, sizeof half);
+    return half;
+}
+
+static void round_row(const float *x, float factor, const float *gain, int64_t size, Inputs *inputs, int64_t stride) {
+    for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
+        float v[BLOCK] = {0}, peak = 0;
+        for (int64_t i = 0; i < least(BLOCK, size - at); i++) {
+            v[i] = gain ? x[at + i] * factor * gain[at + i] : x[at + i];
+            if (fabsf(v[i]) > peak || isnan(v[i])) peak = fabsf(v[i]);
+        }
+        *inputs = (Inputs){.scale = peak / 127};
+        for (int i = 0; i < BLOCK && peak > LEAST_PEAK && isfinite(peak); i++) {
+            inputs->codes[i] = (int8_t)rint((double)v[i] * (127 / peak));
+            inputs->sum += inputs->codes[i];
+        }
+    }
+}
+
+static float activate(float x, Activation activation, float cap) {
+    switch (activation) {
+    case GELU: return 0.5f * x * (1 + tanhf(0.797884561f * (x + 0.044715f * x * x * x)));
+    case SILU: return x / (1 + expf(-x));
+    case SOFTCAP: return cap * tanhf(x / cap);
+    default: return x;
+    }
+}
+
+static void multiply(const Product *p) {
+    for (int n = 0; n < p->width; n++) {
+        float sums[ROWS] = {0};
+        for (int64_t b = 0; b < p->blocks; b++) {
+            const uint8_t *codes = p->tile + tile_bytes(p->bits, b), *scales = codes + code_bytes(p->bits);
+            const uint8_t *zeros = scales + TILE * sizeof(Half);
+            int zero = p->bits == 8 ? zeros[n] : zeros[n % 8] >> n / 8 * 4 & 15;
+            int16_t weights[BLOCK];
+            for (int i = 0; i < BLOCK; i++) {
+                int byte = codes[i / (32 / p->bits) * 64 + 4 * n + i % 4];
+                weights[i] = (p->bits == 8 ? byte : byte >> (i & 4) & 15) - zero;
+            }
+            float scale = widen(scales + n * sizeof(Half));
+            for (int64_t r = 0; r < p->rows; r++) {
+                const Inputs *inputs = p->inputs + b * p->rows + r;
+                int32_t dot = 0;
+                for (int i = 0; i < BLOCK; i++) dot += weights[i] * inputs->codes[i];
+                sums[r] += dot * (scale * inputs->scale);
+            }
+        }
+        for (int64_t r = 0; r < p->rows; r++) {
+            float y = sums[r] * ((const float *)p->tile)[n] + (p->bias ? p->bias[n] : 0);
+            float multiplier = p->multiplier ? p->multiplier[r * p->stride + n] : 1;
+            p->y[r * p->stride + n] = activate(y, p->activation, p->cap) * multiplier;
+        }
+    }
+}
+
+static void narrow(const float *x, int64_t size, Half *halves) {
+    for (int64_t i = 0; i < padded(size); i++) {
+        _Float16 half = i >= size ? 0 : fabsf(x[i]) > LARGEST_HALF ? copysignf(LARGEST_HALF, x[i]) : x[i];
+        memcpy(halves + i, &half, sizeof half);
+    }
+}
+
+static void attend(const Segment *s) {
+    for (int64_t r = 0; r < s->rows; r++) {
+        float scores[SEGMENT] = {0}, peak = -INFINITY, total = 0, *sums = s->sums + r * padded(s->size);
+        for (int at = s->first[r]; at < s->end[r]; at++) {
+            for (int64_t d = 0; d < s->size; d++)
+                scores[at] += s->queries[r * QUERY_STRIDE + d] * widen(s->pages[at / PAGE].keys + key_at(at, d));
+            peak = fmaxf(peak, scores[at]);
+        }
+        memset(sums, 0, s->size * sizeof(float));
+        for (int at = s->first[r]; at < s->end[r]; at++) {
+            float weight = expf(scores[at] - peak);
+            total += weight;
+            for (int64_t d = 0; d < s->size; d++)
+                sums[d] += weight * widen(s->pages[at / PAGE].values + value_at(at, d));
+        }
+        s->softmax[r] = (Softmax){peak, total};
+    }
+}
+
+const Variant portable = {"portable", round_row, multiply, narrow, attend};

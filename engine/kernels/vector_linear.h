@@ -1,0 +1,132 @@
+// Quantized products. The file that includes this defines:
+//   Register, LANES   an integer register, and its number of 32-bit lanes
+//   GROUP             how many rows' sums its registers hold, 4 or 8
+//   SIGNED            whether `add_products` wants 8-bit codes less 128
+//   add_products      adds to each lane the products of its four codes with four inputs
+//   finish            turns those sums into 32-bit integers
+enum { PARTS = TILE / LANES };
+typedef VECTOR(float, LANES) Part;
+typedef union {
+    Floats whole;
+    Part parts[PARTS];
+} Outputs;
+
+typedef struct {
+    Register codes[BLOCK / 4][PARTS];
+    Outputs scales, zeros;
+} Unpacked;
+
+INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)choose(b > a, (Floats)b, (Floats)a); }
+
+KERNEL void round_row(const float *x, float factor, const float *gain, int64_t size, Inputs *inputs, int64_t stride) {
+    for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
+        Floats v[2], sum = {0};
+        Ints top = {0}; // Compared as integers, so that NaN is the largest, and reaches the scale.
+        UNROLLED for (int i = 0; i < 2; i++) {
+            int64_t start = least(at + i * TILE, size);
+            v[i] = load(x + start, size - start);
+            if (gain) v[i] = v[i] * factor * load(gain + start, size - start);
+            top = larger_ints(top, (Ints)v[i] & INT32_MAX);
+        }
+        float peak = ((Floats)(Ints){FOLD(larger_ints, top)})[0], inverse = peak > LEAST_PEAK ? 127 / peak : 0;
+        UNROLLED for (int i = 0; i < 2; i++) {
+            Floats shifted = v[i] * inverse + ROUNDER;
+            VECTOR(uint8_t, TILE) codes = __builtin_convertvector((Bits)shifted, VECTOR(uint8_t, TILE));
+            memcpy(inputs->codes + i * TILE, &codes, TILE);
+            sum += shifted - ROUNDER;
+        }
+        inputs->scale = peak / 127, inputs->sum = FOLD(plus, sum);
+    }
+}
+
+INLINE Floats zero_points(const uint8_t *zeros, int bits) {
+    VECTOR(uint64_t, 2) bytes;
+    if (bits == 8) memcpy(&bytes, zeros, TILE);
+    else {
+        uint64_t both;
+        memcpy(&both, zeros, sizeof both);
+        bytes = (VECTOR(uint64_t, 2)){both, both >> 4} & 0x0f0f0f0f0f0f0f0f;
+    }
+    Ints whole = __builtin_convertvector((VECTOR(uint8_t, TILE))bytes, Ints);
+    return __builtin_convertvector(whole - (bits == 8 && SIGNED ? 128 : 0), Floats);
+}
+
+INLINE void unpack(const uint8_t *block, int bits, Unpacked *to) {
+    // The hardware's own prefetcher stops at each page. The address may lie past the matrix, which is harmless.
+    UNROLLED for (int at = 0; at < block_bytes(bits); at += 64)
+        __builtin_prefetch((const void *)((uintptr_t)block + 2048 + at));
+    to->scales.whole = widen(block + code_bytes(bits));
+    to->zeros.whole = zero_points(block + code_bytes(bits) + sizeof(Halves), bits);
+    UNROLLED for (int line = 0; line < bits; line++) UNROLLED for (int part = 0; part < PARTS; part++) {
+        VECTOR(uint8_t, 4 * LANES) packed;
+        memcpy(&packed, block + 64 * line + part * sizeof packed, sizeof packed);
+        if (bits == 8) to->codes[line][part] = (Register)(SIGNED ? packed ^ 128 : packed);
+        else
+            to->codes[2 * line][part] = (Register)(packed & 15),
+                          to->codes[2 * line + 1][part] = (Register)(packed >> 4);
+    }
+}
+
+// One block of a few rows. Outputs lie across the lanes, so nothing is summed across a register.
+INLINE void add_block(int rows, int bits, const Unpacked *w, const Inputs *inputs, Outputs *sums) {
+    Register dots[GROUP][PARTS] = {0};
+    UNROLLED for (int g = 0; g < BLOCK / 4; g++) {
+        Register codes[PARTS];
+        UNROLLED for (int p = 0; p < PARTS; p++) codes[p] = w->codes[g][p];
+        UNROLLED for (int r = 0; r < rows; r++) {
+            int32_t four;
+            memcpy(&four, inputs[r].codes + 4 * g, sizeof four);
+            Register x = (Register)((VECTOR(int32_t, LANES)){0} + four);
+            UNROLLED for (int p = 0; p < PARTS; p++) dots[r][p] = add_products(dots[r][p], codes[p], x, bits, rows);
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int p = 0; p < PARTS; p++) {
+        Part dot = __builtin_convertvector((VECTOR(int32_t, LANES))finish(dots[r][p], bits), Part);
+        dot -= w->zeros.parts[p] * inputs[r].sum; // Integers below 2 ** 24, so it is exact.
+        sums[r].parts[p] += dot * (w->scales.parts[p] * inputs[r].scale);
+    }
+}
+
+INLINE void accumulate(const Product *p, int bits, int64_t rows, Outputs *sums) {
+    const uint8_t *block = p->tile + sizeof(Floats);
+    const Inputs *inputs = p->inputs;
+    for (int64_t b = p->blocks; b; b--, block += block_bytes(bits), inputs += rows) {
+        Unpacked w;
+        unpack(block, bits, &w);
+        int64_t r = 0;
+        for (; r + GROUP <= rows; r += GROUP) {
+            __asm__("" ::"r"(&w) : "memory"); // Or the compiler tries to keep all of w in registers.
+            add_block(GROUP, bits, &w, inputs + r, sums + r);
+        }
+        UNROLLED for (int group = GROUP / 2; group; group /= 2) {
+            if (rows & group) add_block(group, bits, &w, inputs + r, sums + r), r += group;
+        }
+    }
+}
+
+INLINE Floats activate(Floats x, Activation activation, float cap) {
+    switch (activation) {
+    case GELU: return x / (1.f + exponential(x * (x * x * -0.0713548163f - 1.59576912f))); // The tanh form.
+    case SILU: return x / (1.f + exponential(-x));
+    case SOFTCAP: return cap - 2 * cap / (1.f + exponential(x * (2 / cap)));
+    default: return x;
+    }
+}
+
+INLINE void multiply_rows(const Product *p, int bits, int64_t rows) {
+    Outputs sums[ROWS];
+    for (int64_t r = 0; r < rows; r++) sums[r].whole = splat(0);
+    accumulate(p, bits, rows, sums);
+    Floats factors = load((const float *)p->tile, TILE), bias = load(p->bias, p->bias ? p->width : 0);
+    for (int64_t r = 0; r < rows; r++) {
+        Floats y = activate(sums[r].whole * factors + bias, p->activation, p->cap);
+        if (p->multiplier) y *= load(p->multiplier + r * p->stride, p->width);
+        store(p->y + r * p->stride, y, p->width);
+    }
+}
+
+KERNEL void multiply(const Product *p) {
+    // A lone row's sums stay in registers.
+    if (p->bits == 4) p->rows == 1 ? multiply_rows(p, 4, 1) : multiply_rows(p, 4, p->rows);
+    else p->rows == 1 ? multiply_rows(p, 8, 1) : multiply_rows(p, 8, p->rows);
+}
