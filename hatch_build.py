@@ -11,7 +11,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 SOURCES = Path(__file__).parent / "engine" / "kernels"
-# The library lies beside the packages even in an editable install, so that it lasts exactly as long as the install does.
+# The library lies beside the packages even in an editable install, so that it lasts as long as the install does.
 PACKAGE = "gemma_server_kernels"
 # `-ffp-contract=on` fuses only within an expression, so no sum depends on how a loop happened to be compiled.
 FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=on", "-fno-math-errno", "-Wall", "-Wextra"]

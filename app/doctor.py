@@ -56,6 +56,7 @@ def _examine_model(settings: Settings, say: Write) -> bool:
         info = engine.info
         say(f"### Model\n\n{info.name} ({info.architecture}), {info.context:,} tokens of context.")
         say(f"Started on the {info.decoder} decoder in {time.perf_counter() - started:.1f} s.\n")
+        say(f"kernels: {info.kernels}\n")
         placed = [(name, at.device, at.precision, f"{at.bytes / 1e6:,.1f} MB") for name, at in info.components.items()]
         say(_table(("Component", "Device", "Precision", "Size"), placed))
         notes = info.notes or ("Nothing was compared: this model or these settings leave one decoder.",)

@@ -19,6 +19,7 @@ class Health(BaseModel):
     status: Literal["ok", "error"]
     model: str = Field(examples=["onnx-community/gemma-4-E2B-it-ONNX"])
     decoder: Literal["tuned", "published", "genai"]
+    kernels: str = Field(description="The variant of our CPU kernels in use, or `stock`.", examples=["avx2"])
     components: dict[Component, ComponentHealth] = Field(description="One that is switched off is absent.")
     running: int
     waiting: int
@@ -34,6 +35,7 @@ async def health(request: Request, response: Response) -> Health:
         status="ok" if stats.healthy else "error",
         model=info.name,
         decoder=info.decoder,
+        kernels=info.kernels,
         components={
             name: ComponentHealth(device=placed.device, precision=placed.precision)
             for name, placed in info.components.items()

@@ -23,7 +23,7 @@ from engine import EngineConfig, Options, Precision, StartupError
 from engine.runtime import host
 from tests.support.paths import SMOLLM
 
-_OWN_MODEL = frozenset({"speculation", "genai", "soak", "media", "toggles"})
+_OWN_MODEL = frozenset({"speculation", "genai", "soak", "media", "photo", "toggles"})
 """Sections that have no use for the stand-in."""
 
 

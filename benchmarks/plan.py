@@ -36,6 +36,7 @@ class Sizes:
     intruder: int = 4000
     """The prompt that is admitted beside a running stream."""
     task_reply: int = 192
+    mixed_requests: int = 32
     soak_requests: int = 10_000
 
 
@@ -48,6 +49,7 @@ QUICK = Sizes(
     chat=600,
     intruder=600,
     task_reply=64,
+    mixed_requests=6,
     soak_requests=500,
 )
 

@@ -19,13 +19,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from engine import Chat, EngineConfig, Media, MediaOptions, Message, Options, Precision
+from engine.core.batch import Row
 from engine.inputs.prompt import Prompt
+from engine.loading import placement
 from engine.loading.candidate import Candidate
 from engine.loading.load import Model, load
 from engine.loading.probe import Probe, distance
 from engine.models.registry import open_family
-from engine.runner.base import Logits, Row
-from engine.runtime.graph import Target
+from engine.runner.base import Logits, Rehearsal
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]
 VARIANTS: Sequence[tuple[Precision, bool]] = [
@@ -57,23 +58,25 @@ def prompts(model: Model) -> list[Prompt]:
     return [model.input_processor.process(Chat((Message("user", content),)), one_tile) for content in contents]
 
 
-def read(model: Model, prompt: Prompt, reply: list[int], item: Features | None = None) -> Logits:
-    """The logits after the prompt and after each token of the reply. It leaves slot 0 open."""
-    ids, item = (
-        prompt.ids + reply,
-        item or [(placeholder.start, placeholder.item.encode()) for placeholder in prompt.placeholders],
-    )
-    model.runner.release(0)
-    model.runner.reserve(0, len(prompt.ids) + REPLY_TOKENS)
-    return model.runner.run([Row(0, 0, ids, len(reply) + 1, item)])[0]
+def read(model: Model, prompt: Prompt, reply: list[int]) -> Logits:
+    """The logits after the prompt and after each token of the reply."""
+    rehearsal, features = Rehearsal(model.runner), encode(prompt)
+    return rehearsal.run([Row(rehearsal.table(), 0, prompt.ids + reply, len(reply) + 1, features)])
 
 
-def answer(model: Model, prompt: Prompt, item: Features | None = None, most: int = REPLY_TOKENS - 1) -> list[int]:
-    reply, logits = list[int](), read(model, prompt, [], item)
-    while len(reply) < most and (token := int(logits.argmax())) not in model.input_processor.format.stop_ids:
-        (logits,) = model.runner.run([Row(0, len(prompt.ids) + len(reply), [token], 1)])
+def answer(model: Model, prompt: Prompt, features: Features, most: int = REPLY_TOKENS - 1) -> list[int]:
+    reply, rehearsal = list[int](), Rehearsal(model.runner)
+    row = Row(rehearsal.table(), 0, prompt.ids, 1, features)
+    while (
+        len(reply) < most and (token := int(rehearsal.run([row]).argmax())) not in model.input_processor.format.stop_ids
+    ):
         reply.append(token)
+        row = Row(row.table, row.end, [token], 1)
     return reply
+
+
+def encode(prompt: Prompt) -> Features:
+    return [(placeholder.start, placeholder.item.encode()) for placeholder in prompt.placeholders]
 
 
 def log_softmax(logits: Logits) -> Logits:
@@ -84,17 +87,22 @@ def log_softmax(logits: Logits) -> Logits:
 
 def measure(base: Options) -> None:
     replies: list[list[int]] = []
-    family = open_family(base)
 
     def run(precision: Precision, int8: bool) -> tuple[Logits, Logits]:
         """Log-probabilities along the replies, and the logits of the start-up check's probe."""
         config = base.config.model_copy(update={"int8_activations": int8, "prefill_chunk_size": 512})
-        model = load(dataclasses.replace(base, precision=precision, config=config))
+        options = dataclasses.replace(base, precision=precision, config=config)
+        model, family = load(options), open_family(options)
         if not replies:
-            replies.extend(answer(model, prompt) for prompt in prompts(model))
+            replies.extend(answer(model, prompt, encode(prompt)) for prompt in prompts(model))
         logits = np.concatenate([read(model, *pair) for pair in zip(prompts(model), replies, strict=True)])
-        target = Target("cpu", precision, int8)
-        probe = Probe.of(model.input_processor.tokenizer, family.text, family.graph("embed_tokens", target), 0)
+        target = placement.target(family, "decoder", "cpu")
+        probe = Probe.of(
+            model.input_processor.tokenizer,
+            family,
+            family.graph("embed_tokens", placement.target(family, "embed_tokens", "cpu")),
+            0,
+        )
         return log_softmax(logits), probe.run(Candidate("tuned", target).build(family))
 
     expected, exact = run("fp32", False)
@@ -137,9 +145,9 @@ def measure_tiles(options: Options) -> None:
             words = random.Random(height).sample(WORDS.split(), 12)
             chat = Chat((Message("user", (Media("image", page(words, height)), "What does the text say?")),))
             prompt, start = model.input_processor.process(chat, MediaOptions(image_tokens=budget)), time.process_time()
-            item = [(placeholder.start, placeholder.item.encode()) for placeholder in prompt.placeholders]
+            features = encode(prompt)
             seconds.append(time.process_time() - start)
-            text = model.input_processor.tokenizer.decode(answer(model, prompt, item, 40)).lower()
+            text = model.input_processor.tokenizer.decode(answer(model, prompt, features, 40)).lower()
             scores.append(f"{sum(word in text for word in words)} of {len(words)}")
         print(f"| {budget} | {len(prompt.ids)} | {min(seconds):.1f} | {' | '.join(scores)} |", flush=True)
 
@@ -149,9 +157,10 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--cache-dir", type=Path, default=Options().cache_dir)
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--kernels", default="auto", help="as in engine_config.json")
     parser.add_argument("--tiles", action="store_true", help="measure SmolVLM's image budgets instead")
     arguments = parser.parse_args()
-    config = EngineConfig(text="cpu", image="cpu", threads=arguments.threads)
+    config = EngineConfig(text="cpu", image="cpu", threads=arguments.threads, kernels=arguments.kernels)
     if arguments.tiles:
         measure_tiles(Options(model=MODELS[1], cache_dir=arguments.cache_dir, config=config))
         return

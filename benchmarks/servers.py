@@ -76,7 +76,8 @@ def connect(plan: Plan, **variables: object) -> Iterator[Client]:
 def describe(client: Client) -> str:
     health = client.health()
     decoder = health["components"]["decoder"]
-    return f"{health['model']}, {health['decoder']} decoder, {decoder['precision']} on the {decoder['device'].upper()}"
+    where = f"{decoder['precision']} on the {decoder['device'].upper()}, {health['kernels']} kernels"
+    return f"{health['model']}, {health['decoder']} decoder, {where}"
 
 
 def _answers(http: httpx.Client) -> bool:

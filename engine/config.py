@@ -14,6 +14,7 @@ DEFAULT_MODEL = "onnx-community/gemma-4-E2B-it-ONNX"
 
 Device = Literal["cpu", "gpu"]
 Component = Literal["embed_tokens", "decoder", "vision_encoder", "audio_encoder"]
+KernelVariant = Literal["stock", "avx2", "avx-vnni", "avx512-vnni", "neon-dotprod", "portable"]
 Precision = Literal["auto", "q4", "q4f16", "quantized", "fp16", "bf16", "fp32", "q2f16"]
 
 
@@ -59,6 +60,7 @@ class EngineConfig(BaseModel):
 
     threads: _Count | None = Field(default=None, ge=1, le=1024)
     int8_activations: bool = True
+    kernels: Annotated[Literal["auto", KernelVariant], BeforeValidator(_lowered)] = "auto"
     image_tokens: _Count | None = Field(default=None, ge=1)
 
     def device(self, component: Component) -> Device | None:

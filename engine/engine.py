@@ -38,8 +38,8 @@ class Engine:
         self._intake = Intake(config.max_running + config.max_waiting)
         self._jobs: set[Job] = set()
         self._observers: list[Callable[[Report], None]] = []
-        self._scheduler = Scheduler(model.runner, config, self._ended)
-        self._core = EngineCore(self._scheduler, self._ended)
+        self._scheduler = Scheduler(model.runner.cache, config, self._ended)
+        self._core = EngineCore(self._scheduler, model.runner, self._ended)
         self._encoder_runner = EncoderRunner(int(config.encoder_cache_mb * 1e6), self._core.wake)
         # Two pools, so that slow URLs and long videos never hold up a text request.
         self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
@@ -107,7 +107,7 @@ class Engine:
     def flush_cache(self) -> None:
         """Requests submitted from now on reuse nothing that was cached before."""
         self._encoder_runner.clear()
-        self._core.send(self._scheduler.cache.clear)
+        self._core.send(self._scheduler.cache.flush)
 
     def observe(self, callback: Callable[[Report], None]) -> None:
         """Have `callback` told how each admitted request went. It runs on the core's thread, so keep it quick."""
@@ -115,17 +115,17 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler, sessions = self._scheduler, self._model.sessions
-        running = 0 if self._core.crashed else len({sequence.job for sequence in scheduler.slots.running.copy()})
+        running = 0 if self._core.crashed else len({sequence.job for sequence in scheduler.running.copy().values()})
         return Stats(
             healthy=not self._core.crashed,
             running=running,
             waiting=max(0, self._intake.count - running),
-            cache_bytes=self._model.runner.budget.used,
-            cache_budget_bytes=self._model.runner.budget.total,
-            prefix_cache_bytes=scheduler.cache.nbytes,
+            cache_bytes=scheduler.cache.used_bytes,
+            cache_budget_bytes=scheduler.cache.config.limits.budget,
+            prefix_cache_bytes=scheduler.cache.prefix_bytes,
             encoder_cache_bytes=self._encoder_runner.nbytes,
             steps=scheduler.steps,
-            preemptions=scheduler.slots.preemptions,
+            preemptions=scheduler.preemptions,
             drafted_tokens=scheduler.drafted,
             accepted_draft_tokens=scheduler.accepted,
             component_seconds={name: session.seconds for name, session in sessions.items()},

@@ -4,18 +4,21 @@ import asyncio
 import contextlib
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import Literal
+from typing import Literal, TypeVar
 
 from engine.errors import EngineError
 from engine.events import Event, Reply, replies
+
+T = TypeVar("T")
 
 
 class Generation:
     """Iterate over it, with `for` or `async for`, or call `result`. A failure is raised after the events before it.
 
-    Whoever stops reading early calls `cancel`; `with` does so on leaving.
+    A second reader gets an EngineError. Whoever stops reading early calls `cancel`; `with` does so on leaving.
     """
 
     def __init__(self, id: str, prompt_tokens: int, notices: tuple[str, ...], wake_core: Callable[[], None]) -> None:
@@ -29,7 +32,9 @@ class Generation:
         self.last_read = time.monotonic()
         self._wake_core = wake_core
         self._events: deque[Event] = deque()
-        self._ended = False
+        self._ended = self._read_to_end = False
+        self._reader: weakref.ref[object] | None = None
+        self._owner: object = None
         self._error: EngineError | None = None
         self._lock = threading.Lock()
         self._wake_reader: Callable[[], object] | None = None
@@ -40,12 +45,14 @@ class Generation:
         self._wake_core()
 
     def result(self) -> list[Reply]:
+        events = iter(self)  # Before the `with`, so that a second reader does not cancel the first.
         with self:
-            return replies(self)
+            return replies(events)
 
     async def aresult(self) -> list[Reply]:
+        events = aiter(self)
         with self:
-            return replies([event async for event in self])
+            return replies([event async for event in events])
 
     def __enter__(self) -> "Generation":
         return self
@@ -54,6 +61,20 @@ class Generation:
         self.cancel()
 
     def __iter__(self) -> Iterator[Event]:
+        return self._claim(self._read(), threading.current_thread())
+
+    def __aiter__(self) -> AsyncIterator[Event]:
+        return self._claim(self._aread(), object())
+
+    def _claim(self, reader: T, owner: object) -> T:
+        """A reader may go on where one that was dropped left off. So may a thread, which cannot be waiting in both."""
+        with self._lock:
+            if self._read_to_end or (self._reader and self._reader() is not None and self._owner is not owner):
+                raise EngineError("This generation already has a reader. Read it once, and share what you read.")
+            self._reader, self._owner = weakref.ref(reader), owner
+        return reader
+
+    def _read(self) -> Iterator[Event]:
         ready = threading.Event()
         while (event := self._take(ready.set)) is not False:
             if event is None:
@@ -62,7 +83,7 @@ class Generation:
             else:
                 yield event
 
-    async def __aiter__(self) -> AsyncIterator[Event]:
+    async def _aread(self) -> AsyncIterator[Event]:
         ready, loop = asyncio.Event(), asyncio.get_running_loop()
 
         def wake() -> None:
@@ -85,6 +106,7 @@ class Generation:
             if self._error:
                 raise self._error
             if self._ended:
+                self._read_to_end = True
                 return False
             self._wake_reader = wake
         self._wake_core()  # It may have paused this request for its backlog.

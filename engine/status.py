@@ -36,6 +36,8 @@ class ModelInfo:
     defaults: Sampling
     notes: tuple[str, ...] = ()
     """What the decoder check found, one line for each candidate that it tried."""
+    kernels: str = "stock"
+    """The variant of our CPU kernels, if any component runs on them."""
 
 
 @dataclass(frozen=True)

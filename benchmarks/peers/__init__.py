@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
 from benchmarks.plan import BenchmarkError, Plan
 
 
@@ -25,6 +27,9 @@ class Peer:
     def run(self, prompt: int, reply: int, streams: int = 1) -> dict[str, float]:
         print(json.dumps({"prompt": prompt, "reply": reply, "streams": streams}), file=self._process.stdin, flush=True)
         return self._read()
+
+    def resident_bytes(self) -> int:
+        return psutil.Process(self._process.pid).memory_info().rss
 
     def _read(self) -> dict[str, Any]:
         assert self._process.stdout

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
-from benchmarks.sections import kernels, media, overhead, sharing, small, soak, speed, startup
+from benchmarks.sections import kernels, load, media, overhead, sharing, small, soak, speed, startup
 
 Section = Callable[[Plan], Iterator[Figure | str]]
 
@@ -14,12 +14,17 @@ SECTIONS: Mapping[str, Section] = {
     "published": speed.beside_published,
     "overhead": overhead.outside_the_runtime,
     "kernels": kernels.profile,
+    "variants": kernels.variants,
+    "mixed": load.mixed,
+    "burst": load.burst,
+    "system": sharing.system_prompt,
     "followup": sharing.follow_up,
     "pause": sharing.pause,
     "startup": startup.start_up,
     "speculation": small.speculation,
     "genai": small.beside_genai,
     "media": media.latency,
+    "photo": media.photo_beside_stock,
     "toggles": media.toggles,
     "soak": soak.soak,
 }

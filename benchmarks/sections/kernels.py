@@ -1,24 +1,28 @@
-"""Where the decoder's time goes, by ONNX Runtime's own profiler."""
+"""The kernels: where the decoder's time goes, by ONNX Runtime's own profiler, and what each variant gains."""
 
+import contextlib
 import json
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.figures import Figure
+from benchmarks.figures import Figure, interleave, ratios
 from benchmarks.plan import Plan, Sizes, Skipped
-from benchmarks.servers import engine_config
-from engine import EngineConfig, Options
+from benchmarks.sections.speed import memory, prefill_and_decode
+from benchmarks.servers import describe, engine_config, start
+from engine import EngineConfig, Options, kernels
+from engine.core.batch import Row
+from engine.kv_cache.manager import BlockTable
 from engine.loading.load import Model, load
-from engine.runner.base import Row, Runner
+from engine.runner.base import Rehearsal
 from engine.runtime import session
 
 _STREAMS = 8
 _NAMED = 3
-_SPARE = 8
 
 
 def profile(plan: Plan) -> Iterator[Figure | str]:
@@ -30,13 +34,15 @@ def profile(plan: Plan) -> Iterator[Figure | str]:
         placed, decoder = model.info.components["decoder"], model.sessions["decoder"]
         if (model.info.decoder, placed.device) != ("tuned", "cpu"):
             raise Skipped("It needs the tuned decoder on the CPU: elsewhere the profiler does not time the kernels.")
-        yield f"{plan.model}, tuned decoder, {placed.precision} on the CPU. The profiler slows small operators."
+        yield f"{plan.model}, tuned decoder, {placed.precision} on the CPU, {model.info.kernels} kernels."
+        yield "The profiler slows small operators."
         spans: dict[str, list[slice]] = {}
         for _ in range(plan.sizes.rounds):
-            for name, steps in _exercise(model.runner, plan.sizes):
+            rehearsal = Rehearsal(model.runner)
+            for name, steps in _exercise(rehearsal, model.runner.cache.limits.chunk, plan.sizes):
                 first = decoder.runs
                 for rows in steps:
-                    model.runner.run(rows)
+                    rehearsal.run(rows)
                 if name:
                     spans.setdefault(name, []).append(slice(first, decoder.runs))
         runs = list(by_run(json.loads(Path(profiled.end_profiling()).read_bytes())))
@@ -48,14 +54,14 @@ def profile(plan: Plan) -> Iterator[Figure | str]:
 
 
 def by_run(events: Iterable[Mapping[str, Any]]) -> Iterator[Counter[str]]:
-    """Each run's microseconds by operator. An If is left out, since its time is that of the nodes in its branch."""
+    """Each run's microseconds by operator."""
     times = Counter[str]()
     for event in events:
         if event["name"] == "model_run":
             yield times
             times = Counter()
-        elif event["cat"] == "Node" and (operator := event["args"]["op_name"]) != "If":
-            times[operator] += event["dur"]
+        elif event["cat"] == "Node":
+            times[event["args"]["op_name"]] += event["dur"]
 
 
 def _load(plan: Plan, folder: Path) -> tuple[Model, Any]:
@@ -76,19 +82,33 @@ def _load(plan: Plan, folder: Path) -> tuple[Model, Any]:
     return model, getattr(model.sessions["decoder"], "_session", None)
 
 
-def _exercise(runner: Runner, sizes: Sizes) -> Iterator[tuple[str | None, list[list[Row]]]]:
+def _exercise(rehearsal: Rehearsal, chunk: int, sizes: Sizes) -> Iterator[tuple[str | None, list[list[Row]]]]:
     """One round's steps, in named groups. Those without a name only prepare the next."""
 
-    def prefill(slot: int, length: int) -> list[list[Row]]:
-        runner.release(slot)
-        runner.reserve(slot, length + _SPARE)
-        chunks = (range(start, min(start + runner.chunk, length)) for start in range(0, length, runner.chunk))
-        return [[Row(slot, ids.start, ids, int(ids.stop == length))] for ids in chunks]
+    def prefill(table: BlockTable, length: int) -> list[list[Row]]:
+        chunks = (range(start, min(start + chunk, length)) for start in range(0, length, chunk))
+        return [[Row(table, ids.start, ids, int(ids.stop == length))] for ids in chunks]
 
-    yield f"Prefill, {sizes.prompt} tokens", prefill(0, sizes.prompt)
-    at = sizes.short_prompt
-    yield None, [rows for slot in range(_STREAMS) for rows in prefill(slot, at)]
+    yield f"Prefill, {sizes.prompt} tokens", prefill(rehearsal.table(), sizes.prompt)
+    at, tables = sizes.short_prompt, [rehearsal.table() for _ in range(_STREAMS)]
+    yield None, [rows for table in tables for rows in prefill(table, at)]
     for name, streams in ((f"Step of {_STREAMS} streams", _STREAMS), ("Step of one stream", 1)):
         for label in (None, None, name):  # The first steps of a size also pay for new memory.
-            yield label, [[Row(slot, at, [slot], 1) for slot in range(streams)]]
+            yield label, [[Row(table, at, [n], 1) for n, table in enumerate(tables[:streams])]]
             at += 1
+
+
+def variants(plan: Plan) -> Iterator[Figure | str]:
+    """Prefill and decode on each vector variant of our kernels that this CPU runs, against the stock kernels."""
+    names = [*kernels.installed()[1][:-1], kernels.STOCK]  # The last variant is the plain C reference.
+    with contextlib.ExitStack() as stack:
+        servers = {name: stack.enter_context(start(plan, {"text": "cpu", "kernels": name})) for name in names}
+        yield from (f"{describe(server.client)}." for server in servers.values())
+        trials = {name: partial(prefill_and_decode, server.client, plan.sizes) for name, server in servers.items()}
+        found = interleave(trials, plan.sizes.slow_rounds)
+        for name, server in servers.items():
+            for key, title in (("prefill", f"Prefill, {plan.sizes.prompt} tokens"), ("decode", "Decode")):
+                yield Figure(f"{title}: {name}", "tokens/s", found[name][key])
+                if name != kernels.STOCK:
+                    yield Figure(f"{title}: {name} / stock", "x", ratios(found[name][key], found[kernels.STOCK][key]))
+            yield from memory(name, server, None if name == kernels.STOCK else 1)

@@ -14,7 +14,7 @@ import soundfile
 from PIL import Image
 
 from benchmarks.client import Client, said
-from benchmarks.figures import Figure, interleave, scaled
+from benchmarks.figures import Figure, interleave, ratios, scaled
 from benchmarks.plan import POCKET_MODEL, BenchmarkError, Plan, Skipped
 from benchmarks.servers import connect, describe, start
 
@@ -104,6 +104,18 @@ def _stages(client: Client, kind: str, media_type: str, encoder: str, make: Call
     }
     rest = timing.first_token - sum(stages.values())
     return {"tokens": timing.prompt_tokens, **stages, "HTTP and the rest": rest, "first token": timing.first_token}
+
+
+def photo_beside_stock(plan: Plan) -> Iterator[Figure | str]:
+    """Time to first token for a photo on our kernels, against the stock ones."""
+    plan, (name, kind, media_type, encoder, make) = _with_encoders(plan), _SAMPLES[0]
+    with start(plan, None, **_BOTH_ON) as ours, start(plan, {"kernels": "stock"}, **_BOTH_ON) as stock:
+        yield f"{describe(ours.client)}."
+        clients = {"ours": ours.client, "stock": stock.client}
+        trials = {key: partial(_stages, client, kind, media_type, encoder, make) for key, client in clients.items()}
+        seconds = {key: found["first token"] for key, found in interleave(trials, plan.sizes.slow_rounds).items()}
+    yield from (Figure(f"{name}, first token: {key}", "ms", scaled(values, 1e3)) for key, values in seconds.items())
+    yield Figure(f"{name}, first token: stock / ours", "x", ratios(seconds["stock"], seconds["ours"]), at_least=1.6)
 
 
 def toggles(plan: Plan) -> Iterator[Figure | str]:

@@ -50,7 +50,7 @@ def _outside(client: Client, prompt: int, reply: int) -> tuple[float, float]:
 def _sampling(plan: Plan) -> tuple[int, list[float]]:
     """Each round's median seconds from logits to text, with the model's default settings, in this process."""
     family = plan.family()
-    vocabulary, tokenizer = family.text["vocab_size"], Tokenizer(family.files.folder)
+    vocabulary, tokenizer = family.text.vocab_size, Tokenizer(family.files.folder)
     decoding = Decoding(tokenizer, family.chat_format(tokenizer), family.generation_config, vocabulary)
     request = Request(Chat((Message("user", "Hello"),), thinking=False), Sampling(ignore_eos=True))
     random, ballast = np.random.default_rng(0), np.ones(_LARGER_THAN_CACHES, np.uint8)

@@ -13,6 +13,7 @@ from benchmarks.servers import connect, describe
 
 _ANSWER_TOKENS = 16
 _CALM_STEPS = 16
+_CHATS = 16
 _STREAM_TOKENS = 3000
 _SPARE_CONTEXT = 128
 
@@ -34,6 +35,24 @@ def follow_up(plan: Plan) -> Iterator[Figure | str]:
     yield Figure("First token: next turn", "ms", scaled(found["warm"], 1e3))
     yield Figure("Tokens of the next turn that were not cached", "", found["new"])
     yield Figure("First token: cold / next turn", "x", ratios(found["cold"], found["warm"]), at_least=10)
+
+
+def system_prompt(plan: Plan) -> Iterator[Figure | str]:
+    """The KV cache that 16 running chats hold when they share a long system prompt, against what one holds."""
+    with connect(plan) as client:
+        yield f"{describe(client)}."
+        length = min(plan.sizes.chat, client.context() - 4 * _SPARE_CONTEXT)
+        system, held = said(client.prompt(length)[0]["content"], "system"), []
+        with contextlib.ExitStack() as streams:
+            for chat in range(_CHATS):
+                stream = client.follow([system, said(f"{chat} is my number.")], **exactly(3 * _SPARE_CONTEXT))
+                next(streams.enter_context(contextlib.closing(stream)))
+                metrics = client.metrics()
+                held.append(metrics["gemma_cache_bytes"] - metrics["gemma_prefix_cache_bytes"])
+            if metrics["gemma_requests_running"] < _CHATS:
+                raise BenchmarkError(f"{_CHATS} chats never ran together. Is max_running lower than that?")
+    yield Figure(f"KV cache of one chat behind {length} tokens", "MB", [held[0] / 1e6])
+    yield Figure(f"KV cache of {_CHATS}, with their replies so far", "MB", [held[-1] / 1e6])
 
 
 def pause(plan: Plan) -> Iterator[Figure | str]:

@@ -106,4 +106,9 @@ def beside_genai(plan: Plan) -> Iterator[Figure | str]:
     for key, name in (("prefill", f"Prefill, {sizes.prompt} tokens"), ("decode", "Decode")):
         yield Figure(name, "tokens/s", found["ours"][key])
         yield Figure(f"{name}: genai", "tokens/s", found["peer"][key])
-        yield Figure(f"{name}: ours / genai", "x", ratios(found["ours"][key], found["peer"][key]))
+        yield Figure(
+            f"{name}: ours / genai",
+            "x",
+            ratios(found["ours"][key], found["peer"][key]),
+            at_least=1.1 if quantized and key == "decode" else None,
+        )

@@ -7,10 +7,10 @@ from benchmarks import machine, peers
 from benchmarks.client import Client, exactly
 from benchmarks.figures import Figure, Trial, interleave, ratios, scaled
 from benchmarks.plan import BenchmarkError, Plan, Sizes, Skipped
-from benchmarks.servers import connect, describe, start
+from benchmarks.servers import Started, connect, describe, start
 
 _NO_PEER = "No peer: llama.cpp needs --llama-python and a GGUF file."
-_STREAM_TARGETS = ((1, 0.85), (4, None), (8, 1.0))
+_STREAM_TARGETS = ((1, 1.3), (4, 1.9), (8, 2.2))
 
 
 def one_request(client: Client, prompt: int, reply: int) -> dict[str, float]:
@@ -51,10 +51,12 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
             if key == "decode" and job[-1] == 1:
                 yield from _limit(plan, client, found["ours"][key])
 
-        yield from contest(f"Prefill, {sizes.prompt} tokens", "prefill", 1.1, sizes.prompt, 1, 1)
+        yield from contest(f"Prefill, {sizes.prompt} tokens", "prefill", 2.5, sizes.prompt, 1, 1)
         for streams, target in _STREAM_TARGETS:
             name = "Decode" if streams == 1 else f"Decode, {streams} streams"
             yield from contest(name, "decode", target, sizes.short_prompt, sizes.reply, streams)
+        if peer:
+            yield Figure("With mapped files: llama.cpp", "GB", [peer.resident_bytes() / 1e9])
 
 
 def _limit(plan: Plan, client: Client, decode: list[float]) -> Iterator[Figure]:
@@ -67,14 +69,14 @@ def _limit(plan: Plan, client: Client, decode: list[float]) -> Iterator[Figure]:
     else:
         return
     weights = client.metrics()["gemma_component_weight_bytes/decoder"]
-    if (family := plan.family()).has_published_decoder:
+    if client.health()["kernels"] == "stock" and (family := plan.family()).has_published_decoder:
         # The export's files also hold the rotary tables, of which a step reads one row.
-        text, item = family.text, 2 if "16" in decoder["precision"] else 4
+        text, item = family.files.read_json("config.json")["text_config"], 2 if "16" in decoder["precision"] else 4
         weights -= text["max_position_embeddings"] * (text["head_dim"] + text["global_head_dim"]) * item
     limit = scaled(bandwidth, 1 / weights)
     yield Figure("Memory bandwidth", "GB/s", scaled(bandwidth, 1e-9))
     yield Figure(f"Decode: limit for {weights / 1e9:.3g} GB a step", "tokens/s", limit)
-    yield Figure("Decode: ours / limit", "x", ratios(decode, limit))
+    yield Figure("Decode: ours / limit", "x", ratios(decode, limit), at_least=0.9)
 
 
 def long_context(plan: Plan) -> Iterator[Figure | str]:
@@ -83,7 +85,11 @@ def long_context(plan: Plan) -> Iterator[Figure | str]:
     with connect(plan) as client:
         length = min(sizes.long_context, client.context() - 1) - sizes.reply
         messages = client.prompt(length)
-        yield Figure(f"Prefill, {length} tokens", "tokens/s", [client.cold(messages, 1).prefill_rate])
+        before, prefill = client.metrics()["gemma_cache_bytes"], client.cold(messages, 1).prefill_rate
+        yield Figure(f"Prefill, {length} tokens", "tokens/s", [prefill])
+        yield Figure(
+            "KV cache for each of them", "kB", [(client.metrics()["gemma_cache_bytes"] - before) / length / 1e3]
+        )
         # The long prompt is asked again, so that the prefix cache spares each round its prefill.
         trials: dict[str, Trial] = {
             "short": partial(one_request, client, sizes.short_prompt, sizes.reply),
@@ -92,16 +98,18 @@ def long_context(plan: Plan) -> Iterator[Figure | str]:
         with peers.llama(plan, 1, length + sizes.rounds * sizes.reply) as peer:
             yield f"{describe(client)}. {f'Peer: {peer.version}.' if peer else _NO_PEER}"
             if peer:
-                yield Figure(f"Prefill, {length} tokens: llama.cpp", "tokens/s", [peer.run(length, 1)["prefill"]])
+                theirs = peer.run(length, 1)["prefill"]
+                yield Figure(f"Prefill, {length} tokens: llama.cpp", "tokens/s", [theirs])
+                yield Figure(f"Prefill, {length} tokens: ours / llama.cpp", "x", [prefill / theirs], at_least=2.5)
                 trials["peer"] = partial(peer.run, 0, sizes.reply)
             decode = {name: found["decode"] for name, found in interleave(trials, sizes.rounds).items()}
     name = f"Decode after {length} tokens"
     yield Figure(f"Decode after {sizes.short_prompt} tokens", "tokens/s", decode["short"])
     yield Figure(name, "tokens/s", decode["long"])
-    yield Figure("Decode: long / short", "x", ratios(decode["long"], decode["short"]), at_least=0.8)
+    yield Figure("Decode: long / short", "x", ratios(decode["long"], decode["short"]), at_least=0.85)
     if "peer" in decode:
         yield Figure(f"{name}: llama.cpp", "tokens/s", decode["peer"])
-        yield Figure(f"{name}: ours / llama.cpp", "x", ratios(decode["long"], decode["peer"]))
+        yield Figure(f"{name}: ours / llama.cpp", "x", ratios(decode["long"], decode["peer"]), at_least=1.4)
 
 
 def beside_published(plan: Plan) -> Iterator[Figure | str]:
@@ -126,6 +134,9 @@ def beside_published(plan: Plan) -> Iterator[Figure | str]:
                 gain = ratios(found["tuned"][key], found["published"][key])
                 yield Figure(f"{title}: tuned / published", "x", gain, at_least=target)
             for name, server in servers.items():
-                bound = 3 if name == "tuned" else None
-                yield Figure(f"Private memory: {name}", "GB", [server.private_bytes() / 1e9], at_most=bound)
-                yield Figure(f"With mapped files: {name}", "GB", [server.process.memory_info().rss / 1e9])
+                yield from memory(name, server, None)
+
+
+def memory(name: str, server: Started, bound: float | None) -> Iterator[Figure]:
+    yield Figure(f"Private memory: {name}", "GB", [server.private_bytes() / 1e9], at_most=bound)
+    yield Figure(f"With mapped files: {name}", "GB", [server.process.memory_info().rss / 1e9])

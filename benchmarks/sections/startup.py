@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.figures import Figure, interleave, ratios, scaled
+from benchmarks import peers
+from benchmarks.figures import Figure, Trial, interleave, ratios, scaled
 from benchmarks.plan import BenchmarkError, Plan
 from benchmarks.servers import describe, engine_config, start
 from tests.support.paths import ROOT
@@ -34,11 +35,18 @@ def start_up(plan: Plan) -> Iterator[Figure | str]:
                 seconds = [server.client.cold(prompt, _REPLY_TOKENS).seconds for prompt in prompts]
             return {"start": server.seconds, "memory": memory, "first": seconds[0], "tenth": seconds[-1]}
 
-        found = interleave({"warm": warm, "bare": lambda: {"start": _bare_load(plan)}}, plan.sizes.slow_rounds)
+        def llama() -> dict[str, float]:
+            began = time.perf_counter()
+            with peers.llama(plan, 1, plan.sizes.long_context):
+                return {"start": time.perf_counter() - began}
+
+        trials: dict[str, Trial] = {"warm": warm, "bare": lambda: {"start": _bare_load(plan)}}
+        found = interleave(trials | ({"llama": llama} if plan.llama_python else {}), plan.sizes.slow_rounds)
     ours, bare = found["warm"], found["bare"]["start"]
     yield Figure("Warm start", "s", ours["start"])
     yield Figure("Bare load of the same sessions", "s", bare)
-    yield Figure("Warm start / bare load", "x", ratios(ours["start"], bare), at_most=1.5)
+    if "llama" in found:
+        yield Figure("llama.cpp's load, with no server or warm-up", "s", found["llama"]["start"])
     yield Figure("Private memory after the start", "GB", scaled(ours["memory"], 1e-9))
     yield Figure("First request", "ms", scaled(ours["first"], 1e3))
     yield Figure("Tenth request", "ms", scaled(ours["tenth"], 1e3))

@@ -1,4 +1,4 @@
-"""The one thread that steps the scheduler. Other threads reach it through its inbox."""
+"""The engine's loop: schedule, execute, update. It has a thread of its own. Others reach it through its inbox."""
 
 import logging
 import threading
@@ -7,9 +7,13 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from engine.core.batch import Batch, Row, Sampled
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
 from engine.errors import EngineError, GenerationFailed, Overloaded
+from engine.runner.base import Logits, Runner
+from engine.runtime.session import DeviceLost
+from engine.sampling.choice import Choice
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +21,47 @@ _IDLE_SECONDS = 0.25  # How late it may notice that a time limit has passed.
 STOPPING = "The server is shutting down. Send the request again once it is back."
 
 
+def step(scheduler: Scheduler, runner: Runner) -> bool:
+    """False if there was nothing to run."""
+    if not (batch := scheduler.schedule()):
+        return False
+    logits = _execute(runner, batch)
+    choices = [scheduler.running[row.table].choice for row in batch.rows]
+    scheduler.update(batch, map(_sample, choices, batch.rows, logits))
+    return True
+
+
+def _execute(runner: Runner, batch: Batch) -> list[Logits | Exception]:
+    """If the batch fails, each row is tried alone, so that only those at fault end their requests."""
+    try:
+        return [*runner.execute(batch)]
+    except DeviceLost:
+        raise  # The core dies of it, so that the health check asks for a restart.
+    except Exception as error:
+        return [error] if len(batch.rows) == 1 else [_execute(runner, Batch([row]))[0] for row in batch.rows]
+
+
+def _sample(choice: Choice, row: Row, logits: Logits | Exception) -> Sampled | Exception:
+    """Each token comes from the model's own logits. A draft only decides how many of them are of use."""
+    if isinstance(logits, Exception):
+        return logits
+    sampled = Sampled([], [])
+    try:
+        for scores, guess in zip(logits, [*row.draft, None], strict=False):
+            token, events = choice.advance(scores)
+            sampled.tokens.append(token)
+            sampled.events.extend(events)
+            if choice.finished or token != guess:
+                break
+    except Exception as error:
+        return error
+    return sampled
+
+
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, on_lost: Callable[[Job], None]) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, on_lost: Callable[[Job], None]) -> None:
         """`on_lost` stands in for the scheduler's `on_end` for jobs that are left when the thread ends."""
-        self._scheduler, self._on_lost = scheduler, on_lost
+        self._scheduler, self._runner, self._on_lost = scheduler, runner, on_lost
         self._inbox: deque[Job | Callable[[], None]] = deque()
         self._lock, self._woken = threading.Lock(), threading.Event()
         self._last_words: Callable[[], EngineError] | None = None
@@ -71,5 +112,5 @@ class EngineCore:
             else:
                 item()
             self._inbox.popleft()
-        if not self._scheduler.step():
+        if not step(self._scheduler, self._runner):
             self._woken.wait(_IDLE_SECONDS)

@@ -1,168 +1,198 @@
-"""One step: end what is over, start what fits, give each stream a token, and compute a piece of one prompt."""
+"""Plans each step, and takes in its outcome. It knows no model: only sequences, blocks and a budget of tokens."""
 
-import contextlib
 import itertools
-import logging
 import time
-from collections.abc import Callable, Iterator
+from bisect import insort
+from collections.abc import Callable, Iterable
 
 from engine.config import EngineConfig
-from engine.core.sequence import Job, Sequence
-from engine.core.slots import Slots
-from engine.errors import EngineError, GenerationFailed, OutOfMemory
+from engine.core.batch import Batch, Row, Sampled
+from engine.core.sequence import Job, Sequence, as_failure
+from engine.errors import EngineError, GenerationFailed
 from engine.events import Event
-from engine.kv_cache.prefix_cache import PrefixCache
-from engine.runner.base import Logits, Row, Runner
-from engine.runtime.session import DeviceLost
-
-log = logging.getLogger(__name__)
+from engine.kv_cache.block_pool import shared_length
+from engine.kv_cache.config import CacheConfig
+from engine.kv_cache.manager import BlockTable, KVCacheManager
 
 BACKLOG = 1024
-"""Unread events at which a request is paused and gives up its slots."""
+"""Unread events at which a request is paused and gives up its blocks."""
 _SHARED_CHUNK = 4
-"""While streams are running, a prompt gets this fraction of a chunk between their tokens."""
+"""While streams are running, long prompts get this fraction of the budget between their tokens."""
 _DEEP = 16384
-"""Attention's time and memory grow with the context, so the chunk shrinks for each so many positions before it."""
+"""Attention's time grows with the context, so a prompt's share shrinks for each so many positions before it."""
 _OLDEST_TURN = 4
 """The shortest prompt goes first, but for every so many steps, when the oldest does."""
+_WORTH_SHARING = 16
+"""Fewer tokens than this are quicker to compute again than to wait for."""
+_BEFORE_MARK = 64
+"""A prompt that parts from an earlier one within so many tokens of a mark still finds the sliding layers' window."""
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, config: EngineConfig, on_end: Callable[[Job], None]) -> None:
+    def __init__(self, cache: CacheConfig, config: EngineConfig, on_end: Callable[[Job], None]) -> None:
         """`on_end` is called exactly once for each job, just before its reader can see the end."""
-        self._runner, self._config, self._on_end = runner, config, on_end
-        self.cache = PrefixCache(runner, int(config.prefix_cache_mb * 1e6))
-        self.slots = Slots(runner, self.cache, config.max_running)
+        self._config, self._chunk, self._on_end = config, cache.limits.chunk, on_end
+        self.cache = KVCacheManager(cache)
         self.jobs: dict[Job, list[Sequence]] = {}
         """Each job's unfinished sequences."""
         self.paused: dict[Job, float] = {}
-        self._numbers = itertools.count()
-        self.steps = self.drafted = self.accepted = 0
+        self.waiting: list[Sequence] = []
+        self.running: dict[BlockTable, Sequence] = {}
+        self._ranks = itertools.count()
+        self.steps = self.preemptions = self.drafted = self.accepted = 0
 
     def add(self, job: Job) -> None:
-        self.jobs[job] = [Sequence(next(self._numbers), job, choice) for choice in job.choices]
-        for sequence in self.jobs[job]:
-            self.slots.queue(sequence)
+        self.jobs[job] = [Sequence(next(self._ranks), job, choice) for choice in job.choices]
+        self.waiting += self.jobs[job]
 
-    def step(self) -> bool:
-        """False if there was nothing to run."""
+    def schedule(self) -> Batch | None:
+        """Every stream's next token and draft, and then pieces of prompts. None if there is nothing to run."""
         for job in list(self.jobs):
             self._review(job)
+        rows: dict[BlockTable, Row] = {}
+        self._place((sequence.row(1) for sequence in self._oldest_first() if sequence.pending == 1), rows)
         self._admit()
-        if not self.slots.running:
-            return False
-        self._decode()
-        self._prefill()
+        self._place(self._prompt_rows(set(rows)), rows)
+        self._add_drafts(rows)
+        if not rows:
+            return None
+        copies, self.cache.copies = self.cache.copies, []
+        return Batch(list(rows.values()), copies)
+
+    def update(self, batch: Batch, outcomes: Iterable[Sampled | Exception]) -> None:
         self.steps += 1
-        return True
+        for row, outcome in zip(batch.rows, outcomes, strict=True):
+            if not (sequence := self.running.get(row.table)):  # Another choice of its request has failed.
+                continue
+            if isinstance(outcome, Exception):
+                self.fail(sequence.job, as_failure(outcome))
+                continue
+            accepted = max(len(outcome.tokens) - 1, 0)
+            self.drafted, self.accepted = self.drafted + len(row.draft), self.accepted + accepted
+            sequence.advance(row.end - len(row.draft) + accepted, outcome.tokens)
+            if sequence.choice.finished:
+                self._retire(sequence, outcome.events)
+                continue
+            if outcome.events:
+                sequence.job.generation.put(outcome.events)
+            marked = any(row.start < mark <= sequence.computed + _BEFORE_MARK for mark in sequence.marks)
+            self.cache.publish(row.table, sequence.prefix, row.start, sequence.computed, everything=marked)
 
     def fail(self, job: Job, error: EngineError) -> None:
-        if job in self.jobs:
-            for sequence in self.jobs[job]:
-                self.slots.leave(sequence, save=False)
-            job.error = error
-            self._end(job, [], error)
+        for sequence in self.jobs[job]:
+            self._leave(sequence, spoiled=True)
+        job.error = error
+        self._end(job, [], error)
 
     def _review(self, job: Job) -> None:
         generation, now = job.generation, time.monotonic()
         if job.error:
             self.fail(job, job.error)
         elif generation.cancelled:
-            with self._contained([job]):
+            try:
                 for sequence in list(self.jobs[job]):
                     self._retire(sequence, sequence.choice.abort())
+            except Exception as error:
+                self.fail(job, as_failure(error))
         elif job not in self.paused:
             if generation.backlog >= BACKLOG:
                 self.paused[job] = now
-                with self._contained([job]):
-                    for sequence in self.jobs[job]:
-                        self.slots.leave(sequence, save=True)
+                for sequence in self.jobs[job]:
+                    self._leave(sequence)
         elif not generation.backlog:
             del self.paused[job]
             for sequence in self.jobs[job]:
-                self.slots.queue(sequence)
+                insort(self.waiting, sequence)
         elif now - max(self.paused[job], generation.last_read) > self._config.stalled_client_seconds:
             self.fail(job, GenerationFailed("The client stopped reading. Read on, or raise stalled_client_seconds."))
 
     def _admit(self) -> None:
-        for sequence in list(self.slots.waiting):
-            job = sequence.job
-            if self.slots.full:
+        most = self._config.max_running
+        for sequence in list(self.waiting):
+            job, reusable = sequence.job, len(sequence.ids) - 1  # The last position is computed for its logits.
+            if len(self.running) >= most:
                 return
-            if job not in self.jobs or not job.encoded or self.slots.has_share(job):
+            # One request's choices take at most half of the places, however long they run.
+            if not job.encoded or 2 * sum(other.job is job for other in self.running.values()) >= most:
                 continue
-            if self.slots.follows_another(sequence):
+            match = self.cache.match(sequence.prefix, reusable)
+            if self._follows_another(sequence, match.length):
                 continue
-            with self._contained([job]):
-                if not self.slots.start(sequence):
-                    return  # Later ones do not overtake it, or a long prompt might wait for ever.
-                if sequence.choice is job.choices[0] and job.first_token is None:
-                    job.generation.cached_tokens = sequence.computed
+            if not (table := self.cache.open(match, len(sequence.ids))):
+                return  # Later ones do not overtake it, or a long prompt might wait forever.
+            self.waiting.remove(sequence)
+            self.running[table], sequence.table, sequence.computed = sequence, table, match.length
+            if match.shared - match.length >= _WORTH_SHARING:
+                sequence.marks.add(match.shared)  # Two prompts part here, so a third may well do so.
+            if sequence.choice is job.choices[0] and job.first_token is None:
+                job.generation.cached_tokens = match.length
 
-    def _decode(self) -> None:
-        for sequence in list(self.slots.running):
-            with self._contained([sequence.job]):
-                self.slots.grow(sequence)
-        streams = [sequence for sequence in self.slots.running if sequence.pending == 1]
-        if len(self.slots.running) == len(streams) == 1:
-            self._run(streams, 1, self._draft(streams[0]))
-        elif streams:
-            for batch in [streams] if self._runner.batches else [[stream] for stream in streams]:
-                self._run(batch, 1, [])
+    def _follows_another(self, sequence: Sequence, cached: int) -> bool:
+        """Whether a running sequence is about to compute this one's beginning. If so, it is asked to publish it."""
+        for leader in self.running.values() if self.cache.reuses else ():
+            if leader.pending > 1:
+                shared = min(shared_length(sequence.prefix.keys, leader.prefix.keys), len(sequence.ids) - 1)
+                promised = leader.job is sequence.job or shared in leader.marks
+                if shared > leader.computed and shared - cached >= (1 if promised else _WORTH_SHARING):
+                    leader.marks.add(shared)
+                    return True
+        return False
 
-    def _prefill(self) -> None:
-        if prompts := [sequence for sequence in self.slots.running if sequence.pending > 1]:
-            shortest = min(prompts, key=lambda sequence: sequence.pending)
-            share = _SHARED_CHUNK if len(prompts) < len(self.slots.running) else 1
-            chosen = shortest if self.steps % _OLDEST_TURN else prompts[0]
-            share *= 1 + chosen.computed // _DEEP
-            self._run([chosen], max(self._runner.chunk // share, 1), [])
+    def _prompt_rows(self, streams: set[BlockTable]) -> Iterable[Row]:
+        """Short prompts share the whole budget. Beside streams, the long ones share only a part of it."""
+        prompts = [sequence for sequence in self._oldest_first() if sequence.table not in streams]
+        if self.steps % _OLDEST_TURN:
+            prompts.sort(key=lambda sequence: sequence.pending)
+        budget = max(self._chunk - len(streams), 1)
+        share = long_budget = max(self._chunk // _SHARED_CHUNK, 1) if streams else budget
+        for sequence in prompts:
+            cost, long = 1 + sequence.computed // _DEEP, sequence.pending > share
+            if sequence.table and (allowed := min(budget, long_budget) if long else budget) > 0:
+                yield (row := sequence.row(max(allowed // cost, 1)))
+                spent = len(row.ids) * cost if sequence.table else 0  # It may have had to give way itself.
+                budget, long_budget = budget - spent, long_budget - spent * long
 
-    def _draft(self, sequence: Sequence) -> list[int]:
-        left = sequence.job.max_tokens - sequence.generated
-        draft = sequence.proposer.propose(min(self._config.draft_tokens, self._runner.chunk - 1, left - 1))
-        if not draft or self._runner.snapshot_bytes(sequence.slot, sequence.computed) is None:
-            return []
-        with contextlib.suppress(EngineError):
-            if self._runner.reserve(sequence.slot, len(sequence.ids) + len(draft)):
-                return draft
-        return []
+    def _place(self, wanted: Iterable[Row], rows: dict[BlockTable, Row]) -> None:
+        """Find blocks for each row. The youngest sequences give way, which may be the row's own."""
+        for row in wanted:
+            rows[row.table] = row
+            while row.table in rows and not self.cache.extend(row.table, row.start, row.end):
+                table, youngest = max(self.running.items(), key=lambda pair: pair[1])
+                rows.pop(table, None)
+                self._leave(youngest)
+                insort(self.waiting, youngest)
+                self.preemptions += 1
 
-    def _run(self, sequences: list[Sequence], most: int, draft: list[int]) -> None:
-        sequences = [sequence for sequence in sequences if sequence.job in self.jobs]
-        with self._contained([sequence.job for sequence in sequences]):
-            rows = [sequence.row(most, draft) for sequence in sequences]
-            for sequence, row, logits in zip(sequences, rows, self._runner.run(rows), strict=True):
-                if sequence.job in self.jobs:
-                    with self._contained([sequence.job]):
-                        self._advance(sequence, row, logits, draft)
+    def _add_drafts(self, rows: dict[BlockTable, Row]) -> None:
+        """They take only tokens and blocks that are left over."""
+        streams = [row for row in rows.values() if self.running[row.table].pending == 1]
+        budget = 0 if self.cache.config.capacity else self._chunk - sum(len(row.ids) for row in rows.values())
+        for row in streams:
+            sequence = self.running[row.table]
+            most = min(self._config.draft_tokens, budget, sequence.job.max_tokens - sequence.generated - 1)
+            draft = sequence.proposer.propose(most, len(streams)) if most > 0 else []
+            if draft and self.cache.extend(row.table, row.start, row.end + len(draft)):
+                rows[row.table] = Row(row.table, row.start, [*row.ids, *draft], 1 + len(draft), row.embeddings)
+                budget -= len(draft)
 
-    def _advance(self, sequence: Sequence, row: Row, logits: Logits, draft: list[int]) -> None:
-        sequence.computed = row.start + len(row.ids) - len(draft)
-        passed = [mark for mark in sequence.marks if row.start < mark <= sequence.computed]
-        self.drafted += len(draft)
-        events: list[Event] = []
-        for position, scores in enumerate(logits):
-            token, new = sequence.choice.advance(scores)
-            events += new
-            sequence.append(token)
-            if sequence.choice.finished or draft[position : position + 1] != [token]:
-                break
-            sequence.computed += 1
-            self.accepted += 1
-        if len(logits):
-            sequence.job.first_token = sequence.job.first_token or time.monotonic()
-        if not sequence.choice.finished:
-            sequence.job.generation.put(events)  # Before the copying, which would delay a first token.
-        for mark in sorted(passed, reverse=True):  # The longest first: it often serves for the others.
-            self.cache.save(sequence.slot, sequence.keys[:mark])
-        if sequence.choice.finished:
-            self._retire(sequence, events)
+    def _oldest_first(self) -> list[Sequence]:
+        return sorted(self.running.values())
+
+    def _leave(self, sequence: Sequence, *, spoiled: bool = False) -> None:
+        """Take a sequence out, wherever it is."""
+        if table := sequence.table:
+            if not spoiled and sequence.computed > table.reused:
+                self.cache.publish(table, sequence.prefix, 0, sequence.computed, everything=True)
+            self.cache.close(table, spoiled=spoiled)
+            del self.running[table]
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        sequence.table, sequence.computed = None, 0
 
     def _retire(self, sequence: Sequence, events: list[Event]) -> None:
         """`events` are its last."""
         job = sequence.job
-        self.slots.leave(sequence, save=True)
+        self._leave(sequence)
         self.jobs[job].remove(sequence)
         if self.jobs[job]:
             job.generation.put(events)
@@ -174,26 +204,3 @@ class Scheduler:
         self.paused.pop(job, None)
         self._on_end(job)
         job.generation.put(events, last=True, error=error)
-
-    @contextlib.contextmanager
-    def _contained(self, jobs: list[Job]) -> Iterator[None]:
-        """A failure inside ends these jobs and no others."""
-        try:
-            yield
-        except DeviceLost:
-            raise  # The core dies of it, so that the health check asks for a restart.
-        except Exception as error:
-            if isinstance(error, OutOfMemory):
-                self.cache.clear()  # Or the next request would fare no better.
-            for job in jobs:
-                self.fail(job, as_failure(error))
-
-
-def as_failure(error: Exception) -> GenerationFailed:
-    """What a request's reader is told."""
-    if isinstance(error, EngineError):
-        kind = type(error) if isinstance(error, GenerationFailed) else GenerationFailed
-        log.error("A request failed: %s", error)
-        return kind(str(error))
-    log.error("A request met an internal error", exc_info=error)
-    return GenerationFailed(f"Internal error ({type(error).__name__}). Please report it, with the server's log.")

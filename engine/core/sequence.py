@@ -1,21 +1,22 @@
 """An admitted request (a job), and the state of each of its choices (a sequence)."""
 
+import logging
 import time
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.errors import EngineError
+from engine.core.batch import Row
+from engine.errors import EngineError, GenerationFailed
 from engine.generation import Generation
 from engine.inputs.prompt import Prompt
-from engine.runner.base import Row
+from engine.kv_cache.manager import BlockTable, Prefix
 from engine.sampling.choice import Choice
 from engine.spec_decode.ngram_proposer import NgramProposer
 from engine.status import Report
 
-Key = int | bytes
-"""What the prefix cache knows a position by: its token, or the hash of the medium that fills it."""
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -53,21 +54,24 @@ class Job:
 
 
 class Sequence:
-    """Only the core's thread touches it."""
+    """Only the core's thread touches it. Sequences sort in their order of arrival."""
 
-    def __init__(self, slot: int, job: Job, choice: Choice) -> None:
-        self.slot = slot
-        """Also its rank: slots are numbered in order of arrival."""
-        self.job, self.choice = job, choice
+    def __init__(self, rank: int, job: Job, choice: Choice) -> None:
+        self._rank, self.job, self.choice = rank, job, choice
         self.ids = list(job.prompt.ids)
-        self.keys: list[Key] = list(self.ids)
-        for placeholder in job.prompt.placeholders:
-            self.keys[placeholder.start : placeholder.end] = [placeholder.item.key] * placeholder.item.length
+        self.prefix = Prefix(list(self.ids))
+        for place in job.prompt.placeholders:  # Negative, so that no token equals it.
+            self.prefix.keys[place.start : place.end] = [~int.from_bytes(place.item.key)] * place.item.length
+        self.table: BlockTable | None = None
+        """None while it is not running."""
         self.computed = 0
-        """How many positions its slot's caches hold."""
+        """How many positions its blocks hold."""
         self.marks = {*job.prompt.marks, len(self.ids)}
-        """Lengths at which its caches are worth saving."""
+        """Lengths from which another sequence is likely to go on."""
         self.proposer = NgramProposer(self.ids)
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self._rank < other._rank
 
     @property
     def pending(self) -> int:
@@ -77,26 +81,35 @@ class Sequence:
     def generated(self) -> int:
         return len(self.ids) - len(self.job.prompt.ids)
 
-    def append(self, token: int) -> None:
-        self.ids.append(token)
-        self.keys.append(token)
-        self.proposer.append(token)
-        self.job.generated += 1
+    def advance(self, computed: int, tokens: list[int]) -> None:
+        self.computed = computed
+        self.ids += tokens
+        self.prefix.keys += tokens
+        self.job.generated += len(tokens)
+        for token in tokens:
+            self.proposer.append(token)
+            self.job.first_token = self.job.first_token or time.monotonic()
 
-    def row(self, most: int, draft: list[int]) -> Row:
-        """Its next `most` positions or fewer, and then the draft. A bidirectional item is a row to itself, and whole.
-
-        So nothing saved ends inside such an item, and since all its positions have one key, no shared prefix does.
-        """
-        start, end = self.computed, self.computed + min(most, self.pending)
-        for placeholder, features in zip(self.job.prompt.placeholders, self.job.features, strict=True):
-            if placeholder.item.bidirectional and placeholder.start == start:
-                return Row(self.slot, start, self.ids[start : placeholder.end], 0, [(0, features)], bidirectional=True)
-            if placeholder.item.bidirectional and start < placeholder.start < end:
-                end = placeholder.start
-        runs = [
-            (max(placeholder.start - start, 0), features[max(start - placeholder.start, 0) : end - placeholder.start])
-            for placeholder, features in zip(self.job.prompt.placeholders, self.job.features, strict=True)
-            if placeholder.start < end and start < placeholder.end
+    def row(self, most: int) -> Row:
+        """Its next `most` positions or fewer. What is left of a bidirectional item is a row to itself, and whole."""
+        assert self.table
+        start, end, bidirectional = self.computed, self.computed + min(most, self.pending), False
+        for place in self.job.prompt.placeholders:
+            if place.item.bidirectional and place.start < end and start < place.end:
+                bidirectional = place.start <= start
+                end = place.end if bidirectional else place.start
+                break
+        embeddings = [
+            (place.start, rows) for place, rows in zip(self.job.prompt.placeholders, self.job.features, strict=True)
         ]
-        return Row(self.slot, start, self.ids[start:end] + draft, len(draft) + (end == len(self.ids)), runs)
+        return Row(self.table, 0, self.ids, 1, embeddings, bidirectional).part(start, end)
+
+
+def as_failure(error: Exception) -> GenerationFailed:
+    """What a request's reader is told."""
+    if isinstance(error, EngineError):
+        kind = type(error) if isinstance(error, GenerationFailed) else GenerationFailed
+        log.error("A request failed: %s", error)
+        return kind(str(error))
+    log.error("A request met an internal error", exc_info=error)
+    return GenerationFailed(f"Internal error ({type(error).__name__}). Please report it, with the server's log.")

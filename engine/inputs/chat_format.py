@@ -1,14 +1,13 @@
 """How a family writes a conversation and reads a reply."""
 
-import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from engine.errors import InvalidRequest
 from engine.inputs.prompt import Piece
-from engine.inputs.tokenizer import Tokenizer
-from engine.request import Chat, Media, Message, Tool, ToolCall
+from engine.outputs.parser import ReplyParser
+from engine.request import Chat, Media, Message, Tool
 
 
 @dataclass(frozen=True)
@@ -21,52 +20,6 @@ class Markers:
     call_close: int
     calls_end: int
     """The stop token that follows the last call."""
-
-
-class Parsed(NamedTuple):
-    """What one token added to a reply."""
-
-    text: str = ""
-    reasoning: str = ""
-    calls: tuple[ToolCall, ...] = ()
-
-
-class ReplyParser:
-    """Turns tokens into text, whole characters only. A family with thoughts or tools extends it."""
-
-    def __init__(self, tokenizer: Tokenizer, spell_controls: bool = False) -> None:
-        self.thinking = False
-        """A thought is open."""
-        self.may_think = False
-        """The prompt asks for a thought, and the reply has not begun."""
-        self.reasoning_tokens = 0
-        self.lead = ""
-        """What is left out if the reply starts with it."""
-        self._tokenizer = tokenizer
-        self._spell_controls = spell_controls
-        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-
-    @property
-    def mid_character(self) -> bool:
-        return bool(self._characters.getstate()[0])
-
-    def feed(self, token: int) -> Parsed:
-        text = self._spell(token)
-        if text and self.lead:
-            text, self.lead = text.removeprefix(self.lead), ""
-        return Parsed(text)
-
-    def finish(self) -> Parsed:
-        """Whatever was held back."""
-        return Parsed(self._flush())
-
-    def _spell(self, token: int) -> str:
-        if token in self._tokenizer.control_ids and not self._spell_controls:
-            return ""
-        return self._characters.decode(self._tokenizer.spelling(token))
-
-    def _flush(self) -> str:
-        return self._characters.decode(b"", final=True)
 
 
 class ChatFormat(Protocol):

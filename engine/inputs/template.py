@@ -11,9 +11,10 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import InvalidRequest, StartupError
-from engine.inputs.chat_format import Markers, ReplyParser, final_message, merged
+from engine.inputs.chat_format import Markers, final_message, merged
 from engine.inputs.prompt import Mark, Piece
 from engine.inputs.tokenizer import Tokenizer, require_unicode, token_name
+from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Media, Message, Tool
 
 # Valid text holds no surrogates, so they can carry our own signals through a template.

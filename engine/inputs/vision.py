@@ -4,7 +4,6 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +14,7 @@ from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.inputs.prompt import Expansion, MultiModalItem
 from engine.media import Moving, Pace, Resize, Sources, Still, blaming, open_visual, warm_up_visuals
+from engine.model_config import ImageProcessorConfig
 from engine.request import Media, MediaOptions, Modality
 
 Pieces = list[str | int | MultiModalItem]
@@ -41,6 +41,11 @@ def picture_key(image: Image.Image, *settings: object) -> bytes:
     return key.digest()
 
 
+def sample_picture(width: int, height: int) -> Image.Image:
+    """Blurs of color, for warm-ups. Encoders are also checked on it, so it must not be blank."""
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)).resize((width, height))
+
+
 def watch(seen: Moving, resize: Resize, show: Callable[[Image.Image], Pieces], room: int) -> Pieces:
     """Each frame behind its time, as mm:ss."""
     pieces: Pieces = []
@@ -62,16 +67,15 @@ class VisionEncoder:
     size: int
     tokens: int
     token: int
-    processor: Mapping[str, Any]
-    """The image processor's settings."""
+    processor: ImageProcessorConfig
     bidirectional: bool = False
 
     def pixels(self, image: Image.Image) -> NDArray[np.float32]:
         """[1, 3, size, size]"""
-        setting = self.processor.get
-        values = np.asarray(image) * (setting("rescale_factor", 1 / 255) if setting("do_rescale", True) else 1.0)
-        if setting("do_normalize", True):
-            values = (values - setting("image_mean", 0.5)) / setting("image_std", 0.5)
+        settings = self.processor
+        values = np.asarray(image) * (settings.rescale_factor if settings.do_rescale else 1.0)
+        if settings.do_normalize:
+            values = (values - settings.image_mean) / settings.image_std
         return np.ascontiguousarray(values.transpose(2, 0, 1)[None], np.float32)
 
     def item(self, image: Image.Image) -> MultiModalItem:
@@ -110,7 +114,7 @@ class VisionProcessor:
             _ = self._sources.fetcher.tls
             warm_up_visuals()
             vision = self._layout.vision
-            vision.item(Image.new("RGB", (vision.size, vision.size))).encode()
+            vision.item(sample_picture(vision.size, vision.size)).encode()
 
     def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
         with blaming(media.where):

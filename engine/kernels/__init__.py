@@ -1,4 +1,4 @@
-"""Our CPU kernels: C operators for ONNX Runtime, which hatch_build.py compiles. This finds them, and picks a variant."""
+"""Our CPU kernels: C operators for ONNX Runtime, which hatch_build.py compiles. This loads them."""
 
 import ctypes
 import hashlib
@@ -35,7 +35,8 @@ def choose(wanted: str) -> Kernels | None:
     except OSError as error:
         problem = f"our CPU kernels are missing ({str(error).strip()[:500]}). {_REBUILD}"
     else:
-        if (variant := variants[0] if wanted == "auto" else wanted) in variants and (wanted, variant) != ("auto", _REFERENCE):
+        variant = variants[0] if wanted == "auto" else wanted
+        if variant in variants and (variant != _REFERENCE or wanted == _REFERENCE):
             return Kernels(library, variant, f"{hashlib.sha256(library.read_bytes()).hexdigest()} {variants}")
         problem = f"this CPU can run only {', '.join(variants)}"
     if wanted != "auto":
@@ -47,7 +48,8 @@ def choose(wanted: str) -> Kernels | None:
 def installed() -> tuple[Path, list[str]]:
     """The library, and the variants that this CPU can run, best first. Raises OSError."""
     package = importlib.util.find_spec("gemma_server_kernels")
-    files = [file for folder in package and package.submodule_search_locations or () for file in Path(folder).iterdir()]
+    folders = (package and package.submodule_search_locations) or ()
+    files = [file for folder in folders for file in Path(folder).iterdir()]
     library = next((file for file in files if file.stem == "kernels"), None)
     if library is None:
         failures = (file.read_text(encoding="utf-8") for file in files if file.stem == "failure")

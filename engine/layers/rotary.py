@@ -1,32 +1,37 @@
 """Rotary position frequencies. The runner turns them into each step's angles, so no graph holds a table."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import AliasChoices, Field
 
-from engine.errors import StartupError
+from engine.model_config import Config, Unimplemented
 
 
-def frequencies(parameters: Mapping[str, Any], head_size: int) -> NDArray[np.float32]:
-    """Radians per position for each of a head's `head_size / 2` pairs, from config.json's rope parameters."""
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
-    part = parameters.get("partial_rotary_factor", 1.0)
-    result = float(parameters["rope_theta"]) ** -(np.arange(0, head_size, 2) / head_size)
-    if kind == "proportional":
-        result[int(part * head_size // 2) :] = 0
-        result /= parameters.get("factor", 1.0)
-    elif part != 1:
-        raise StartupError(f"partial_rotary_factor with rope_type {kind!r} is not implemented. Choose another model.")
-    elif kind == "linear":
-        result /= parameters["factor"]
-    elif kind == "llama3":
-        # Slow pairs are stretched by `factor`, fast ones are kept, and those between are blended.
-        turns = parameters["original_max_position_embeddings"] * result / (2 * np.pi)
-        low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        result *= kept + (1 - kept) / parameters["factor"]
-    elif kind != "default":
-        raise StartupError(f"rope_type {kind!r} is not implemented. Choose another model.")
-    return np.asarray(result, np.float32)
+class RopeConfig(Config):
+    rope_type: Literal["default", "linear", "llama3", "proportional"] = Field(
+        default="default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: float | None = None
+    partial_rotary_factor: float = 1
+    factor: float = 1
+    original_max_position_embeddings: int = 8192
+    low_freq_factor: float = 1
+    high_freq_factor: float = 4
+
+    def frequencies(self, head_size: int, theta: float) -> NDArray[np.float32]:
+        """Radians per position for each of a head's `head_size / 2` pairs. Older configs state `theta` elsewhere."""
+        result = (self.rope_theta or theta) ** -(np.arange(0, head_size, 2) / head_size)
+        if self.rope_type == "proportional":
+            result[int(self.partial_rotary_factor * head_size // 2) :] = 0
+        elif self.partial_rotary_factor != 1:
+            raise Unimplemented("partial_rotary_factor", self.partial_rotary_factor)
+        if self.rope_type == "llama3":
+            # Slow pairs are stretched by `factor`, fast ones are kept, and those between are blended.
+            turns = self.original_max_position_embeddings * result / (2 * np.pi)
+            kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+            result *= kept + (1 - kept) / self.factor
+        elif self.rope_type != "default":
+            result /= self.factor
+        return np.asarray(result, np.float32)

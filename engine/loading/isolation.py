@@ -1,16 +1,19 @@
-"""Runs a probe in a child process, because a CUDA fault poisons the process that it happens in."""
+"""Runs a probe in a child process, because a fault in our C ends a process, and one in CUDA poisons it."""
 
 import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from engine.errors import EngineError, GenerationFailed, OutOfMemory
-from engine.loading.candidate import Built
-from engine.loading.probe import Probe
+import numpy as np
+
+from engine.config import Device
+from engine.errors import EngineError, GenerationFailed, OutOfMemory, StartupError
 from engine.runner.base import Logits
 from engine.runtime import cuda
+from engine.runtime.graph import Graph
 
 _SECONDS = 900  # On a GPU newer than the wheel, CUDA first compiles its kernels, which takes minutes.
 _KILLED = -9
@@ -21,10 +24,22 @@ class Inconclusive(GenerationFailed):
     """The probe's end says nothing about the candidate."""
 
 
-def run_apart(probe: Probe, decoder: Built) -> Logits:
+def try_out(probe: Callable[[], Logits], graph: Graph, device: Device) -> Logits:
+    """Raises GenerationFailed. Weights that no disk would take cannot be handed to a child either."""
+    try:
+        apart = device == "gpu" or (graph.kernels and not graph.held)
+        result = run_apart(probe, device) if apart else probe()
+    except (StartupError, OSError) as error:
+        raise Inconclusive(str(error)) from error
+    if not np.isfinite(result).all():
+        raise GenerationFailed("its results are not finite")
+    return result
+
+
+def run_apart(probe: Callable[[], Logits], device: Device) -> Logits:
     with tempfile.TemporaryDirectory() as name:
         task, answer = Path(name, "task"), Path(name, "answer")
-        task.write_bytes(pickle.dumps((probe, decoder)))
+        task.write_bytes(pickle.dumps((probe, device)))
         # Not multiprocessing, which would import and so run the caller's own script again.
         program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve(*sys.argv[1:])"
         try:
@@ -46,11 +61,11 @@ def run_apart(probe: Probe, decoder: Built) -> Logits:
 
 def serve(task: str, answer: str) -> None:
     """The child's side. The answer's file appears whole or not at all."""
-    probe, decoder = pickle.loads(Path(task).read_bytes())
-    if decoder.candidate.target.device == "gpu":
+    probe, device = pickle.loads(Path(task).read_bytes())
+    if device == "gpu":
         cuda.missing_libraries()  # Loads them.
     try:
-        result = probe.run(decoder)
+        result = probe()
     except EngineError as error:
         result = error
     written = Path(answer).with_suffix(".new")

@@ -9,33 +9,32 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from engine.config import Component, Device, Options
+from engine.config import Component, Options
 from engine.errors import EngineError, GenerationFailed, StartupError
 from engine.inputs.chat_format import ChatFormat
 from engine.inputs.multimodal import MultiModalProcessor
 from engine.inputs.processor import InputProcessor
 from engine.inputs.tokenizer import Tokenizer
+from engine.kernels import STOCK
+from engine.kv_cache.config import Limits
 from engine.loading import placement
 from engine.loading.candidate import Built
 from engine.loading.check import Check
+from engine.loading.encoder_check import check_encoder
+from engine.loading.plan import Plan
 from engine.loading.prefetch import prefetch
 from engine.loading.probe import Probe, try_embedder
+from engine.loading.warm_up import warm_runner
 from engine.models.genai.family import Genai
-from engine.models.registry import open_family
 from engine.request import Modality
-from engine.runner.base import Row, Runner
-from engine.runtime import host
+from engine.runner.base import Runner
 from engine.runtime.graph import Graph
-from engine.runtime.session import Session, share_threads
+from engine.runtime.session import Session
 from engine.sampling.decoding import Decoding
 from engine.status import DecoderKind, ModelInfo, Placement
 
 log = logging.getLogger(__name__)
 
-_CHUNKS: Mapping[Device, int] = {"cpu": 256, "gpu": 1024}
-_LEAST_CONTEXT = 16
 _MODALITIES: Mapping[Component, tuple[Modality, ...]] = {
     "vision_encoder": ("image", "video"),
     "audio_encoder": ("audio",),
@@ -60,21 +59,18 @@ class _Language(NamedTuple):
 def download(options: Options) -> Path:
     """Fetch what `load` would need on this machine."""
     with _plainly(options):
-        loader = _Loader(options)
-        if loader.targets["decoder"].device == "gpu":  # In case no decoder passes its check there.
-            loader.family.sources("decoder", loader.family.precision("decoder", "cpu"))
-        return loader.family.files.folder
+        plan = Plan(options)
+        if plan.targets["decoder"].device == "gpu":  # In case no decoder passes its check there.
+            plan.family.sources("decoder", plan.family.precision("decoder", "cpu"))
+        return plan.family.files.folder
 
 
 def load(options: Options) -> Model:
     with _plainly(options):
         model = _Loader(options).load()
-    log.info(
-        "Serving %s on the %s decoder, with a context of %d tokens",
-        options.model,
-        model.info.decoder,
-        model.info.context,
-    )
+    info = model.info
+    log.info("Serving %s on the %s decoder, with a context of %d tokens", info.name, info.decoder, info.context)
+    log.info("  %-15s %s", "CPU kernels", info.kernels)
     for name, placed in model.info.components.items():
         log.info("  %-15s %-4s %-10s %8.1f MB", name, placed.device, placed.precision, placed.bytes / 1e6)
     return model
@@ -96,42 +92,36 @@ def _plainly(options: Options) -> Iterator[None]:
 
 class _Loader:
     def __init__(self, options: Options) -> None:
-        self.options, self.config = options, options.config
-        self.family = family = open_family(options)
-        if options.decoder == "published" and not family.has_published_decoder:
-            raise StartupError(f"{options.model} has no published decoder. Unset GEMMA_DECODER.")
-        self.threads = self.config.threads or host.cores()
-        share_threads(self.threads)
-        devices, self.gpu = placement.place(family)
-        self.targets = {component: placement.target(family, component, device) for component, device in devices.items()}
-        for component, target in self.targets.items():
-            family.sources(component, target.precision)
+        self.options, self.plan = options, Plan(options)
+        self.family, self.targets, self.threads = self.plan.family, self.plan.targets, self.plan.threads
+        self.graphs: dict[Component, Graph] = {}
         self.sessions: dict[Component, placement.Loaded] = {}
-        self.notes: list[str] = []
 
     def load(self) -> Model:
         family = self.family
-        kind, runner, multimodal = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs()
-        (tokenizer, chat_format, decoding), vocab_size = self._language, family.text["vocab_size"]
+        kind, make, multimodal = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs()
+        runner = warm_runner(make, family, self.targets["decoder"].device, self.sessions.values())
+        (tokenizer, chat_format, decoding), context = self._language, runner.cache.context
         info = ModelInfo(
             name=self.options.model,
-            architecture=family.config["model_type"],
+            architecture=family.architecture,
             decoder=kind,
             components={
                 name: Placement(target.device, target.precision, self.sessions[name].weight_bytes)
                 for name, target in self.targets.items()
             },
-            context=runner.context,
+            context=context,
             modalities=frozenset(kind for name in self.targets for kind in _MODALITIES.get(name, ())),
             tools=chat_format.tools,
             thinking=chat_format.thinking,
             defaults=decoding.defaults,
-            notes=tuple(self.notes),
+            notes=tuple(self.plan.notes),
+            kernels=next((graph.kernels.variant for graph in self.graphs.values() if graph.kernels), STOCK),
         )
-        input_processor = InputProcessor(
-            tokenizer, chat_format, multimodal, runner.context, vocab_size, self.options.thinking
+        processor = InputProcessor(
+            tokenizer, chat_format, multimodal, context, family.text.vocab_size, self.options.thinking
         )
-        return Model(info, input_processor, decoding, runner, self.sessions)
+        return Model(info, processor, decoding, runner, self.sessions)
 
     @cached_property
     def _language(self) -> _Language:
@@ -139,123 +129,86 @@ class _Loader:
         chat_format = family.chat_format(tokenizer)
         if self.options.thinking and not chat_format.thinking:
             raise StartupError(f"GEMMA_ENABLE_THINKING is set, but {self.options.model} cannot think. Unset it.")
-        decoding = Decoding(tokenizer, chat_format, family.generation_config, family.text["vocab_size"])
+        decoding = Decoding(tokenizer, chat_format, family.generation_config, family.text.vocab_size)
         decoding.warm_up()
         return _Language(tokenizer, chat_format, decoding)
 
-    def _open_graphs(self) -> tuple[DecoderKind, Runner, MultiModalProcessor | None]:
-        others: list[Component] = [name for name in self.targets if name != "decoder"]
-        graphs = {name: self.family.graph(name, self.targets[name]) for name in others}
-        decoder = self._choose(graphs["embed_tokens"])
-        self.targets["decoder"] = decoder.candidate.target
-        weights = {name: graph.weight_bytes for name, graph in graphs.items()}
-        weights["decoder"] = decoder.graph.weight_bytes
-        placement.check_gpu_limit(
-            self.config, {n: size for n, size in weights.items() if self.targets[n].device == "gpu"}
-        )
+    def _open_graphs(self) -> tuple[DecoderKind, Callable[[Limits], Runner], MultiModalProcessor | None]:
+        config, encoders = self.options.config, [name for name in self.targets if name in _MODALITIES]
+        self._build("embed_tokens")
+        decoder = self._choose_decoder()
+        self.targets["decoder"], self.graphs["decoder"] = decoder.candidate.target, decoder.graph
+        self._build(*encoders)
+        on_gpu = {name: graph.weight_bytes for name, graph in self.graphs.items() if self.targets[name].device == "gpu"}
+        placement.check_gpu_limit(config, on_gpu)
         if self.targets["embed_tokens"].device == "cpu":
-            prefetch(graphs["embed_tokens"].files)
+            prefetch(self.graphs["embed_tokens"].files)
         with ThreadPoolExecutor(1) as background:  # Each takes seconds, and the session needs no interpreter.
-            opening = background.submit(decoder.session, self.threads, placement.gpu_limit(self.config))
+            opening = background.submit(decoder.session, self.threads, placement.gpu_limit(config))
             tokenizer = self._language.tokenizer
         session = self.sessions["decoder"] = opening.result()
-        embedder = self._open_embedder(graphs.pop("embed_tokens"))
-        multimodal = self._open_multimodal(tokenizer, graphs)
-        return decoder.candidate.kind, self._runner(partial(decoder.runner, session, embedder)), multimodal
+        make = partial(decoder.runner, session, self._open_embedder())
+        return decoder.candidate.kind, make, self._open_encoders(tokenizer, encoders)
 
-    def _open_genai(self, family: Genai) -> tuple[DecoderKind, Runner, None]:
+    def _open_genai(self, family: Genai) -> tuple[DecoderKind, Callable[[Limits], Runner], None]:
         from engine.runner.genai import GenaiRunner, GenaiSession  # A second runtime, which no other model needs.
 
-        target = self.targets["decoder"]
+        config, target = self.options.config, self.targets["decoder"]
         size = family.graph("decoder", target).weight_bytes
         try:
             if target.device == "gpu" and not family.for_cuda:
                 raise GenerationFailed("it was not exported for CUDA. Export it with `-e cuda` to run it there.")
-            placement.check_gpu_limit(self.config, {"decoder": size} if target.device == "gpu" else {})
+            placement.check_gpu_limit(config, {"decoder": size} if target.device == "gpu" else {})
             session = self.sessions["decoder"] = GenaiSession(family.files.folder, target.device, self.threads, size)
-            return "genai", self._runner(partial(GenaiRunner, session, family.position_bytes)), None
+            return "genai", partial(GenaiRunner, session, family.position_bytes, config.cache_bucket), None
         except GenerationFailed as error:
-            self._retreat(["decoder"], error)
+            self.plan.retreat(["decoder"], error)
         return self._open_genai(family)
 
-    def _choose(self, embedder: Graph) -> Built:
+    def _choose_decoder(self) -> Built:
         def probe() -> Probe:
-            return Probe.of(self._language.tokenizer, self.family.text, embedder, self.threads)
+            return Probe.of(self._language.tokenizer, self.family, self.graphs["embed_tokens"], self.threads)
 
+        notes: list[str] = []
         for target in placement.decoder_targets(self.family, self.targets["decoder"]):
-            verdict = Check(self.family, target, probe).verdict(self.gpu)
-            self.notes += verdict.notes
+            verdict = Check(self.family, target, probe).verdict(self.plan.gpu)
+            notes += verdict.notes
             if verdict.chosen:
-                for note in self.notes:
-                    log.log(logging.INFO if len(self.notes) == 1 else logging.WARNING, "%s", note)
+                self.plan.note(*notes)
                 return verdict.chosen
         setting = "GEMMA_REQUIRE_GPU" if self.options.decoder == "auto" else "GEMMA_DECODER"
-        raise StartupError(
-            "\n".join(["No decoder passed its check.", *self.notes, f"Unset {setting} to allow others."])
-        )
+        raise StartupError("\n".join(["No decoder passed its check.", *notes, f"Unset {setting} to allow others."]))
 
-    def _open(self, component: Component, graph: Graph) -> Session:
-        device, limit = self.targets[component].device, placement.gpu_limit(self.config)
-        session = self.sessions[component] = Session(component, graph, device, self.threads, limit)
+    def _build(self, *components: Component) -> None:
+        for name in components:
+            self.sessions.pop(name, None)
+            graph, notes = check_encoder(
+                self.family, name, self.targets[name], lambda: self._language.tokenizer, self.threads
+            )
+            assert graph
+            self.graphs[name] = graph
+            self.plan.note(*notes)
+
+    def _open(self, name: Component) -> Session:
+        device, limit = self.targets[name].device, placement.gpu_limit(self.options.config)
+        session = self.sessions[name] = Session(name, self.graphs[name], device, self.threads, limit)
         return session
 
-    def _open_embedder(self, graph: Graph) -> Session:
+    def _open_embedder(self) -> Session:
         try:
-            session = self._open("embed_tokens", graph)
-            try_embedder(session, graph, self.family.text["vocab_size"])
+            session = self._open("embed_tokens")
+            try_embedder(session, self.graphs["embed_tokens"], self.family.text.vocab_size)
             return session
         except GenerationFailed as error:
-            return self._open_embedder(self._retreat(["embed_tokens"], error)["embed_tokens"])
+            self._build(*self.plan.retreat(["embed_tokens"], error))
+        return self._open_embedder()
 
-    def _open_multimodal(self, tokenizer: Tokenizer, graphs: dict[Component, Graph]) -> MultiModalProcessor | None:
+    def _open_encoders(self, tokenizer: Tokenizer, names: list[Component]) -> MultiModalProcessor | None:
         try:
-            multimodal = self.family.multimodal(
-                tokenizer, {name: self._open(name, graph) for name, graph in graphs.items()}
-            )
+            multimodal = self.family.multimodal(tokenizer, {name: self._open(name) for name in names})
             if multimodal:
                 multimodal.warm_up()
             return multimodal
         except GenerationFailed as error:
-            blamed = [name for name in graphs if name in str(error)] or list(graphs)
-            moved = self._retreat(blamed, error)
-        return self._open_multimodal(tokenizer, graphs | moved)
-
-    def _retreat(self, components: list[Component], error: GenerationFailed) -> dict[Component, Graph]:
-        """The CPU's graphs for those of the components that failed on the GPU."""
-        moving = [name for name in components if self.targets[name].device == "gpu"]
-        if not moving or self.options.require_gpu:
-            raise error
-        self.notes.append(f"Moved {' and '.join(moving)} to the CPU: {error}")
-        log.warning("%s", self.notes[-1])
-        for name in moving:
-            self.sessions.pop(name, None)
-            self.targets[name] = placement.target(self.family, name, "cpu")
-        return {name: self.family.graph(name, self.targets[name]) for name in moving}
-
-    def _runner(self, make: Callable[[int, int, int, int], Runner]) -> Runner:
-        """`make` takes the budget, the context, the chunk and the bucket."""
-        config, device = self.config, self.targets["decoder"].device
-        longest = self.family.text["max_position_embeddings"]
-        if config.max_context and config.max_context > longest:
-            raise StartupError(f"max_context is {config.max_context}, but this model's context is {longest}. Lower it.")
-        budget = placement.cache_budget(config, device, self.sessions.values())
-        context, chunk = config.max_context or longest, config.prefill_chunk_size or _CHUNKS[device]
-        runner = make(budget, context, chunk, config.cache_bucket)
-        if runner.context < context:
-            setting = "gpu_mem_gb" if device == "gpu" else "cpu_cache_gb"
-            message = f"The caches' {budget / 1e9:.3g} GB hold {runner.context} tokens of the context's {context}."
-            if runner.context < _LEAST_CONTEXT:
-                raise StartupError(f"{message} Raise {setting} in engine_config.json.")
-            log.warning("%s For more, raise %s in engine_config.json.", message, setting)
-        _warm_up(runner)
-        return runner
-
-
-def _warm_up(runner: Runner) -> None:
-    """A prompt and a single token, which take different kernels."""
-    length = min(runner.chunk, runner.context - 1, 64)
-    runner.reserve(0, length + 1)
-    for row in (Row(0, 0, range(length), 1), Row(0, length, [0], 1)):
-        if not np.isfinite(runner.run([row])[0]).all():
-            raise StartupError("The decoder's logits are not finite. Try another GEMMA_PRECISION.")
-    runner.release(0)
+            self._build(*self.plan.retreat([name for name in names if name in str(error)] or names, error))
+        return self._open_encoders(tokenizer, names)

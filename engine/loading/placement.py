@@ -55,8 +55,8 @@ def target(family: Family, component: Component, device: Device) -> Target:
             f"{component} would run on the CPU, which has no {GPU_ONLY} kernels. Unset GEMMA_PRECISION, or set "
             "`precision` in engine_config.json for the components that are on a GPU."
         )
-    quantized = precision.startswith("q")
-    return Target(device, precision, int8=quantized and device == "cpu" and family.options.config.int8_activations)
+    int8 = precision.startswith("q") and device == "cpu" and family.options.config.int8_activations
+    return Target(device, precision, int8, family.kernels if int8 and component != "embed_tokens" else None)
 
 
 def decoder_targets(family: Family, first: Target) -> list[Target]:

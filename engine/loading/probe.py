@@ -1,16 +1,17 @@
 """One fixed exercise for a decoder, and a measure of how far two decoders' logits lie apart."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from engine.core.batch import Row
 from engine.errors import GenerationFailed
 from engine.inputs.tokenizer import Tokenizer
+from engine.kv_cache.config import Limits
 from engine.loading.candidate import Built
-from engine.runner.base import Logits, Row
+from engine.models.family import Family
+from engine.runner.base import Logits, Rehearsal
 from engine.runtime.graph import Graph
 from engine.runtime.session import Session
 
@@ -23,10 +24,12 @@ _TEXT = (
     "it was the buoy off the north reef, which meant that the tide had carried them half a mile from their course. "
     "They turned south, and reached the island only twelve minutes late. "
 )
-_CHUNK = 64
+_CHUNK = 128
 _SHORT = (19, 41)
-_STEPS = 4
+_DRAFT = 3
 _LOOKUP_ROUNDING = 0.02
+ROUNDED = 0.25
+"""The limit on `distance` for kernels that round. docs/architecture.md has the measurements behind it."""
 
 
 @dataclass(frozen=True)
@@ -34,32 +37,42 @@ class Probe:
     ids: list[int]
     embedder: Graph
     threads: int
+    bidirectional: bool
+    """Whether the model has such rows."""
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, text_config: Mapping[str, Any], embedder: Graph, threads: int) -> "Probe":
-        # Long enough for the sliding caches to drop positions, and for faults that spare short prompts.
-        length = max(320, (text_config.get("sliding_window") or 0) + 2 * _CHUNK)
+    def of(cls, tokenizer: Tokenizer, family: Family, embedder: Graph, threads: int) -> "Probe":
+        # Long enough for the sliding layers to give blocks back, and for faults that spare short prompts.
+        length = max(320, (family.text.sliding_window or 0) + _CHUNK)
         start = [] if tokenizer.bos is None else [tokenizer.bos]
         ids = itertools.chain(start, itertools.cycle(tokenizer.encode(_TEXT)))
-        return cls(list(itertools.islice(ids, length)), embedder, threads)
+        return cls(list(itertools.islice(ids, length)), embedder, threads, family.longest_item > 0)
 
     def run(self, decoder: Built) -> Logits:
-        """[positions, vocabulary]: one long and two short prompts in chunks, steps of all three, then one alone."""
+        """[positions, vocabulary], from steps of every shape.
+
+        A long prompt comes in chunks, and two short ones beside its last. Then all three decode twice, first with a
+        draft among them, and then one decodes alone.
+        """
         embedder, total = Session("embed_tokens", self.embedder, "cpu", self.threads), len(self.ids)
-        runner = decoder.runner(decoder.session(self.threads), embedder, 2**62, 2 * total, _CHUNK, 2 * total)
-        lengths, results = [total - _STEPS - 1, *_SHORT], []
-        image_at = 2 * _CHUNK if decoder.shape and decoder.shape.block else None  # To try the masked branch too.
-        for slot, length in enumerate(lengths):
-            runner.reserve(slot, total)
-            for start in range(0, length, _CHUNK):
-                ids = self.ids[start : min(start + _CHUNK, length)]
-                results += runner.run([Row(slot, start, ids, min(2, len(ids)), bidirectional=start == image_at)])
-        for step in range(_STEPS):
-            results += runner.run([Row(slot, at + step, [self.ids[at + step]], 1) for slot, at in enumerate(lengths)])
-        results += runner.run([Row(0, total - 1, self.ids[-1:], 1)])
-        for slot in range(len(lengths)):
-            runner.release(slot)
-        return np.concatenate(results)
+        limits = Limits(2**62, total, _CHUNK, running=3)
+        rehearsal = Rehearsal(decoder.runner(decoder.session(self.threads), embedder, limits))
+        tables, done = [rehearsal.table() for _ in range(3)], [0, 0, 0]
+
+        def row(sequence: int, count: int, wanted: int) -> Row:
+            start, done[sequence] = done[sequence], done[sequence] + count
+            picture = self.bidirectional and (start, count) == (_CHUNK, _CHUNK)
+            return Row(tables[sequence], start, self.ids[start : start + count], min(wanted, count), (), picture)
+
+        chunks, rest = divmod(total - _DRAFT - 3, _CHUNK)
+        steps = [[row(0, _CHUNK, 3 * bool(n))] for n in range(chunks)]
+        steps += [[row(n, count, 3) for n, count in enumerate((rest + 1, *_SHORT))]]
+        steps += [
+            [row(0, _DRAFT, _DRAFT), row(1, 1, 1), row(2, 1, 1)],
+            [row(n, 1, 1) for n in range(3)],
+            [row(0, 1, 1)],
+        ]
+        return np.concatenate([rehearsal.run(rows) for rows in steps])
 
 
 def try_embedder(session: Session, graph: Graph, vocab_size: int) -> None:
@@ -82,3 +95,10 @@ def distance(logits: Logits, reference: Logits) -> float:
     """The spread of the errors as a share of the logits' own spread, over all positions. Unrelated logits give 1.4."""
     errors = (logits - reference).std(axis=1) / reference.std(axis=1)
     return float(np.sqrt(np.mean(errors**2)))
+
+
+def within(found: Logits, reference: Logits, limit: float) -> float:
+    """The distance. Raises GenerationFailed if it is over the limit."""
+    if not (gap := distance(found, reference)) <= limit:
+        raise GenerationFailed(f"its results differ from the reference by {gap:.2g}, over the limit of {limit}")
+    return gap

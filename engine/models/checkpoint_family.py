@@ -1,10 +1,10 @@
 """What the families that come as safetensors share: fetching, conversion and the embedding lookup."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+
+import onnx_ir as ir
 
 from engine.config import Component, Device
 from engine.errors import StartupError
@@ -12,12 +12,13 @@ from engine.inputs.chat_format import ChatFormat
 from engine.inputs.template import TemplateFormat
 from engine.inputs.tokenizer import Tokenizer
 from engine.layers.builder import FLOAT, INT64, Builder, Value
+from engine.model_config import ImageProcessorConfig
 from engine.models.family import Family
-from engine.runtime.graph import Graph, Target
+from engine.runtime.graph import Target
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.converted import PRECISIONS, Converted, with_converted
+from engine.weights.converted import PRECISIONS, Converted
 
-T = TypeVar("T")
+IMAGE_SETTINGS = "the image processor's settings"
 _INDEX = "model.safetensors.index.json"
 _PROCESSOR = "processor_config.json"
 
@@ -36,11 +37,11 @@ class CheckpointFamily(Family):
         return Checkpoint(self.files.fetch(sorted(names)))
 
     @cached_property
-    def image_processor(self) -> dict[str, Any]:
+    def image_processor(self) -> ImageProcessorConfig:
         """Its settings, which newer checkpoints keep inside processor_config.json."""
         outer = self.files.read_json(_PROCESSOR) if self.files.has(_PROCESSOR) else {}
         settings = outer.get("image_processor") or self.files.read_json("preprocessor_config.json")
-        return {key: value for key, value in settings.items() if value is not None}
+        return ImageProcessorConfig.read(settings, IMAGE_SETTINGS)
 
     def precision(self, component: Component, device: Device) -> str:
         if component != "embed_tokens":
@@ -51,9 +52,7 @@ class CheckpointFamily(Family):
         if self.options.config.precision.get(component, "auto") != "auto":
             raise StartupError("This model's embed_tokens keeps its stored precision. Remove it from `precision`.")
         return (
-            self.checkpoint.read(self.embedding_name, slice(0, 1))
-            .dtype.name.replace("float", "fp")
-            .replace("bfp", "bf")
+            self.checkpoint.read(self.embedding_name, range(1)).dtype.name.replace("float", "fp").replace("bfp", "bf")
         )
 
     def default_precision(self, component: Component, device: Device) -> str:
@@ -62,29 +61,19 @@ class CheckpointFamily(Family):
     def sources(self, component: Component, precision: str) -> list[Path]:
         return list(self.checkpoint.files)
 
-    def graph(self, component: Component, target: Target) -> Graph:
+    def model(self, component: Component, target: Target) -> ir.Model:
         if component == "embed_tokens":
-            return self.converted(component, "fp32", self._lookup)
+            b, table = Builder(), Converted(self.checkpoint, "fp32").table(self.embedding_name)
+            rows = b.op("Gather", b.weight(table), b.input("input_ids", INT64, ["batch", "new"]))
+            b.output("inputs_embeds", b.mul(b.cast(rows, table.dtype, FLOAT), self.embedding_scale), FLOAT)
+        else:
+            b, features = self.image_features(Converted(self.checkpoint, target.precision), target)
+            b.output("image_features", b.cast(features, b.dtype, FLOAT), FLOAT)
+        return b.model
 
-        def encoder(weights: Converted) -> Graph:
-            b = Builder(weights.dtype, target.int8)
-            b.output("image_features", b.cast(self.image_features(b, weights), b.dtype, FLOAT), FLOAT)
-            return b.finish()
-
-        return self.converted(component, target.precision, encoder)
-
-    def image_features(self, b: Builder, weights: Converted) -> Value:
+    def image_features(self, weights: Converted, target: Target) -> tuple[Builder, Value]:
         """For a family with a vision encoder: one picture's rows, [1, tokens, the text model's hidden size]."""
         raise NotImplementedError
 
     def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
         return TemplateFormat(tokenizer, self.files.folder)
-
-    def converted(self, component: Component, precision: str, build: Callable[[Converted], T]) -> T:
-        return with_converted(self.checkpoint, component, precision, self.options.cache_dir, build)
-
-    def _lookup(self, weights: Converted) -> Graph:
-        b, table = Builder(), weights.table(self.embedding_name)
-        rows = b.op("Gather", b.weight(table), b.input("input_ids", INT64, ["batch", "new"]))
-        b.output("inputs_embeds", b.mul(b.cast(rows, table.dtype, FLOAT), self.embedding_scale), FLOAT)
-        return b.finish()

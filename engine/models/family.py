@@ -1,18 +1,24 @@
 """What the engine asks of a model family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from engine.config import Component, Device, Options
-from engine.errors import StartupError
 from engine.inputs.chat_format import ChatFormat
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
-from engine.layers.decoder import TunedGraph
+from engine.kernels import DOMAIN, Kernels, choose
+from engine.layers.decoder import DecoderBuilder
+from engine.model_config import TextConfig
 from engine.models.files import ModelFiles
 from engine.runtime.graph import Graph, Target
+from engine.weights.store import Store
 
 
 class Family(ABC):
@@ -21,26 +27,40 @@ class Family(ABC):
     text_components: tuple[Component, ...] = ("embed_tokens", "decoder")
     encoders: tuple[Component, ...] = ()
     has_published_decoder = False
-    """Whether `graph` can give a decoder, which is then the reference and the fall-back for ours."""
-    block = 0
-    """The most positions that the tuned decoder must take in one bidirectional row."""
+    """Whether `model` can give a decoder, which is then the reference and the fall-back for ours."""
+    takes_our_kernels = True
+    longest_item = 0
+    """The most positions that the decoder must take in one bidirectional row."""
+    text: TextConfig
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
-        self.files, self.config, self.options = files, config, options
-        self.text: Mapping[str, Any] = config.get("text_config", config)
-        """The text model's part of config.json."""
+        """`config` is the content of config.json."""
+        self.files, self.options = files, options
+        self.architecture, self._eos_token_id = str(config.get("model_type")), config.get("eos_token_id")
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        name = "generation_config.json"
-        ends = {
-            key: part[key] for part in (self.text, self.config) for key in ["eos_token_id"] if part.get(key) is not None
-        }
-        return ends | (self.files.read_json(name) if self.files.has(name) else {})
+        name, ends = (
+            "generation_config.json",
+            self.text.eos_token_id if self._eos_token_id is None else self._eos_token_id,
+        )
+        return {"eos_token_id": ends} | (self.files.read_json(name) if self.files.has(name) else {})
+
+    @cached_property
+    def kernels(self) -> Kernels | None:
+        return choose(self.options.config.kernels) if self.takes_our_kernels else None
 
     def precision(self, component: Component, device: Device) -> str:
         asked = (self.options.config.precision.get(component, "auto"), self.options.precision)
         return next((name for name in asked if name != "auto"), None) or self.default_precision(component, device)
+
+    def graph(self, component: Component, target: Target, model: ir.Model | None = None) -> Graph:
+        """The component's model, or the one given, with whatever it derives from the weights in the cache folder."""
+        model = model or self.model(component, target)
+        kernels = target.kernels if DOMAIN in model.opset_imports else None
+        label = f"{component}-{target.precision}{'-packed' * bool(kernels)}"
+        store = Store(self.options.cache_dir, label, self.sources(component, target.precision))
+        return replace(store.graph(model), kernels=kernels)
 
     @abstractmethod
     def default_precision(self, component: Component, device: Device) -> str: ...
@@ -50,11 +70,12 @@ class Family(ABC):
         """The files that a component is made from, downloaded if need be."""
 
     @abstractmethod
-    def graph(self, component: Component, target: Target) -> Graph:
-        """embed_tokens (`input_ids` to the decoder's inputs of the same names) or an encoder."""
+    def model(self, component: Component, target: Target) -> ir.Model:
+        """embed_tokens (`input_ids` to the decoder's inputs of the same names), an encoder, or a published decoder."""
 
     @abstractmethod
-    def tuned(self, target: Target) -> TunedGraph: ...
+    def tuned(self, target: Target) -> DecoderBuilder:
+        """With the whole decoder written."""
 
     @abstractmethod
     def chat_format(self, tokenizer: Tokenizer) -> ChatFormat: ...
@@ -62,19 +83,3 @@ class Family(ABC):
     def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor | None:
         """`encoders` holds those that are switched on."""
         return None
-
-
-Implemented = Mapping[str, Collection[object]]
-
-
-def unimplemented(config: Mapping[str, Any], implemented: Implemented, where: str = "config.json") -> str | None:
-    """Names the first option that is set to a value outside those implemented."""
-    for key, values in implemented.items():
-        if config.get(key) is not None and config[key] not in values:
-            return f"{key} = {config[key]!r} in {where} is not implemented"
-    return None
-
-
-def refuse_unimplemented(config: Mapping[str, Any], implemented: Implemented, where: str = "config.json") -> None:
-    if option := unimplemented(config, implemented, where):
-        raise StartupError(f"{option}. Choose another model.")

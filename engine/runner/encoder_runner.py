@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.core.scheduler import as_failure
-from engine.core.sequence import Job
+from engine.core.sequence import Job, as_failure
 from engine.errors import GenerationFailed
 from engine.inputs.prompt import MultiModalItem
 

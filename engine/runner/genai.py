@@ -1,21 +1,26 @@
-"""Runs a folder through onnxruntime-genai, which owns its graph and caches: one generator a sequence, one a step."""
+"""Runs a folder through onnxruntime-genai, which owns its graph and caches: one generator for each sequence."""
 
 import json
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime_genai
 
 from engine.config import Device
-from engine.runner.base import Logits, Row, Snapshot
-from engine.runtime.memory import Budget
+from engine.core.batch import Batch, Row
+from engine.kv_cache.config import CacheConfig, CacheTensor, Limits
+from engine.kv_cache.manager import BlockTable
+from engine.runner.base import Logits
 from engine.runtime.session import translated
 
 _GROWTH = 4
+_BLOCK_SIZE = 16
 
 
 class GenaiSession:
@@ -49,59 +54,38 @@ class GenaiSession:
 
 
 @dataclass
-class _Slot:
+class _Held:
     capacity: int = 0
     ids: list[int] = field(default_factory=list)
     generator: Any = None
 
 
 class GenaiRunner:
-    batches = False
+    """genai cannot share a cache, and can rewind only some models'. So the blocks only count its memory."""
 
-    def __init__(
-        self, session: GenaiSession, position_bytes: int, budget: int, context: int, chunk: int, bucket: int
-    ) -> None:
-        self._session, self._position_bytes, self._bucket = session, position_bytes, bucket
-        self.budget, self.chunk = Budget(budget), chunk
-        self.context = min(context, budget // position_bytes)
-        self._slots: dict[int, _Slot] = {}
+    def __init__(self, session: GenaiSession, position_bytes: int, bucket: int, limits: Limits) -> None:
+        self._session, self._bucket = session, bucket
+        counted = CacheTensor("", (_BLOCK_SIZE, position_bytes), ir.DataType.UINT8)
+        self.cache = replace(CacheConfig.fit([counted], _BLOCK_SIZE, limits), capacity=self._capacity)
+        self._held: WeakKeyDictionary[BlockTable, _Held] = WeakKeyDictionary()  # Each goes when its sequence leaves.
 
-    def reserve(self, slot: int, length: int) -> bool:
-        """A generator's capacity is fixed, so a sequence that outgrows one is read again into a larger one."""
-        held = self._slots.get(slot, _Slot())
-        if length <= held.capacity:
-            return True
+    def execute(self, batch: Batch) -> list[Logits]:
+        return [self._run(row) for row in batch.rows]
+
+    def _capacity(self, length: int) -> int:
         capacity = self._bucket
         while capacity < length:
             capacity *= _GROWTH
-        capacity = min(capacity, self.context)
-        if not self.budget.allows(more := (capacity - held.capacity) * self._position_bytes):
-            return False
-        self.budget.used += more
-        self._slots[slot] = _Slot(capacity, held.ids)
-        return True
+        return min(capacity, self.cache.context)
 
-    def release(self, slot: int) -> None:
-        self.budget.used -= self._slots.pop(slot, _Slot()).capacity * self._position_bytes
-
-    def run(self, rows: Sequence[Row]) -> list[Logits]:
-        return [self._step(row) for row in rows]
-
-    def snapshot_bytes(self, slot: int, length: int) -> None:
-        """genai cannot copy a cache, and can rewind only some models'."""
-
-    def snapshot(self, slot: int, length: int) -> Snapshot:
-        raise NotImplementedError
-
-    def restore(self, slot: int, snapshot: Snapshot, length: int) -> None:
-        raise NotImplementedError
-
-    def _step(self, row: Row) -> Logits:
-        held = self._slots[row.slot]
-        assert row.start == len(held.ids) and row.wanted <= 1
-        if held.generator is None:
-            held.generator = self._session.generator(held.capacity)
-            for start in range(0, row.start, self.chunk):
-                self._session.run(held.generator, held.ids[start : start + self.chunk])
-        held.ids += row.ids
+    def _run(self, row: Row) -> Logits:
+        """A generator's capacity is fixed, so a sequence that outgrows one is read again into a larger one."""
+        held, chunk = self._held.setdefault(row.table, _Held()), self.cache.limits.chunk
+        capacity = min(len(row.table.blocks[0]) * _BLOCK_SIZE, self.cache.context)
+        if capacity > held.capacity or len(held.ids) != row.start:
+            held.capacity, held.ids, held.generator = 0, held.ids[: row.start], None
+            held.generator = self._session.generator(capacity)
+            for start in range(0, row.start, chunk):
+                self._session.run(held.generator, held.ids[start : start + chunk])
+        held.capacity, held.ids = capacity, [*held.ids, *row.ids]
         return self._session.run(held.generator, row.ids)[: row.wanted]

@@ -1,94 +1,45 @@
-"""Runs the published decoder as it is: one sequence a step, and each step copies its caches."""
+"""Runs the published decoder: one sequence at a time, and each run copies that sequence's caches."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from engine.errors import StartupError
-from engine.kv_cache.buffers import Buffers, Extent, Layout
-from engine.layers.decoder import CacheShape
-from engine.runner.base import Logits, Row, Snapshot
+from engine.core.batch import Batch, Row
+from engine.kv_cache.config import CacheConfig, CacheTensor, Limits
+from engine.kv_cache.storage import Storage
+from engine.layers.attention.backend import slots
+from engine.layers.attention.standard import head_rows
+from engine.layers.published import BLOCK_SIZE
+from engine.runner.base import Logits
 from engine.runner.embedder import embed
-from engine.runner.model_runner import SavedCaches
-from engine.runtime.memory import Budget, memory_on
 from engine.runtime.session import Session
-
-_PAST = "past_key_values."
 
 
 class PublishedRunner:
-    batches = False
-
     def __init__(
-        self, session: Session, embedder: Session, budget: int, context: int, chunk: int, vocab_size: int
+        self, session: Session, caches: Sequence[CacheTensor], embedder: Session, vocab_size: int, limits: Limits
     ) -> None:
         self._session, self._embedder, self._vocab_size = session, embedder, vocab_size
-        ports = {name.removeprefix(_PAST): port for name, port in session.inputs.items() if name.startswith(_PAST)}
-        caches = []
-        for name, port in ports.items():
-            _, heads, _, size = port.shape
-            if not (isinstance(heads, int) and isinstance(size, int)):
-                raise StartupError(f"The decoder does not state the shape of {_PAST}{name}. Use another export.")
-            caches.append(CacheShape(heads, size, sliding=False))
-        self._names = list(ports)
-        self._layout = Layout(caches, int(next(iter(ports.values())).dtype.itemsize))
-        self._memory = memory_on(session.device)
-        # A step holds a sequence's caches twice: as past and as present.
-        self._position_bytes = 2 * self._layout.nbytes(1, Extent(256, 0)) // 256
-        self.budget, self.chunk = Budget(budget), chunk
-        self.context = min(context, budget // self._position_bytes)
-        self._reserved: dict[int, int] = {}
-        self._caches: dict[int, Buffers] = {}
+        self._heads = {tensor.shape[0] // BLOCK_SIZE for tensor in caches}
+        copied = sum(tensor.block_bytes for tensor in caches) // BLOCK_SIZE
+        self.cache = CacheConfig.fit(caches, BLOCK_SIZE, limits, scratch=copied)
+        self._storage = Storage(session, caches, self.cache)
+        self._binding = self._storage.binding()
 
-    def reserve(self, slot: int, length: int) -> bool:
-        more = max(0, length - self._reserved.get(slot, 0))
-        if not self.budget.allows(more * self._position_bytes):
-            return False
-        self.budget.used += more * self._position_bytes
-        self._reserved[slot] = self._reserved.get(slot, 0) + more
-        return True
+    def execute(self, batch: Batch) -> list[Logits]:
+        self._storage.copy(batch.copies)
+        return [self._run(row) for row in batch.rows]
 
-    def release(self, slot: int) -> None:
-        self.budget.used -= self._reserved.pop(slot, 0) * self._position_bytes
-        self._caches.pop(slot, None)
-
-    def run(self, rows: Sequence[Row]) -> list[Logits]:
-        return [self._step(row) for row in rows]
-
-    def snapshot_bytes(self, slot: int, length: int) -> int:
-        return self._layout.nbytes(1, Extent(length, 0))
-
-    def snapshot(self, slot: int, length: int) -> Snapshot:
-        return SavedCaches(self._cut(self._caches[slot], length), length)
-
-    def restore(self, slot: int, snapshot: Snapshot, length: int) -> None:
-        assert isinstance(snapshot, SavedCaches)
-        self._caches[slot] = self._cut(snapshot.buffers, length)
-
-    def _new(self, length: int) -> Buffers:
-        return Buffers(self._layout, self._memory, 1, Extent(length, 0))
-
-    def _cut(self, caches: Buffers, length: int) -> Buffers:
-        """Buffers are never written twice, so one of the right length is shared and not copied."""
-        if caches.capacity.full == length:
-            return caches
-        cut = self._new(length)
-        cut.copy(0, caches, 0, cut.capacity)
-        return cut
-
-    def _step(self, row: Row) -> Logits:
-        end, kept = row.start + len(row.ids), max(1, row.wanted)
-        past = self._cut(self._caches[row.slot], row.start) if row.start else self._new(0)
-        present = self._new(end)
-        binding = self._session.binding()
-        for name, before, after in zip(self._names, past.views(0, 1), present.views(0, 1), strict=True):
-            binding.input_at(_PAST + name, *before)
-            binding.output_at(f"present.{name}", *after)
+    def _run(self, row: Row) -> Logits:
+        kept, places = max(1, row.wanted), slots(row.table.blocks[0], BLOCK_SIZE, 0, row.end)[None]
         # Most of its layers mask by position alone, so only this all-ones mask with plain positions is right.
-        places = {"attention_mask": np.ones((1, end), np.int64), "position_ids": np.arange(row.start, end)[None]}
-        binding.feed(embed(self._embedder, [row]) | places | {"num_logits_to_keep": np.array(kept)})
+        feed = {"attention_mask": np.ones_like(places), "position_ids": np.arange(row.start, row.end)[None]}
+        feed |= {"num_logits_to_keep": np.array(kept), "past_length": np.array([row.start])}
+        for heads in self._heads:
+            rows = head_rows(places, heads)
+            feed |= {f"past_rows.{heads}": rows[..., : row.start], f"new_rows.{heads}": rows[..., row.start :, None]}
+        self._binding.feed(embed(self._embedder, [row]) | feed)
         logits = np.empty((1, kept, self._vocab_size), self._session.outputs["logits"].dtype.numpy())
-        binding.receive("logits", logits)
-        self._session.run_bound(binding)
-        self._caches[row.slot] = present
+        self._binding.receive("logits", logits)
+        self._session.run_bound(self._binding)
         return logits[0, kept - row.wanted :].astype(np.float32, copy=False)

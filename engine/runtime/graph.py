@@ -1,14 +1,20 @@
 """A graph that is ready for a session. Its weights stay in their own files."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from engine.config import Device
 from engine.errors import StartupError
+from engine.kernels import Kernels
+
+INT8_ACTIVATIONS = 4
+"""MatMulNBits' `accuracy_level` that rounds its input to int8, block by block."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,13 @@ class Target:
     precision: str
     int8: bool = False
     """Round the activations of quantized matrix products to int8. Only the CPU has such kernels."""
+    kernels: Kernels | None = None
+    """Ours, which need `int8`, in place of ONNX Runtime's."""
+
+    def __str__(self) -> str:
+        details = [self.precision, *["int8 activations"] * self.int8]
+        details += [f"{self.kernels.variant} kernels"] if self.kernels else []
+        return f"on the {self.device.upper()} ({', '.join(details)})"
 
 
 @dataclass(frozen=True)
@@ -27,10 +40,16 @@ class Graph:
     folder: Path | None = None
     """The weight files' locations are relative to it."""
     files: tuple[Path, ...] = ()
+    held: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """Weights that no file holds, by name."""
+    kernels: Kernels | None = None
+    """Set if any node is one of our operators."""
 
     @property
     def weight_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.files) or len(self.model)
+        return sum(file.stat().st_size for file in self.files) + sum(x.nbytes for x in self.held.values()) or len(
+            self.model
+        )
 
     @classmethod
     def of(cls, model: ir.Model) -> "Graph":
@@ -39,17 +58,7 @@ class Graph:
         ONNX Runtime refuses linked weight files, which is what a hub cache holds. So each link is resolved, and the
         locations are rewritten relative to the real files' common folder.
         """
-        ends: dict[Path, int] = {}
-        for tensor in _external_tensors(model):
-            path = Path(tensor.base_dir, tensor.location)
-            ends[path] = max(ends.get(path, 0), (tensor.offset or 0) + tensor.nbytes)
-        for path, end in ends.items():
-            if (size := path.stat().st_size) < end:
-                raise StartupError(
-                    f"{path} is truncated: it has {size:,} bytes and should have {end:,}. "
-                    f"Delete {path.resolve()} and download it again."
-                )
-        real = {path: path.resolve() for path in ends}
+        real = {path: path.resolve() for path in check_whole(model)}
         folder = Path(os.path.commonpath([path.parent for path in real.values()])) if real else None
         locations = {path: file.relative_to(folder).as_posix() for path, file in real.items() if folder}
 
@@ -66,6 +75,21 @@ class Graph:
         for node, key, tensor in list(_external_attributes(model)):
             node.attributes[key] = ir.AttrTensor(key, moved(tensor, tensor.name or key))
         return cls(ir.to_proto(model).SerializeToString(), folder, tuple(real.values()))
+
+
+def check_whole(model: ir.Model) -> list[Path]:
+    """Its weight files, once each is seen to be long enough."""
+    ends: dict[Path, int] = {}
+    for tensor in _external_tensors(model):
+        path = Path(tensor.base_dir, tensor.location)
+        ends[path] = max(ends.get(path, 0), (tensor.offset or 0) + tensor.nbytes)
+    for path, end in ends.items():
+        if (size := path.stat().st_size) < end:
+            raise StartupError(
+                f"{path} is truncated: it has {size:,} bytes and should have {end:,}. "
+                f"Delete {path.resolve()} and download it again."
+            )
+    return list(ends)
 
 
 def weight_files(model: ir.Model) -> list[str]:

@@ -171,6 +171,12 @@ def session_options(graph: Graph, provider: str, threads: int) -> Any:
         # The arena doubles as it grows, so the weights stay out of it. It must double: it never joins or frees its
         # pieces, so growing by exact sizes would take a new piece for each longer context and each larger batch.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    if graph.kernels:
+        options.register_custom_ops_library(str(graph.kernels.library))
+    if graph.held:
+        typed = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+        values = [typed(array, ir.DataType.from_numpy(array.dtype).value) for array in graph.held.values()]
+        options.add_external_initializers(list(graph.held), values)
     if graph.folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(graph.folder))
     return options

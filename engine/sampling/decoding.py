@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InvalidRequest, StartupError
-from engine.inputs.chat_format import ChatFormat, ReplyParser
+from engine.inputs.chat_format import ChatFormat
 from engine.inputs.tokenizer import Tokenizer
+from engine.outputs.parser import ReplyParser
+from engine.outputs.processor import OutputProcessor
 from engine.request import Chat, Guide, RawPrompt, Request, Sampling
 from engine.sampling.choice import Choice
 from engine.sampling.sampler import Sampler
@@ -55,9 +57,8 @@ class Decoding:
             parser.lead = self._format.lead if fresh else ""
             verbatim = ReplyParser(self._tokenizer, spell_controls=True) if spelled and tools is None else None
             sampler, rules = Sampler(sampling, prompt_ids, index, self._size), Rules(limits, parser)
-            choices.append(
-                Choice(index, sampling, max_tokens, self._tokenizer, self._ends, sampler, rules, parser, verbatim)
-            )
+            output = OutputProcessor(index, sampling, parser, verbatim)
+            choices.append(Choice(sampling, max_tokens, self._tokenizer, self._ends, sampler, rules, output))
         return choices
 
     def warm_up(self) -> None:

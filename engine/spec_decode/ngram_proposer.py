@@ -9,8 +9,8 @@ from array import array
 
 _MATCHES = (6, 3, 2)
 """How many of the latest tokens must be found. The longest that is found wins."""
-_WORTHWHILE = 0.4
-"""A position is drafted if it is at least this likely to be used. On a CPU each costs about a quarter of a step."""
+_TOKEN_COST = 0.4
+"""About what one more token adds to a step on a CPU, as a share of the step's fixed cost."""
 _MEMORY = 0.85
 
 
@@ -31,11 +31,13 @@ class NgramProposer:
         self._bytes += self._ids[-1:]
         self._source = self._source + 1 if hit and self._source is not None else self._find()
 
-    def propose(self, most: int) -> list[int]:
+    def propose(self, most: int, streams: int) -> list[int]:
+        """As many tokens as are likely enough to be used. Each delays all `streams`, so more of them need more."""
         if self._source is None or not self._hits:
             return []
         rate = min(self._hits / self._tries, 0.99)
-        count = min(most, int(math.log(_WORTHWHILE) / math.log(rate)))
+        worthwhile = streams * _TOKEN_COST / (1 + streams * _TOKEN_COST)
+        count = min(most, int(math.log(worthwhile) / math.log(rate)))
         return self._ids[self._source : self._source + count].tolist()
 
     def _find(self) -> int | None:

@@ -9,7 +9,8 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from engine.errors import GenerationFailed
-from engine.inputs.chat_format import Markers, ReplyParser
+from engine.inputs.chat_format import Markers
+from engine.outputs.parser import ReplyParser
 from engine.sampling.sampler import Logits, peak
 
 _LONGEST_CHARACTER = 4

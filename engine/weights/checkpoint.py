@@ -37,12 +37,14 @@ class Checkpoint:
         with safe_open(self._home(name), "numpy") as opened:
             return tuple(opened.get_slice(name).get_shape())
 
-    def read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
+    def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         """The tensor, or some of its rows, in the type that it is stored in."""
         with safe_open(self._home(name), "numpy") as opened:
             if (kind := opened.get_slice(name).get_dtype()) not in _FLOATS:
                 raise StartupError(f"{name} is stored as {kind}, which is not implemented. Use the unquantized model.")
-            result: NDArray[Any] = opened.get_tensor(name) if rows is None else opened.get_slice(name)[rows]
+            result: NDArray[Any] = (
+                opened.get_tensor(name) if rows is None else opened.get_slice(name)[rows.start : rows.stop]
+            )
             return result
 
     def _home(self, name: str) -> Path:

@@ -7,8 +7,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from engine.errors import StartupError
-from engine.layers.builder import INT8_ACTIVATIONS
-from engine.runtime.graph import Graph, Target, weight_files
+from engine.runtime.graph import INT8_ACTIVATIONS, Target, check_whole, weight_files
 from engine.weights.matrix import Dense, Matrix, Quantized, Tensor
 
 _ATTENTION_BIAS = 10
@@ -35,22 +34,22 @@ class Export:
     def weight_files(self) -> list[str]:
         return weight_files(self._model)
 
-    @property
+    @cached_property
     def files(self) -> list[Path]:
-        return [self._path, *(self._path.parent / name for name in self.weight_files)]
+        """Raises StartupError if one is cut short."""
+        return [self._path, *check_whole(self._model)]
 
-    def graph(self, target: Target, *, all_ones_mask: bool = False) -> Graph:
-        """The graph itself."""
-        model = ir.load(self._path)  # Afresh, since it is changed here.
+    def model(self, target: Target, *, all_ones_mask: bool = False) -> ir.Model:
+        """A copy of the graph itself."""
+        model = ir.load(self._path)
         for node in model.graph.all_nodes():
             if node.op_type == "MatMulNBits":
-                level = INT8_ACTIVATIONS if target.int8 else 0
-                node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", level)
+                node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", INT8_ACTIVATIONS * target.int8)
             # CUDA refuses an attention bias, or takes a slow path for it. Under an all-ones mask it is all zeros.
             biased = node.op_type == "GroupQueryAttention" and len(node.inputs) > _ATTENTION_BIAS
             if biased and all_ones_mask and target.device == "gpu":
                 node.replace_input_with(_ATTENTION_BIAS, None)
-        return Graph.of(model)
+        return model
 
     def vector(self, name: str) -> Tensor:
         value = self._model.graph.initializers.get(name)
@@ -63,16 +62,22 @@ class Export:
         node = self._nodes.get(f"{scope}/MatMul_Quant") or self._nodes.get(f"{scope}/MatMul")
         if node is None:
             raise UnknownLayout(f"{self._path.name} has no matrix product in {scope}")
-        operands = [value.const_value if value is not None else None for value in node.inputs[1:]]
-        codes, scales, zeros = [*operands, None, None][:3]
-        if node.op_type == "MatMul" and codes is not None:
-            return Dense(codes)
-        extras = any(value is not None for value in node.inputs[4:])
-        if node.op_type != "MatMulNBits" or codes is None or scales is None or extras:
+        if node.op_type == "MatMul" and (weight := node.inputs[1]) and weight.const_value is not None:
+            return Dense(weight.const_value)
+        if any(node.inputs[4:]) or not (matrix := quantized(node, scope)):
             raise UnknownLayout(f"{node.name} in {self._path.name} is not a plain product with a stored weight")
-        inputs, outputs, block = (node.attributes[key].as_int() for key in ("K", "N", "block_size"))
-        return Quantized(codes, scales, zeros, inputs, outputs, node.attributes.get_int("bits", 4), block)
+        return matrix
 
     @cached_property
     def _nodes(self) -> dict[str | None, ir.Node]:
         return {node.name: node for node in self._model.graph}
+
+
+def quantized(node: ir.Node, key: str) -> Quantized | None:
+    """The weight of a MatMulNBits node, if its operands are stored and its inputs are not reordered."""
+    given = [value for value in node.inputs[1:4] if value]
+    stored = [value.const_value for value in given if value.const_value is not None]
+    if node.op_type != "MatMulNBits" or len(stored) < len(given) or any(node.inputs[4:5]):
+        return None
+    inputs, outputs, block = (node.attributes[name].as_int() for name in ("K", "N", "block_size"))
+    return Quantized.of(key, stored, inputs, outputs, node.attributes.get_int("bits", 4), block)

@@ -60,12 +60,12 @@ def test_it_measures_a_running_server(server, tmp_path, capsys):
     assert "| Prefill, 256 tokens" in capsys.readouterr().out
 
 
-def test_a_branch_is_not_counted_twice():
+def test_a_profile_is_summed_by_run_and_operator():
     def node(operator, microseconds):
         return {"name": "node", "cat": "Node", "dur": microseconds, "args": {"op_name": operator}}
 
     end = {"name": "model_run", "cat": "Session", "dur": 99}
-    events = [node("Add", 1), node("Add", 2), node("If", 9), end, node("Mul", 4), end]
+    events = [node("Add", 1), node("Add", 2), end, node("Mul", 4), end]
     assert list(by_run(events)) == [{"Add": 3}, {"Mul": 4}]
 
 
@@ -74,4 +74,4 @@ def test_it_profiles_the_decoder(tmp_path, capsys):
     config.write_text('{"text": "cpu"}')
     options = ["--model", POCKET_MODEL, "--config", str(config), "--cache-dir", str(tmp_path), "--quick"]
     assert main(["kernels", *options]) == 0
-    assert "| Prefill, 256 tokens: MatMulNBits" in capsys.readouterr().out
+    assert "| Prefill, 256 tokens: Linear" in capsys.readouterr().out

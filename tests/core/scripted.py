@@ -1,14 +1,14 @@
-"""A runner and a choice with no model behind them. The next token is a function of everything that the slot holds."""
+"""A runner and a choice with no model behind them. The next token is a function of all that the blocks hold."""
 
 import zlib
-from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
-from engine import Delta, Finished, Generation, OutOfMemory, Token
+from engine import Delta, Finished, Generation, Token
 from engine.core.sequence import Job
 from engine.inputs.prompt import Prompt
-from engine.runtime.memory import Budget
+from engine.kv_cache.config import CacheConfig, CacheTensor, Limits
 
 VOCABULARY = 3  # So few that prompts share prefixes and drafts are often right.
 
@@ -24,73 +24,50 @@ def lone_reply(ids, count):
     return ids[len(ids) - count :]
 
 
-@dataclass
-class Saved:
-    held: list
-    earliest: int
-
-    @property
-    def length(self):
-        return len(self.held)
-
-    nbytes = length
-
-
 class ScriptedRunner:
-    """A position costs one byte. `fault` names the method that fails next."""
+    """A position costs one byte in each pool. It reads and writes its blocks as attention would.
 
-    def __init__(self, budget=10**6, chunk=8, batches=True, sliding=False):
-        self.budget, self.context, self.chunk, self.batches = Budget(budget), budget, chunk, batches
-        self.sliding, self.fault = sliding, None
-        self.held, self.reserved, self.last_start, self.runs = {}, {}, {}, []
+    A slot holds its whole sequence up to there, so a stale, misplaced or missing one shows. `faults` is the number
+    of runs that fail next, after they have written.
+    """
 
-    def _maybe_fail(self, method):
-        if self.fault == method:
-            self.fault = None
-            raise OutOfMemory("scripted") if method != "run" else RuntimeError("scripted")
+    def __init__(
+        self, budget=10**6, chunk=8, windows=(0,), block_size=4, running=16, prefix_bytes=10**6, longest_item=0
+    ):
+        tensors = [CacheTensor("", (block_size,), ir.DataType.UINT8, window) for window in windows]
+        self.cache = CacheConfig.fit(
+            tensors, block_size, Limits(budget, 2000, chunk, running, prefix_bytes, longest_item)
+        )
+        self.slots, self.runs, self.faults = {}, [], 0
 
-    def reserve(self, slot, length):
-        self._maybe_fail("reserve")
-        more = max(0, length - self.reserved.get(slot, 0))
-        if not self.budget.allows(more):
-            return False
-        self.budget.used += more
-        self.reserved[slot] = self.reserved.get(slot, 0) + more
-        self.held.setdefault(slot, [])
-        return True
-
-    def release(self, slot):
-        self.budget.used -= self.reserved.pop(slot, 0)
-        self.held.pop(slot, None)
-
-    def run(self, rows):
-        self._maybe_fail("run")
-        assert len(rows) <= 1 or (self.batches and all(len(row.ids) == 1 for row in rows))
-        self.runs.append(rows)
-        results = []
-        for row in rows:
-            assert row.start <= len(self.held[row.slot]) and 0 < len(row.ids) <= self.chunk
-            held = self.held[row.slot] = self.held[row.slot][: row.start] + list(row.ids)
-            assert len(held) <= self.reserved[row.slot]
-            for offset, features in row.embeddings:
-                held[row.start + offset : row.start + offset + len(features)] = features[:, 0].tolist()
-            self.last_start[row.slot] = row.start
-            tokens = [successor(held[:end]) for end in range(len(held) - row.wanted + 1, len(held) + 1)]
-            results.append(np.eye(VOCABULARY)[tokens])
+    def execute(self, batch):
+        size = self.cache.block_size
+        for window, source, target in batch.copies:
+            for offset in range(size):
+                self.slots[window, target, offset] = self.slots.get((window, source, offset))
+        self.runs.append(batch.rows)
+        results = list(map(self._run, batch.rows))
+        if self.faults:
+            self.faults -= 1
+            raise RuntimeError("scripted")
         return results
 
-    def snapshot_bytes(self, slot, length):
-        return length
+    def _slot(self, row, window, position):
+        index, offset = divmod(position, self.cache.block_size)
+        assert 0 <= row.table.blocks[window][index] < self.cache.blocks[window]
+        return window, row.table.blocks[window][index], offset
 
-    def snapshot(self, slot, length):
-        self._maybe_fail("snapshot")
-        assert length <= len(self.held[slot])
-        return Saved(self.held[slot][:length], min(length, self.last_start.get(slot, length)) * self.sliding)
-
-    def restore(self, slot, snapshot, length):
-        self._maybe_fail("restore")
-        assert snapshot.earliest <= length <= snapshot.length
-        self.held[slot], self.last_start[slot] = snapshot.held[:length], length
+    def _run(self, row):
+        inputs = list(row.ids)
+        for offset, features in row.embeddings:
+            inputs[offset : offset + len(features)] = features[:, 0].tolist()
+        for window in row.table.blocks:
+            held = self.slots[self._slot(row, window, row.start - 1)] if row.start else ()
+            for position in range(max(0, row.start + 1 - window) if window else 0, row.start):
+                assert self.slots[self._slot(row, window, position)] == held[: position + 1]
+            for position, value in enumerate(inputs, row.start):
+                held = self.slots[self._slot(row, window, position)] = (*held, value)
+        return np.eye(VOCABULARY)[[successor(list(held[:end])) for end in range(row.end - row.wanted + 1, row.end + 1)]]
 
 
 class Greedy:

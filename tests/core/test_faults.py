@@ -20,7 +20,8 @@ COUNT = " ".join(map(str, range(1, 51)))
 def test_a_failed_step_that_leaves_nan_behind_harms_no_later_request(cache_dir, monkeypatch):
     def poisoned(session, rows, real=embed):
         inputs = real(session, rows)
-        return {name: array * np.nan for name, array in inputs.items()} if len(rows[0].ids) > 1 else inputs
+        inputs["inputs_embeds"][0, [len(row.ids) > 1 for row in rows for _ in row.ids]] = np.nan
+        return inputs
 
     with load(cache_dir, config={"draft_tokens": 0}) as engine, engine.submit(ENDLESS) as neighbor:
         next(iter(neighbor))
@@ -62,7 +63,7 @@ def test_tokens_flow_while_an_encoder_runs_and_its_output_is_reused(cache_dir, r
 def test_a_dead_worker_fails_every_stream_and_the_health_check(cache_dir, monkeypatch):
     with load(cache_dir, config={"max_running": 1}) as engine:
         generations = [engine.submit(ENDLESS) for _ in range(3)]
-        monkeypatch.setattr(Scheduler, "step", lambda self: 1 / 0)
+        monkeypatch.setattr(Scheduler, "schedule", lambda self: 1 / 0)
         for generation in generations:
             with pytest.raises(GenerationFailed, match="worker has died"):
                 generation.result()
@@ -73,7 +74,7 @@ def test_a_dead_worker_fails_every_stream_and_the_health_check(cache_dir, monkey
 
 def test_closing_refuses_new_work_and_ends_what_outlasts_the_limit(cache_dir, monkeypatch):
     monkeypatch.setattr(
-        ModelRunner, "run", lambda self, rows, real=ModelRunner.run: time.sleep(0.01) or real(self, rows)
+        ModelRunner, "execute", lambda self, rows, real=ModelRunner.execute: time.sleep(0.01) or real(self, rows)
     )
     with load(cache_dir, config={"shutdown_seconds": 0.2}) as engine:
         generation = engine.submit(ENDLESS)
@@ -82,9 +83,9 @@ def test_closing_refuses_new_work_and_ends_what_outlasts_the_limit(cache_dir, mo
             late()
 
 
-@pytest.mark.parametrize("decoder", ["tuned", "published"])
-def test_a_tight_budget_makes_requests_wait_and_refuses_those_that_never_fit(cache_dir, decoder):
-    with load(cache_dir, decoder=decoder, config={"cpu_cache_gb": 0.0008, "cache_bucket": 32}) as engine:
+@pytest.mark.parametrize(("decoder", "gigabytes"), [("tuned", 0.0003), ("published", 0.0008)])
+def test_a_tight_budget_makes_requests_wait_and_refuses_those_that_never_fit(cache_dir, decoder, gigabytes):
+    with load(cache_dir, decoder=decoder, config={"cpu_cache_gb": gigabytes}) as engine:
         context = engine.info.context
         assert 160 < context < 1000
         generations = [engine.submit(question("Count to 50.")) for _ in range(5)]

@@ -1,4 +1,4 @@
-"""The scheduler and the prefix cache, with no model."""
+"""The scheduler and the block manager, with no model."""
 
 from collections import Counter
 
@@ -9,25 +9,57 @@ from hypothesis import strategies as st
 
 from engine import EngineConfig, GenerationFailed, OutOfMemory
 from engine.core import scheduler as scheduling
+from engine.core.engine_core import step
 from engine.core.scheduler import Scheduler
 from engine.inputs.prompt import MultiModalItem, PlaceholderRange
-from engine.kv_cache.prefix_cache import shared_length
+from engine.kv_cache.block_pool import shared_length
+from engine.kv_cache.manager import PASSED
+from engine.spec_decode.ngram_proposer import NgramProposer
 from tests.core.scripted import ScriptedRunner, job, lone_reply, tokens
 
 
-def make(runner=None, **config):
-    ended = Counter()
-    scheduler = Scheduler(runner or ScriptedRunner(), EngineConfig(**config), lambda job: ended.update([job]))
-    return scheduler, ended
+class Core:
+    def __init__(self, config=None, **runner):
+        self.runner, self.ended = ScriptedRunner(**runner), Counter()
+        config = EngineConfig(**{"max_running": self.runner.cache.limits.running} | (config or {}))
+        self.scheduler = Scheduler(self.runner.cache, config, lambda job: self.ended.update([job]))
+        self.add, self.cache = self.scheduler.add, self.scheduler.cache
+
+    def __repr__(self):
+        return f"Core({self.runner.cache})"
+
+    def step(self):
+        return step(self.scheduler, self.runner)
+
+    def finish(self, *jobs):
+        for one in jobs:
+            self.add(one)
+        for _ in range(10_000):
+            if not self.step():
+                return
+        pytest.fail("it never comes to rest")
+
+    def cached(self, *prompts):
+        """How much of each prompt is reused, when they are sent one after the other."""
+        jobs = [job(prompt, 1) for prompt in prompts]
+        for one in jobs:
+            self.finish(one)
+        return [one.generation.cached_tokens for one in jobs]
+
+    @property
+    def computed(self):
+        return sum(len(row.ids) for rows in self.runner.runs for row in rows)
 
 
-def finish(scheduler, *jobs):
-    for one in jobs:
-        scheduler.add(one)
-    for _ in range(10_000):
-        if not scheduler.step():
-            return
-    pytest.fail("it never comes to rest")
+def assert_blocks_add_up(core):
+    for window, pool in core.cache.pools.items():
+        tables = [table.blocks[window] for table in core.scheduler.running]
+        assert pool.references == Counter(block for table in tables for block in table if block != PASSED)
+        assert sorted([*pool.references, *pool.cached, *pool._free]) == list(range(pool._untouched))
+        assert pool._untouched <= pool.size and set(pool.cached) == set(pool._entries) - set(pool.references)
+        assert sum(map(len, pool._children.values())) == len(pool._entries)
+    limits = core.runner.cache.limits
+    assert core.cache.used_bytes <= limits.budget and core.cache.prefix_bytes <= limits.prefix_bytes
 
 
 STEMS = [[], [0] * 20, [0] * 18 + [1, 2, 1]]
@@ -36,46 +68,54 @@ actions = st.one_of(
     st.tuples(st.just("arrive"), st.tuples(prompts, st.integers(1, 25), st.integers(1, 3))),
     st.tuples(st.just("step"), st.integers(1, 6)),
     st.tuples(st.just("cancel"), st.integers(0, 50)),
-    st.tuples(st.just("fault"), st.sampled_from(["run", "reserve", "snapshot", "restore"])),
+    st.tuples(st.just("fault"), st.integers(1, 3)),
     st.tuples(st.just("flush"), st.none()),
 )
-runners = st.builds(ScriptedRunner, st.integers(58, 300), st.integers(1, 16), st.booleans(), st.booleans())
+cores = st.builds(
+    Core,
+    budget=st.integers(140, 400) | st.just(140),
+    chunk=st.integers(1, 16),
+    windows=st.sampled_from([(0,), (0, 2), (0, 9), (6,)]),
+    block_size=st.sampled_from([1, 4, 8]),
+    running=st.integers(1, 5),
+    prefix_bytes=st.sampled_from([0, 40, 1000]),
+)
 
 
-@settings(max_examples=400)
-@given(runners, st.integers(1, 5), st.sampled_from([0, 40, 1000]), st.lists(actions, min_size=4, max_size=30))
-def test_every_request_ends_once_with_its_own_answer_and_nothing_leaks(runner, running, cache_bytes, script):
-    scheduler, ended = make(runner, max_running=running, prefix_cache_mb=cache_bytes / 1e6)
-    jobs, faults = [], Counter()
+@settings(max_examples=1500)
+@given(cores, st.lists(actions, min_size=4, max_size=30))
+def test_every_request_ends_once_with_its_own_answer_and_no_block_leaks(core, script):
+    jobs, faults, limits = [], 0, core.runner.cache.limits
     for action, value in script:
         if action == "arrive":
             jobs.append(job(*value))
-            scheduler.add(jobs[-1])
+            core.add(jobs[-1])
         elif action == "cancel" and jobs:
             jobs[value % len(jobs)].generation.cancel()
         elif action == "fault":
-            runner.fault = value
-            faults[value] += 1
+            core.runner.faults, faults = value, faults + value
         elif action == "flush":
-            scheduler.cache.clear()
+            core.cache.flush()
         for _ in range(value if action == "step" else 0):
-            scheduler.step()
-            assert len(scheduler.slots.running) <= running
-            assert runner.budget.used <= runner.budget.total and scheduler.cache.nbytes <= cache_bytes
-    finish(scheduler)
+            core.step()
+            assert len(core.scheduler.running) <= limits.running
+            assert_blocks_add_up(core)
+    core.finish()
 
-    assert ended == Counter(jobs)
-    assert sum(bool(one.error) for one in jobs) <= faults["run"] * running + faults["reserve"] + faults["restore"]
+    assert core.ended == Counter(jobs)
+    assert sum(bool(one.error) for one in jobs) <= faults
+    assert all(sum(len(row.ids) for row in rows) <= max(limits.chunk, limits.running) for rows in core.runner.runs)
     for one in jobs:
         if one.error:
-            with pytest.raises(GenerationFailed, match=r"scripted|RuntimeError"):
+            with pytest.raises(GenerationFailed, match="RuntimeError"):
                 one.generation.result()
             continue
         cancelled, expected, replies = one.generation.cancelled, lone_reply(one.prompt.ids, one.max_tokens), tokens(one)
         assert len(replies) == len(one.choices)
         assert all(reply == (expected[: len(reply)] if cancelled else expected) for reply in replies)
-    scheduler.cache.clear()
-    assert (runner.budget.used, runner.held, scheduler.slots.waiting, scheduler.jobs) == (0, {}, [], {})
+    assert_blocks_add_up(core)
+    core.cache.flush()
+    assert (core.cache.used_bytes, core.scheduler.waiting, core.scheduler.jobs) == (0, [], {})
 
 
 @given(st.integers(0, 300), st.lists(st.integers(0, 1), max_size=5), st.lists(st.integers(0, 1), max_size=5))
@@ -84,34 +124,62 @@ def test_shared_length(stem, a, b):
     assert shared_length(a, b) == max(n for n in range(min(len(a), len(b)) + 1) if a[:n] == b[:n])
 
 
-def computed(runner):
-    return sum(len(row.ids) for rows in runner.runs for row in rows)
+SLIDING = (0, 8)
 
 
-@pytest.mark.parametrize("sliding", [False, True])
-def test_choices_and_simultaneous_chats_share_their_prefill(sliding):
-    scheduler, _ = make(runner := ScriptedRunner(sliding=sliding))
-    finish(scheduler, job([1] * 100, 1, n=4))
-    assert computed(runner) == 100 + 3
-    runner.runs.clear()
-    finish(scheduler, *(job([2] * 100 + [tail] * 10, 1) for tail in (0, 1, 2)))
-    assert computed(runner) == 100 + 3 * 10
+@pytest.mark.parametrize("windows", [(0,), SLIDING])
+def test_choices_and_simultaneous_chats_share_their_prefill(windows):
+    core = Core(windows=windows)
+    core.finish(job([1] * 102, 1, n=4))
+    assert core.computed == 102 + 3
+    core.runner.runs.clear()
+    core.finish(*(job([2] * 102 + [tail] * 10, 1) for tail in (0, 1, 2)))
+    assert core.computed == 102 + 3 * 10
 
 
-def test_a_prefix_that_two_prompts_share_is_saved_for_the_third():
-    scheduler, _ = make(ScriptedRunner(sliding=True))
-    jobs = [job([2] * 100 + [tail] + [0] * 40, 1) for tail in (0, 1, 2)]
-    for one in jobs:
-        finish(scheduler, one)
-    assert [one.generation.cached_tokens for one in jobs] == [0, 0, 100]
+def test_sixteen_chats_hold_one_copy_of_their_system_prompt():
+    core = Core({"draft_tokens": 0}, chunk=64, prefix_bytes=1)
+    for n in range(16):
+        core.add(job([1] * 400 + [10 + n], 30))
+    for _ in range(20):
+        core.step()
+    assert len(core.scheduler.running) == 16
+    assert core.cache.used_bytes <= 400 + 16 * 20
 
 
-def test_the_least_recently_used_entry_goes_first():
-    scheduler, _ = make(prefix_cache_mb=25e-6)
-    jobs = [job([token] * 10, 1) for token in (0, 1, 0, 2, 0, 1)]
-    for one in jobs:
-        finish(scheduler, one)
-    assert [one.generation.cached_tokens for one in jobs] == [0, 0, 9, 0, 9, 0]
+def test_a_sliding_layer_holds_its_window_and_no_more():
+    core = Core(windows=SLIDING, prefix_bytes=0)
+    core.add(job([1] * 300, 100))
+    while core.step():
+        assert len(core.cache.pools[8].references) * 4 <= 8 + 8 + 4
+
+
+def test_a_prefix_that_two_prompts_share_is_kept_for_the_third():
+    assert Core(windows=SLIDING).cached(*([2] * 101 + [tail] + [0] * 100 for tail in (0, 1, 2))) == [0, 0, 101]
+
+
+def test_another_question_about_one_document_finds_it():
+    assert Core(windows=SLIDING).cached(*([2] * 301 + [tail] * 40 for tail in (0, 1))) == [0, 301]
+
+
+def test_the_next_turn_computes_only_its_own_tokens_however_large_the_blocks():
+    core = Core(windows=SLIDING, block_size=256)
+    core.finish(first := job([1] * 10, 20))
+    assert core.cached([1] * 10 + tokens(first)[0] + [2] * 5) == [29]
+
+
+def test_the_least_recently_used_blocks_go_first():
+    assert Core(prefix_bytes=24).cached(*([token] * 10 for token in (0, 1, 0, 2, 0, 1))) == [0, 0, 9, 0, 9, 0]
+
+
+def test_a_request_that_must_wait_evicts_nothing():
+    core = Core({"draft_tokens": 0}, budget=100)
+    core.cached([2] * 20)
+    core.add(job([0] * 40, 20))
+    core.add(large := job([1] * 70, 1))
+    for _ in range(15):
+        core.step()
+    assert (core.scheduler.waiting[0].job, core.cache.prefix_bytes) == (large, 20)
 
 
 def test_media_are_told_apart_by_their_whole_hash():
@@ -120,100 +188,118 @@ def test_media_are_told_apart_by_their_whole_hash():
         one.features.append(np.arange(value, value + 20)[:, None])
         return one
 
-    scheduler, _ = make()
+    core = Core()
     for key, value, cached in [(bytes(32), 100, 0), (bytes(31) + b"x", 200, 1), (bytes(32), 100, 21)]:
-        finish(scheduler, one := showing(key, value))
+        core.finish(one := showing(key, value))
         assert one.generation.cached_tokens == cached
         assert tokens(one) == [lone_reply([1, *range(value, value + 20), 2], 5)]
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt():
-    scheduler, ended = make(runner := ScriptedRunner(chunk=16), draft_tokens=0)
-    scheduler.add(stream := job([0], 50))
-    scheduler.add(long := job([1] * 1000, 1))
-    scheduler.add(short := job([2] * 10, 1))
-    for step in range(1, 21):
-        scheduler.step()
-        assert stream.generation.backlog == step
-    assert short in ended and long not in ended
-    assert max(len(row.ids) for rows in runner.runs for row in rows) == 4
+    core = Core({"draft_tokens": 0}, chunk=16)
+    core.add(stream := job([0], 50))
+    core.step()
+    core.add(long := job([1] * 1000, 1))
+    core.add(short := job([2] * 10, 1))
+    for count in range(2, 21):
+        core.step()
+        assert stream.generation.backlog == count
+    assert short in core.ended and long not in core.ended
+    assert max(len(row.ids) for rows in core.runner.runs for row in rows) == 4
+
+
+@pytest.mark.parametrize("first_alone", [False, True])
+def test_eight_short_prompts_take_one_pass_or_two(first_alone):
+    core, jobs = Core(chunk=256), [job([n] * 20, 5) for n in range(8)]
+    for one in jobs:
+        core.add(one)
+        if first_alone and one is jobs[0]:
+            core.step()
+    core.step()
+    assert all(one.generation.backlog for one in jobs) and len(core.runner.runs) == 1 + first_alone
+
+
+def test_decodes_drafts_and_several_prompts_share_a_step(monkeypatch):
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, most, streams: [0, 0][:most])
+    core, jobs = Core(chunk=64), [job([n], 20) for n in range(2)] + [job([n] * 10, 20) for n in (3, 4)]
+    for pair in (jobs[:2], jobs[2:]):
+        for one in pair:
+            core.add(one)
+        core.step()
+    assert [(len(row.ids), row.wanted) for row in core.runner.runs[1]] == [(3, 3), (3, 3), (10, 1), (10, 1)]
+    core.finish()
+    assert [tokens(one) for one in jobs] == [[lone_reply(one.prompt.ids, 20)] for one in jobs]
+    assert 0 < core.scheduler.accepted < core.scheduler.drafted
+
+
+def test_more_streams_draft_only_what_is_surer():
+    proposer = NgramProposer(list(range(50)))
+    for token in range(9):
+        proposer.append(token)
+    assert len(proposer.propose(8, 1)) > len(proposer.propose(8, 4)) > len(proposer.propose(8, 16))
 
 
 @pytest.mark.parametrize("steps_before", [0, 1, 20])
 def test_a_cancelled_request_costs_no_further_step(steps_before):
-    scheduler, ended = make(runner := ScriptedRunner())
-    scheduler.add(one := job([1] * 30, 500))
+    core = Core()
+    core.add(one := job([1] * 30, 500))
     for _ in range(steps_before):
-        scheduler.step()
+        core.step()
     one.generation.cancel()
-    runner.runs.clear()
-    finish(scheduler)
-    assert (runner.runs, list(ended), one.generation.result()[0].finished.reason) == ([], [one], "abort")
+    core.runner.runs.clear()
+    core.finish()
+    assert (core.runner.runs, list(core.ended), one.generation.result()[0].finished.reason) == ([], [one], "abort")
 
 
 def test_the_youngest_gives_way_when_memory_runs_out_and_still_finishes():
-    scheduler, ended = make(ScriptedRunner(budget=70))
-    finish(scheduler, *(jobs := [job([token] * 10, 50) for token in range(3)]))
-    assert scheduler.slots.preemptions and list(ended) == jobs
+    core = Core(budget=70)
+    core.finish(*(jobs := [job([token] * 10, 50) for token in range(3)]))
+    assert core.scheduler.preemptions and list(core.ended) == jobs
     assert [tokens(one) for one in jobs] == [[lone_reply(one.prompt.ids, 50)] for one in jobs]
 
 
 def test_one_request_of_many_choices_leaves_room_for_others():
-    scheduler, ended = make(max_running=4)
-    scheduler.add(greedy := job([1] * 5, 200, n=4))
+    core = Core(running=4)
+    core.add(greedy := job([1] * 5, 200, n=4))
     for _ in range(10):
-        scheduler.step()
-    scheduler.add(other := job([2], 3))
+        core.step()
+    core.add(other := job([2], 3))
     for _ in range(3):
-        scheduler.step()
-    assert list(ended) == [other]
-    finish(scheduler)
+        core.step()
+    assert list(core.ended) == [other]
+    core.finish()
     assert tokens(greedy) == [lone_reply([1] * 5, 200)] * 4
 
 
-class Crowded(ScriptedRunner):
-    """Its device has less than its budget."""
-
-    def reserve(self, slot, length):
-        if self.budget.used + length - self.reserved.get(slot, 0) > 70:
+def test_a_row_that_fails_its_batch_ends_only_its_own_request(monkeypatch):
+    def execute(batch):
+        if any(9 in row.ids for row in batch.rows):
             raise OutOfMemory("scripted")
-        return super().reserve(slot, length)
+        return real(batch)
+
+    core = Core(chunk=64)
+    real = core.runner.execute
+    monkeypatch.setattr(core.runner, "execute", execute)
+    core.finish(before := job([1] * 5, 9), faulty := job([9] * 5, 9), after := job([2] * 5, 9))
+    assert isinstance(faulty.error, OutOfMemory)
+    assert [tokens(one) for one in (before, after)] == [[lone_reply([token] * 5, 9)] for token in (1, 2)]
 
 
-def test_on_a_full_device_requests_wait_and_only_one_that_cannot_fit_alone_fails():
-    scheduler, _ = make(Crowded())
-    finish(scheduler, *(jobs := [job([token] * 30, 20) for token in range(3)]), huge := job([0] * 80, 1))
-    assert [tokens(one) for one in jobs] == [[lone_reply(one.prompt.ids, 20)] for one in jobs]
-    assert isinstance(huge.error, OutOfMemory)
-
-
-def test_a_step_that_runs_out_of_memory_empties_the_prefix_cache(monkeypatch):
-    def full(rows):
-        raise OutOfMemory("scripted")
-
-    scheduler, _ = make(runner := ScriptedRunner())
-    finish(scheduler, job([1] * 10, 1))
-    assert scheduler.cache.nbytes
-    monkeypatch.setattr(runner, "run", full)
-    finish(scheduler, job([2] * 10, 1))
-    assert runner.budget.used == 0
-
-
-def test_a_reader_that_stops_holds_no_slot_and_loses_nothing(monkeypatch):
+def test_a_reader_that_stops_holds_no_blocks_and_loses_nothing(monkeypatch):
     monkeypatch.setattr(scheduling, "BACKLOG", 10)
-    scheduler, ended = make(max_running=1, draft_tokens=0)
-    finish(scheduler, slow := job([1], 18), other := job([2], 5))
-    assert (list(ended), slow.generation.backlog, scheduler.slots.running) == ([other], 10, [])
+    core = Core({"draft_tokens": 0}, running=1)
+    core.finish(slow := job([1], 18), other := job([2], 5))
+    assert (list(core.ended), slow.generation.backlog, core.cache.pools[0].references) == ([other], 10, {})
     events = iter(slow.generation)
     first = [next(events).tokens[0].id for _ in range(10)]
-    finish(scheduler)
+    core.finish()
     assert first + tokens(slow)[0] == lone_reply([1], 18)
 
 
 def test_a_reader_that_never_returns_is_given_up(monkeypatch):
     monkeypatch.setattr(scheduling, "BACKLOG", 10)
-    scheduler, _ = make(stalled_client_seconds=1e-9)
-    finish(scheduler, slow := job([1], 50))
-    scheduler.step()
+    core = Core({"stalled_client_seconds": 1e-9})
+    core.finish(slow := job([1], 50))
+    core.step()
     with pytest.raises(GenerationFailed, match="stopped reading"):
         slow.generation.result()

@@ -7,8 +7,9 @@ import onnx_ir as ir
 import pytest
 
 from engine import OutOfMemory, StartupError
+from engine.loading import isolation
 from engine.loading.probe import Probe
-from engine.weights.matrix import values
+from engine.weights.matrix import numbers
 from tests.support.loading import answer, copy_of_pocket, load
 
 
@@ -59,7 +60,7 @@ def test_a_weight_of_another_shape_means_the_published_decoder(tmp_path):
     loaded = ir.load(path := copy_of_pocket(tmp_path) / "onnx/decoder_model_merged_q4.onnx")
     weights = loaded.graph.initializers
     scalar, wide = weights["model.layers.0.layer_scalar"], weights["model.layers.0.input_layernorm.weight"].shape
-    scalar.const_value, scalar.shape = ir.tensor(np.full(wide.numpy(), values(scalar.const_value).item(), "f")), wide
+    scalar.const_value, scalar.shape = ir.tensor(np.full(wide.numpy(), numbers(scalar.const_value).item(), "f")), wide
     ir.save(loaded, path)
     with load(tmp_path, path.parents[1]) as engine:
         assert (engine.info.decoder, answer(engine)) == ("published", "The sum is 7.")
@@ -74,7 +75,7 @@ def test_float32_gains_in_a_half_precision_export_suit_the_tuned_decoder(tmp_pat
             loaded.graph.insert_before(loaded.graph[0], cast)
             for node, index in uses:
                 node.replace_input_with(index, cast.outputs[0])
-            gain.const_value, gain.dtype = ir.tensor(values(gain.const_value)), ir.DataType.FLOAT
+            gain.const_value, gain.dtype = ir.tensor(numbers(gain.const_value)), ir.DataType.FLOAT
     ir.save(loaded, path)
     with load(tmp_path, path.parents[1], precision="q4f16") as engine:
         assert (engine.info.decoder, answer(engine)) == ("tuned", "The sum is 7.")
@@ -105,6 +106,7 @@ def probed(monkeypatch):
 
     log = Log()
     monkeypatch.setattr(Probe, "run", run)
+    monkeypatch.setattr(isolation, "run_apart", lambda probe, device: probe())
     return log
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 from engine import GenerationFailed, InvalidRequest, Media, MediaOptions, StartupError
 from engine.inputs.prompt import MultiModalItem
 from engine.media import Sources
-from engine.models.gemma4.multimodal import Gemma4MultiModalProcessor
+from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
 from tests.media.makers import noise, saved, tones, wav
 from tests.support.paths import POCKET
 
@@ -37,7 +37,9 @@ class Graph:
 
 def multimodal(graph, folder=POCKET / "model", image_tokens=None):
     config = json.loads((POCKET / "model" / "config.json").read_text())
-    return Gemma4MultiModalProcessor(folder, config, None, Sources(None, False), graph, graph, image_tokens)
+    return Gemma4MultiModalProcessor(
+        folder, Gemma4Config.read(config), None, Sources(None, False), graph, graph, image_tokens
+    )
 
 
 def items(multimodal, kind, source, room=10_000, **options):

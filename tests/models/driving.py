@@ -9,6 +9,7 @@ import numpy as np
 
 from engine import Chat, Engine, EngineConfig, Media, Message, Options, Request, Sampling
 from engine.core.sequence import Job, Sequence
+from engine.runner.base import Rehearsal
 from tests.models.cases import RECORDED, TAIL, picture
 
 
@@ -42,14 +43,13 @@ def tail_logits(model, prompt):
     """The last positions' logits, as record.py keeps them. The rows are cut as the scheduler cuts them."""
 
     job = Job(None, prompt, [], 1, 0, 0, features=[placeholder.item.encode() for placeholder in prompt.placeholders])
-    sequence, runner, results = Sequence(0, job, None), model.runner, []
-    runner.reserve(0, len(prompt.ids))
+    sequence, rehearsal, results = Sequence(0, job, None), Rehearsal(model.runner), []
+    sequence.table = rehearsal.table()
     while sequence.pending:
         # Chunks first, and then single tokens, as in decoding.
-        row = sequence.row(max(1, min(runner.chunk, sequence.pending - TAIL)), [])
-        results += runner.run([replace(row, wanted=1)])
-        sequence.computed += len(row.ids)
-    runner.release(0)
+        row = sequence.row(max(1, min(model.runner.cache.limits.chunk, sequence.pending - TAIL)))
+        results.append(rehearsal.run([replace(row, wanted=1)]))
+        sequence.computed = row.end
     logits = np.concatenate(results)[-TAIL:]
     return logits[:, :: 1 + logits.shape[1] // 1000]
 

@@ -10,9 +10,11 @@ import pytest
 from engine import MediaOptions, StartupError
 from engine.inputs.tokenizer import Tokenizer
 from engine.loading import placement
-from engine.loading.check import Check, Verdict
+from engine.loading.candidate import Candidate
+from engine.loading.check import Check
 from engine.loading.load import load
 from engine.loading.probe import Probe, distance
+from engine.loading.verdicts import verdict_path
 from engine.models.gemma3.family import Gemma3
 from engine.models.registry import open_family
 from engine.runtime.graph import Graph, Target
@@ -23,9 +25,9 @@ BF16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 ON_CUDA = Target("gpu", "bf16")
 # Each has a bf16 kernel, or one for all types, in onnxruntime-gpu 1.32's CUDA library.
 CUDA_KERNELS = {
-    *("Add", "Cast", "FastGelu", "GroupQueryAttention", "LayerNormalization", "MatMul", "Mul", "MultiHeadAttention"),
+    *("Add", "Cast", "FastGelu", "LayerNormalization", "MatMul", "Mul", "MultiHeadAttention"),
     *("ReduceMean", "RotaryEmbedding", "SimplifiedLayerNormalization"),
-    *("Identity", "If", "Reshape", "Slice", "Transpose"),
+    *("Gather", "ScatterND", "Reshape", "Slice", "Transpose"),
 }
 
 
@@ -36,7 +38,7 @@ def family(cache_dir):
 
 def parsed(graph):
     model = ir.from_proto(onnx.load_from_string(graph.model))
-    ir.external_data.set_base_dir(model.graph, graph.folder)
+    ir.external_data.set_base_dir(model.graph, graph.folder or "")
     return model
 
 
@@ -55,12 +57,12 @@ def widened(graph):
 
 
 def test_every_bf16_operand_meets_a_cuda_kernel_and_no_other_float(family):
-    for graph in (family.tuned(ON_CUDA).graph, family.graph("vision_encoder", ON_CUDA)):
+    for graph in (Candidate("tuned", ON_CUDA).build(family).graph, family.graph("vision_encoder", ON_CUDA)):
         model, used = parsed(graph), set()
         for node in model.graph.all_nodes():  # In order, so each operand's type is known by then.
             floats = {value.dtype for value in node.inputs if value.dtype.is_floating_point()}
             assert len(floats) <= 1, node
-            result = BF16 if node.op_type == "If" else ir.DataType.INT64 if node.op_type == "Shape" else None
+            result = None
             if node.op_type == "Cast":
                 result = ir.DataType(node.attributes["to"].value)
             for value in node.outputs:
@@ -68,19 +70,21 @@ def test_every_bf16_operand_meets_a_cuda_kernel_and_no_other_float(family):
             if BF16 in floats:
                 used.add(node.op_type)
         assert {"MatMul", "FastGelu"} <= used <= CUDA_KERNELS
-        assert [value.dtype for value in model.graph.outputs if not value.name.startswith("present")] == [FLOAT]
+        assert [value.dtype for value in model.graph.outputs if not value.name.startswith("cache")] == [FLOAT]
 
 
-def test_the_bf16_graphs_compute_the_model(cache_dir, monkeypatch):
-    tuned, graph = Gemma3.tuned, Gemma3.graph
+def on_cpu(built):
+    caches = tuple(replace(tensor, dtype=FLOAT) for tensor in built.spec.caches)
+    candidate = replace(built.candidate, target=Target("cpu", "fp32"))
+    return replace(built, candidate=candidate, graph=widened(built.graph), spec=replace(built.spec, caches=caches))
 
-    def decoder(family, target):
-        built = tuned(family, ON_CUDA)
-        assert built.shape.dtype == built.shape.cache_dtype == BF16
-        return replace(built, graph=widened(built.graph), shape=replace(built.shape, dtype=FLOAT, cache_dtype=FLOAT))
 
-    monkeypatch.setattr(Gemma3, "tuned", decoder)
-    monkeypatch.setattr(Gemma3, "graph", lambda family, component, target: widened(graph(family, component, ON_CUDA)))
+def test_the_bf16_graphs_compute_the_model(family, cache_dir, monkeypatch):
+    decoder, encoder = Candidate("tuned", ON_CUDA).build(family), family.graph("vision_encoder", ON_CUDA)
+    assert {tensor.dtype for tensor in decoder.spec.caches} == {BF16}
+    graphs = {"embed_tokens": family.graph("embed_tokens", ON_CUDA), "vision_encoder": widened(encoder)}
+    monkeypatch.setattr(Candidate, "build", lambda *_: on_cpu(decoder))
+    monkeypatch.setattr(Gemma3, "graph", lambda family, component, target: graphs[component])
     model = load(options(RECORDED / "gemma3", cache_dir))
     logits = tail_logits(model, model.input_processor.process(chat(CHATS["images"]), MediaOptions()))
     assert 0 < distance(logits, recorded("gemma3")["images.logits"]) < 0.02  # The norms' gains are rounded.
@@ -88,31 +92,23 @@ def test_the_bf16_graphs_compute_the_model(cache_dir, monkeypatch):
 
 def test_a_gpu_without_bf16_gets_eight_bit_weights_before_the_cpu_does(family):
     first = placement.target(family, "decoder", "gpu")
-    later = [Target("gpu", "quantized"), Target("cpu", "quantized", int8=True)]
+    later = [Target("gpu", "quantized"), Target("cpu", "quantized", True, family.kernels)]
     assert placement.decoder_targets(family, first) == [ON_CUDA, *later]
 
 
 def test_the_check_has_a_reference_for_bf16(family, monkeypatch):
     """The widened graph stands in for the GPU."""
-
-    def on_cpu(probe, built):
-        shape = replace(built.shape, dtype=FLOAT, cache_dtype=FLOAT)
-        candidate = replace(built.candidate, target=Target("cpu", "fp32"))
-        return probe.run(replace(built, candidate=candidate, graph=widened(built.graph), shape=shape))
-
-    monkeypatch.setattr("engine.loading.isolation.run_apart", on_cpu)
-    probe = Probe.of(Tokenizer(family.files.folder), family.text, family.graph("embed_tokens", ON_CUDA), 1)
+    monkeypatch.setattr("engine.loading.isolation.run_apart", lambda probe, _: probe.func(on_cpu(*probe.args)))
+    probe = Probe.of(Tokenizer(family.files.folder), family, family.graph("embed_tokens", ON_CUDA), 1)
     verdict = Check(family, ON_CUDA, lambda: probe).verdict("a pretend GPU")
     assert verdict.chosen.candidate.target == ON_CUDA
     assert "its kernels are within" in verdict.notes[0]
 
 
-def test_a_verdict_without_vision_does_not_vouch_for_the_masked_branch(tmp_path, monkeypatch):
-    tried = []
-    monkeypatch.setattr(Check, "_try", lambda check, _: tried.append(check) or Verdict(None, ()))
-    for vision, checks in [(False, 1), (False, 1), (True, 2)]:
-        Check(open_family(options(RECORDED / "gemma3", tmp_path, vision=vision)), ON_CUDA, None).verdict("a GPU")
-        assert len(tried) == checks
+def test_a_verdict_without_vision_does_not_vouch_for_pictures(tmp_path):
+    families = [open_family(options(RECORDED / "gemma3", tmp_path, vision=vision)) for vision in (False, False, True)]
+    first, again, seeing = (verdict_path(family, "decoder", ON_CUDA, "a GPU") for family in families)
+    assert first == again != seeing
 
 
 def test_bf16_is_refused_on_the_cpu(cache_dir):

@@ -7,11 +7,14 @@ import pytest
 
 from benchmarks.standin import write_model
 from engine import EngineConfig, Options
+from engine.core.batch import Row
 from engine.inputs.tokenizer import Tokenizer
+from engine.kv_cache.config import Limits
 from engine.loading.candidate import Candidate
 from engine.loading.probe import Probe, distance
 from engine.models.registry import open_family
-from engine.runner.base import Row
+from engine.runner import model_runner
+from engine.runner.base import Rehearsal
 from engine.runtime.graph import Target
 from engine.runtime.session import Session
 from tests.support.loading import load, question
@@ -43,7 +46,7 @@ def write(folder, changes, precision):
 def test_the_tuned_graph_gives_the_published_logits(tmp_path, changes, precision, limit):
     family, target = write(tmp_path, changes, precision), Target("cpu", precision)
     assert len(family.sources("decoder", precision)) > 2, "the weights should span several files"
-    probe = Probe.of(Tokenizer(tmp_path), family.text, family.graph("embed_tokens", target), 1)
+    probe = Probe.of(Tokenizer(tmp_path), family, family.graph("embed_tokens", target), 1)
     tuned, published = (probe.run(Candidate(kind, target).build(family)) for kind in ("tuned", "published"))
     assert distance(tuned, published) < limit
 
@@ -63,12 +66,24 @@ def test_several_positions_and_their_rollback_are_exact_at_every_length(tmp_path
     embedder = Session("embed_tokens", family.graph("embed_tokens", target), "cpu")
     ids = np.random.default_rng(0).integers(200, 1000, 130).tolist()
     tuned, published = (
-        (built := Candidate(kind, target).build(family)).runner(built.session(1), embedder, 10**9, 256, 8, 64)
+        Rehearsal(
+            (built := Candidate(kind, target).build(family)).runner(
+                built.session(1), embedder, Limits(10**9, 256, 8, 1)
+            )
+        )
         for kind in ("tuned", "published")
     )
-    published.reserve(0, len(ids))
-    (expected,) = published.run([Row(0, 0, ids, len(ids))])
+    expected, table = published.run([Row(published.table(), 0, ids, len(ids))]), tuned.table()
     for start in range(0, 120, 3):
-        assert tuned.reserve(0, start + 6)
-        (logits,) = tuned.run([Row(0, start, [*ids[start : start + 3], 7, 8, 9], 6)])
+        logits = tuned.run([Row(table, start, [*ids[start : start + 3], 7, 8, 9], 6)])
         np.testing.assert_allclose(logits[:3], expected[start : start + 3], atol=1e-4)
+
+
+def test_a_batch_that_the_fallback_attention_must_run_in_parts_gives_the_same_logits(tmp_path, monkeypatch):
+    family, target, runs = write(tmp_path, {}, "q4"), Target("cpu", "q4"), []
+    probe = Probe.of(Tokenizer(tmp_path), family, family.graph("embed_tokens", target), 1)
+    whole = probe.run(built := Candidate("tuned", target).build(family))
+    monkeypatch.setattr(model_runner, "MOST_SCRATCH", 100_000)
+    monkeypatch.setattr(Session, "run_bound", lambda *given, real=Session.run_bound: runs.append(real(*given)))
+    np.testing.assert_allclose(probe.run(built), whole, atol=1e-4)
+    assert len(runs) > 20

@@ -1,8 +1,9 @@
 """The CUDA path. Without a GPU all of it but the kernels runs on the CPU; `pytest -m gpu` adds the kernels."""
 
+import gc
 import logging
-import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ import pytest
 from engine import GenerationFailed, Options, OutOfMemory, StartupError
 from engine.inputs.tokenizer import Tokenizer
 from engine.loading import isolation
-from engine.loading.candidate import Built, Candidate
+from engine.loading.candidate import Candidate
 from engine.loading.probe import Probe
 from engine.models.registry import open_family
 from engine.runtime import cuda, session
@@ -23,8 +24,6 @@ from tests.runtime.driver import Driver, Library
 from tests.support.loading import answer, load, worst_logprob_error
 from tests.support.paths import POCKET
 from tests.support.waiting import eventually
-
-PLAIN_ATTENTION = "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION"
 
 
 @pytest.fixture
@@ -38,14 +37,13 @@ def driver(monkeypatch):
 def faults(driver, monkeypatch):
     """A "gpu" that is the CPU. The probes of its first candidates go wrong in the ways that this list says."""
 
-    def run(probe, built):
-        logits = probe.run(built)
+    def run(probe, device):
+        logits = probe()
         return faults.pop(0)(logits) if faults else logits
 
     faults = []
     monkeypatch.setitem(session.BACKENDS, "gpu", session.BACKENDS["cpu"])
     monkeypatch.setattr(isolation, "run_apart", run)
-    monkeypatch.setenv(PLAIN_ATTENTION, "0")
     return faults
 
 
@@ -94,8 +92,8 @@ def test_components_are_placed_one_by_one(faults, tmp_path, reference):
 @pytest.mark.parametrize(
     ("wrong", "chosen"),
     [
-        ([nan], "tuned decoder on the GPU (q4f16, no memory-efficient attention)"),
-        ([nan, noise], "published decoder on the GPU (q4f16)"),
+        ([nan], "published decoder on the GPU (q4f16)"),
+        ([nan, noise], "tuned decoder on the CPU (q4, int8 activations, "),
         ([nan, noise, crash], "tuned decoder on the CPU (q4, int8 activations)"),
     ],
 )
@@ -108,7 +106,6 @@ def test_each_step_of_the_fall_back_order(faults, tmp_path, wrong, chosen):
             reasons = ["not finite", "differ from the reference", "crashed"][: len(wrong)]
             assert all(reason in note for reason, note in zip(reasons, passed_over, strict=True))
             assert engine.info.components["decoder"].device == ("cpu" if "CPU" in chosen else "gpu")
-            assert os.environ[PLAIN_ATTENTION] == "1"
             assert answer(engine) == "The sum is 7."
 
 
@@ -158,11 +155,11 @@ class Aborts:
 
 def test_a_probe_in_a_child_process_returns_its_logits_or_its_death():
     family, target = open_family(Options(str(POCKET / "model"))), Target("cpu", "q4")
-    probe = Probe.of(Tokenizer(POCKET / "model"), family.text, family.graph("embed_tokens", target), 1)
+    probe = Probe.of(Tokenizer(POCKET / "model"), family, family.graph("embed_tokens", target), 1)
     built = Candidate("tuned", target).build(family)
-    np.testing.assert_allclose(isolation.run_apart(probe, built), probe.run(built), atol=1e-4)
+    np.testing.assert_allclose(isolation.run_apart(partial(probe.run, built), "cpu"), probe.run(built), atol=1e-4)
     with pytest.raises(GenerationFailed, match="crashed with status 70"):
-        isolation.run_apart(probe, Built(built.candidate, Graph(Aborts()), None, 1))
+        isolation.run_apart(Aborts(), "cpu")
 
 
 def test_an_interrupted_probe_says_nothing_about_its_candidate():
@@ -171,7 +168,7 @@ def test_an_interrupted_probe_says_nothing_about_its_candidate():
             return exec, ("raise KeyboardInterrupt",)
 
     with pytest.raises(isolation.Inconclusive, match="interrupted"):
-        isolation.run_apart(Interrupts(), None)
+        isolation.run_apart(Interrupts(), "cpu")
 
 
 def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch):
@@ -208,14 +205,14 @@ def test_a_fault_that_poisons_cuda_fails_the_health_check(faults, tmp_path, monk
 
 
 @pytest.mark.parametrize("decoder", ["tuned", "published"])
-def test_the_driver_holds_no_more_than_the_caches_count(faults, tmp_path, monkeypatch, decoder):
+def test_the_driver_holds_no_more_than_the_budget_and_gets_it_back(faults, tmp_path, monkeypatch, decoder):
     library = Library()
     monkeypatch.setattr(cuda, "Driver", lambda: Driver(library))
     with load(tmp_path, decoder=decoder, config={"cache_bucket": 32}) as engine:
         answer(engine, "Count to 50.")
-        assert 0 < library.used <= engine.stats().cache_bytes
-        engine.flush_cache()
-        assert eventually(lambda: not library.blocks)
+        assert 0 < engine.stats().cache_bytes <= library.used <= engine.stats().cache_budget_bytes
+    del engine
+    assert eventually(lambda: gc.collect() is None or not library.blocks)
     assert library.contexts == 0
 
 
@@ -234,7 +231,7 @@ def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
 def test_an_allocation_that_fails_is_a_clean_error(driver):
     for memory in (HostMemory(), DeviceMemory("cpu")):
         with pytest.raises(OutOfMemory, match=r"engine_config\.json"):
-            memory.allocate(2**60, zeroed=False)
+            memory.allocate(2**60)
 
 
 def test_no_driver_is_one_calm_line_or_a_refusal(tmp_path, monkeypatch, caplog):

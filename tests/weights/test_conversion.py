@@ -1,7 +1,12 @@
 """Converted weights are made once, piece by piece, and made again whenever they cannot be trusted."""
 
+import errno
+import os
+import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -9,11 +14,15 @@ import pytest
 from safetensors.numpy import save_file
 
 from engine import StartupError
-from engine.weights import converted
+from engine.layers.model import ModelBuilder
+from engine.runtime.graph import Target
+from engine.runtime.session import Session
+from engine.weights import matrix, store
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.converted import with_converted
+from engine.weights.converted import Converted
+from engine.weights.store import Store
 
-NAMES = [f"matrix.{index}" for index in range(16)]
+NAMES = [f"matrix.{index}.weight" for index in range(16)]
 
 
 def write(path, seed):
@@ -29,15 +38,18 @@ def source(tmp_path):
     return path, write(path, 0)
 
 
-def convert(path):
-    def build(weights):
-        return [weights.matrix(name).tensor.numpy().copy() for name in NAMES]
+def stored(path, precision="fp32", cache_dir=None):
+    b = ModelBuilder(Target("cpu", precision), Converted(Checkpoint([path]), precision), "", 0)
+    x = b.input("x", b.dtype, [1, 512, 512])
+    for name in NAMES:
+        b.output(name, b.linear(x, name.removesuffix(".weight")), b.dtype)
+    return Store(cache_dir or path.parent, "decoder", [path]).graph(b.model)
 
-    def store(weights):
-        return [weights.matrix(name) for name in NAMES]
 
-    with_converted(Checkpoint([path]), "decoder", "fp32", path.parent, store)
-    return with_converted(Checkpoint([path]), "decoder", "fp32", path.parent, build)
+def convert(path, **more):
+    """The weights as a session sees them."""
+    outputs = Session("decoder", stored(path, **more), "cpu").run_all({"x": np.eye(512)[None]})
+    return [outputs[name][0] for name in NAMES]
 
 
 def test_it_shows_progress_and_happens_once_when_run_twice_at_once(source, capsys):
@@ -45,28 +57,58 @@ def test_it_shows_progress_and_happens_once_when_run_twice_at_once(source, capsy
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(convert, [path, path]):
             np.testing.assert_array_equal(result, expected)
-    assert capsys.readouterr().err.count("Converting decoder: 0") == 1
+    assert capsys.readouterr().err.count("Converting decoder:   0%") == 1
 
 
-def test_an_interrupted_one_starts_again(source):
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, SystemExit])
+def test_an_interrupted_one_starts_again(source, monkeypatch, failure):
+    def read(self, name, real=Checkpoint.read):
+        if name == NAMES[3]:
+            raise failure
+        return real(self, name)
+
     path, expected = source
+    with monkeypatch.context() as patch, pytest.raises(failure):
+        patch.setattr(Checkpoint, "read", read)
+        if failure is SystemExit:  # As if killed: nothing is cleaned up.
+            patch.setattr(Path, "unlink", lambda *_, **__: None)
+        stored(path)
+    np.testing.assert_array_equal(convert(path), expected)
+    assert not list(path.parent.glob("weights/*.partial"))
 
-    def interrupted(weights):
-        weights.matrix(NAMES[3])
-        raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        with_converted(Checkpoint([path]), "decoder", "fp32", path.parent, interrupted)
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:100], lambda data: data[:99] + b"!" + data[100:]]
+)
+def test_a_damaged_entry_is_made_again_whatever_its_date(source, damage):
+    path, expected = source
+    (file,) = stored(path).files
+    before = file.stat()
+    file.write_bytes(damage(file.read_bytes()))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     np.testing.assert_array_equal(convert(path), expected)
 
 
-@pytest.mark.parametrize("suffix", ["data", "json"])
-def test_a_damaged_entry_is_made_again(source, suffix):
+def test_a_whole_entry_needs_no_lock_and_so_no_writable_disk(source, monkeypatch):
+    path, _ = source
+    files = stored(path).files
+    monkeypatch.setattr(store, "FileLock", None)
+    assert stored(path).files == files
+
+
+@pytest.mark.parametrize("disk", ["full", "filling", "unwritable"])
+def test_without_a_disk_the_weights_stay_in_memory_and_the_cost_is_named(source, monkeypatch, caplog, disk):
+    def fails(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
     path, expected = source
-    convert(path)
-    (file,) = path.parent.glob(f"weights/*.{suffix}")
-    file.write_bytes(file.read_bytes()[:100])
-    np.testing.assert_array_equal(convert(path), expected)
+    if disk == "full":
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    elif disk == "filling":
+        monkeypatch.setattr(Path, "replace", fails)
+    np.testing.assert_array_equal(convert(path, cache_dir=path if disk == "unwritable" else None), expected)
+    assert "8 MB of private memory. Set GEMMA_CACHE_DIR" in caplog.text
+    assert {file.suffix for file in path.parent.glob("weights/*")} <= {".lock"}
 
 
 def test_a_changed_checkpoint_is_converted_again(source):
@@ -74,19 +116,20 @@ def test_a_changed_checkpoint_is_converted_again(source):
     convert(path)
     expected = write(path, 1)
     np.testing.assert_array_equal(convert(path), expected)
+    assert len(list(path.parent.glob("weights/*.data"))) == 1
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "quantized"])
 def test_it_holds_a_piece_at_a_time(source, precision, monkeypatch):
     path, expected = source
-    monkeypatch.setattr(converted, "_PIECE", 16384)
+    monkeypatch.setattr(matrix, "PIECE", 16384)
     tracemalloc.start()
     try:
-        with_converted(Checkpoint([path]), "decoder", precision, path.parent, lambda w: list(map(w.matrix, NAMES)))
+        stored(path, precision)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < sum(matrix.nbytes for matrix in expected) / 8
+    assert peak < sum(weight.nbytes for weight in expected) / 8
 
 
 def test_a_truncated_checkpoint_is_named(source):

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from engine.config import Component, Device, Options
 from engine.errors import StartupError
@@ -8,16 +8,16 @@ from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.vision import VisionEncoder, VisionProcessor
 from engine.layers.builder import Builder, Value
-from engine.layers.decoder import TunedGraph
-from engine.models.checkpoint_family import CheckpointFamily
-from engine.models.family import refuse_unimplemented
+from engine.layers.decoder import DecoderBuilder
+from engine.layers.model import ModelBuilder
+from engine.model_config import Config, Unimplemented
+from engine.models.checkpoint_family import IMAGE_SETTINGS, CheckpointFamily
 from engine.models.files import ModelFiles
-from engine.models.gemma3 import decoder
+from engine.models.gemma3.decoder import Gemma3TextConfig, build
 from engine.models.gemma3.square import Square
 from engine.models.siglip import Siglip
 from engine.runtime.graph import Target
 from engine.weights.converted import Converted
-from engine.weights.matrix import Dense
 
 # The names in the hub's files come first, and then those of newer versions of transformers.
 _TEXT = "language_model.model.", "model.", "model.language_model."
@@ -29,11 +29,13 @@ _PROJECTOR = "multi_modal_projector.", "model.multi_modal_projector."
 class Gemma3Text(CheckpointFamily):
     """The sizes that have no vision encoder: 270M and 1B."""
 
+    text: Gemma3TextConfig
+
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
         super().__init__(files, config, options)
-        self.text = {**decoder.DEFAULTS, **self.text}
-        self.embedding_scale = math.sqrt(self.text["hidden_size"])
-        decoder.layers(self.text)  # Refuse before downloading.
+        self.text = Gemma3TextConfig.read(config.get("text_config", config))
+        self.text.layers()  # Refuse before downloading.
+        self.embedding_scale, self._tied = math.sqrt(self.text.hidden_size), config.get("tie_word_embeddings", True)
 
     @property
     def prefix(self) -> str:
@@ -52,15 +54,20 @@ class Gemma3Text(CheckpointFamily):
             raise StartupError(f"Gemma 3's activations overflow in {precision}. Choose bf16, quantized, q4 or fp32.")
         return precision
 
-    def tuned(self, target: Target) -> TunedGraph:
-        head = self.checkpoint.prefix("lm_head.weight", *_HEAD) + "lm_head.weight"
-        if self.config.get("tie_word_embeddings", True):
-            head = self.embedding_name
-        return self.converted(
-            "decoder",
-            target.precision,
-            lambda weights: decoder.build(self.text, weights, target, self.prefix, head, self.block),
+    def tuned(self, target: Target) -> DecoderBuilder:
+        head = (
+            self.embedding_name if self._tied else self.checkpoint.prefix("lm_head.weight", *_HEAD) + "lm_head.weight"
         )
+        return build(self.text, Converted(self.checkpoint, target.precision), target, self.prefix, head)
+
+
+class _VisionConfig(Siglip):
+    model_type: Literal["siglip_vision_model"] = "siglip_vision_model"
+
+
+class _Gemma3Config(Config):
+    vision_config: _VisionConfig
+    mm_tokens_per_image: int = 256
 
 
 class Gemma3(Gemma3Text):
@@ -68,26 +75,23 @@ class Gemma3(Gemma3Text):
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
         super().__init__(files, config, options)
-        vision = config["vision_config"]
-        refuse_unimplemented(vision, Siglip.IMPLEMENTED | {"model_type": ("siglip_vision_model",)})
-        self._siglip = siglip = Siglip.read(vision)
-        self._tokens: int = config.get("mm_tokens_per_image", 256)
-        even = [edge**2 for edge in range(1, siglip.side + 1) if siglip.side % edge == 0]
-        refuse_unimplemented({"mm_tokens_per_image": self._tokens}, {"mm_tokens_per_image": even})
+        read = _Gemma3Config.read(config)
+        self._siglip, self._tokens = siglip, tokens = read.vision_config, read.mm_tokens_per_image
+        if tokens not in [edge**2 for edge in range(1, siglip.side + 1) if siglip.side % edge == 0]:
+            raise Unimplemented("mm_tokens_per_image", tokens)
         if options.vision:
-            self.block = self._tokens
-            size = {"height": siglip.image_size, "width": siglip.image_size}
-            implemented = {"do_resize": (True,), "do_pan_and_scan": (False,), "size": (size,)}
-            refuse_unimplemented(self.image_processor, implemented, "the image processor's settings")
+            self.longest_item, size = tokens, self.image_processor.size
+            if size and size != {"height": siglip.image_size, "width": siglip.image_size}:
+                raise Unimplemented("size", size, IMAGE_SETTINGS)
 
-    def image_features(self, b: Builder, weights: Converted) -> Value:
+    def image_features(self, weights: Converted, target: Target) -> tuple[Builder, Value]:
         """The projector averages each square of patches, norms it and projects it."""
         siglip, prefix = self._siglip, self.checkpoint.prefix("mm_input_projection_weight", *_PROJECTOR)
+        b = ModelBuilder(target, weights, "", siglip.layer_norm_eps, gain_offset=1)
         x = siglip.build(b, weights, self.checkpoint.prefix("post_layernorm.weight", *_TOWER))
         x = siglip.squares(b, x, siglip.side // math.isqrt(self._tokens))
-        x = b.op("ReduceMean", x, b.constant([2]), keepdims=0)
-        x = b.rms_norm(x, b.weight(weights.vector(f"{prefix}mm_soft_emb_norm.weight", plus=1)), siglip.layer_norm_eps)
-        return b.linear(x, Dense(weights.vector(f"{prefix}mm_input_projection_weight")))  # Stored as [inputs, outputs].
+        x = b.norm(b.op("ReduceMean", x, b.constant([2]), keepdims=0), b.gain(f"{prefix}mm_soft_emb_norm"))
+        return b, b.op("MatMul", x, b.vector(f"{prefix}mm_input_projection_weight"))  # Stored as [inputs, outputs].
 
     def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
         begin, square = tokenizer.id("<start_of_image>"), None

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from engine.errors import InvalidRequest
-from engine.inputs.chat_format import Markers, ReplyParser, final_message, merged
+from engine.inputs.chat_format import Markers, final_message, merged
 from engine.inputs.prompt import Mark, Piece
 from engine.inputs.tokenizer import Tokenizer, require_unicode
 from engine.models.gemma4 import notation
 from engine.models.gemma4.call_grammar import call_grammar
 from engine.models.gemma4.declarations import declarations
 from engine.models.gemma4.reply import Gemma4Parser
+from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Media, Message, Tool
 
 _THINK = re.compile(r"(?:\s*<\|think\|>)+")

@@ -1,121 +1,89 @@
-"""Gemma 4's text model, written over the published export's weights."""
+"""Gemma 4's text model."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Literal
 
-from engine.layers.attention import Attention
+from engine.layers.attention.backend import Attention
 from engine.layers.builder import Value
-from engine.layers.decoder import Cache, DecoderBuilder, TunedGraph
-from engine.layers.rotary import frequencies
-from engine.models.family import unimplemented
+from engine.layers.decoder import DecoderBuilder
+from engine.layers.model import Activation
+from engine.layers.rotary import RopeConfig
+from engine.model_config import TextConfig
 from engine.runtime.graph import Target
-from engine.weights.export import Export, UnknownLayout
-from engine.weights.matrix import values
+from engine.weights.matrix import Weights, numbers
 
-_IMPLEMENTED = {
-    "attention_bias": (False,),
-    "attention_k_eq_v": (False,),
-    "enable_moe_block": (False,),
-    "hidden_activation": ("gelu_pytorch_tanh",),
-    "use_bidirectional_attention": (False,),
-}
+PREFIX = "model.language_model."
+LayerType = Literal["full_attention", "sliding_attention"]
 
 
-def build(text: Mapping[str, Any], export: Export, target: Target) -> TunedGraph:
-    """`text` is config.json's text_config."""
-    if option := unimplemented(text, _IMPLEMENTED):
-        raise UnknownLayout(option)
-    try:
-        return _Decoder(text, export, target).build()
-    except (KeyError, TypeError, ValueError) as error:
-        raise UnknownLayout(f"a weight or a key of config.json is not as expected ({error!r})") from error
+class Gemma4TextConfig(TextConfig):
+    hidden_size: int
+    hidden_size_per_layer_input: int
+    layer_types: tuple[LayerType, ...]
+    num_kv_shared_layers: int = 0
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    global_head_dim: int
+    sliding_window: int
+    rope_parameters: dict[LayerType, RopeConfig]
+    rms_norm_eps: float
+    final_logit_softcapping: float | None = None
+    attention_bias: Literal[False] = False
+    attention_k_eq_v: Literal[False] = False
+    enable_moe_block: Literal[False] = False
+    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    use_bidirectional_attention: Literal[False] = False
 
-
-class _Decoder:
-    def __init__(self, text: Mapping[str, Any], export: Export, target: Target) -> None:
-        self.text, self.export = text, export
-        self.b = DecoderBuilder(target, export.matrix("/lm_head").dtype, text["hidden_size"])
-        self.layers: int = text["num_hidden_layers"]
-        self.owners: int = self.layers - text.get("num_kv_shared_layers", 0)
-        self.kinds = {name: self._kind(name) for name in set(text["layer_types"])}
-        # The later layers write no cache. Each reads that of the last earlier layer of its kind.
-        self.latest: dict[str, Cache] = {}
-
-    def _kind(self, name: str) -> Attention:
-        text, sliding = self.text, name == "sliding_attention"
-        size = text["head_dim" if sliding else "global_head_dim"]
-        rotation = frequencies(text["rope_parameters"][name], size)
-        window = text["sliding_window"] if sliding else None
-        return Attention(name, text["num_attention_heads"], text["num_key_value_heads"], size, 1.0, rotation, window)
-
-    def build(self) -> TunedGraph:
-        b, last = self.b, self.owners - 1
-        x, embeddings = b.embeddings, b.embeddings
-        given = b.activations("per_layer_inputs", self.layers, self.text["hidden_size_per_layer_input"])
-        early = self._per_layer_inputs(range(last), embeddings, given)
-        for i in range(last):
-            x = self._rest_of_layer(i, x, self._attention(i, x), early[i])
-        # Once the last cache is written, only the positions whose logits are wanted need go on.
-        x, attended, embeddings, given = b.narrow(x, self._attention(last, x), embeddings, given)
-        late = self._per_layer_inputs(range(last, self.layers), embeddings, given)
-        for i in range(last, self.layers):
-            x = self._rest_of_layer(i, x, attended if i == last else self._attention(i, x), late[i])
-        logits = self._linear("/lm_head", self._norm(f"layers.{self.layers}.final_norm_layernorm", x))
-        if cap := self.text.get("final_logit_softcapping"):
-            logits = b.mul(b.op("Tanh", b.op("Div", logits, b.constant(float(cap)))), cap)
-        return b.finish_with(logits, self.text["vocab_size"])
-
-    def _per_layer_inputs(self, layers: range, embeddings: Value, given: Value) -> dict[int, Value]:
-        """[B, S, width] for each of some layers: a looked-up part plus a projected one."""
-        if not layers:
-            return {}
-        b, width = self.b, self.text["hidden_size_per_layer_input"]
-        outputs = range(layers.start * width, layers.stop * width)
-        x = b.linear_part(embeddings, self.export.matrix("/model/per_layer_projection"), outputs)
-        x = self._norm(
-            "per_layer_projection_norm", b.reshape(b.mul(x, self.text["hidden_size"] ** -0.5), 0, 0, -1, width)
+    def attention(self, name: LayerType) -> Attention:
+        size, window = (
+            (self.head_dim, self.sliding_window) if name == "sliding_attention" else (self.global_head_dim, 0)
         )
-        x = b.add(x, b.op("Gather", given, b.constant(list(layers)), axis=2))
-        x = b.reshape(b.mul(x, 2**-0.5), 0, 0, -1)
-        return dict(zip(layers, b.node("Split", x, outputs=len(layers), axis=2, num_outputs=len(layers)), strict=True))
+        rotation = self.rope_parameters[name].frequencies(size, 1e4 if window else 1e6)
+        return Attention(name, self.num_attention_heads, self.num_key_value_heads, size, 1.0, rotation, window)
 
-    def _rest_of_layer(self, i: int, x: Value, attended: Value, per_layer: Value) -> Value:
-        b, scope, name = self.b, f"/model/layers.{i}", f"layers.{i}"
-        x = b.add(x, self._norm(f"{name}.post_attention_layernorm", self._linear(f"{scope}/attn/o_proj", attended)))
 
-        y = self._norm(f"{name}.pre_feedforward_layernorm", x)
-        gate, up = b.linear_halves(y, self.export.matrix(f"{scope}/mlp/gate_up_proj"))
-        y = self._linear(f"{scope}/mlp/down_proj", b.mul(b.gelu(gate), up))
-        x = b.add(x, self._norm(f"{name}.post_feedforward_layernorm", y))
+def build(config: Gemma4TextConfig, weights: Weights, target: Target) -> DecoderBuilder:
+    kinds = [config.attention(name) for name in config.layer_types]
+    b = DecoderBuilder(target, weights, PREFIX, config.rms_norm_eps, kinds)
+    last = len(kinds) - config.num_kv_shared_layers - 1  # Later layers write no cache, and share those before them.
+    x = embeddings = b.activations("inputs_embeds", config.hidden_size)
+    given = b.activations("per_layer_inputs", len(kinds), config.hidden_size_per_layer_input)
+    per_layer = _per_layer_inputs(b, config, range(last), embeddings, given)
+    for i, kind in enumerate(kinds):
+        layer, attention, new = f"layers.{i}", f"layers.{i}.self_attn", []
+        q_proj, k_proj, v_proj, norm = *(f"{attention}.{which}_proj" for which in "qkv"), f"{layer}.input_layernorm"
+        if i <= last:
+            *q, k, v = b.linears(x, *[q_proj] * (i < last), k_proj, v_proj, norm=norm)
+            k = b.rotate(k, kind, kind.kv_heads, f"{attention}.k_norm")
+            new = [k, b.norm(v, b.constant([1.0] * kind.head_size), heads=kind.kv_heads)]
+        if i == last:
+            x, embeddings, given = b.narrow(x, embeddings, given)
+            per_layer += _per_layer_inputs(b, config, range(last, len(kinds)), embeddings, given)
+        y = b.rotate(q[0] if i < last else b.linear(x, q_proj, norm=norm), kind, kind.heads, f"{attention}.q_norm")
+        y = b.linear(b.attend(kind, y, *new), f"{attention}.o_proj")
+        x = b.norm(y, b.gain(f"{layer}.post_attention_layernorm"), residual=x)
+        y = b.gated_mlp(x, f"{layer}.mlp", f"{layer}.pre_feedforward_layernorm", Activation.GELU)
+        x = b.norm(y, b.gain(f"{layer}.post_feedforward_layernorm"), residual=x)
+        y = b.linear(x, f"{layer}.per_layer_input_gate", activation=Activation.GELU, multiplier=per_layer[i])
+        y, scale = (
+            b.linear(y, f"{layer}.per_layer_projection"),
+            numbers(weights.vector(f"{PREFIX}{layer}.layer_scalar")),
+        )
+        x = b.norm(y, b.gain(f"{layer}.post_per_layer_input_norm"), residual=x, scale=scale.item())
+    b.logits(x, "norm", "lm_head.weight", config.final_logit_softcapping)
+    return b
 
-        gate = b.gelu(self._linear(f"{scope}/per_layer/per_layer_input_gate", x))
-        y = self._linear(f"{scope}/per_layer/per_layer_projection", b.mul(gate, per_layer))
-        x = b.add(x, self._norm(f"{name}.post_per_layer_input_norm", y))
-        return b.mul(x, values(self.export.vector(f"model.{name}.layer_scalar")).item())
 
-    def _attention(self, i: int, x: Value) -> Value:
-        b, kind = self.b, self.kinds[self.text["layer_types"][i]]
-        x = self._norm(f"layers.{i}.input_layernorm", x)
-
-        def project(which: str, heads: int) -> Value:
-            y = b.reshape(self._linear(f"/model/layers.{i}/attn/{which}_proj", x), 0, 0, heads, kind.head_size)
-            if which == "v":
-                y = b.rms_norm(y, b.constant([1.0] * kind.head_size), self.text["rms_norm_eps"])
-            else:
-                y = self._norm(f"layers.{i}.attn.{which}_norm.layernorm", y)
-            return b.reshape(y, 0, 0, heads * kind.head_size)
-
-        q = b.rotate(project("q", kind.heads), kind)
-        if i >= self.owners:
-            return b.attend_to(kind, q, self.latest[kind.name])
-        k, v = b.rotate(project("k", kind.kv_heads), kind), project("v", kind.kv_heads)
-        attended, self.latest[kind.name] = b.attend(kind, q, k, v)
-        return attended
-
-    def _norm(self, name: str, x: Value) -> Value:
-        b, gain = self.b, self.export.vector(f"model.{name}.weight")
-        # A half-precision export may keep its norms in float32.
-        return b.rms_norm(x, b.cast(b.weight(gain), gain.dtype, b.dtype), self.text["rms_norm_eps"])
-
-    def _linear(self, scope: str, x: Value) -> Value:
-        return self.b.linear(x, self.export.matrix(scope))
+def _per_layer_inputs(
+    b: DecoderBuilder, config: Gemma4TextConfig, layers: range, embeddings: Value, given: Value
+) -> list[Value]:
+    """[1, tokens, width] for each of some layers: a looked-up part plus a projected one."""
+    if not layers:
+        return []
+    width = config.hidden_size_per_layer_input
+    x = b.linear(
+        embeddings, b.matrix("per_layer_model_projection").part(range(layers.start * width, layers.stop * width))
+    )
+    given = b.reshape(b.slice(given, layers, axis=2), 0, 0, len(layers) * width)
+    x = b.norm(b.mul(x, config.hidden_size**-0.5), b.gain("per_layer_projection_norm"), given, 2**-0.5, len(layers))
+    return b.node("Split", x, outputs=len(layers), axis=2, num_outputs=len(layers))

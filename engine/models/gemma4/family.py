@@ -2,20 +2,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+
 from engine.config import DEFAULT_MODEL, Component, Device, Options
 from engine.errors import StartupError
 from engine.inputs.chat_format import ChatFormat
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
-from engine.layers.decoder import TunedGraph
+from engine.layers.decoder import DecoderBuilder
+from engine.layers.published import swap_products
 from engine.media import Sources
+from engine.model_config import Unimplemented
 from engine.models.family import Family
 from engine.models.files import ModelFiles
-from engine.models.gemma4 import decoder
 from engine.models.gemma4.chat import Gemma4Format
-from engine.models.gemma4.multimodal import Gemma4MultiModalProcessor
-from engine.runtime.graph import Graph, Target
-from engine.weights.export import Export
+from engine.models.gemma4.decoder import Gemma4TextConfig, build
+from engine.models.gemma4.exported import ExportedWeights
+from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
+from engine.runtime.graph import Target
+from engine.weights.export import Export, UnknownLayout
 
 
 class Gemma4(Family):
@@ -27,8 +32,13 @@ class Gemma4(Family):
         super().__init__(files, config, options)
         if not (files.folder / "onnx").is_dir() and any(files.folder.glob("*.safetensors*")):
             raise StartupError(f"Gemma 4 is served from its ONNX export, not from safetensors. Use {DEFAULT_MODEL}.")
-        parts: dict[Component, str] = {"vision_encoder": "vision_config", "audio_encoder": "audio_config"}
-        self.encoders = tuple(component for component, key in parts.items() if config.get(key))
+        self._config, self._text_config = Gemma4Config.read(config), config["text_config"]
+        self.text = self._config.text_config
+        parts: dict[Component, object] = {
+            "vision_encoder": self._config.vision_config,
+            "audio_encoder": self._config.audio_config,
+        }
+        self.encoders = tuple(component for component, part in parts.items() if part)
         self._exports: dict[Path, Export] = {}
 
     def default_precision(self, component: Component, device: Device) -> str:
@@ -37,11 +47,24 @@ class Gemma4(Family):
     def sources(self, component: Component, precision: str) -> list[Path]:
         return self._export(component, precision).files
 
-    def graph(self, component: Component, target: Target) -> Graph:
-        return self._export(component, target.precision).graph(target, all_ones_mask=component == "decoder")
+    def model(self, component: Component, target: Target) -> ir.Model:
+        model = self._export(component, target.precision).model(target, all_ones_mask=component == "decoder")
+        if target.kernels:
+            swap_products(model, target.kernels)
+        return model
 
-    def tuned(self, target: Target) -> TunedGraph:
-        return decoder.build(self.text, self._export("decoder", target.precision), target)
+    def tuned(self, target: Target) -> DecoderBuilder:
+        """What it cannot build, the published decoder may still run."""
+        export = self._export("decoder", target.precision)
+        try:
+            config = Gemma4TextConfig.read(self._text_config)
+            return build(config, ExportedWeights(export, len(config.layer_types)), target)
+        except Unimplemented as error:
+            raise UnknownLayout(error.option) from error
+        except UnknownLayout:
+            raise
+        except (StartupError, KeyError, TypeError, ValueError) as error:
+            raise UnknownLayout(f"a weight or a key of config.json is not as expected ({error!r})") from error
 
     def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
         return Gemma4Format(tokenizer)
@@ -50,7 +73,7 @@ class Gemma4(Family):
         options = self.options
         return Gemma4MultiModalProcessor(
             self.files.folder,
-            dict(self.config),
+            self._config,
             tokenizer,
             Sources(options.media_dir, options.allow_private_urls),
             encoders.get("vision_encoder"),

@@ -30,12 +30,26 @@ from engine.media import (
     warm_up_sound,
     warm_up_visuals,
 )
+from engine.model_config import Config, TextConfig
 from engine.models.gemma4.audio import Features
 from engine.models.gemma4.vision import Patches, Vision
 from engine.request import Media, MediaOptions, Modality
 
 _SOUNDTRACK_SECONDS = 60
 _AUDIO_OFF = "audio is switched off (GEMMA_ENABLE_AUDIO)"
+
+
+class Gemma4Config(Config):
+    text_config: TextConfig
+    vision_config: dict[str, Any] | None = None
+    audio_config: dict[str, Any] | None = None
+    image_token_id: int | None = None
+    video_token_id: int | None = None
+    audio_token_id: int | None = None
+    boi_token_id: int | None = None
+    eoi_token_id: int | None = None
+    boa_token_id: int | None = None
+    eoa_token_id: int | None = None
 
 
 class _Vocabulary(Protocol):
@@ -46,20 +60,20 @@ class Gemma4MultiModalProcessor:
     def __init__(
         self,
         folder: Path,
-        config: Mapping[str, Any],
+        config: Gemma4Config,
         tokenizer: _Vocabulary,
         sources: Sources,
         vision: Encoder | None,
         audio: Encoder | None,
         image_tokens: int | None,
     ) -> None:
-        def token(key: str, spelling: str) -> int:
-            return int(config[key]) if config.get(key) is not None else tokenizer.id(spelling)
+        def token(stated: int | None, spelling: str) -> int:
+            return tokenizer.id(spelling) if stated is None else stated
 
-        self._image, self._video = token("image_token_id", "<|image|>"), token("video_token_id", "<|video|>")
-        self._sound = token("audio_token_id", "<|audio|>")
-        self._around_image = token("boi_token_id", "<|image>"), token("eoi_token_id", "<image|>")
-        self._around_sound = token("boa_token_id", "<|audio>"), token("eoa_token_id", "<audio|>")
+        self._image, self._video = token(config.image_token_id, "<|image|>"), token(config.video_token_id, "<|video|>")
+        self._sound = token(config.audio_token_id, "<|audio|>")
+        self._around_image = token(config.boi_token_id, "<|image>"), token(config.eoi_token_id, "<image|>")
+        self._around_sound = token(config.boa_token_id, "<|audio>"), token(config.eoa_token_id, "<audio|>")
         self.placeholders: Mapping[int, Modality] = {self._image: "image", self._sound: "audio", self._video: "video"}
         self._sources, self._audio = sources, audio
         self._vision = Vision(vision) if vision else None
@@ -88,7 +102,10 @@ class Gemma4MultiModalProcessor:
             self._check_default_budget()
         if self._audio:
             warm_up_sound(self._features.rate)
-            self._features.encode(self._audio, np.zeros(self._features.rate, np.float32))
+            # A rising tone over noise. The encoder is also checked on it, so it must not be silence.
+            seconds = np.arange(self._features.rate) / self._features.rate
+            sound = 0.2 * np.sin(10_000 * seconds**2) + np.random.default_rng(0).normal(0, 0.01, len(seconds))
+            self._features.encode(self._audio, sound.astype(np.float32))
 
     def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
         with blaming(media.where):

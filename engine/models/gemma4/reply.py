@@ -3,9 +3,10 @@
 import uuid
 from collections.abc import Sequence
 
-from engine.inputs.chat_format import Markers, Parsed, ReplyParser
+from engine.inputs.chat_format import Markers
 from engine.inputs.tokenizer import Tokenizer
 from engine.models.gemma4.notation import QUOTE, read_call
+from engine.outputs.parser import Parsed, ReplyParser
 from engine.request import Tool, ToolCall
 
 _HEADER = "thought\n"

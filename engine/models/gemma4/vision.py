@@ -13,6 +13,7 @@ from PIL import Image
 
 from engine.errors import GenerationFailed
 from engine.inputs.multimodal import Encoder
+from engine.inputs.vision import sample_picture
 from engine.media import Resize
 
 BUDGETS = (70, 140, 280, 560, 1120)
@@ -102,8 +103,7 @@ class Vision:
     def warm_up(self, patches: Patches) -> None:
         """Compares a six-token image with and without padding."""
         cell = patches.side * patches.pooling
-        noise = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
-        image = Image.fromarray(noise).resize((3 * cell, 2 * cell))
+        image = sample_picture(3 * cell, 2 * cell)
         try:
             bare = self._run(patches, image, 0)
             started = time.perf_counter()

@@ -10,9 +10,10 @@ from engine.errors import StartupError
 from engine.inputs.chat_format import ChatFormat
 from engine.inputs.template import TemplateFormat
 from engine.inputs.tokenizer import Tokenizer
+from engine.model_config import Config, TextConfig
 from engine.models.family import Family
 from engine.models.files import ModelFiles
-from engine.runtime.graph import Graph, Target
+from engine.runtime.graph import Target
 from engine.weights.export import Export
 
 CONFIG = "genai_config.json"
@@ -23,17 +24,37 @@ _SHORT_ROTATION = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 _FLOATS = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 
 
+class _SessionConfig(Config):
+    provider_options: tuple[dict[str, Any], ...] = ()
+
+
+class _DecoderConfig(Config):
+    filename: str
+    num_hidden_layers: int
+    num_key_value_heads: int
+    head_size: int
+    session_options: _SessionConfig = _SessionConfig()
+
+
+class _ModelConfig(Config):
+    type: str
+    context_length: int
+    vocab_size: int
+    eos_token_id: int | list[int] | None = None
+    decoder: _DecoderConfig
+
+
 class Genai(Family):
     """The folder holds one whole graph, in one precision, and genai runs it."""
 
     text_components = ("decoder",)
+    takes_our_kernels = False
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
         """`config` is genai_config.json."""
         model = config["model"]
-        self._decoder, self._search = model["decoder"], config.get("search", {})
         lacking = [key for key in _OTHER_GRAPHS if key in model]
-        lacking += ["pipeline"] * ("pipeline" in self._decoder) + ["engine"] * ("engine" in config)
+        lacking += ["pipeline"] * ("pipeline" in model["decoder"]) + ["engine"] * ("engine" in config)
         if lacking:
             raise StartupError(f"{lacking[0]!r} in {CONFIG} is not implemented. Use a plain export of a text model.")
         if options.decoder != "auto":
@@ -42,14 +63,13 @@ class Genai(Family):
             raise StartupError("A genai folder's arithmetic is fixed when it is exported. Remove int8_activations.")
         if options.config.embed not in (None, options.config.text):
             raise StartupError("A genai folder's embeddings are part of its decoder. Remove `embed`, and set `text`.")
-        context = model["context_length"]
-        text = {
-            "model_type": model["type"],
-            "vocab_size": model["vocab_size"],
-            "eos_token_id": model.get("eos_token_id"),
-            "max_position_embeddings": min(context, _SHORT_ROTATION.get(model["type"], context)),
-        }
-        super().__init__(files, text, options)
+        read = _ModelConfig.read(model, CONFIG)
+        super().__init__(files, {"model_type": read.type}, options)
+        context = min(read.context_length, _SHORT_ROTATION.get(read.type, read.context_length))
+        self.text = TextConfig(
+            vocab_size=read.vocab_size, max_position_embeddings=context, eos_token_id=read.eos_token_id
+        )
+        self._decoder, self._search = read.decoder, config.get("search", {})
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -58,13 +78,17 @@ class Genai(Family):
     @property
     def for_cuda(self) -> bool:
         """Graphs that were exported for the CPU use types for which CUDA has no attention kernel."""
-        providers = self._decoder.get("session_options", {}).get("provider_options", [])
+        providers = self._decoder.session_options.provider_options
         return any(name.lower() == "cuda" for provider in providers for name in provider)
 
     @property
     def position_bytes(self) -> int:
         """What one position takes in the caches."""
-        layers, heads, size = (self._decoder[key] for key in ("num_hidden_layers", "num_key_value_heads", "head_size"))
+        layers, heads, size = (
+            self._decoder.num_hidden_layers,
+            self._decoder.num_key_value_heads,
+            self._decoder.head_size,
+        )
         return int(2 * layers * heads * size * self._activations.itemsize)
 
     def precision(self, component: Component, device: Device) -> str:
@@ -80,13 +104,13 @@ class Genai(Family):
         return ("quantized" if min(bits) == 8 else f"q{min(bits)}") + {"fp32": "", "fp16": "f16"}.get(floats, floats)
 
     def sources(self, component: Component, precision: str) -> list[Path]:
-        name = Path(self._decoder["filename"])
+        name = Path(self._decoder.filename)
         data = [(name.parent / file).as_posix() for file in self._export.weight_files]
         return self.files.fetch([name.as_posix(), *data])
 
-    def graph(self, component: Component, target: Target) -> Graph:
+    def model(self, component: Component, target: Target) -> ir.Model:
         """genai reads the folder itself. Making this graph checks that the weight files are whole."""
-        return self._export.graph(target)
+        return self._export.model(target)
 
     def tuned(self, target: Target) -> NoReturn:
         raise StartupError(f"{self.files.name} has no tuned decoder. It runs on onnxruntime-genai.")
@@ -96,7 +120,7 @@ class Genai(Family):
 
     @cached_property
     def _path(self) -> Path:
-        return self.files.fetch([self._decoder["filename"]])[0]
+        return self.files.fetch([self._decoder.filename])[0]
 
     @cached_property
     def _export(self) -> Export:

@@ -6,14 +6,26 @@ from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.vision import VisionEncoder, VisionProcessor
 from engine.layers.builder import Builder, Value
-from engine.models.family import refuse_unimplemented
+from engine.layers.model import ModelBuilder
+from engine.model_config import Config, Unimplemented
+from engine.models.checkpoint_family import IMAGE_SETTINGS
 from engine.models.files import ModelFiles
 from engine.models.llama.family import Llama
 from engine.models.siglip import Siglip
 from engine.models.smolvlm.tiles import Tiles
+from engine.runtime.graph import Target
 from engine.weights.converted import Converted
 
-_VISION_DEFAULTS = {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+
+class _VisionConfig(Siglip):
+    hidden_size: int = 1152
+    num_attention_heads: int = 16
+    patch_size: int = 32
+
+
+class _SmolVLMConfig(Config):
+    vision_config: _VisionConfig
+    scale_factor: int = 2
 
 
 class SmolVLM(Llama):
@@ -22,18 +34,19 @@ class SmolVLM(Llama):
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
         super().__init__(files, config, options)
-        refuse_unimplemented(self.text, {"model_type": ("llama",)})
-        refuse_unimplemented(config["vision_config"], Siglip.IMPLEMENTED)
-        self._siglip = Siglip.read(_VISION_DEFAULTS | config["vision_config"])
-        self._shuffle: int = config.get("scale_factor", 2)
-        if options.vision:
-            implemented = {"do_resize": (True,), "max_image_size": ({"longest_edge": self._siglip.image_size},)}
-            refuse_unimplemented(self.image_processor, implemented, "the image processor's settings")
+        read = _SmolVLMConfig.read(config)
+        self._siglip, self._shuffle = read.vision_config, read.scale_factor
+        if options.vision and (size := self.image_processor.max_image_size) not in (
+            {},
+            {"longest_edge": self._siglip.image_size},
+        ):
+            raise Unimplemented("max_image_size", size, IMAGE_SETTINGS)
 
-    def image_features(self, b: Builder, weights: Converted) -> Value:
+    def image_features(self, weights: Converted, target: Target) -> tuple[Builder, Value]:
         """The connector joins each square of patches into one row, and projects that."""
+        b = ModelBuilder(target, weights, "", self._siglip.layer_norm_eps)
         squares = self._siglip.squares(b, self._siglip.build(b, weights, "model.vision_model."), self._shuffle)
-        return b.linear(b.reshape(squares, 0, 0, -1), weights.matrix("model.connector.modality_projection.proj.weight"))
+        return b, b.linear(b.reshape(squares, 0, 0, -1), "model.connector.modality_projection.proj")
 
     def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
         token, tiles = tokenizer.id("<image>"), None

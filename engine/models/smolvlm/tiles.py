@@ -16,12 +16,9 @@ class Tiles(Layout):
     def __init__(self, vision: VisionEncoder, tokenizer: Tokenizer) -> None:
         self.vision, self._tokenizer = vision, tokenizer
         self.default_budget = _DEFAULT_TILES * vision.tokens
-        self._resample = Image.Resampling(vision.processor.get("resample", Image.Resampling.LANCZOS))
-        longest = (
-            vision.processor["size"]["longest_edge"]
-            if vision.processor.get("do_image_splitting", True)
-            else vision.size
-        )
+        settings = vision.processor
+        self._resample = Image.Resampling.LANCZOS if settings.resample is None else Image.Resampling(settings.resample)
+        longest = settings.size["longest_edge"] if settings.do_image_splitting else vision.size
         self._edges = [longest, *reversed(range(vision.size, longest, vision.size))]
 
     def resize(self, budget: int) -> Resize:

@@ -1,0 +1,77 @@
+"""The KV cache's shape: its tensors, and how many blocks of them the memory holds."""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+_MOST_NUMBERS = 2**31 - 1  # In one tensor: CUDA's kernels count them in 32 bits.
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    name: str
+    shape: tuple[int, ...]
+    """That of one block. Blocks follow each other along the first dimension."""
+    dtype: ir.DataType
+    window: int = 0
+    """0 for full attention. Tensors with one window share a pool of blocks, and so one table in a sequence."""
+
+    @property
+    def block_bytes(self) -> int:
+        return math.prod(self.shape) * int(self.dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the settings and the model allow."""
+
+    budget: int
+    context: int
+    chunk: int
+    running: int
+    prefix_bytes: int = 0
+    longest_item: int = 0
+    """Of those multimodal items that must be computed in one step."""
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    limits: Limits
+    context: int
+    """The longest sequence that the model allows and that fits the budget alone."""
+    block_size: int
+    block_bytes: Mapping[int, int]
+    blocks: Mapping[int, int]
+    """Both by window."""
+    capacity: Callable[[int], int] | None = None
+    """For a runner that keeps caches of its own: the positions that it takes for a length. Its blocks only count its
+    memory, so there is no prefix cache and there are no drafts."""
+
+    @classmethod
+    def fit(cls, tensors: Sequence[CacheTensor], block_size: int, limits: Limits, scratch: int = 0) -> "CacheConfig":
+        """`scratch` is what a step takes beside the cache for each position of its sequence."""
+        sizes = Counter[int]()
+        for tensor in tensors:
+            sizes[tensor.window] += tensor.block_bytes
+
+        def needed(window: int, length: int) -> int:
+            held = window + max(limits.chunk, limits.longest_item) + block_size if window else length
+            return math.ceil(min(length, held) / block_size)
+
+        def alone(length: int) -> int:
+            return sum(needed(window, length) * size for window, size in sizes.items()) + scratch * length
+
+        context = bisect_right(range(1, limits.context + 1), limits.budget, key=alone)
+        blocks, spare = {window: needed(window, context) for window in sizes}, limits.budget - alone(context)
+        most = _MOST_NUMBERS // max(math.prod(tensor.shape) for tensor in tensors)
+        useful = {w: min(limits.running * blocks[w] + limits.prefix_bytes // sizes[w], most) - blocks[w] for w in sizes}
+        # The pools share what is left equally, and the one that can use less leaves its surplus to the other.
+        for done, window in enumerate(sorted(sizes, key=lambda window: useful[window] * sizes[window])):
+            more = max(0, min(useful[window], spare // (len(sizes) - done) // sizes[window]))
+            blocks[window] += more
+            spare -= more * sizes[window]
+        return cls(limits, context, block_size, dict(sizes), blocks)

@@ -1,0 +1,87 @@
+"""What a decoder asks of attention. A backend writes the nodes, and later fills the inputs that it gave them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from engine.kv_cache.config import CacheTensor
+from engine.layers.builder import Builder, Value
+
+Feed = dict[str, NDArray[Any]]
+Queries = Literal["all", "wanted"]
+"""The tokens of a step that a layer runs on: every one, or those whose logits are wanted."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """A kind of layer."""
+
+    name: str
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    frequencies: NDArray[np.float32]
+    window: int = 0
+    """0 for full attention."""
+
+
+class Span(NamedTuple):
+    """One sequence's queries in a step."""
+
+    blocks: Sequence[int]
+    start: int
+    end: int
+    bidirectional: bool
+
+
+@dataclass(frozen=True)
+class AttentionBackend(ABC):
+    dtype: ir.DataType
+    """That of the cache."""
+    block_size: int = 16
+
+    @abstractmethod
+    def tensors(self, kind: Attention, name: str) -> list[CacheTensor]:
+        """One layer's cache."""
+
+    @abstractmethod
+    def attend(
+        self, b: Builder, kind: Attention, queries: Queries, q: Value, new: Sequence[Value], cache: list[Value]
+    ) -> Value:
+        """`new` holds the keys and values of all the step's tokens, which are written first, or else is empty.
+
+        A backend whose writing gives new values puts them into `cache`, for the layers that share it.
+        """
+
+    @abstractmethod
+    def writing(self, kind: Attention, slots: NDArray[np.int64]) -> Feed:
+        """The inputs that say where each token's key and value go."""
+
+    @abstractmethod
+    def reading(self, kind: Attention, queries: Queries, spans: Sequence[Span]) -> Feed:
+        """The inputs that say what the queries see."""
+
+    def scratch_bytes(self, kind: Attention, spans: Sequence[Span]) -> int:
+        """What one layer takes while it runs, if that grows with the context."""
+        return 0
+
+
+def slots(blocks: Sequence[int], size: int, start: int, end: int) -> NDArray[np.int64]:
+    """Where some positions lie, counting through the whole cache. `size` is that of a block."""
+    first = start // size
+    held = np.array(blocks[first : (end - 1) // size + 1], np.int64)
+    return (held[:, None] * size + np.arange(size)).ravel()[start - first * size : end - first * size]
+
+
+def block_table(spans: Sequence[Span]) -> NDArray[np.int32]:
+    """[sequences, blocks], with -1 where there is none."""
+    table = np.full((len(spans), max(len(span.blocks) for span in spans)), -1, np.int32)
+    for row, span in zip(table, spans, strict=True):
+        row[: len(span.blocks)] = span.blocks
+    return table

@@ -1,0 +1,36 @@
+"""Our own operator, whose sums have one order whatever the batch. engine/kernels/attention.c describes its inputs."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.kv_cache.config import CacheTensor
+from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Queries, Span, block_table
+from engine.layers.builder import INT32, Builder, Value
+from engine.weights.packing import TILE
+
+LARGEST_HEAD = 512
+
+
+class CpuAttention(AttentionBackend):
+    def tensors(self, kind: Attention, name: str) -> list[CacheTensor]:
+        page = self.block_size * math.ceil(kind.head_size / TILE) * TILE
+        return [CacheTensor(name, (1, kind.kv_heads, 2, page), self.dtype, kind.window)]
+
+    def attend(
+        self, b: Builder, kind: Attention, queries: Queries, q: Value, new: Sequence[Value], cache: list[Value]
+    ) -> Value:
+        k, v, slots = (*new, b.input(f"slots.{kind.name}", INT32, ["tokens"])) if new else (None, None, None)
+        spans = b.input(f"spans.{kind.name}.{queries}", INT32, ["sequences", 3])
+        table = b.input(f"table.{kind.name}", INT32, ["sequences", f"blocks.{kind.name}"])
+        settings = {"size": kind.head_size, "window": kind.window, "scale": float(kind.scale)}
+        return b.kernel("Attention", q, k, v, *cache, slots, spans, table, outputs=1, **settings)[0]
+
+    def writing(self, kind: Attention, slots: NDArray[np.int64]) -> Feed:
+        return {f"slots.{kind.name}": slots}
+
+    def reading(self, kind: Attention, queries: Queries, spans: Sequence[Span]) -> Feed:
+        rows = [(span.end - span.start, span.start, span.end * span.bidirectional) for span in spans]
+        return {f"spans.{kind.name}.{queries}": np.array(rows), f"table.{kind.name}": block_table(spans)}

@@ -1,0 +1,139 @@
+"""A transformer's norms, products and MLPs over named weights: on our kernels if the target has them, or else stock.
+
+Activations are [1, tokens, width]. With our kernels they are float32, whatever the weights' precision.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+import onnx_ir as ir
+
+from engine.layers.builder import FLOAT, MICROSOFT, Builder, Value
+from engine.runtime.graph import INT8_ACTIVATIONS, Target
+from engine.weights.matrix import Dense, Derived, Matrix, Quantized, Weights, numbers
+from engine.weights.packing import packed
+
+_LARGEST_INLINE = 65536
+
+
+class Activation(IntEnum):
+    """Numbered as in kernels.h."""
+
+    NONE = 0
+    GELU = 1
+    """The tanh approximation."""
+    SILU = 2
+    SOFTCAP = 3
+
+
+class ModelBuilder(Builder):
+    def __init__(self, target: Target, weights: Weights, prefix: str, epsilon: float, gain_offset: float = 0) -> None:
+        """Modules are named without `prefix`. Every RMS norm adds `gain_offset` to its stored gain."""
+        super().__init__(FLOAT if target.kernels else weights.dtype, target.kernels)
+        self.target, self.weights, self.prefix = target, weights, prefix
+        self._epsilon, self._gain_offset = float(epsilon), gain_offset
+        self._dense: dict[tuple[Value, int], Value] = {}
+
+    def vector(self, name: str, plus: float = 0) -> Value:
+        """Any small tensor, in the activations' type."""
+        source = self.weights.vector(self.prefix + name)
+        made = Derived(
+            f"{self.prefix}{name}+{plus}",
+            source.shape.numpy(),
+            self.dtype,
+            lambda: [numbers(source).astype(np.float32) + plus],
+        )
+        return self.weight(made if source.size > _LARGEST_INLINE else ir.tensor(made.numpy()))
+
+    def gain(self, norm: str) -> Value:
+        return self.vector(f"{norm}.weight", self._gain_offset)
+
+    def matrix(self, module: str) -> Matrix:
+        return self.weights.matrix(f"{self.prefix}{module}.weight")
+
+    def norm(self, x: Value, gain: Value, residual: Value | None = None, scale: float = 1, heads: int = 1) -> Value:
+        """The RMS norm of each head. If there is a residual, it is added and the sum is scaled."""
+        assert gain.const_value
+        size = gain.const_value.size
+        if self.kernels:
+            return self.kernel("Norm", x, gain, residual, size=size, epsilon=self._epsilon, scale=float(scale))[0]
+        x = self.reshape(x, 0, 0, heads, size) if heads > 1 else x
+        # One fused node that sums in float32: Gemma's activations overflow fp16 when squared.
+        x = self.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=self._epsilon, stash_type=1)
+        x = self.reshape(x, 0, 0, heads * size) if heads > 1 else x
+        x = x if residual is None else self.add(x, residual)
+        return x if scale == 1 else self.mul(x, scale)
+
+    def linear(
+        self,
+        x: Value,
+        module: str | Matrix,
+        *,
+        norm: str | None = None,
+        bias: bool = False,
+        activation: Activation = Activation.NONE,
+        multiplier: Value | None = None,
+        cap: float = 0,
+    ) -> Value:
+        """activation(norm(x) @ weight + bias) * multiplier"""
+        return self._products(x, [module], norm, bias, activation, multiplier, cap)[0]
+
+    def linears(self, x: Value, *modules: str, norm: str | None = None, bias: bool = False) -> list[Value]:
+        """Up to three products of one input."""
+        return self._products(x, modules, norm, bias)
+
+    def gated_mlp(self, x: Value, module: str, norm: str, activation: Activation) -> Value:
+        (y,) = self._products(x, [f"{module}.gate_proj", f"{module}.up_proj"], norm, False, activation, gated=True)
+        return self.linear(y, f"{module}.down_proj")
+
+    def _products(
+        self,
+        x: Value,
+        modules: Sequence[str | Matrix],
+        norm: str | None,
+        bias: bool,
+        activation: Activation = Activation.NONE,
+        multiplier: Value | None = None,
+        cap: float = 0,
+        gated: bool = False,
+    ) -> list[Value]:
+        matrices = [self.matrix(module) if isinstance(module, str) else module for module in modules]
+        biases = [self.vector(f"{module}.bias") if bias else None for module in modules]
+        gain, tiles = self.gain(norm) if norm else None, [t for m in matrices if self.kernels and (t := packed(m))]
+        bits = {matrix.bits for matrix in matrices if isinstance(matrix, Quantized)}
+        if len(tiles) == len(matrices) and len(bits) == 1:
+            operands = [operand for pair in zip(map(self.weight, tiles), biases, strict=True) for operand in pair]
+            shape = {"bits": bits.pop(), "widths": [matrix.outputs for matrix in matrices], "gated": int(gated)}
+            steps = {"epsilon": self._epsilon, "activation": int(activation), "scale": float(cap)}
+            return self.kernel("Linear", x, gain, multiplier, *operands, outputs=len(tiles) - gated, **shape, **steps)
+        x = x if gain is None else self.norm(x, gain)
+        first, *rest = (
+            y if added is None else self.add(y, added)
+            for y, added in zip((self._stock_product(x, matrix) for matrix in matrices), biases, strict=True)
+        )
+        first, multiplier = self._activated(first, activation, cap), rest.pop() if gated else multiplier
+        return [first if multiplier is None else self.mul(first, multiplier), *rest]
+
+    def _stock_product(self, x: Value, matrix: Matrix) -> Value:
+        if isinstance(matrix, Dense):
+            if (key := (x, id(matrix.tensor))) not in self._dense:  # Parts of one matrix share its product.
+                self._dense[key] = self.op("MatMul", self.cast(x, self.dtype, matrix.dtype), self.weight(matrix.tensor))
+            y = self.slice(self._dense[key], matrix.columns, -1) if matrix.columns else self._dense[key]
+        else:
+            shape = {"K": matrix.inputs, "N": matrix.outputs, "bits": matrix.bits, "block_size": matrix.block}
+            operands = self.cast(x, self.dtype, matrix.dtype), *map(self.weight, matrix.operands())
+            y = self.op(
+                "MatMulNBits", *operands, domain=MICROSOFT, accuracy_level=INT8_ACTIVATIONS * self.target.int8, **shape
+            )
+        return self.cast(y, matrix.dtype, self.dtype)
+
+    def _activated(self, x: Value, activation: Activation, cap: float) -> Value:
+        match activation:
+            case Activation.GELU:
+                return self.op("FastGelu", x, domain=MICROSOFT)
+            case Activation.SILU:
+                return self.op("QuickGelu", x, domain=MICROSOFT, alpha=1.0)
+            case Activation.SOFTCAP:
+                return self.mul(self.op("Tanh", self.op("Div", x, self.constant(float(cap)))), cap)
+        return x

@@ -1,0 +1,67 @@
+"""Takes the first candidate that passes its check, and remembers which one that was."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from engine.config import Component
+from engine.errors import GenerationFailed, OutOfMemory
+from engine.loading.isolation import Inconclusive
+from engine.models.family import Family
+from engine.runtime import cuda
+from engine.runtime.graph import Target
+from engine.stamps import stamp
+from engine.weights.export import UnknownLayout
+
+log = logging.getLogger(__name__)
+C = TypeVar("C")
+B = TypeVar("B")
+
+_ENGINE = Path(__file__).parents[1]
+_CODE = "kv_cache", "layers", "loading", "models", "runner", "runtime", "weights"
+
+
+class Verdict(NamedTuple, Generic[B]):
+    chosen: B | None
+    notes: tuple[str, ...]
+    """One for each candidate that was tried."""
+
+
+def verdict_path(family: Family, component: Component, target: Target, gpu: str) -> Path:
+    """It changes with the model's files, our code and kernels, the hardware and ONNX Runtime."""
+    files = [*family.sources(component, target.precision), family.files.folder / "config.json"]
+    files += sorted(path for part in _CODE for path in (_ENGINE / part).rglob("*.py"))
+    settings = component, str(target), family.options.decoder, family.longest_item
+    key = stamp(files, settings, target.kernels and target.kernels.identity, gpu, cuda.wheels())
+    return family.options.cache_dir / "verdicts" / f"{key}.json"
+
+
+def first_passing(
+    path: Path, candidates: Sequence[C], build: Callable[[C], B], examine: Callable[[B], str]
+) -> Verdict[B]:
+    """`examine` says what it found, or raises GenerationFailed."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads(path.read_bytes())
+        known = {str(candidate): candidate for candidate in candidates}
+        return Verdict(build(known[saved["chosen"]]) if saved["chosen"] else None, tuple(map(str, saved["notes"])))
+
+    log.info("Checking the %s. It happens once on a machine, and can take a minute or two.", candidates[0])
+    name, chosen, notes, conclusive = None, None, [], True
+    for candidate in candidates:
+        try:
+            notes.append(f"Chose the {candidate}: {examine(built := build(candidate))}.")
+            name, chosen = str(candidate), built
+            break
+        except (GenerationFailed, UnknownLayout) as error:
+            notes.append(f"Passed over the {candidate}: {str(error).rstrip('.')}.")
+            conclusive &= not isinstance(error, OutOfMemory | Inconclusive)
+    try:
+        if conclusive:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps({"chosen": name, "notes": notes}))
+    except OSError as error:
+        log.warning("Cannot save the check's result in %s: %s. Set GEMMA_CACHE_DIR.", path.parent, error.strerror)
+    return Verdict(chosen, tuple(notes))

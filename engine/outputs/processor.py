@@ -1,0 +1,69 @@
+"""One reply's tokens to its events: detokenized, parsed, and cut at a stop string."""
+
+from engine.events import Delta, Event, Finished, FinishReason, Token
+from engine.outputs.parser import Parsed, ReplyParser
+from engine.outputs.stops import Stops
+from engine.request import Sampling
+
+
+class OutputProcessor:
+    def __init__(self, index: int, sampling: Sampling, parser: ReplyParser, verbatim: ReplyParser | None) -> None:
+        """With `verbatim`, the text comes from it, and `parser` only tells the rules where the thought is."""
+        self.index, self.count = index, 0
+        self.finished: Finished | None = None
+        self._sampling, self._parser, self._verbatim = sampling, parser, verbatim
+        self._stops = Stops(sampling.stop, sampling.include_stop)
+        self._called = False
+
+    def add(self, token: Token, last: FinishReason | None) -> list[Event]:
+        """`last` is the reason to give if the reply may have no more tokens."""
+        self.count += 1
+        parsed = self._through_stops(self._parse(token.id))
+        if self._stops.matched is not None:
+            return [self._delta([parsed], (token,)), self._end("stop", self._stops.matched)]
+        return self._finish(last, [], (token,), sent=parsed) if last else [self._delta([parsed], (token,))]
+
+    def stop(self, token: Token) -> list[Event]:
+        self.count += 1
+        return self._finish("stop", [self._parse(token.id)] if self._sampling.include_stop else [], (token,), token.id)
+
+    def abort(self) -> list[Event]:
+        return [] if self.finished else self._finish("abort", [], ())
+
+    def _parse(self, id: int) -> Parsed:
+        parsed = self._parser.feed(id)
+        return self._verbatim.feed(id) if self._verbatim else parsed
+
+    def _through_stops(self, parsed: Parsed) -> Parsed:
+        """Stop strings apply to the answer, not to the thought or a call's arguments."""
+        text = self._stops.feed(parsed.text, armed=self.count > self._sampling.min_tokens)
+        self._called |= bool(parsed.calls)
+        if parsed.calls or parsed.reasoning:
+            text += self._stops.flush()
+        return Parsed(text, parsed.reasoning, parsed.calls)
+
+    def _finish(
+        self,
+        reason: FinishReason,
+        parts: list[Parsed],
+        tokens: tuple[Token, ...],
+        matched: int | None = None,
+        sent: Parsed | None = None,
+    ) -> list[Event]:
+        """`sent` has been through the stop strings already; `parts` and what the parser still holds have not."""
+        done = [sent] if sent else []
+        for part in (*parts, (self._verbatim or self._parser).finish()):
+            if self._stops.matched is None:
+                done.append(self._through_stops(part))
+        delta = self._delta([*done, Parsed(self._stops.flush())], tokens)
+        end = self._end(reason, matched if self._stops.matched is None else self._stops.matched)
+        return [end] if delta == Delta(self.index) else [delta, end]
+
+    def _delta(self, parts: list[Parsed], tokens: tuple[Token, ...]) -> Delta:
+        texts, thoughts, calls = zip(*parts, strict=True)
+        return Delta(self.index, "".join(texts), "".join(thoughts), sum(calls, ()), tokens)
+
+    def _end(self, reason: FinishReason, matched: int | str | None) -> Finished:
+        reason = "tool_calls" if reason == "stop" and self._called else reason
+        self.finished = Finished(self.index, reason, self.count, self._parser.reasoning_tokens, matched)
+        return self.finished

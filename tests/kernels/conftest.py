@@ -1,0 +1,145 @@
+"""Every variant, in every way that this machine can run it."""
+
+import os
+import platform
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+import pytest
+
+import hatch_build
+from engine import kernels
+from engine.layers.builder import Builder
+
+HERE = Path(__file__).parent
+SOURCES = [HERE / "driver.c", *(path for path in hatch_build.SOURCES.glob("*.c") if path.stem != "ort")]
+X86 = ["portable", "avx2", "avx-vnni", "avx512-vnni"]
+WAYS = [f"native {name}" for name in (*X86, "neon-dotprod")] + [f"sanitized {name}" for name in X86]
+WAYS += ["qemu neon-dotprod"]
+
+
+def need(there, what):
+    if not there:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"it needs {what}")
+
+
+def on_x86_linux():
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("it needs x86-64 Linux")
+
+
+def result_shapes(operator, inputs, attributes):
+    if operator != "Linear":
+        return [inputs[0].shape]
+    return [(*inputs[0].shape[:-1], width) for width in attributes["widths"][: 1 if attributes.get("gated") else None]]
+
+
+class Native:
+    """Through ONNX Runtime. Calling it gives an operator's results. An input that it writes to is changed in place."""
+
+    def __init__(self, variant, threads=2):
+        self.variant, self.threads = variant, threads
+
+    def __call__(self, operator, *inputs, **attributes):
+        b, feed = Builder(), {f"x{n}": x for n, x in enumerate(inputs) if x is not None}
+        ports = {name: b.input(name, ir.DataType.from_numpy(x.dtype), x.shape) for name, x in feed.items()}
+        count, scratch = len(result_shapes(operator, inputs, attributes)), operator != "Norm"
+        operands = (ports.get(f"x{n}") for n in range(len(inputs)))
+        made = b.node(
+            operator, *operands, outputs=scratch + count, domain=kernels.DOMAIN, variant=self.variant, **attributes
+        )
+        for n, value in enumerate(made[scratch:]):
+            b.output(f"y{n}", value, ir.DataType.FLOAT)
+        options = onnxruntime.SessionOptions()
+        options.register_custom_ops_library(str(kernels.installed()[0]))
+        options.intra_op_num_threads, options.log_severity_level = self.threads, 4
+        try:
+            session = onnxruntime.InferenceSession(b.finish().model, options, ["CPUExecutionProvider"])
+        except Exception:  # Another test has given this process one shared pool.
+            options.use_per_session_threads, options.intra_op_num_threads = False, 0
+            session = onnxruntime.InferenceSession(b.finish().model, options, ["CPUExecutionProvider"])
+        return session.run(None, feed)
+
+
+class Driven:
+    """The same through driver.c."""
+
+    def __init__(self, command, variant):
+        self.command, self.variant = command, variant
+
+    def __call__(self, operator, *inputs, **attributes):
+        a = dict.fromkeys(("bits", "activation", "gated", "size", "window", "epsilon", "scale"), 0) | attributes
+        widths = [*a.get("widths", ()), 0, 0, 0][:3]
+        data = struct.pack("8q2f", a["bits"], *widths, *list(a.values())[1:7])
+        for x in [*inputs, *[None] * 9][:9]:
+            data += (
+                struct.pack("q", -1) if x is None else np.array([x.ndim, *x.shape], np.int64).tobytes() + x.tobytes()
+            )
+        done = subprocess.run([*self.command, operator, self.variant], input=data, capture_output=True)
+        if done.returncode or done.stderr:
+            raise RuntimeError(done.stderr.decode())
+        results, at = [np.empty(shape, np.float32) for shape in result_shapes(operator, inputs, attributes)], 0
+        for x in (*results, *(x for x in inputs if x is not None and x.dtype != np.uint8)):
+            x[...] = np.frombuffer(done.stdout, x.dtype, x.size, at).reshape(x.shape)
+            at += x.nbytes
+        return results
+
+
+@pytest.fixture(scope="session")
+def sanitized(tmp_path_factory):
+    """Under the address and undefined-behavior sanitizers, with SIMDe in place of the VNNI instructions."""
+    on_x86_linux()
+    need(shutil.which("gcc") and Path("/usr/include/simde").is_dir(), "gcc and libsimde-dev")
+    if "avx2" not in kernels.installed()[1]:
+        pytest.skip("it needs AVX2")
+    folder = tmp_path_factory.mktemp("sanitized")
+    gcc = [
+        "gcc",
+        "-O1",
+        "-fexpensive-optimizations",
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+        "-Wno-psabi",
+        f"-I{hatch_build.SOURCES}",
+    ]
+    gcc += ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    extras = {"driver": ["-DEMULATED"]} | dict.fromkeys(["avx_vnni", "avx512_vnni"], ("-include", HERE / "emulated.h"))
+    jobs = [subprocess.Popen([*gcc, *extras.get(source.stem, ()), "-c", source], cwd=folder) for source in SOURCES]
+    assert not any([job.wait() for job in jobs])  # noqa: C419  Wait for all of them.
+    subprocess.run([*gcc, *folder.glob("*.o"), "-lm", "-o", folder / "driver"], check=True)
+    return [folder / "driver"]
+
+
+@pytest.fixture(scope="session")
+def arm(tmp_path_factory):
+    """The driver for AArch64, compiled as the library is, under qemu."""
+    on_x86_linux()
+    root, driver = Path("/usr/aarch64-linux-gnu"), tmp_path_factory.mktemp("arm") / "driver"
+    need(shutil.which("qemu-aarch64") and root.is_dir(), "qemu-user and libc6-arm64-cross")
+    zig = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu.2.17", *hatch_build.FLAGS, "-Werror"]
+    subprocess.run([*zig, "-s", f"-I{hatch_build.SOURCES}", *SOURCES, "-o", driver], check=True)
+    return ["qemu-aarch64", "-L", root, driver]
+
+
+@pytest.fixture(params=WAYS)
+def run(request):
+    way, variant = request.param.split()
+    if way == "sanitized":
+        return Driven(request.getfixturevalue("sanitized"), variant)
+    if way == "qemu":
+        return Driven(request.getfixturevalue("arm"), variant)
+    if variant not in kernels.installed()[1]:
+        pytest.skip("this CPU lacks it")
+    return Native(variant)
+
+
+@pytest.fixture
+def portable():
+    return Native("portable")

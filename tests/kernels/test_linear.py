@@ -1,0 +1,148 @@
+"""Linear and Norm, in every variant, against the plain C reference and NumPy."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from engine.weights.matrix import Quantized
+from engine.weights.packing import packed
+
+GELU, SILU, SOFTCAP = 1, 2, 3
+
+
+def matrix(inputs, outputs, bits, block=32, symmetric=False, codes=None, zeros=None, scales=None, seed=0):
+    """Its tiles, and its weights in float64, by MatMulNBits' definition."""
+    random, blocks = np.random.default_rng(seed), math.ceil(inputs / block)
+
+    def drawn(value, *shape):
+        return random.integers(0, 2**bits, shape, np.uint8) if value is None else np.full(shape, value, np.uint8)
+
+    def stored(x):
+        x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, x.shape[-1] % 2 * (bits == 4))])
+        return x if bits == 8 else x[..., ::2] | x[..., 1::2] << 4
+
+    codes, zeros = drawn(codes, outputs, blocks, block), drawn(2 ** (bits - 1) if symmetric else zeros, outputs, blocks)
+    if scales is None:
+        scales = (random.normal(size=zeros.shape) / 2**bits / inputs**0.5).astype(np.float16)
+    operands = [stored(codes), scales.astype(np.float32), stored(zeros)][: 3 - symmetric]
+    tiles = packed(Quantized.of("w", list(map(ir.tensor, operands)), inputs, outputs, bits, block)).numpy()
+    weights = (codes - zeros[..., None].astype(float)) * scales[..., None]
+    return tiles, weights.reshape(outputs, -1)[:, :inputs].T
+
+
+def rounded(x):
+    blocks = np.pad(x, ((0, 0), (0, -x.shape[1] % 32))).reshape(len(x), math.ceil(x.shape[1] / 32), 32)
+    peaks = np.abs(blocks).max(axis=2, keepdims=True)
+    codes = np.rint(blocks.astype(float) * (np.float32(127) / np.where(peaks, peaks, 1)))
+    return (codes * peaks / 127).reshape(len(x), blocks.shape[1] * 32)[:, : x.shape[1]]
+
+
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def product(run, x, tiles, weights, bits):
+    return run("Linear", x, None, None, tiles, bits=bits, widths=[weights.shape[1]])[0]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_odd_sizes_and_zero_rows(run, portable, bits):
+    for rows, inputs, outputs, block, symmetric in [
+        (0, 32, 16, 32, False),
+        (1, 1, 1, 32, False),
+        (2, 33, 17, 32, True),
+        (3, 96, 15, 64, False),
+        (15, 200, 50, 128, True),
+        (71, 1537, 90, 32, False),
+    ]:
+        x, (tiles, weights) = normal(rows, inputs), matrix(inputs, outputs, bits, block, symmetric)
+        y = product(run, x, tiles, weights, bits)
+        np.testing.assert_allclose(y, rounded(x) @ weights, atol=3e-6)
+        np.testing.assert_allclose(y, product(portable, x, tiles, weights, bits), atol=3e-6)
+        np.testing.assert_allclose(y, x @ weights, atol=0.02)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_sums_do_not_overflow(run, bits):
+    x = np.array([[1], [-1], [1e30], [-1e-30], [0]], np.float32).repeat(64, axis=1)
+    for code, zero in [(2**bits - 1, 0), (0, 2**bits - 1)]:
+        tiles, weights = matrix(64, 16, bits, codes=code, zeros=zero, scales=np.ones((16, 2)))
+        np.testing.assert_allclose(product(run, x, tiles, weights, bits), x @ weights, rtol=1e-6)
+
+
+def test_scales_outside_float16s_range_keep_its_precision(run):
+    scales = (np.logspace(-30, 20, 17)[:, None] * [1.2345, 1.777e-7]).astype(np.float32)
+    tiles, weights = matrix(64, 17, 4, scales=scales)
+    x = np.eye(64, dtype=np.float32)
+    np.testing.assert_allclose(product(run, x, tiles, weights, 4), weights, rtol=2**-11)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_nan_and_infinity_fill_their_own_rows_and_no_other(run, bits):
+    x, (tiles, weights) = normal(6, 70), matrix(70, 20, bits)
+    clean = product(run, x, tiles, weights, bits)
+    x[1, 69], x[2, 0], x[4, 40], x[5] = np.nan, np.inf, -np.inf, 1e-44
+    y = product(run, x, tiles, weights, bits)
+    assert not np.isfinite(y[[1, 2, 4]]).any() and not y[5].any()
+    np.testing.assert_array_equal(y[[0, 3]], clean[[0, 3]])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_row_has_the_same_bits_in_any_batch(run, bits):
+    x, gain, (gate, _), (up, _) = normal(47, 100), normal(100), matrix(100, 40, bits), matrix(100, 40, bits, seed=2)
+    fused = {"bits": bits, "widths": [40, 40], "gated": 1, "activation": GELU, "epsilon": 1e-6}
+    (whole,) = run("Linear", x, gain, None, gate, None, up, **fused)
+    for rows in (slice(0, 1), slice(46, 47), slice(5, 7), slice(30, 33), slice(1, 16)):
+        np.testing.assert_array_equal(run("Linear", x[rows], gain, None, gate, None, up, **fused)[0], whole[rows])
+
+
+def rms_norm(x, gain, epsilon):
+    return x / np.sqrt(np.mean(x.astype(float) ** 2, axis=-1, keepdims=True) + epsilon) * gain
+
+
+def test_three_products_share_a_norm_and_add_their_biases(run):
+    x, gain, widths = 5 * normal(35, 1100), normal(1100), [70, 17, 33]
+    parts = [(*matrix(1100, width, 4, seed=width), normal(width)) for width in widths]
+    operands = [operand for tiles, _, bias in parts for operand in (tiles, bias)]
+    for y, (_, weights, bias) in zip(
+        run("Linear", x, gain, None, *operands, bits=4, widths=widths, epsilon=3.0), parts, strict=True
+    ):
+        np.testing.assert_allclose(y, rms_norm(x, gain, 3) @ weights + bias, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("activation", "function"),
+    [
+        (GELU, lambda y: y / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (y + 0.044715 * y**3)))),
+        (SILU, lambda y: y / 2 * (1 + np.tanh(y / 2))),
+        (SOFTCAP, lambda y: 30 * np.tanh(y / 30)),
+    ],
+)
+def test_activations_gates_and_multipliers(run, activation, function):
+    x = normal(9, 64) * np.logspace(-2, 6, 9, dtype=np.float32)[:, None]
+    (gate, a), (up, b), multiplier = matrix(64, 21, 8), matrix(64, 21, 8, seed=2), normal(9, 21)
+    activated = function(product(run, x, gate, a, 8).astype(float))
+    common = {"bits": 8, "activation": activation, "scale": 30.0}
+    (y,) = run("Linear", x, None, multiplier, gate, widths=[21], **common)
+    np.testing.assert_allclose(y / multiplier, activated, rtol=1e-6, atol=1e-5)
+    (y,) = run("Linear", x, None, None, gate, None, up, widths=[21, 21], gated=1, **common)
+    np.testing.assert_allclose(y / product(run, x, up, b, 8), activated, rtol=1e-6, atol=1e-5)
+
+
+def test_weights_of_another_shape_are_refused(run):
+    with pytest.raises(Exception, match=r"does not hold.*weights"):
+        product(run, normal(1, 96), *matrix(64, 16, 4), 4)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 300])
+def test_norm(run, rows):
+    x, residual, gain, angles = normal(rows, 3 * 38), normal(rows, 3 * 38, seed=2), normal(38), normal(rows, 19)
+    normed = rms_norm(x.reshape(rows, 3, 38), gain, 0.5)
+    (y,) = run("Norm", x, gain, residual, size=38, epsilon=0.5, scale=0.25)
+    np.testing.assert_allclose(y, (normed.reshape(x.shape) + residual) / 4, atol=1e-6)
+    for given, before in ((gain, normed), (None, x.reshape(rows, 3, 38))):
+        turned = (before[..., :19] + 1j * before[..., 19:]) * np.exp(1j * angles.astype(float))[:, None]
+        (y,) = run("Norm", x, given, None, np.cos(angles), np.sin(angles), size=38, epsilon=0.5)
+        np.testing.assert_allclose(y, np.concatenate([turned.real, turned.imag], -1).reshape(x.shape), atol=2e-6)
