@@ -1,9 +1,11 @@
-// Attention: writes a step's keys and values into a paged cache, and attends over it.
+// Attention: norms and rotates a step's heads, writes its keys and values into a paged cache, and attends over that.
 //
 //   q [queries, heads * size], k and v [tokens, KV heads * size]?
 //   cache [blocks, KV heads, 2, PAGE * padded size]   written in place, so it is no output
 //   slots [tokens]                                    block * PAGE + offset, where each token goes
-//   spans [sequences, 3], table [sequences, blocks]   see Span; the table is indexed by position / PAGE
+//   spans [sequences, 4], table [sequences, blocks]   see Span; the table is indexed by position / PAGE
+//   cos and sin [tokens, size / 2]?                   the rotation of q and k
+//   a gain [size]? for each of q, k and v             with which its heads are RMS-normed first
 //
 // A layer that shares another's cache gives no k and v. An encoder gives only q, k and v: one sequence, in which every
 // token sees every other.
@@ -13,12 +15,12 @@
 #include "operators.h"
 #include <math.h>
 
-enum { Q, K, V, CACHE, SLOTS, SPANS, TABLE };
+enum { Q, K, V, CACHE, SLOTS, SPANS, TABLE, COS, SIN, GAINS };
 
 // A sequence's queries, which follow those of the sequence before it. Each sees the keys up to its own position, or
-// up to `visible` if that is further.
+// up to `visible` if that is further. `token` is the first one's place among the step's tokens.
 typedef struct {
-    int32_t count, position, visible;
+    int32_t count, position, visible, token;
 } Span;
 
 // Some of a span's rows over some segments. A row is one query head of one token, within one KV head's group.
@@ -58,6 +60,22 @@ static int64_t place(const Job *job, const Task *task, int64_t r) {
     return ((token * job->heads + task->head) * job->group + row % job->group) * job->size;
 }
 
+// One head of q, k or v: normed, rotated for the step's token of that number, and scaled.
+static void prepare(const Job *job, int which, int64_t from, int64_t token, float scale, float *restrict y) {
+    const Tensor *in = job->call->inputs;
+    const float *x = (const float *)in[which].data + from, *gain = in[GAINS + which].data;
+    int64_t size = job->size, half = size / 2;
+    if (gain) scale *= inverse_rms(x, size, job->call->attributes.epsilon);
+    for (int64_t d = 0; d < size; d++) y[d] = gain ? x[d] * scale * gain[d] : x[d] * scale;
+    if (which == V || !given(in + COS)) return;
+    const float *cosines = (const float *)in[COS].data + token * half,
+                *sines = (const float *)in[SIN].data + token * half;
+    for (int64_t d = 0; d < half; d++) {
+        float a = y[d], b = y[half + d];
+        y[d] = a * cosines[d] - b * sines[d], y[half + d] = b * cosines[d] + a * sines[d];
+    }
+}
+
 static void write_tokens(void *data, size_t task) {
     const Job *job = data;
     const Tensor *in = job->call->inputs;
@@ -66,9 +84,10 @@ static void write_tokens(void *data, size_t task) {
         for (int64_t head = 0; head < job->heads; head++) {
             Half *keys = job->cache + (slot / PAGE * job->heads + head) * 2 * job->page, halves[LARGEST_HEAD];
             int64_t from = (token * job->heads + head) * job->size;
-            job->call->attributes.variant->narrow((const float *)in[K].data + from, job->size, halves);
+            float x[LARGEST_HEAD];
+            prepare(job, K, from, token, 1, x), job->call->attributes.variant->narrow(x, job->size, halves);
             for (int64_t d = 0; d < job->size; d++) keys[key_at(slot, d)] = halves[d];
-            job->call->attributes.variant->narrow((const float *)in[V].data + from, job->size, halves);
+            prepare(job, V, from, token, 1, x), job->call->attributes.variant->narrow(x, job->size, halves);
             for (int64_t d = 0; d < job->size; d += TILE)
                 memcpy(keys + job->page + value_at(slot, d), halves + d, TILE * sizeof(Half));
         }
@@ -104,8 +123,8 @@ static void attend_rows(void *data, size_t index) {
         s.softmax = job->softmax + task->partial, s.sums = job->sums + task->partial * padded(s.size);
     int64_t first[QUERIES], end[QUERIES];
     for (int64_t r = 0; r < s.rows; r++) {
-        const float *q = (const float *)job->call->inputs[Q].data + place(job, task, r);
-        for (int64_t d = 0; d < s.size; d++) queries[r * QUERY_STRIDE + d] = q[d] * job->call->attributes.scale;
+        int64_t token = span->token + (task->row + r) / job->group;
+        prepare(job, Q, place(job, task, r), token, job->call->attributes.scale, queries + r * QUERY_STRIDE);
         first[r] = first_key(job, span, task->row + r), end[r] = end_key(job, span, task->row + r);
     }
     for (int64_t left = task->segments, start = task->segment * SEGMENT; left--; start += SEGMENT) {
@@ -159,13 +178,14 @@ static const char *check_paging(const Job *job) {
     const Tensor *in = job->call->inputs;
     int64_t blocks = in[CACHE].shape[0], queries = 0;
     REQUIRE(in[CACHE].rank == 4 && in[CACHE].shape[2] == 2 && width(in + CACHE) == job->page);
-    REQUIRE(width(in + SPANS) == 3 && height(in + TABLE) == job->sequences);
+    REQUIRE(width(in + SPANS) == 4 && height(in + TABLE) == job->sequences);
     REQUIRE(!given(in + K) || (in[SLOTS].rank == 1 && width(in + SLOTS) == height(in + K)));
     const int32_t *slots = in[SLOTS].data;
     for (int64_t token = 0; token < height(in + K); token++) REQUIRE(slots[token] >= 0 && slots[token] < blocks * PAGE);
     for (int64_t sequence = 0; sequence < job->sequences; queries += job->spans[sequence++].count) {
         const Span *span = job->spans + sequence;
         REQUIRE(span->count >= 0 && span->position >= 0);
+        REQUIRE(!given(in + COS) || (span->token >= 0 && (int64_t)span->token + span->count <= height(in + COS)));
         int64_t end = span->count ? pieces(end_key(job, span, span->count * job->group - 1), PAGE) : 0;
         REQUIRE(end <= width(in + TABLE));
         for (int64_t index = first_key(job, span, 0) / PAGE; index < end; index++)
@@ -181,7 +201,10 @@ static const char *run(Call *call) {
     bool paged = given(in + CACHE);
     REQUIRE(size > 0 && size <= LARGEST_HEAD && call->attributes.window >= 0);
     REQUIRE(given(in + K) == given(in + V) && absent_or(in + V, tokens * width(in + K)));
-    Span whole = {height(in + Q), 0, tokens};
+    REQUIRE(given(in + COS) == given(in + SIN) && absent_or(in + SIN, height(in + COS) * (size / 2)));
+    REQUIRE(!given(in + COS) || (2 * width(in + COS) == size && height(in + COS) >= tokens));
+    for (int which = Q; which <= V; which++) REQUIRE(absent_or(in + GAINS + which, size));
+    Span whole = {height(in + Q), 0, tokens, 0};
     Job job = {.call = call, .spans = &whole, .sequences = 1, .size = size, .page = PAGE * padded(size)};
     job.heads = paged ? in[CACHE].shape[1] : width(in + K) / size;
     REQUIRE(job.heads > 0 && width(in + Q) > 0 && width(in + Q) % (job.heads * size) == 0);
@@ -208,4 +231,4 @@ static const char *run(Call *call) {
     return NULL;
 }
 
-const Operator attention = {"Attention", "FFFHIII", "BF", run};
+const Operator attention = {"Attention", "FFFHIIIFFFFF", "BF", run};

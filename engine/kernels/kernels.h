@@ -31,7 +31,7 @@ typedef struct {
 
 typedef enum { IDENTITY, GELU, SILU, SOFTCAP } Activation;
 
-// y = activation(inputs * tile + bias) * multiplier, for one tile and some rows.
+// y = activation(inputs * tile + bias) * multiplier + residual, for one tile and some rows.
 typedef struct {
     const uint8_t *tile;
     const Inputs *inputs; // [blocks, rows]
@@ -39,7 +39,7 @@ typedef struct {
     int bits;
     Activation activation;
     float cap;
-    const float *bias, *multiplier; // Either may be null. `multiplier` is laid out as y, and may be y.
+    const float *bias, *multiplier, *residual; // Each may be null. The last two are laid out as y, and may be y.
     float *y;
     int64_t width, stride; // The outputs that are real, and the distance between y's rows.
 } Product;

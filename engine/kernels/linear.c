@@ -1,12 +1,12 @@
 // Linear: up to three products of one input, which is normed and rounded once.
 //
-//   x [..., K], gain [K]?, multiplier [..., N]?, then for each product its packed weights and its bias [N]?
+//   x [..., K], gain [K]?, multiplier and residual [..., N]?, then each product's packed weights and bias [N]?
 //
-// With a gain, x is RMS-normed first. The activation and the multiplier belong to the first product. If `gated`, the
-// first product multiplies the second, and there is one result. `scale` is the cap of SOFTCAP.
+// With a gain, x is RMS-normed first. The activation, multiplier and residual belong to the first product. If `gated`,
+// the first product multiplies the second, and there is one result. `scale` is the cap of SOFTCAP.
 #include "operators.h"
 
-enum { X, GAIN, MULTIPLIER, WEIGHTS, BIAS };
+enum { X, GAIN, MULTIPLIER, RESIDUAL, WEIGHTS, BIAS };
 enum { TASK_BYTES = 32768, ROUNDED_TOGETHER = 4 };
 
 typedef struct {
@@ -36,7 +36,7 @@ static void multiply_span(void *data, size_t task) {
     int64_t row = task / job->spans * ROWS, start = task % job->spans * job->span;
     for (int64_t m = 0; m < job->matrices; m++) {
         int64_t outputs = a->widths[m], tiles = pieces(outputs, TILE);
-        const float *bias = inputs[BIAS + 2 * m].data;
+        const float *bias = inputs[BIAS + 2 * m].data, *residual = m ? NULL : inputs[RESIDUAL].data;
         const float *multiplier = !m ? inputs[MULTIPLIER].data : a->gated ? job->y[0] : NULL;
         for (int64_t tile = most(start, 0); tile < least(start + job->span, tiles); tile++) {
             int64_t at = row * outputs + tile * TILE;
@@ -50,6 +50,7 @@ static void multiply_span(void *data, size_t task) {
                 .cap = a->scale,
                 .bias = bias ? bias + tile * TILE : NULL,
                 .multiplier = multiplier ? multiplier + at : NULL,
+                .residual = residual ? residual + at : NULL,
                 .y = job->y[a->gated ? 0 : m] + at,
                 .width = least(TILE, outputs - tile * TILE),
                 .stride = outputs,
@@ -65,6 +66,7 @@ static const char *run(Call *call) {
     Job job = {.call = call, .rows = height(in + X), .size = width(in + X), .blocks = pieces(width(in + X), BLOCK)};
     REQUIRE(job.size > 0 && (a->bits == 4 || a->bits == 8));
     REQUIRE(absent_or(in + GAIN, job.size) && absent_or(in + MULTIPLIER, job.rows * a->widths[0]));
+    REQUIRE(absent_or(in + RESIDUAL, job.rows * a->widths[0]));
     REQUIRE(!a->gated || (a->widths[0] == a->widths[1] && !a->widths[2]));
     int64_t tiles = 0, bytes = tile_bytes(a->bits, job.blocks);
     for (int64_t m = 0; m < MATRICES && a->widths[m] > 0; m++, job.matrices++) {
@@ -87,4 +89,4 @@ static const char *run(Call *call) {
     return NULL;
 }
 
-const Operator linear = {"Linear", "FFFBFBFBF", "BFFF", run};
+const Operator linear = {"Linear", "FFFFBFBFBF", "BFFF", run};

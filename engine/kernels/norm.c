@@ -1,13 +1,13 @@
-// Norm: what lies between products, in one pass. Each part is optional.
+// Norm: an RMS norm and the residual connection around it, in one pass.
 //
-//   x [..., heads * size], gain [size]?, residual [as x]?, cos and sin [rows, size / 2]?
-//   y = (rotate(rms_norm(x) * gain) + residual) * scale, head by head
+//   x [..., heads * size], gain [size], residual [as x]?
+//   y = (rms_norm(x) * gain + residual) * scale, head by head
 //
 // It is bound by memory, so all variants share this code.
 #include "operators.h"
 #include <math.h>
 
-enum { X, GAIN, RESIDUAL, COS, SIN };
+enum { X, GAIN, RESIDUAL };
 enum { TASK_FLOATS = 8192 };
 
 float inverse_rms(const float *x, int64_t size, float epsilon) {
@@ -29,29 +29,22 @@ typedef struct {
 static void norm_heads(void *data, size_t task) {
     const Job *job = data;
     const Tensor *in = job->call->inputs;
-    const float *gain = in[GAIN].data, *residual = in[RESIDUAL].data, *cosines = in[COS].data, *sines = in[SIN].data;
-    float scale = job->call->attributes.scale, epsilon = job->call->attributes.epsilon;
-    int64_t size = job->call->attributes.size, half = size / 2;
+    const float *gain = in[GAIN].data, *residual = in[RESIDUAL].data;
+    float scale = job->call->attributes.scale;
+    int64_t size = job->call->attributes.size;
     for (int64_t head = task * job->span; head < least((task + 1) * job->span, job->heads); head++) {
         const float *x = (const float *)in[X].data + head * size;
-        float *restrict y = job->y + head * size;
-        float factor = gain ? inverse_rms(x, size, epsilon) : 1;
-        for (int64_t i = 0; i < size; i++) y[i] = gain ? x[i] * factor * gain[i] : x[i];
-        for (int64_t i = 0, row = head * size / width(in + X) * half; cosines && i < half; i++) {
-            float a = y[i], b = y[half + i];
-            y[i] = a * cosines[row + i] - b * sines[row + i];
-            y[half + i] = b * cosines[row + i] + a * sines[row + i];
-        }
-        for (int64_t i = 0; residual && i < size; i++) y[i] = (y[i] + residual[head * size + i]) * scale;
+        float *restrict y = job->y + head * size, factor = inverse_rms(x, size, job->call->attributes.epsilon);
+        for (int64_t i = 0; i < size; i++)
+            y[i] = (x[i] * factor * gain[i] + (residual ? residual[head * size + i] : 0)) * scale;
     }
 }
 
 static const char *run(Call *call) {
     const Tensor *in = call->inputs;
     int64_t size = call->attributes.size, rows = height(in + X);
-    REQUIRE(size > 0 && width(in + X) % size == 0 && absent_or(in + GAIN, size));
-    REQUIRE(absent_or(in + RESIDUAL, rows * width(in + X)) && given(in + COS) == given(in + SIN));
-    REQUIRE(absent_or(in + COS, rows * size / 2) && absent_or(in + SIN, rows * size / 2));
+    REQUIRE(size > 0 && width(in + X) % size == 0 && given(in + GAIN) && absent_or(in + GAIN, size));
+    REQUIRE(absent_or(in + RESIDUAL, rows * width(in + X)));
     Tensor y = in[X];
     REQUIRE(make_output(call, 0, &y));
     Job job = {call, y.data, rows * width(in + X) / size, pieces(TASK_FLOATS, size)};
@@ -59,4 +52,4 @@ static const char *run(Call *call) {
     return NULL;
 }
 
-const Operator norm = {"Norm", "FFFFF", "F", run};
+const Operator norm = {"Norm", "FFF", "F", run};

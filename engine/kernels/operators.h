@@ -2,7 +2,7 @@
 #pragma once
 #include "kernels.h"
 
-enum { MOST_RANK = 8, MOST_INPUTS = 9, MATRICES = 3 };
+enum { MOST_RANK = 8, MOST_INPUTS = 12, MATRICES = 3 };
 
 // An input that was left out has a rank of -1.
 typedef struct {

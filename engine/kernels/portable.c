@@ -54,8 +54,9 @@ static void multiply(const Product *p) {
         }
         for (int64_t r = 0; r < p->rows; r++) {
             float y = sums[r] * ((const float *)p->tile)[n] + (p->bias ? p->bias[n] : 0);
-            float multiplier = p->multiplier ? p->multiplier[r * p->stride + n] : 1;
-            p->y[r * p->stride + n] = activate(y, p->activation, p->cap) * multiplier;
+            int64_t at = r * p->stride + n;
+            y = activate(y, p->activation, p->cap) * (p->multiplier ? p->multiplier[at] : 1);
+            p->y[at] = y + (p->residual ? p->residual[at] : 0);
         }
     }
 }

@@ -121,6 +121,7 @@ INLINE void multiply_rows(const Product *p, int bits, int64_t rows) {
     for (int64_t r = 0; r < rows; r++) {
         Floats y = activate(sums[r].whole * factors + bias, p->activation, p->cap);
         if (p->multiplier) y *= load(p->multiplier + r * p->stride, p->width);
+        if (p->residual) y += load(p->residual + r * p->stride, p->width);
         store(p->y + r * p->stride, y, p->width);
     }
 }

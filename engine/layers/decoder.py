@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, AttentionBackend, Queries
+from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries
 from engine.layers.attention.cpu import LARGEST_HEAD, CpuAttention
 from engine.layers.attention.standard import StandardAttention
-from engine.layers.builder import FLOAT, FLOAT16, INT64, MICROSOFT, Value
+from engine.layers.builder import FLOAT, FLOAT16, INT64, Value
 from engine.layers.model import Activation, ModelBuilder
 from engine.runtime.graph import Target
 from engine.weights.matrix import Weights
@@ -55,40 +55,28 @@ class DecoderBuilder(ModelBuilder):
         """An input that embed_tokens makes, always in float32: [1, tokens, *shape]."""
         return self.cast(self.input(name, FLOAT, [1, "tokens", *shape]), FLOAT, self.dtype)
 
-    def rotate(self, x: Value, kind: Attention, heads: int, norm: str | None = None) -> Value:
-        """Rotary position embedding, after the norm of each head if there is one."""
-        gain, shape = self.gain(norm) if norm else None, ("tokens", kind.head_size // 2)
-        angles = [self.input(f"{name}.{kind.name}", self.dtype, shape) for name in ("cos", "sin")]
-        if self.kernels:
-            angles = angles if self._queries == "all" else [self.op("Gather", x, self._rows) for x in angles]
-            return self.kernel("Norm", x, gain, None, *angles, size=kind.head_size, epsilon=self._epsilon)[0]
-        x = x if gain is None else self.norm(x, gain, heads=heads)
-        return self.op("RotaryEmbedding", x, self.reshape(self._rows, 1, -1), *angles, domain=MICROSOFT, interleaved=0)
+    def attend(self, kind: Attention, qkv: Sequence[Value], gains: Sequence[Value | None] = (None,) * 3) -> Value:
+        """Norm each head that has a gain, rotate q and k, and attend.
 
-    def attend(self, kind: Attention, q: Value, *new: Value) -> Value:
-        """Given keys and values, the layer has a cache of its own. Otherwise it reads the latest one of its kind."""
-        if new:
+        Given k and v, the layer has a cache of its own. Given only q, it reads the latest one of its kind.
+        """
+        if len(qkv) > 1:
             tensors = self._backend.tensors(kind, f"cache.{len(self._caches)}")
             self._caches += tensors
             self._latest[kind.name] = [self.input(t.name, t.dtype, [f"{t.name}.size", *t.shape[1:]]) for t in tensors]
         self._attention[kind.name, self._queries] = kind
-        return self._backend.attend(self, kind, self._queries, q, new, self._latest[kind.name])
+        return self._backend.attend(self, Layer(kind, self._queries, qkv, gains), self._latest[kind.name])
 
     def narrow(self, *xs: Value) -> list[Value]:
         """Go on with only the tokens whose logits are wanted. Call it once the last keys and values are computed."""
         self._queries = "wanted"
-        return [self.op("Gather", x, self._rows, axis=1) for x in xs]
+        return [self.op("Gather", x, self.input("rows.wanted", INT64, ["wanted"]), axis=1) for x in xs]
 
     def logits(self, x: Value, norm: str, head: str, cap: float | None = None) -> None:
         """`head` is the whole name of its weight."""
         activation = Activation.SOFTCAP if cap else Activation.NONE
         x = self.linear(x, self.weights.matrix(head), norm=norm, activation=activation, cap=cap or 0)
         self.output("logits", self.cast(x, self.dtype, FLOAT), FLOAT)
-
-    @property
-    def _rows(self) -> Value:
-        """The places of the tokens that are being computed."""
-        return self.input(f"rows.{self._queries}", INT64, [self._queries])
 
 
 def _backend(target: Target, dtype: ir.DataType, kinds: Sequence[Attention]) -> AttentionBackend:

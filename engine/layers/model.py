@@ -32,7 +32,7 @@ class ModelBuilder(Builder):
         """Modules are named without `prefix`. Every RMS norm adds `gain_offset` to its stored gain."""
         super().__init__(FLOAT if target.kernels else weights.dtype, target.kernels)
         self.target, self.weights, self.prefix = target, weights, prefix
-        self._epsilon, self._gain_offset = float(epsilon), gain_offset
+        self.epsilon, self._gain_offset = float(epsilon), gain_offset
         self._dense: dict[tuple[Value, int], Value] = {}
 
     def vector(self, name: str, plus: float = 0) -> Value:
@@ -57,10 +57,10 @@ class ModelBuilder(Builder):
         assert gain.const_value
         size = gain.const_value.size
         if self.kernels:
-            return self.kernel("Norm", x, gain, residual, size=size, epsilon=self._epsilon, scale=float(scale))[0]
+            return self.kernel("Norm", x, gain, residual, size=size, epsilon=self.epsilon, scale=float(scale))[0]
         x = self.reshape(x, 0, 0, heads, size) if heads > 1 else x
         # One fused node that sums in float32: Gemma's activations overflow fp16 when squared.
-        x = self.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=self._epsilon, stash_type=1)
+        x = self.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=self.epsilon, stash_type=1)
         x = self.reshape(x, 0, 0, heads * size) if heads > 1 else x
         x = x if residual is None else self.add(x, residual)
         return x if scale == 1 else self.mul(x, scale)
@@ -74,18 +74,21 @@ class ModelBuilder(Builder):
         bias: bool = False,
         activation: Activation = Activation.NONE,
         multiplier: Value | None = None,
+        residual: Value | None = None,
         cap: float = 0,
     ) -> Value:
-        """activation(norm(x) @ weight + bias) * multiplier"""
-        return self._products(x, [module], norm, bias, activation, multiplier, cap)[0]
+        """activation(norm(x) @ weight + bias) * multiplier + residual"""
+        return self._products(x, [module], norm, bias, activation, multiplier, residual, cap)[0]
 
     def linears(self, x: Value, *modules: str, norm: str | None = None, bias: bool = False) -> list[Value]:
         """Up to three products of one input."""
         return self._products(x, modules, norm, bias)
 
-    def gated_mlp(self, x: Value, module: str, norm: str, activation: Activation) -> Value:
+    def gated_mlp(
+        self, x: Value, module: str, norm: str, activation: Activation, residual: Value | None = None
+    ) -> Value:
         (y,) = self._products(x, [f"{module}.gate_proj", f"{module}.up_proj"], norm, False, activation, gated=True)
-        return self.linear(y, f"{module}.down_proj")
+        return self.linear(y, f"{module}.down_proj", residual=residual)
 
     def _products(
         self,
@@ -95,6 +98,7 @@ class ModelBuilder(Builder):
         bias: bool,
         activation: Activation = Activation.NONE,
         multiplier: Value | None = None,
+        residual: Value | None = None,
         cap: float = 0,
         gated: bool = False,
     ) -> list[Value]:
@@ -105,15 +109,18 @@ class ModelBuilder(Builder):
         if len(tiles) == len(matrices) and len(bits) == 1:
             operands = [operand for pair in zip(map(self.weight, tiles), biases, strict=True) for operand in pair]
             shape = {"bits": bits.pop(), "widths": [matrix.outputs for matrix in matrices], "gated": int(gated)}
-            steps = {"epsilon": self._epsilon, "activation": int(activation), "scale": float(cap)}
-            return self.kernel("Linear", x, gain, multiplier, *operands, outputs=len(tiles) - gated, **shape, **steps)
+            steps = {"epsilon": self.epsilon, "activation": int(activation), "scale": float(cap)}
+            return self.kernel(
+                "Linear", x, gain, multiplier, residual, *operands, outputs=len(tiles) - gated, **shape, **steps
+            )
         x = x if gain is None else self.norm(x, gain)
         first, *rest = (
             y if added is None else self.add(y, added)
             for y, added in zip((self._stock_product(x, matrix) for matrix in matrices), biases, strict=True)
         )
         first, multiplier = self._activated(first, activation, cap), rest.pop() if gated else multiplier
-        return [first if multiplier is None else self.mul(first, multiplier), *rest]
+        first = first if multiplier is None else self.mul(first, multiplier)
+        return [first if residual is None else self.add(first, residual), *rest]
 
     def _stock_product(self, x: Value, matrix: Matrix) -> Value:
         if isinstance(matrix, Dense):

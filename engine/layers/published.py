@@ -25,7 +25,7 @@ def swap_products(model: ir.Model, kernels: Kernels) -> None:
             value and b.cast(value, matrix.dtype, FLOAT)
             for value in [*node.inputs, *[None] * _BIAS][: _BIAS + 1 : _BIAS]
         )
-        (y,) = b.kernel("Linear", x, None, None, b.weight(tiles), bias, bits=matrix.bits, widths=[matrix.outputs])
+        (y,) = b.kernel("Linear", x, None, None, None, b.weight(tiles), bias, bits=matrix.bits, widths=[matrix.outputs])
         y, (old,) = b.cast(y, FLOAT, matrix.dtype), node.outputs
         y.type, y.shape = old.type, old.shape
         old.replace_all_uses_with(y, replace_graph_outputs=True)

@@ -41,9 +41,9 @@ class Siglip(Config):
             qkv = b.linears(
                 norm(f"{layer}.layer_norm1", x), *(f"{layer}.self_attn.{which}_proj" for which in "qkv"), bias=True
             )
-            x = b.add(x, b.linear(self._attend(b, qkv), f"{layer}.self_attn.out_proj", bias=True))
+            x = b.linear(self._attend(b, qkv), f"{layer}.self_attn.out_proj", bias=True, residual=x)
             y = b.linear(norm(f"{layer}.layer_norm2", x), f"{layer}.mlp.fc1", bias=True, activation=Activation.GELU)
-            x = b.add(x, b.linear(y, f"{layer}.mlp.fc2", bias=True))
+            x = b.linear(y, f"{layer}.mlp.fc2", bias=True, residual=x)
         return norm(f"{prefix}post_layernorm", x)
 
     def squares(self, b: ModelBuilder, x: Value, edge: int) -> Value:

@@ -70,12 +70,8 @@ class ModelRunner:
 
 
 def _spans(rows: Sequence[Row], kind: Attention, queries: Queries) -> list[Span]:
-    return [
-        Span(
-            row.table.blocks[kind.window],
-            row.start if queries == "all" else row.end - row.wanted,
-            row.end,
-            row.bidirectional,
-        )
-        for row in rows
-    ]
+    spans, tokens = [], 0
+    for row in rows:
+        count, tokens = len(row.ids) if queries == "all" else row.wanted, tokens + len(row.ids)
+        spans.append(Span(row.table.blocks[kind.window], row.end - count, row.end, row.bidirectional, tokens - count))
+    return spans

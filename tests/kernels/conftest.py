@@ -77,7 +77,7 @@ class Driven:
         a = dict.fromkeys(("bits", "activation", "gated", "size", "window", "epsilon", "scale"), 0) | attributes
         widths = [*a.get("widths", ()), 0, 0, 0][:3]
         data = struct.pack("8q2f", a["bits"], *widths, *list(a.values())[1:7])
-        for x in [*inputs, *[None] * 9][:9]:
+        for x in [*inputs, *[None] * 12][:12]:
             data += (
                 struct.pack("q", -1) if x is None else np.array([x.ndim, *x.shape], np.int64).tobytes() + x.tobytes()
             )

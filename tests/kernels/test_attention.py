@@ -5,6 +5,8 @@ import math
 import numpy as np
 import pytest
 
+from tests.kernels.test_linear import rms_norm
+
 PAGE = 16
 
 
@@ -34,7 +36,7 @@ class Chats:
         slots = np.array(
             [self.table[s, at // PAGE] * PAGE + at % PAGE for s, a, b in parts for at in range(a, b)], np.int32
         )
-        spans = np.array([((b - a) * ask, a, visible) for _, a, b in parts], np.int32)
+        spans = np.array([((b - a) * ask, a, visible, 0) for _, a, b in parts], np.int32)
         table = self.table[[s for s, _, _ in parts]]
         for row, (_, start, _) in zip(table, parts, strict=True):
             row[: max(0, start + 1 - self.window) // PAGE * bool(self.window)] = -1
@@ -90,6 +92,29 @@ def test_an_encoder_needs_no_cache(run, tokens, size):
     q, k, v = np.random.default_rng(0).standard_normal((3, tokens, 2 * size), np.float32)
     (y,) = run("Attention", q[None], k[None], v[None], size=size, scale=0.2)
     np.testing.assert_allclose(y[0], attention(q, k, v, size, np.ones((tokens, tokens), bool), 0.2), atol=2e-5)
+
+
+def test_heads_are_normed_and_rotated_first(run):
+    """Only the last three of five tokens ask, as in the last layer that writes a cache."""
+    random, size = np.random.default_rng(0), 18
+    (q, k, v), gains = (
+        random.standard_normal((3, 5, 2, size), np.float32),
+        random.standard_normal((3, size), np.float32),
+    )
+    angles = random.standard_normal((5, size // 2), np.float32)
+    paging = np.zeros((1, 2, 2, 32 * PAGE), np.float16), *map(np.int32, (range(5), [[3, 2, 0, 2]], [[0]]))
+    operands = (x.reshape(len(x), -1) for x in (q[2:], k, v))
+    (y,) = run(
+        "Attention", *operands, *paging, np.cos(angles), np.sin(angles), *gains, size=size, scale=0.3, epsilon=0.5
+    )
+
+    def rotated(x):
+        turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles.astype(float))[:, None]
+        return np.concatenate([turned.real, turned.imag], -1)
+
+    q, k, v = (rms_norm(x, gain, 0.5) for x, gain in zip((q, k, v), gains, strict=True))
+    expected = attention(rotated(q), rotated(k), v, size, np.tri(5, dtype=bool), 0.3)
+    np.testing.assert_allclose(y, expected[2:].reshape(3, -1), atol=2e-5)
 
 
 def test_extreme_values_stay_finite_and_nan_stays_in_its_sequence(run):

@@ -44,7 +44,7 @@ def normal(*shape, seed=1):
 
 
 def product(run, x, tiles, weights, bits):
-    return run("Linear", x, None, None, tiles, bits=bits, widths=[weights.shape[1]])[0]
+    return run("Linear", x, None, None, None, tiles, bits=bits, widths=[weights.shape[1]])[0]
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -93,9 +93,9 @@ def test_nan_and_infinity_fill_their_own_rows_and_no_other(run, bits):
 def test_a_row_has_the_same_bits_in_any_batch(run, bits):
     x, gain, (gate, _), (up, _) = normal(47, 100), normal(100), matrix(100, 40, bits), matrix(100, 40, bits, seed=2)
     fused = {"bits": bits, "widths": [40, 40], "gated": 1, "activation": GELU, "epsilon": 1e-6}
-    (whole,) = run("Linear", x, gain, None, gate, None, up, **fused)
+    (whole,) = run("Linear", x, gain, None, None, gate, None, up, **fused)
     for rows in (slice(0, 1), slice(46, 47), slice(5, 7), slice(30, 33), slice(1, 16)):
-        np.testing.assert_array_equal(run("Linear", x[rows], gain, None, gate, None, up, **fused)[0], whole[rows])
+        np.testing.assert_array_equal(run("Linear", x[rows], gain, None, None, gate, None, up, **fused)[0], whole[rows])
 
 
 def rms_norm(x, gain, epsilon):
@@ -107,7 +107,7 @@ def test_three_products_share_a_norm_and_add_their_biases(run):
     parts = [(*matrix(1100, width, 4, seed=width), normal(width)) for width in widths]
     operands = [operand for tiles, _, bias in parts for operand in (tiles, bias)]
     for y, (_, weights, bias) in zip(
-        run("Linear", x, gain, None, *operands, bits=4, widths=widths, epsilon=3.0), parts, strict=True
+        run("Linear", x, gain, None, None, *operands, bits=4, widths=widths, epsilon=3.0), parts, strict=True
     ):
         np.testing.assert_allclose(y, rms_norm(x, gain, 3) @ weights + bias, atol=0.02)
 
@@ -125,10 +125,16 @@ def test_activations_gates_and_multipliers(run, activation, function):
     (gate, a), (up, b), multiplier = matrix(64, 21, 8), matrix(64, 21, 8, seed=2), normal(9, 21)
     activated = function(product(run, x, gate, a, 8).astype(float))
     common = {"bits": 8, "activation": activation, "scale": 30.0}
-    (y,) = run("Linear", x, None, multiplier, gate, widths=[21], **common)
+    (y,) = run("Linear", x, None, multiplier, None, gate, widths=[21], **common)
     np.testing.assert_allclose(y / multiplier, activated, rtol=1e-6, atol=1e-5)
-    (y,) = run("Linear", x, None, None, gate, None, up, widths=[21, 21], gated=1, **common)
+    (y,) = run("Linear", x, None, None, None, gate, None, up, widths=[21, 21], gated=1, **common)
     np.testing.assert_allclose(y / product(run, x, up, b, 8), activated, rtol=1e-6, atol=1e-5)
+
+
+def test_a_residual_is_added(run):
+    x, residual, (tiles, weights) = normal(35, 40), normal(35, 21), matrix(40, 21, 4)
+    (y,) = run("Linear", x, None, None, residual, tiles, bits=4, widths=[21])
+    np.testing.assert_array_equal(y, product(run, x, tiles, weights, 4) + residual)
 
 
 def test_weights_of_another_shape_are_refused(run):
@@ -138,11 +144,7 @@ def test_weights_of_another_shape_are_refused(run):
 
 @pytest.mark.parametrize("rows", [0, 1, 300])
 def test_norm(run, rows):
-    x, residual, gain, angles = normal(rows, 3 * 38), normal(rows, 3 * 38, seed=2), normal(38), normal(rows, 19)
+    x, residual, gain = normal(rows, 3 * 38), normal(rows, 3 * 38, seed=2), normal(38)
     normed = rms_norm(x.reshape(rows, 3, 38), gain, 0.5)
     (y,) = run("Norm", x, gain, residual, size=38, epsilon=0.5, scale=0.25)
     np.testing.assert_allclose(y, (normed.reshape(x.shape) + residual) / 4, atol=1e-6)
-    for given, before in ((gain, normed), (None, x.reshape(rows, 3, 38))):
-        turned = (before[..., :19] + 1j * before[..., 19:]) * np.exp(1j * angles.astype(float))[:, None]
-        (y,) = run("Norm", x, given, None, np.cos(angles), np.sin(angles), size=38, epsilon=0.5)
-        np.testing.assert_allclose(y, np.concatenate([turned.real, turned.imag], -1).reshape(x.shape), atol=2e-6)

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from engine.kv_cache.config import CacheTensor
-from engine.layers.builder import Builder, Value
+from engine.layers.builder import Value
+from engine.layers.model import ModelBuilder
 
 Feed = dict[str, NDArray[Any]]
 Queries = Literal["all", "wanted"]
@@ -31,6 +32,24 @@ class Attention:
     """0 for full attention."""
 
 
+class Layer(NamedTuple):
+    """One layer's operands, as they leave their projections."""
+
+    kind: Attention
+    queries: Queries
+    qkv: Sequence[Value]
+    """Only q, if the layer shares another's cache. k and v are those of all the step's tokens."""
+    gains: Sequence[Value | None]
+    """For the RMS norm of each one's heads."""
+
+    def angles(self, b: ModelBuilder) -> list[Value]:
+        """The cosines and sines that rotate q and k, with a row for each of the step's tokens."""
+        return [
+            b.input(f"{name}.{self.kind.name}", b.dtype, ["tokens", self.kind.head_size // 2])
+            for name in ("cos", "sin")
+        ]
+
+
 class Span(NamedTuple):
     """One sequence's queries in a step."""
 
@@ -38,6 +57,8 @@ class Span(NamedTuple):
     start: int
     end: int
     bidirectional: bool
+    token: int
+    """The place of the first among the step's tokens."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +72,8 @@ class AttentionBackend(ABC):
         """One layer's cache."""
 
     @abstractmethod
-    def attend(
-        self, b: Builder, kind: Attention, queries: Queries, q: Value, new: Sequence[Value], cache: list[Value]
-    ) -> Value:
-        """`new` holds the keys and values of all the step's tokens, which are written first, or else is empty.
-
-        A backend whose writing gives new values puts them into `cache`, for the layers that share it.
-        """
+    def attend(self, b: ModelBuilder, layer: Layer, cache: list[Value]) -> Value:
+        """If writing gives the cache new values, they replace those in the list, for the layers that share it."""
 
     @abstractmethod
     def writing(self, kind: Attention, slots: NDArray[np.int64]) -> Feed:

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Queries, Span, block_table
-from engine.layers.builder import INT32, Builder, Value
+from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Layer, Queries, Span, block_table
+from engine.layers.builder import INT32, Value
+from engine.layers.model import ModelBuilder
 from engine.weights.packing import TILE
 
 LARGEST_HEAD = 512
@@ -19,18 +20,18 @@ class CpuAttention(AttentionBackend):
         page = self.block_size * math.ceil(kind.head_size / TILE) * TILE
         return [CacheTensor(name, (1, kind.kv_heads, 2, page), self.dtype, kind.window)]
 
-    def attend(
-        self, b: Builder, kind: Attention, queries: Queries, q: Value, new: Sequence[Value], cache: list[Value]
-    ) -> Value:
-        k, v, slots = (*new, b.input(f"slots.{kind.name}", INT32, ["tokens"])) if new else (None, None, None)
-        spans = b.input(f"spans.{kind.name}.{queries}", INT32, ["sequences", 3])
+    def attend(self, b: ModelBuilder, layer: Layer, cache: list[Value]) -> Value:
+        kind, (q, k, v) = layer.kind, [*layer.qkv, None, None][:3]
+        slots = k and b.input(f"slots.{kind.name}", INT32, ["tokens"])
+        spans = b.input(f"spans.{kind.name}.{layer.queries}", INT32, ["sequences", 4])
         table = b.input(f"table.{kind.name}", INT32, ["sequences", f"blocks.{kind.name}"])
-        settings = {"size": kind.head_size, "window": kind.window, "scale": float(kind.scale)}
-        return b.kernel("Attention", q, k, v, *cache, slots, spans, table, outputs=1, **settings)[0]
+        inputs = q, k, v, *cache, slots, spans, table, *layer.angles(b), *layer.gains
+        settings = {"size": kind.head_size, "window": kind.window, "scale": float(kind.scale), "epsilon": b.epsilon}
+        return b.kernel("Attention", *inputs, outputs=1, **settings)[0]
 
     def writing(self, kind: Attention, slots: NDArray[np.int64]) -> Feed:
         return {f"slots.{kind.name}": slots}
 
     def reading(self, kind: Attention, queries: Queries, spans: Sequence[Span]) -> Feed:
-        rows = [(span.end - span.start, span.start, span.end * span.bidirectional) for span in spans]
+        rows = [(span.end - span.start, span.start, span.end * span.bidirectional, span.token) for span in spans]
         return {f"spans.{kind.name}.{queries}": np.array(rows), f"table.{kind.name}": block_table(spans)}

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Queries, Span, slots
+from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Layer, Queries, Span, slots
 from engine.layers.builder import FLOAT, INT64, MICROSOFT, Builder, Value
+from engine.layers.model import ModelBuilder
 
 _GATHER_COST = 8
 """Gathering a key takes about as long as so many queries take to attend to it."""
@@ -24,9 +25,9 @@ class StandardAttention(AttentionBackend):
         shape = self.block_size * kind.kv_heads, kind.head_size
         return [CacheTensor(f"{name}.{part}", shape, self.dtype, kind.window) for part in ("keys", "values")]
 
-    def attend(
-        self, b: Builder, kind: Attention, queries: Queries, q: Value, new: Sequence[Value], cache: list[Value]
-    ) -> Value:
+    def attend(self, b: ModelBuilder, layer: Layer, cache: list[Value]) -> Value:
+        kind, queries = layer.kind, layer.queries
+        q, *new = (prepared(b, layer, n) for n in range(len(layer.qkv)))
         for n, x in enumerate(new):
             rows = b.cast(b.reshape(x, -1, kind.head_size), b.dtype, self.dtype)
             cache[n] = scatter(b, cache[n], b.input(f"slots.{kind.name}", INT64, [f"rows.{kind.name}", 1]), rows)
@@ -72,6 +73,16 @@ class StandardAttention(AttentionBackend):
         size, groups = _groups(kind, spans)
         floats = 3 * kind.kv_heads * kind.head_size + 3 * kind.heads * size
         return 4 * floats * len(groups) * max(len(keys) for _, _, keys in groups)
+
+
+def prepared(b: ModelBuilder, layer: Layer, which: int) -> Value:
+    """q, k or v, normed and rotated."""
+    x, gain, queries = layer.qkv[which], layer.gains[which], "all" if which else layer.queries
+    x = x if gain is None else b.norm(x, gain, heads=layer.kind.kv_heads if which else layer.kind.heads)
+    if which == 2:
+        return x
+    rows = b.reshape(b.input(f"rows.{queries}", INT64, [queries]), 1, -1)
+    return b.op("RotaryEmbedding", x, rows, *layer.angles(b), domain=MICROSOFT, interleaved=0)
 
 
 def head_rows(slots: NDArray[np.int64], heads: int) -> NDArray[np.int64]:

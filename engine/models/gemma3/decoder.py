@@ -60,13 +60,10 @@ def build(config: Gemma3TextConfig, weights: Weights, target: Target, prefix: st
     for i, kind in enumerate(kinds):
         layer, attention = f"layers.{i}", f"layers.{i}.self_attn"
         q, k, v = b.linears(x, *(f"{attention}.{which}_proj" for which in "qkv"), norm=f"{layer}.input_layernorm")
-        q, k = (
-            b.rotate(q, kind, kind.heads, f"{attention}.q_norm"),
-            b.rotate(k, kind, kind.kv_heads, f"{attention}.k_norm"),
-        )
         if i == len(kinds) - 1:
             x, q = b.narrow(x, q)
-        y = b.linear(b.attend(kind, q, k, v), f"{attention}.o_proj")
+        y = b.attend(kind, (q, k, v), (b.gain(f"{attention}.q_norm"), b.gain(f"{attention}.k_norm"), None))
+        y = b.linear(y, f"{attention}.o_proj")
         x = b.norm(y, b.gain(f"{layer}.post_attention_layernorm"), residual=x)
         y = b.gated_mlp(x, f"{layer}.mlp", f"{layer}.pre_feedforward_layernorm", Activation.GELU)
         x = b.norm(y, b.gain(f"{layer}.post_feedforward_layernorm"), residual=x)

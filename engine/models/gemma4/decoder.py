@@ -50,17 +50,18 @@ def build(config: Gemma4TextConfig, weights: Weights, target: Target) -> Decoder
     given = b.activations("per_layer_inputs", len(kinds), config.hidden_size_per_layer_input)
     per_layer = _per_layer_inputs(b, config, range(last), embeddings, given)
     for i, kind in enumerate(kinds):
-        layer, attention, new = f"layers.{i}", f"layers.{i}.self_attn", []
-        q_proj, k_proj, v_proj, norm = *(f"{attention}.{which}_proj" for which in "qkv"), f"{layer}.input_layernorm"
-        if i <= last:
-            *q, k, v = b.linears(x, *[q_proj] * (i < last), k_proj, v_proj, norm=norm)
-            k = b.rotate(k, kind, kind.kv_heads, f"{attention}.k_norm")
-            new = [k, b.norm(v, b.constant([1.0] * kind.head_size), heads=kind.kv_heads)]
+        layer, attention = f"layers.{i}", f"layers.{i}.self_attn"
+        names, norm = [f"{attention}.{which}_proj" for which in "qkv"], f"{layer}.input_layernorm"
         if i == last:
+            kv = b.linears(x, *names[1:], norm=norm)
             x, embeddings, given = b.narrow(x, embeddings, given)
             per_layer += _per_layer_inputs(b, config, range(last, len(kinds)), embeddings, given)
-        y = b.rotate(q[0] if i < last else b.linear(x, q_proj, norm=norm), kind, kind.heads, f"{attention}.q_norm")
-        y = b.linear(b.attend(kind, y, *new), f"{attention}.o_proj")
+            qkv = [b.linear(x, names[0], norm=norm), *kv]
+        else:
+            qkv = b.linears(x, *names[: 3 if i < last else 1], norm=norm)
+        gains = [b.gain(f"{attention}.q_norm")]
+        gains += [b.gain(f"{attention}.k_norm"), b.constant([1.0] * kind.head_size)] if i <= last else []
+        y = b.linear(b.attend(kind, qkv, gains), f"{attention}.o_proj")
         x = b.norm(y, b.gain(f"{layer}.post_attention_layernorm"), residual=x)
         y = b.gated_mlp(x, f"{layer}.mlp", f"{layer}.pre_feedforward_layernorm", Activation.GELU)
         x = b.norm(y, b.gain(f"{layer}.post_feedforward_layernorm"), residual=x)

@@ -43,10 +43,9 @@ def build(config: LlamaConfig, weights: Weights, target: Target, prefix: str, he
     for i in range(config.num_hidden_layers):
         layer = f"layers.{i}"
         q, k, v = b.linears(x, *(f"{layer}.self_attn.{which}_proj" for which in "qkv"), norm=f"{layer}.input_layernorm")
-        q, k = b.rotate(q, kind, kind.heads), b.rotate(k, kind, kind.kv_heads)
         if i == config.num_hidden_layers - 1:
             x, q = b.narrow(x, q)
-        x = b.add(x, b.linear(b.attend(kind, q, k, v), f"{layer}.self_attn.o_proj"))
-        x = b.add(x, b.gated_mlp(x, f"{layer}.mlp", f"{layer}.post_attention_layernorm", Activation.SILU))
+        x = b.linear(b.attend(kind, (q, k, v)), f"{layer}.self_attn.o_proj", residual=x)
+        x = b.gated_mlp(x, f"{layer}.mlp", f"{layer}.post_attention_layernorm", Activation.SILU, residual=x)
     b.logits(x, "norm", head)
     return b
