@@ -13,6 +13,8 @@ from engine.errors import InvalidRequest, StartupError
 # <|turn>, <turn|> and <|think|> are control tokens whether or not a file says so; the operator <|> is not.
 _CONTROL_SHAPE = re.compile(r'<\|[\w"]+\|?>|<\w+\|>', re.ASCII)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# In byte-level BPE, printable bytes stand for themselves, and the others for the characters from U+0100 on, in order.
+_HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173), 256))
 
 
 class Tokenizer:
@@ -23,21 +25,19 @@ class Tokenizer:
         self._backend = backend = _read_backend(folder / "tokenizer.json")
         added = backend.get_added_tokens_decoder()
         self.size: int = max([backend.get_vocab_size(with_added_tokens=False) - 1, *added]) + 1
-        names: list[str] = [backend.id_to_token(id) or "" for id in range(self.size)]
 
         named = {token.content for token in added.values() if token.special} | set(_named_tokens(self.config))
         self.controls: Mapping[str, int] = {
             name: id
-            for id, name in enumerate(names)
-            if name in named or (name[-1:] == ">" and _CONTROL_SHAPE.fullmatch(name))
+            for id, name in enumerate(map(backend.id_to_token, range(self.size)))
+            if name and (name in named or (name[-1] == ">" and _CONTROL_SHAPE.fullmatch(name)))
         }
         self.control_ids = frozenset(self.controls.values())
         longest_first = sorted(self.controls, key=len, reverse=True)
         self._control_pattern = re.compile("(" + ("|".join(map(re.escape, longest_first)) or "(?!)") + ")")
 
-        self.spellings = _spellings(names, {id: token.content for id, token in added.items()}, backend.decoder)
-        for name, id in self.controls.items():
-            self.spellings[id] = name.encode()
+        self._added = frozenset(added)
+        self._byte_level = backend.decoder is not None and b'"ByteLevel"' in backend.decoder.__getstate__()
         self.bos = self._find_bos()
 
         if unflagged := [name for name, id in self.controls.items() if id in added and not added[id].special]:
@@ -68,8 +68,13 @@ class Tokenizer:
         return b"".join(map(self.spelling, kept)).decode(errors="replace")
 
     def spelling(self, id: int) -> bytes:
-        """Empty for an id past the vocabulary, since a model's logits may be padded."""
-        return self.spellings[id] if 0 <= id < self.size else b""
+        """The bytes that a token adds to a text. None past the vocabulary, since a model's logits may be padded."""
+        name: str = (self._backend.id_to_token(id) if 0 <= id < self.size else None) or ""
+        if id in self.control_ids or (self._byte_level and id in self._added):
+            return name.encode()
+        if self._byte_level:
+            return name.translate(_HIDDEN_BYTES).encode("latin-1", errors="replace")
+        return bytes.fromhex(name[3:5]) if _BYTE_TOKEN.fullmatch(name) else name.replace("▁", " ").encode()
 
     def _encode(self, text: str) -> list[int]:
         require_unicode(text)
@@ -78,7 +83,7 @@ class Tokenizer:
         return ids
 
     def _letters(self, id: int) -> Iterator[int]:
-        for letter in self.spellings[id].decode():
+        for letter in self.spelling(id).decode():
             yield from (part for part in self._encode(letter) if part not in self.control_ids)
 
     def _find_bos(self) -> int | None:
@@ -129,21 +134,3 @@ def _named_tokens(config: Mapping[str, Any]) -> Iterator[str]:
         entries += group.values() if isinstance(group, dict) else group
     entries += [entry for entry in (config.get("added_tokens_decoder") or {}).values() if entry.get("special")]
     return filter(None, map(token_name, entries))
-
-
-def _spellings(names: list[str], added: Mapping[int, str], decoder: Any) -> list[bytes]:
-    """The bytes that each token adds to a text."""
-    if decoder is not None and b'"ByteLevel"' in decoder.__getstate__():
-        # Printable bytes stand for themselves, and the others for the characters from U+0100 on, in order.
-        hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
-        table = {256 + at: byte for at, byte in enumerate(hidden)}
-        return [
-            name.encode() if id in added else name.translate(table).encode("latin-1", errors="replace")
-            for id, name in enumerate(names)
-        ]
-    return [
-        bytes.fromhex(name[3:5])
-        if name[:3] == "<0x" and _BYTE_TOKEN.fullmatch(name)
-        else name.replace("▁", " ").encode()
-        for name in names
-    ]

@@ -11,7 +11,7 @@ from engine.inputs.chat_format import ChatFormat
 from engine.inputs.tokenizer import Tokenizer
 from engine.outputs.parser import ReplyParser
 from engine.outputs.processor import OutputProcessor
-from engine.request import Chat, Guide, RawPrompt, Request, Sampling
+from engine.request import Chat, RawPrompt, Request, Sampling
 from engine.sampling.choice import Choice
 from engine.sampling.sampler import Sampler
 from engine.sampling.settings import check_chat, check_sampling, read_defaults, with_defaults
@@ -62,8 +62,7 @@ class Decoding:
         return choices
 
     def warm_up(self) -> None:
-        """Builds llguidance's token trie, which takes most of a second for a large vocabulary."""
-        request = Request(RawPrompt(""), Sampling(temperature=1, logprobs=1), Guide("json", {"type": "object"}))
+        request = Request(RawPrompt(""), Sampling(temperature=1, logprobs=1))
         self.choices(request, [], 1)[0].advance(np.zeros(self._width, np.float32))
 
     def _limits(self, request: Request) -> Limits:

@@ -65,7 +65,7 @@ class Grammars:
     def _build(self, grammar: str) -> LLMatcher:
         try_out(grammar)
         with self._lock:
-            if self._tokenizer is None:
+            if self._tokenizer is None:  # Most of a second for a large vocabulary, and many servers never need it.
                 vocabulary = _Vocabulary(*self._source)
                 self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.ends)
         # The default row is too short for an object of 500 optional properties.
@@ -89,7 +89,7 @@ class _Vocabulary:
         self._tokenizer = tokenizer
         self.ends = ends
         self.eos_token_id = ends[0]
-        self.tokens = tokenizer.spellings[:size] + [b""] * (size - tokenizer.size)
+        self.tokens = list(map(tokenizer.spelling, range(size)))
         self.special_token_ids = sorted(id for id in {*tokenizer.control_ids, *ends} if id < size)
         self._bytes = {spelling[0]: id for id, spelling in enumerate(self.tokens) if len(spelling) == 1}
 
