@@ -1,5 +1,5 @@
 // Registers the operators with ONNX Runtime. Its wheel has no header, so the little that we use of its C API is
-// declared here by position, as of API version 18. Its tables only ever grow.
+// declared here by position, as of API version 24. Its tables only ever grow.
 #include "operators.h"
 #include <stdlib.h>
 
@@ -9,7 +9,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { API_VERSION = 18, FAIL = 1, REQUIRED = 0, OPTIONAL = 1 };
+enum { API_VERSION = 24, FAIL = 1, REQUIRED = 0, OPTIONAL = 1 };
 typedef struct OrtStatus *Status;
 typedef void (*Function)(void);
 
@@ -20,9 +20,6 @@ static const Function *api; // The same in every session.
 #define CustomOpDomain_Add ORT(27, void *, const void *)
 #define AddCustomOpDomain ORT(28, void *, void *)
 #define GetTensorMutableData ORT(51, void *, void **)
-#define GetDimensionsCount ORT(61, void *, size_t *)
-#define GetDimensions ORT(62, void *, int64_t *, size_t)
-#define GetTensorTypeAndShape ORT(65, void *, void **)
 #define KernelInfoGetAttribute_float ORT(85, void *, const char *, float *)
 #define KernelInfoGetAttribute_int64 ORT(86, void *, const char *, int64_t *)
 #define KernelInfoGetAttribute_string ORT(87, void *, const char *, char *, size_t *)
@@ -30,9 +27,9 @@ static const Function *api; // The same in every session.
 #define KernelContext_GetInput ORT(90, void *, size_t, void **)
 #define KernelContext_GetOutput ORT(91, void *, size_t, const int64_t *, size_t, void **)
 #define ReleaseStatus ((void (*)(Status))api[93])
-#define ReleaseTensorTypeAndShapeInfo ((void (*)(void *))api[99])
 #define KernelInfoGetAttributeArray_int64 ORT(163, void *, const char *, int64_t *, size_t *)
 #define KernelContext_ParallelFor ORT(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
+#define GetTensorElementTypeAndShapeDataReference ORT(414, void *, int *, const int64_t **, size_t *)
 
 // OrtCustomOp, and then what is ours. Entries that stay null are never called.
 typedef struct CustomOp CustomOp;
@@ -79,16 +76,12 @@ bool in_parallel(Call *call, void (*task)(void *, size_t), size_t count, void *j
 }
 
 static Status read_tensor(void *value, Tensor *tensor) {
-    void *info;
-    size_t rank = 0;
-    Status status = GetTensorTypeAndShape(value, &info);
-    if (status) return status;
-    if (!(status = GetDimensionsCount(info, &rank)))
-        status =
-            rank > MOST_RANK ? CreateStatus(FAIL, "too many dimensions") : GetDimensions(info, tensor->shape, rank);
-    ReleaseTensorTypeAndShapeInfo(info);
-    tensor->rank = rank;
-    return status ? status : GetTensorMutableData(value, &tensor->data);
+    const int64_t *shape;
+    size_t rank;
+    Status status = GetTensorElementTypeAndShapeDataReference(value, &(int){0}, &shape, &rank);
+    if (status || rank > MOST_RANK) return status ? status : CreateStatus(FAIL, "too many dimensions");
+    for (tensor->rank = 0; tensor->rank < (int64_t)rank; tensor->rank++) tensor->shape[tensor->rank] = *shape++;
+    return GetTensorMutableData(value, &tensor->data);
 }
 
 static Status compute(void *state, void *context) {

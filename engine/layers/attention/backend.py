@@ -90,6 +90,8 @@ class AttentionBackend(ABC):
 
 def slots(blocks: Sequence[int], size: int, start: int, end: int) -> NDArray[np.int64]:
     """Where some positions lie, counting through the whole cache. `size` is that of a block."""
+    if end - start < size:  # NumPy would take longer.
+        return np.array([blocks[at // size] * size + at % size for at in range(start, end)], np.int64)
     first = start // size
     held = np.array(blocks[first : (end - 1) // size + 1], np.int64)
     return (held[:, None] * size + np.arange(size)).ravel()[start - first * size : end - first * size]
