@@ -98,9 +98,10 @@ INLINE void accumulate(const Product *p, int bits, int64_t rows, Outputs *sums) 
             __asm__("" ::"r"(&w) : "memory"); // Or the compiler tries to keep all of w in registers.
             add_block(GROUP, bits, &w, inputs + r, sums + r);
         }
-        UNROLLED for (int group = GROUP / 2; group; group /= 2) {
-            if (rows & group) add_block(group, bits, &w, inputs + r, sums + r), r += group;
-        }
+        if (GROUP > 4 && rows & 4) add_block(4, bits, &w, inputs + r, sums + r), r += 4;
+        if (rows % 4 == 3) add_block(3, bits, &w, inputs + r, sums + r);
+        else if (rows % 4 == 2) add_block(2, bits, &w, inputs + r, sums + r);
+        else if (rows % 4 == 1) add_block(1, bits, &w, inputs + r, sums + r);
     }
 }
 
@@ -126,8 +127,14 @@ INLINE void multiply_rows(const Product *p, int bits, int64_t rows) {
     }
 }
 
-KERNEL void multiply(const Product *p) {
-    // A lone row's sums stay in registers.
-    if (p->bits == 4) p->rows == 1 ? multiply_rows(p, 4, 1) : multiply_rows(p, 4, p->rows);
-    else p->rows == 1 ? multiply_rows(p, 8, 1) : multiply_rows(p, 8, p->rows);
+// With up to three rows, the weights and sums stay in registers.
+INLINE void multiply_bits(const Product *p, int bits) {
+    switch (p->rows) {
+    case 1: return multiply_rows(p, bits, 1);
+    case 2: return multiply_rows(p, bits, 2);
+    case 3: return multiply_rows(p, bits, 3);
+    default: return multiply_rows(p, bits, p->rows);
+    }
 }
+
+KERNEL void multiply(const Product *p) { p->bits == 4 ? multiply_bits(p, 4) : multiply_bits(p, 8); }
