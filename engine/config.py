@@ -66,7 +66,7 @@ class EngineConfig(BaseModel):
     def device(self, component: Component) -> Device | None:
         """Where the user put a component; None leaves it to us."""
         return {
-            "embed_tokens": self.embed or self.text,
+            "embed_tokens": self.embed or "cpu",  # A lookup costs next to nothing there, and its tables are large.
             "decoder": self.text,
             "vision_encoder": self.image,
             "audio_encoder": self.audio,

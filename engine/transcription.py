@@ -145,7 +145,7 @@ class Transcription:
                 yield from split(sound, _RATE, _CLIP_SECONDS * _RATE)
 
     def _fill(self) -> _Clip | None:
-        """Tops the running clips up, and returns the earliest. Half of the engine's slots stay free for others."""
+        """Tops the running clips up, and returns the earliest. Half of max_running stays free for others."""
         most = min(_IN_FLIGHT, max(1, self._engine.options.config.max_running // 2))
         deadline = time.monotonic() + _PATIENCE_SECONDS
         try:

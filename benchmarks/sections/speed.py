@@ -76,7 +76,7 @@ def _limit(plan: Plan, client: Client, decode: list[float]) -> Iterator[Figure]:
     limit = scaled(bandwidth, 1 / weights)
     yield Figure("Memory bandwidth", "GB/s", scaled(bandwidth, 1e-9))
     yield Figure(f"Decode: limit for {weights / 1e9:.3g} GB a step", "tokens/s", limit)
-    yield Figure("Decode: ours / limit", "x", ratios(decode, limit), at_least=0.9)
+    yield Figure("Decode: ours / limit", "x", ratios(decode, limit), at_least=None if plan.llama_python else 0.9)
 
 
 def long_context(plan: Plan) -> Iterator[Figure | str]:

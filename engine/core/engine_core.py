@@ -1,5 +1,6 @@
 """The engine's loop: schedule, execute, update. It has a thread of its own. Others reach it through its inbox."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -78,6 +79,15 @@ class EngineCore:
                 raise self._last_words()
             self._inbox.append(item)
         self.wake()
+
+    def crash(self, error: Exception) -> None:
+        """For a fault that another thread has met, and that only a restart clears."""
+
+        def die() -> None:
+            raise error
+
+        with contextlib.suppress(EngineError):  # It has ended already.
+            self.send(die)
 
     def wake(self) -> None:
         self._woken.set()

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from engine.errors import EngineError, GenerationFailed
 from engine.loading import isolation
 from engine.loading.candidate import Built, Candidate
-from engine.loading.placement import FOR_GPU_ONLY, GPU_ONLY
+from engine.loading.placement import exact
 from engine.loading.probe import ROUNDED, Probe, within
 from engine.loading.verdicts import Verdict, first_passing, verdict_path
 from engine.models.family import Family
@@ -28,24 +28,26 @@ SAME_FLOAT16 = 0.05
 class Check:
     """For one device and precision."""
 
-    def __init__(self, family: Family, target: Target, probe: Callable[[], Probe]) -> None:
-        self._family, self._target = family, target
+    def __init__(self, family: Family, target: Target, probe: Callable[[], Probe], kind: str = "auto") -> None:
+        """`kind` limits the candidates, as GEMMA_DECODER does."""
+        self._family, self._target, self._kind = family, target, kind
         self._probe = probe  # A remembered verdict needs none.
-        self._exact = Target("cpu", FOR_GPU_ONLY if target.precision == GPU_ONLY else target.precision)
+        self._exact = exact(target)
         self._reference = Candidate("published" if family.has_published_decoder else "tuned", self._exact)
 
     def candidates(self) -> list[Candidate]:
         stock, plain = replace(self._target, kernels=None), Target(self._target.device, self._target.precision)
-        tuned = [Candidate("tuned", target) for target in (self._target, stock, plain)]
+        # PagedAttention takes neither a float32 cache nor pictures whose tokens see each other.
+        paged = plain.device == "gpu" and plain.precision != "fp32" and not self._family.longest_item
+        tuned = [Candidate("tuned", target) for target in (replace(self._target, paged_attention=paged), stock, plain)]
         published = [Candidate("published", plain)] if self._family.has_published_decoder else []
-        wanted = self._family.options.decoder
-        return [candidate for candidate in dict.fromkeys(tuned + published) if wanted in ("auto", candidate.kind)]
+        return [candidate for candidate in dict.fromkeys(tuned + published) if self._kind in ("auto", candidate.kind)]
 
     def verdict(self, gpu: str) -> Verdict[Built]:
         family, candidates = self._family, self.candidates()
         if candidates == [self._reference]:
             return Verdict(self._reference.build(family), ())  # There is nothing else to compare it with.
-        path = verdict_path(family, "decoder", self._target, gpu)
+        path = verdict_path(family, "decoder", self._target, gpu, self._kind)
         return first_passing(path, candidates, lambda candidate: candidate.build(family), self._examine)
 
     def _examine(self, built: Built) -> str:

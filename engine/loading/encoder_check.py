@@ -1,4 +1,4 @@
-"""An encoder gets our kernels only if it then agrees with its untouched graph, on the media of its warm-up."""
+"""An encoder gets our kernels, or a GPU, only if it then agrees with its untouched graph on its warm-up's media."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.config import Component
+from engine.config import Component, Device
 from engine.inputs.tokenizer import Tokenizer
 from engine.loading import isolation
+from engine.loading.placement import exact
+from engine.loading.plan import Plan
 from engine.loading.probe import ROUNDED, within
 from engine.loading.verdicts import Verdict, first_passing, verdict_path
-from engine.models.family import Family
 from engine.runner.base import Logits
 from engine.runtime.graph import Graph, Target
 from engine.runtime.session import Session
@@ -41,11 +42,11 @@ class _Recorder:
         return self.outputs[-1]
 
 
-def check_encoder(
-    family: Family, component: Component, target: Target, tokenizer: Callable[[], Tokenizer], threads: int
-) -> Verdict[Graph]:
+def check_encoder(plan: Plan, component: Component, tokenizer: Callable[[], Tokenizer]) -> Verdict[Graph]:
+    """On the CPU the stock kernels are always left. On a GPU none may be chosen."""
+    family, target = plan.family, plan.targets[component]
     first = family.graph(component, target)
-    if not first.kernels:
+    if component not in family.encoders or not (first.kernels or target.device == "gpu"):
         return Verdict(first, ())
 
     def build(candidate: _Candidate) -> Graph:
@@ -54,22 +55,22 @@ def check_encoder(
     def examine(graph: Graph) -> str:
         if graph is not first:
             return "it has the stock kernels"
-        untouched = family.graph(component, Target("cpu", target.precision))
-        recorder = _Recorder(Session(component, untouched, "cpu", threads))
+        recorder = _Recorder(Session(component, family.graph(component, exact(target)), "cpu", plan.threads))
         processor = family.multimodal(tokenizer(), {component: recorder})
         assert processor
         processor.warm_up()
-        found = isolation.try_out(partial(_replay, component, graph, threads, recorder.feeds), graph, "cpu")
-        return f"its kernels are within {within(found, _rows(recorder.outputs), ROUNDED):.1g} of the untouched graph"
+        replay = partial(_replay, component, graph, target.device, plan.threads, recorder.feeds)
+        gap = within(isolation.try_out(replay, graph, target.device), _rows(recorder.outputs), ROUNDED)
+        return f"its kernels are within {gap:.1g} of the untouched graph's on the CPU"
 
-    candidates = [_Candidate(component, target), _Candidate(component, replace(target, kernels=None))]
-    return first_passing(verdict_path(family, component, target, ""), candidates, build, examine)
+    candidates = [_Candidate(component, each) for each in dict.fromkeys([target, replace(target, kernels=None)])]
+    return first_passing(verdict_path(family, component, target, plan.gpu), candidates, build, examine)
 
 
-def _replay(component: Component, graph: Graph, threads: int, feeds: Sequence[Feed]) -> Logits:
-    return _rows(list(map(Session(component, graph, "cpu", threads).run, feeds)))
+def _replay(component: Component, graph: Graph, device: Device, threads: int, feeds: Sequence[Feed]) -> Logits:
+    return _rows(list(map(Session(component, graph, device, threads).run, feeds)))
 
 
 def _rows(outputs: Sequence[NDArray[Any]]) -> Logits:
-    """One row for each run, since a padded token's own row may be all zeros."""
+    """One row in all, since a padded token's own row may be all zeros."""
     return np.concatenate([output.reshape(1, -1) for output in outputs], axis=1, dtype=np.float32)

@@ -15,7 +15,7 @@ from engine.runner.base import Logits
 from engine.runtime import cuda
 from engine.runtime.graph import Graph
 
-_SECONDS = 900  # On a GPU newer than the wheel, CUDA first compiles its kernels, which takes minutes.
+_SECONDS = 900  # Far more than any honest trial takes.
 _KILLED = -9
 _INTERRUPTED = (-2, -15, 0xC000013A)  # SIGINT, SIGTERM, and Ctrl+C on Windows.
 

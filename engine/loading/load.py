@@ -60,8 +60,9 @@ def download(options: Options) -> Path:
     """Fetch what `load` would need on this machine."""
     with _plainly(options):
         plan = Plan(options)
-        if plan.targets["decoder"].device == "gpu":  # In case no decoder passes its check there.
-            plan.family.sources("decoder", plan.family.precision("decoder", "cpu"))
+        for component, target in plan.targets.items():
+            if target.device == "gpu":  # In case it fails its check there.
+                plan.family.sources(component, plan.family.precision(component, "cpu"))
         return plan.family.files.folder
 
 
@@ -170,8 +171,8 @@ class _Loader:
             return Probe.of(self._language.tokenizer, self.family, self.graphs["embed_tokens"], self.threads)
 
         notes: list[str] = []
-        for target in placement.decoder_targets(self.family, self.targets["decoder"]):
-            verdict = Check(self.family, target, probe).verdict(self.plan.gpu)
+        for target, kind in placement.decoder_attempts(self.family, self.targets["decoder"]):
+            verdict = Check(self.family, target, probe, kind).verdict(self.plan.gpu)
             notes += verdict.notes
             if verdict.chosen:
                 self.plan.note(*notes)
@@ -182,12 +183,12 @@ class _Loader:
     def _build(self, *components: Component) -> None:
         for name in components:
             self.sessions.pop(name, None)
-            graph, notes = check_encoder(
-                self.family, name, self.targets[name], lambda: self._language.tokenizer, self.threads
-            )
-            assert graph
-            self.graphs[name] = graph
-            self.plan.note(*notes)
+            graph, notes = check_encoder(self.plan, name, lambda: self._language.tokenizer)
+            if graph:
+                self.graphs[name] = graph
+                self.plan.note(*notes)
+            else:
+                self._build(*self.plan.retreat([name], GenerationFailed(" ".join(notes))))
 
     def _open(self, name: Component) -> Session:
         device, limit = self.targets[name].device, placement.gpu_limit(self.options.config)

@@ -59,15 +59,24 @@ def target(family: Family, component: Component, device: Device) -> Target:
     return Target(device, precision, int8, family.kernels if int8 and component != "embed_tokens" else None)
 
 
-def decoder_targets(family: Family, first: Target) -> list[Target]:
-    """Where to try the decoder, best first."""
-    options, targets = family.options, [first]
-    if first.device == "gpu" and family.precision("decoder", "cpu") != GPU_ONLY:
-        if first.precision == GPU_ONLY:  # It is the default, and GPUs before Ampere lack it.
-            targets.append(Target("gpu", FOR_GPU_ONLY))
-        if not options.require_gpu and options.decoder == "auto":
-            targets.append(target(family, "decoder", "cpu"))
-    return targets
+def exact(target: Target) -> Target:
+    """The same weights on the CPU's stock kernels, with no int8: what a check compares with."""
+    return Target("cpu", FOR_GPU_ONLY if target.precision == GPU_ONLY else target.precision)
+
+
+def decoder_attempts(family: Family, first: Target) -> list[tuple[Target, str]]:
+    """Where to try the decoder, and which: tuned, published or either (auto). Best first."""
+    options, wanted = family.options, family.options.decoder
+    if first.device == "cpu":
+        return [(first, wanted)]
+    # What `auto` means on the CPU has float32 activations. Some GPUs lack bf16, and some kernels overflow in fp16.
+    wider = Target("gpu", family.precision("decoder", "cpu"))
+    attempts = [(each, "tuned") for each in dict.fromkeys([first, wider]) if wanted != "published"]
+    if family.has_published_decoder and wanted != "tuned":
+        attempts.append((first, "published"))
+    if not options.require_gpu and wanted == "auto" and wider.precision != GPU_ONLY:
+        attempts.append((target(family, "decoder", "cpu"), wanted))
+    return attempts
 
 
 def gpu_limit(config: EngineConfig) -> int | None:
@@ -80,7 +89,7 @@ def check_gpu_limit(config: EngineConfig, weights: Mapping[Component, int]) -> N
         sizes = ", ".join(f"{component} {size / 1e9:.3g} GB" for component, size in weights.items())
         raise StartupError(
             f"gpu_mem_gb is {config.gpu_mem_gb:g}, less than the weights need ({sizes}). Raise it, or place "
-            'components on the CPU; "embed": "cpu" costs the least speed.'
+            "components on the CPU."
         )
 
 

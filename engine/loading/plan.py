@@ -7,6 +7,7 @@ from engine.errors import GenerationFailed, StartupError
 from engine.loading import placement
 from engine.models.registry import open_family
 from engine.runtime import host
+from engine.runtime.graph import Target
 from engine.runtime.session import share_threads
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ class Plan:
         share_threads(self.threads)
         devices, self.gpu = placement.place(family)
         self.targets = {component: placement.target(family, component, device) for component, device in devices.items()}
+        if devices.get("embed_tokens") == "cpu" and not options.config.embed:  # From the same files as the decoder.
+            self.targets["embed_tokens"] = Target("cpu", family.precision("embed_tokens", devices["decoder"]))
         for component, target in self.targets.items():
             family.sources(component, target.precision)
         self.notes: list[str] = []

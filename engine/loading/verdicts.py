@@ -30,12 +30,12 @@ class Verdict(NamedTuple, Generic[B]):
     """One for each candidate that was tried."""
 
 
-def verdict_path(family: Family, component: Component, target: Target, gpu: str) -> Path:
-    """It changes with the model's files, our code and kernels, the hardware and ONNX Runtime."""
+def verdict_path(family: Family, component: Component, target: Target, *settings: str) -> Path:
+    """It changes with the model's files, our code and kernels, the CPU, ONNX Runtime, and any of the settings."""
     files = [*family.sources(component, target.precision), family.files.folder / "config.json"]
     files += sorted(path for part in _CODE for path in (_ENGINE / part).rglob("*.py"))
-    settings = component, str(target), family.options.decoder, family.longest_item
-    key = stamp(files, settings, target.kernels and target.kernels.identity, gpu, cuda.wheels())
+    kernels = target.kernels and target.kernels.identity
+    key = stamp(files, component, str(target), family.longest_item, kernels, settings, cuda.wheels())
     return family.options.cache_dir / "verdicts" / f"{key}.json"
 
 

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from engine.core.sequence import Job, as_failure
 from engine.errors import GenerationFailed
 from engine.inputs.prompt import MultiModalItem
+from engine.runtime.session import DeviceLost
 
 
 class EncoderRunner:
-    def __init__(self, limit: int, wake_core: Callable[[], None]) -> None:
-        self._limit, self._wake_core = limit, wake_core
+    def __init__(self, limit: int, wake_core: Callable[[], None], on_lost: Callable[[DeviceLost], None]) -> None:
+        self._limit, self._wake_core, self._on_lost = limit, wake_core, on_lost
         self._thread = ThreadPoolExecutor(1, "engine-encoder")
         self._cache: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
         self.nbytes = 0
@@ -45,6 +46,9 @@ class EncoderRunner:
                 job.features.append(self._features(item))
                 if not known:
                     break
+        except DeviceLost as error:
+            self._on_lost(error)
+            return
         except Exception as error:
             job.error = as_failure(error)
         self.encode(job)

@@ -16,14 +16,15 @@ from engine.runner.embedder import embed
 from engine.runtime.session import Session
 
 MOST_SCRATCH = 256e6
-"""A batch whose attention would take more bytes is run in parts. Only the fallback backend takes so many."""
+"""A batch whose attention would take more bytes is run in parts. Our own operator never does."""
 
 
 class ModelRunner:
     def __init__(self, session: Session, spec: DecoderSpec, embedder: Session, vocab_size: int, limits: Limits) -> None:
         self._session, self._spec, self._embedder, self._vocab_size = session, spec, embedder, vocab_size
         self._kinds = list({kind.name: kind for kind, _ in spec.attention}.values())
-        self.cache = CacheConfig.fit(spec.caches, spec.backend.block_size, limits)
+        scratch = max(map(spec.backend.position_scratch, self._kinds))
+        self.cache = CacheConfig.fit(spec.caches, spec.backend.block_size, limits, scratch)
         self._storage = Storage(session, spec.caches, self.cache)
         self._binding = self._storage.binding()
 
@@ -33,15 +34,20 @@ class ModelRunner:
         return [logits[start:end] for start, end in pairwise(accumulate((row.wanted for row in batch.rows), initial=0))]
 
     def _run_in_parts(self, rows: Sequence[Row]) -> Logits:
-        row, backend = rows[0], self._spec.backend
-        divisible = len(rows) > 1 or (len(row.ids) > 1 and not row.bidirectional)
-        if not divisible or all(
-            backend.scratch_bytes(kind, _spans(rows, kind, "all")) <= MOST_SCRATCH for kind in self._kinds
-        ):
-            return self._run(rows)
-        if len(rows) == 1:
-            rows = [row.part(row.start, middle := (row.start + row.end) // 2), row.part(middle, row.end)]
-        return np.concatenate([self._run_in_parts(part) for part in (rows[: len(rows) // 2], rows[len(rows) // 2 :])])
+        if (scratch := self._scratch_bytes(rows)) > MOST_SCRATCH:
+            parts, (row, *others) = [rows[: len(rows) // 2], rows[len(rows) // 2 :]], rows
+            if not others:
+                middle = (row.start + row.end) // 2
+                parts = [[row.part(row.start, middle)], [row.part(middle, row.end)]]
+            # A lone row is cut only if that helps: its context may be what takes the memory.
+            if others or (
+                len(row.ids) > 1 and not row.bidirectional and self._scratch_bytes(parts[1]) < 0.75 * scratch
+            ):
+                return np.concatenate(list(map(self._run_in_parts, parts)))
+        return self._run(rows)
+
+    def _scratch_bytes(self, rows: Sequence[Row]) -> int:
+        return max(self._spec.backend.scratch_bytes(kind, _spans(rows, kind, "all")) for kind in self._kinds)
 
     def _run(self, rows: Sequence[Row]) -> Logits:
         wanted = sum(row.wanted for row in rows)

@@ -104,7 +104,7 @@ def missing_libraries() -> list[str]:
     with contextlib.redirect_stdout(io.StringIO()):  # It prints its complaints.
         onnxruntime.preload_dlls()
     major, missing = _needed_major(), []
-    versions = {"cudart": major, "cublas": major, "cublasLt": major, "cudnn": 9}
+    versions = {"cudart": major, "cublas": major, "cublasLt": major, "curand": 10, "cudnn": 9}
     for stem, version in versions.items():
         name = f"{stem}64_{version}.dll" if _WINDOWS else f"lib{stem}.so.{version}"
         try:

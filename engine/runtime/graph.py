@@ -27,10 +27,12 @@ class Target:
     """Round the activations of quantized matrix products to int8. Only the CPU has such kernels."""
     kernels: Kernels | None = None
     """Ours, which need `int8`, in place of ONNX Runtime's."""
+    paged_attention: bool = False
+    """Use CUDA's operator of that name."""
 
     def __str__(self) -> str:
         details = [self.precision, *["int8 activations"] * self.int8]
-        details += [f"{self.kernels.variant} kernels"] if self.kernels else []
+        details += [f"{self.kernels.variant} kernels"] if self.kernels else ["PagedAttention"] * self.paged_attention
         return f"on the {self.device.upper()} ({', '.join(details)})"
 
 

@@ -17,6 +17,8 @@ from engine.errors import GenerationFailed, OutOfMemory, StartupError
 from engine.runtime.graph import Graph
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
+_ATTENTION_KERNELS = 1 | 2 | 16 | 512
+"""Flash, memory-efficient, plain and decode. From Hopper on cuDNN's would come first, and no test can reach it."""
 _OUT_OF_MEMORY = (
     "out of memory",
     "failed to allocate",
@@ -67,7 +69,7 @@ def share_threads(threads: int) -> None:
 def out_of_memory(name: str) -> OutOfMemory:
     return OutOfMemory(
         f"Out of memory in {name}. Close other programs, switch a modality off, or in engine_config.json lower "
-        'prefill_chunk_size or max_running, or place components on the CPU (such as "embed": "cpu").'
+        "prefill_chunk_size, max_running or cpu_cache_gb, or place components on the CPU."
     )
 
 
@@ -88,8 +90,9 @@ class Session:
         self.name, self.device, self.backend = name, device, BACKENDS[device]
         self.weight_bytes = graph.weight_bytes
         self.seconds, self.runs = 0.0, 0
-        limited = gpu_limit and self.backend.provider == CUDA_PROVIDER
-        settings: dict[str, object] = {"gpu_mem_limit": gpu_limit} if limited else {}
+        settings: dict[str, object] = {}
+        if self.backend.provider == CUDA_PROVIDER:
+            settings = {"sdpa_kernel": _ATTENTION_KERNELS} | ({"gpu_mem_limit": gpu_limit} if gpu_limit else {})
         with translated(name):
             self._session = _open(graph, (self.backend.provider, settings), threads)
         if self.backend.provider not in self._session.get_providers():  # It falls back to the CPU without raising.
@@ -168,6 +171,7 @@ def session_options(graph: Graph, provider: str, threads: int) -> Any:
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.prepack.enable_parallel", "1")
     if provider == CUDA_PROVIDER:
+        onnxruntime.set_default_logger_severity(3)  # Or each ScatterND warns of repeated indices, which ours lack.
         # The arena doubles as it grows, so the weights stay out of it. It must double: it never joins or frees its
         # pieces, so growing by exact sizes would take a new piece for each longer context and each larger batch.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import hashlib
 import io
+import json
 import logging
 import os
 import shutil
@@ -55,7 +56,7 @@ class Store:
             if tensor.key not in offsets and tensor.nbytes:
                 offsets[tensor.key], layout[size] = size, tensor
                 size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        homes = hashlib.sha256(repr([str(file.absolute()) for file in self.sources]).encode()).hexdigest()
+        homes = hashlib.sha256(json.dumps([str(file.absolute()) for file in self.sources]).encode()).hexdigest()
         stem = f"{self.label}-{homes[:16]}"
         path = self.cache_dir / "weights" / f"{stem}.{stamp(self.sources, _FORMAT, offsets)[:16]}.data"
         for value, tensor in tensors.items():

@@ -17,8 +17,8 @@ SYSTEM = {"role": "system", "content": "Be brief. " * 30}
 
 @pytest.fixture(scope="module")
 def small():
-    """Chunks and buckets so small that every request slides its windows and changes pools."""
-    with serve({"prefill_chunk_size": 16, "cache_bucket": 32, "max_running": 12, "max_waiting": 20}) as server:
+    """Chunks so small that every prompt takes several."""
+    with serve({"prefill_chunk_size": 16, "max_running": 12, "max_waiting": 20}) as server:
         yield server
 
 

@@ -26,7 +26,7 @@ ON_CUDA = Target("gpu", "bf16")
 # Each has a bf16 kernel, or one for all types, in onnxruntime-gpu 1.32's CUDA library.
 CUDA_KERNELS = {
     *("Add", "Cast", "FastGelu", "LayerNormalization", "MatMul", "Mul", "MultiHeadAttention"),
-    *("ReduceMean", "RotaryEmbedding", "SimplifiedLayerNormalization"),
+    *("RotaryEmbedding", "SimplifiedLayerNormalization"),
     *("Gather", "ScatterND", "Reshape", "Slice", "Transpose"),
 }
 
@@ -93,7 +93,7 @@ def test_the_bf16_graphs_compute_the_model(family, cache_dir, monkeypatch):
 def test_a_gpu_without_bf16_gets_eight_bit_weights_before_the_cpu_does(family):
     first = placement.target(family, "decoder", "gpu")
     later = [Target("gpu", "quantized"), Target("cpu", "quantized", True, family.kernels)]
-    assert placement.decoder_targets(family, first) == [ON_CUDA, *later]
+    assert [target for target, _ in placement.decoder_attempts(family, first)] == [ON_CUDA, *later]
 
 
 def test_the_check_has_a_reference_for_bf16(family, monkeypatch):

@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import json
+import os
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -118,6 +120,13 @@ def test_a_damaged_file_is_named(tmp_path, name, damage):
         file.write_bytes(content[: len(content) // 2 * (damage == "halved")])
     with pytest.raises(StartupError, match=f"(?s){name}.* again"):
         load(tmp_path, tmp_path / "model", precision="q4")
+
+
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+def test_a_folder_of_hard_links_keeps_the_tuned_decoder(tmp_path, kernels):
+    linked = shutil.copytree(copy_of_pocket(tmp_path), tmp_path / "linked", copy_function=os.link)
+    with load(tmp_path, linked, config={"kernels": kernels}) as engine:
+        assert (engine.info.decoder, len(engine.info.notes), answer(engine)) == ("tuned", 1, "The sum is 7.")
 
 
 def test_a_path_that_is_no_folder_is_not_sent_to_the_hub(hub, tmp_path):

@@ -12,7 +12,7 @@ FLOAT32, FLOAT16, INT8 = 1e-3, 0.015, 0.15
     ("decoder", "precision", "config", "tolerance"),
     [
         ("tuned", "q4", {"int8_activations": False}, FLOAT32),
-        ("tuned", "q4", {"int8_activations": False, "prefill_chunk_size": 7, "cache_bucket": 16}, FLOAT32),
+        ("tuned", "q4", {"int8_activations": False, "prefill_chunk_size": 7}, FLOAT32),
         ("published", "q4", {"int8_activations": False, "prefill_chunk_size": 50}, FLOAT32),
         ("tuned", "q4f16", {"int8_activations": False}, FLOAT16),
         ("published", "q4f16", {}, FLOAT16),

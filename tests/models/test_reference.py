@@ -36,7 +36,7 @@ def test_images(name, chunk, cache_dir, monkeypatch):
     """An image is 36 tokens, so it is longer than the window of 24 and than most of these chunks."""
     seen, pixels = [], VisionEncoder.pixels
     monkeypatch.setattr(VisionEncoder, "pixels", lambda *arguments: seen.append(pixels(*arguments)) or seen[-1])
-    logits = logits_for(name, "images", cache_dir, {"prefill_chunk_size": chunk, "cache_bucket": 16})
+    logits = logits_for(name, "images", cache_dir, {"prefill_chunk_size": chunk})
     np.testing.assert_allclose(sample(seen[-2:]), recorded(name)["images.pixels"], atol=1e-6)
     np.testing.assert_allclose(logits, recorded(name)["images.logits"], atol=1e-4)
 

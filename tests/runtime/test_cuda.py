@@ -10,18 +10,19 @@ import onnx
 import onnxruntime
 import pytest
 
-from engine import GenerationFailed, Options, OutOfMemory, StartupError
+from engine import Engine, GenerationFailed, Options, OutOfMemory, StartupError
 from engine.inputs.tokenizer import Tokenizer
 from engine.loading import isolation
 from engine.loading.candidate import Candidate
 from engine.loading.probe import Probe
+from engine.models.files import ModelFiles
 from engine.models.registry import open_family
 from engine.runtime import cuda, session
 from engine.runtime.graph import Graph, Target
 from engine.runtime.memory import DeviceMemory, HostMemory
 from tests.models.test_gemma4_reference import FLOAT16
 from tests.runtime.driver import Driver, Library
-from tests.support.loading import answer, load, worst_logprob_error
+from tests.support.loading import answer, load, request_for, worst_logprob_error
 from tests.support.paths import POCKET
 from tests.support.waiting import eventually
 
@@ -38,7 +39,7 @@ def faults(driver, monkeypatch):
     """A "gpu" that is the CPU. The probes of its first candidates go wrong in the ways that this list says."""
 
     def run(probe, device):
-        logits = probe()
+        logits = probe()  # The CPU provider has no PagedAttention, so those candidates get no further.
         return faults.pop(0)(logits) if faults else logits
 
     faults = []
@@ -72,16 +73,16 @@ def assert_serves_everything(engine, reference, tolerance=FLOAT16):
 
 @pytest.mark.parametrize("options", [{}, {"precision": "q4"}, {"decoder": "published"}])
 def test_the_gpu_graphs_bindings_and_copies_give_the_reference(faults, tmp_path, reference, options):
-    with load(tmp_path, media=True, config={"cache_bucket": 32, "prefill_chunk_size": 24}, **options) as engine:
+    with load(tmp_path, media=True, config={"embed": "gpu", "prefill_chunk_size": 24}, **options) as engine:
         assert set(placed(engine).values()) == {("gpu", options.get("precision", "q4f16"))}
         assert engine.info.decoder == options.get("decoder", "tuned")
         assert_serves_everything(engine, reference)
 
 
 def test_components_are_placed_one_by_one(faults, tmp_path, reference):
-    with load(tmp_path, media=True, config={"text": "gpu", "embed": "cpu", "audio": "cpu"}) as engine:
+    with load(tmp_path, media=True, config={"text": "gpu", "audio": "cpu"}) as engine:
         assert placed(engine) == {
-            "embed_tokens": ("cpu", "q4"),
+            "embed_tokens": ("cpu", "q4f16"),
             "decoder": ("gpu", "q4f16"),
             "vision_encoder": ("gpu", "q4f16"),
             "audio_encoder": ("cpu", "q4"),
@@ -92,16 +93,17 @@ def test_components_are_placed_one_by_one(faults, tmp_path, reference):
 @pytest.mark.parametrize(
     ("wrong", "chosen"),
     [
-        ([nan], "published decoder on the GPU (q4f16)"),
-        ([nan, noise], "tuned decoder on the CPU (q4, int8 activations, "),
-        ([nan, noise, crash], "tuned decoder on the CPU (q4, int8 activations)"),
+        ([nan], "tuned decoder on the GPU (q4)"),
+        ([nan, noise], "published decoder on the GPU (q4f16)"),
+        ([nan, noise, crash], "tuned decoder on the CPU (q4, int8 activations, "),
     ],
 )
 def test_each_step_of_the_fall_back_order(faults, tmp_path, wrong, chosen):
     faults += wrong
     for _ in ("checked", "remembered"):
         with load(tmp_path) as engine:
-            *passed_over, last = engine.info.notes
+            assert engine.info.notes[0].startswith("Passed over the tuned decoder on the GPU (q4f16, PagedAttention)")
+            *passed_over, last = (note for note in engine.info.notes if "PagedAttention" not in note)
             assert last.startswith(f"Chose the {chosen}")
             reasons = ["not finite", "differ from the reference", "crashed"][: len(wrong)]
             assert all(reason in note for reason, note in zip(reasons, passed_over, strict=True))
@@ -132,7 +134,7 @@ def test_an_encoder_that_fails_on_the_gpu_moves_alone(faults, tmp_path, monkeypa
 def test_gpu_mem_gb_bounds_weights_and_caches(faults, tmp_path):
     with pytest.raises(StartupError, match=r"gpu_mem_gb is 0\.001, less than the weights"):
         load(tmp_path, config={"gpu_mem_gb": 0.001})
-    with load(tmp_path, config={"gpu_mem_gb": 0.003}) as engine:
+    with load(tmp_path, config={"gpu_mem_gb": 0.003, "embed": "gpu"}) as engine:
         weights = sum(place.bytes for place in engine.info.components.values())
         assert weights + engine.stats().cache_budget_bytes < 3e6
         assert engine.info.context < 4096
@@ -177,20 +179,22 @@ def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, mo
         return real(self, {"input_ids": feed["input_ids"] % 512} if wraps else feed)
 
     monkeypatch.setattr(session.Session, "run_all", overflowing)
-    with load(tmp_path) as engine:
+    with load(tmp_path, config={"embed": "gpu"}) as engine:
         assert placed(engine) == {"embed_tokens": ("cpu", "q4"), "decoder": ("gpu", "q4f16")}
         assert "on the GPU than on the CPU" in engine.info.notes[-1]
 
 
-@pytest.mark.parametrize("encoder", ["vision_encoder", "audio_encoder"])
-def test_an_encoder_that_overflows_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch, encoder):
+@pytest.mark.parametrize(
+    ("encoder", "wrong"), [("vision_encoder", np.nan), ("audio_encoder", np.nan), ("vision_encoder", 2)]
+)
+def test_an_encoder_that_overflows_or_errs_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch, encoder, wrong):
     def overflowing(self, feed, real=session.Session.run_all):
-        factor = np.nan if (self.name, self.device) == (encoder, "gpu") else 1
+        factor = wrong if (self.name, self.device) == (encoder, "gpu") else 1
         return {name: array * factor for name, array in real(self, feed).items()}
 
     monkeypatch.setattr(session.Session, "run_all", overflowing)
     with load(tmp_path, media=True) as engine:
-        assert [name for name, (device, _) in placed(engine).items() if device == "cpu"] == [encoder]
+        assert [name for name, (device, _) in placed(engine).items() if device == "cpu"] == ["embed_tokens", encoder]
 
 
 def test_a_fault_that_poisons_cuda_fails_the_health_check(faults, tmp_path, monkeypatch):
@@ -204,11 +208,33 @@ def test_a_fault_that_poisons_cuda_fails_the_health_check(faults, tmp_path, monk
         assert not engine.stats().healthy
 
 
+def test_so_does_one_in_an_encoder(faults, tmp_path, monkeypatch, reference):
+    def poisoned(*_):
+        raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
+
+    with load(tmp_path, media=True) as engine:
+        monkeypatch.setattr(onnxruntime.InferenceSession, "run", poisoned)
+        with pytest.raises(GenerationFailed, match="Restart the server"):
+            engine.submit(request_for(reference["image"])).result()
+        assert not engine.stats().healthy
+
+
+def test_a_download_for_the_gpu_also_fetches_what_the_cpu_would_need(faults, monkeypatch):
+    fetched = []
+    monkeypatch.setattr(
+        ModelFiles, "fetch", lambda self, names, real=ModelFiles.fetch: fetched.extend(names) or real(self, names)
+    )
+    Engine.download(Options(str(POCKET / "model")))
+    assert {f"onnx/{part}_encoder_{end}.onnx_data" for part in ("vision", "audio") for end in ("q4", "q4f16")} < set(
+        fetched
+    )
+
+
 @pytest.mark.parametrize("decoder", ["tuned", "published"])
 def test_the_driver_holds_no_more_than_the_budget_and_gets_it_back(faults, tmp_path, monkeypatch, decoder):
     library = Library()
     monkeypatch.setattr(cuda, "Driver", lambda: Driver(library))
-    with load(tmp_path, decoder=decoder, config={"cache_bucket": 32}) as engine:
+    with load(tmp_path, decoder=decoder) as engine:
         answer(engine, "Count to 50.")
         assert 0 < engine.stats().cache_bytes <= library.used <= engine.stats().cache_budget_bytes
     del engine
@@ -225,7 +251,7 @@ def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
     with pytest.raises(GenerationFailed):
         session.Session("decoder", Graph(b""), "gpu", gpu_limit=5)
-    assert asked == [("1", [(session.CUDA_PROVIDER, {"gpu_mem_limit": 5})])]
+    assert asked == [("1", [(session.CUDA_PROVIDER, {"sdpa_kernel": 531, "gpu_mem_limit": 5})])]
 
 
 def test_an_allocation_that_fails_is_a_clean_error(driver):
@@ -283,7 +309,7 @@ def test_a_session_that_silently_lands_on_the_cpu_is_noticed(real_cuda, driver, 
 def test_real_cuda_gives_the_reference(real_cuda, tmp_path, reference, options):
     if not real_cuda.works:
         pytest.skip(real_cuda.detail)
-    with load(tmp_path, media=True, require_gpu=True, config={"cache_bucket": 32}, **options) as engine:
+    with load(tmp_path, media=True, require_gpu=True, config={"embed": "gpu"}, **options) as engine:
         assert {device for device, _ in placed(engine).values()} == {"gpu"}
         # The CPU sums fp16 in float32 and CUDA may not. This limit is an estimate, not a measurement.
         assert_serves_everything(engine, reference, tolerance=0.1)

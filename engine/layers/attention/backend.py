@@ -87,6 +87,10 @@ class AttentionBackend(ABC):
         """What one layer takes while it runs, if that grows with the context."""
         return 0
 
+    def position_scratch(self, kind: Attention) -> int:
+        """What no division of a step spares, for each position of its longest sequence. The budget must hold it."""
+        return 0
+
 
 def slots(blocks: Sequence[int], size: int, start: int, end: int) -> NDArray[np.int64]:
     """Where some positions lie, counting through the whole cache. `size` is that of a block."""

@@ -74,6 +74,9 @@ class StandardAttention(AttentionBackend):
         floats = 3 * kind.kv_heads * kind.head_size + 3 * kind.heads * size
         return 4 * floats * len(groups) * max(len(keys) for _, _, keys in groups)
 
+    def position_scratch(self, kind: Attention) -> int:
+        return 0 if kind.window else 4 * 3 * kind.kv_heads * kind.head_size
+
 
 def prepared(b: ModelBuilder, layer: Layer, which: int) -> Value:
     """q, k or v, normed and rotated."""

@@ -89,8 +89,9 @@ class Gemma3(Gemma3Text):
         siglip, prefix = self._siglip, self.checkpoint.prefix("mm_input_projection_weight", *_PROJECTOR)
         b = ModelBuilder(target, weights, "", siglip.layer_norm_eps, gain_offset=1)
         x = siglip.build(b, weights, self.checkpoint.prefix("post_layernorm.weight", *_TOWER))
-        x = siglip.squares(b, x, siglip.side // math.isqrt(self._tokens))
-        x = b.norm(b.op("ReduceMean", x, b.constant([2]), keepdims=0), b.gain(f"{prefix}mm_soft_emb_norm"))
+        edge = siglip.side // math.isqrt(self._tokens)
+        x = b.op("MatMul", b.constant([1 / edge**2] * edge**2), siglip.squares(b, x, edge))  # A mean without cuDNN.
+        x = b.norm(x, b.gain(f"{prefix}mm_soft_emb_norm"))
         return b, b.op("MatMul", x, b.vector(f"{prefix}mm_input_projection_weight"))  # Stored as [inputs, outputs].
 
     def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
