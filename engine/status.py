@@ -37,7 +37,7 @@ class ModelInfo:
     notes: tuple[str, ...] = ()
     """What the decoder check found, one line for each candidate that it tried."""
     kernels: str = "stock"
-    """The variant of our CPU kernels, if any component runs on them."""
+    """The CPU kernels of the decoder or, if that is on a GPU, of the first encoder that is not."""
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class Scheduler:
         for job in list(self.jobs):
             self._review(job)
         rows: dict[BlockTable, Row] = {}
-        self._place((sequence.row(1) for sequence in self._oldest_first() if sequence.pending == 1), rows)
+        self._place((one.row(1) for one in self._oldest_first() if one.table and one.pending == 1), rows)
         self._admit()
         self._place(self._prompt_rows(set(rows)), rows)
         self._add_drafts(rows)

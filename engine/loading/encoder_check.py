@@ -45,7 +45,13 @@ class _Recorder:
 def check_encoder(plan: Plan, component: Component, tokenizer: Callable[[], Tokenizer]) -> Verdict[Graph]:
     """On the CPU the stock kernels are always left. On a GPU none may be chosen."""
     family, target = plan.family, plan.targets[component]
-    first = family.graph(component, target)
+    try:
+        first = family.graph(component, target)
+    except (KeyError, TypeError, ValueError) as error:
+        if not target.kernels:
+            raise
+        note = f"Passed over the {component} {target}: its graph is not as expected ({error!r})."
+        return Verdict(family.graph(component, replace(target, kernels=None)), (note,))
     if component not in family.encoders or not (first.kernels or target.device == "gpu"):
         return Verdict(first, ())
 

@@ -16,7 +16,7 @@ from engine.runtime import cuda
 from engine.runtime.graph import Graph
 
 _SECONDS = 900  # Far more than any honest trial takes.
-_KILLED = -9
+_KILLED, _NO_ROOM = -9, 74
 _INTERRUPTED = (-2, -15, 0xC000013A)  # SIGINT, SIGTERM, and Ctrl+C on Windows.
 
 
@@ -53,6 +53,8 @@ def run_apart(probe: Callable[[], Logits], device: Device) -> Logits:
             return result
     if child.returncode == _KILLED:
         raise OutOfMemory("its trial was killed, most likely for lack of memory")
+    if child.returncode == _NO_ROOM:
+        raise Inconclusive(f"its trial could not write to {tempfile.gettempdir()}")
     if child.returncode in _INTERRUPTED:
         raise Inconclusive("its trial was interrupted")
     last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
@@ -69,5 +71,8 @@ def serve(task: str, answer: str) -> None:
     except EngineError as error:
         result = error
     written = Path(answer).with_suffix(".new")
-    written.write_bytes(pickle.dumps(result))
+    try:
+        written.write_bytes(pickle.dumps(result))
+    except OSError:
+        sys.exit(_NO_ROOM)
     written.replace(answer)

@@ -103,6 +103,12 @@ class _Loader:
         kind, make, multimodal = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs()
         runner = warm_runner(make, family, self.targets["decoder"].device, self.sessions.values())
         (tokenizer, chat_format, decoding), context = self._language, runner.cache.context
+        on_cpu = (
+            graph
+            for name, graph in self.graphs.items()
+            if name != "embed_tokens" and self.targets[name].device == "cpu"
+        )
+        kernels = next((graph.kernels for graph in on_cpu), None)  # The decoder comes first.
         info = ModelInfo(
             name=self.options.model,
             architecture=family.architecture,
@@ -117,7 +123,7 @@ class _Loader:
             thinking=chat_format.thinking,
             defaults=decoding.defaults,
             notes=tuple(self.plan.notes),
-            kernels=next((graph.kernels.variant for graph in self.graphs.values() if graph.kernels), STOCK),
+            kernels=kernels.variant if kernels else STOCK,
         )
         processor = InputProcessor(
             tokenizer, chat_format, multimodal, context, family.text.vocab_size, self.options.thinking

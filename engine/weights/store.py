@@ -46,6 +46,12 @@ class Store:
         if not any(isinstance(value.const_value, Derived) for value in values):
             return Graph.of(model)
         # What little is left in other files is copied: ONNX Runtime reads from one folder, and so from one drive.
+        for value in values:
+            if isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.dtype.bitwidth < 8:
+                raw = np.fromfile(
+                    Path(tensor.base_dir, tensor.location), np.uint8, tensor.nbytes, offset=tensor.offset or 0
+                )
+                value.const_value = ir.PackedTensor(raw, tensor.dtype, shape=tensor.shape)  # NumPy has no such type.
         tensors = {
             value: _copy(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor
             for value in values

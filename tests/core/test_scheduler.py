@@ -258,6 +258,15 @@ def test_the_youngest_gives_way_when_memory_runs_out_and_still_finishes():
     assert [tokens(one) for one in jobs] == [[lone_reply(one.prompt.ids, 50)] for one in jobs]
 
 
+def test_a_one_token_prompt_can_give_way_before_its_first_step():
+    core = Core({"draft_tokens": 0}, budget=12, chunk=2, prefix_bytes=0)
+    core.add(stream := job([0], 9))
+    for _ in range(3):
+        core.step()
+    core.finish(*(others := [job([token], 2) for token in (1, 2)]))
+    assert core.scheduler.preemptions and set(core.ended) == {stream, *others}
+
+
 def test_one_request_of_many_choices_leaves_room_for_others():
     core = Core(running=4)
     core.add(greedy := job([1] * 5, 200, n=4))

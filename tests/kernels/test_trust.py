@@ -139,11 +139,12 @@ def test_a_cache_folder_that_cannot_be_written_costs_memory_and_not_the_kernels(
 def quantized_encoders(tmp_path_factory):
     """The pocket model's encoders are float32. The published ones are as ONNX Runtime's own quantizer leaves them."""
     model = copy_of_pocket(tmp_path_factory.mktemp("encoders"))
-    for name, bits in (("vision", 8), ("audio", 4)):
+    for name, bits in (("vision", 4), ("audio", 8)):
         path = model / f"onnx/{name}_encoder_q4.onnx"
-        quantizer = MatMulNBitsQuantizer(str(path), bits=bits, block_size=32)
+        quantizer = MatMulNBitsQuantizer(str(path), bits=bits, block_size=32, op_types_to_quantize=("MatMul", "Gather"))
         quantizer.process()
         ir.save(ir.from_proto(quantizer.model.model), path, external_data=f"{name}.data", size_threshold_bytes=600)
+    assert b"GatherBlockQuantized" in (model / "onnx/vision_encoder_q4.onnx").read_bytes(), "a table of 4-bit numbers"
     return model
 
 
