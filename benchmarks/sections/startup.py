@@ -6,16 +6,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import peers
 from benchmarks.figures import Figure, Trial, interleave, ratios, scaled
 from benchmarks.plan import BenchmarkError, Plan
+from benchmarks.sections.speed import memory
 from benchmarks.servers import describe, engine_config, start
 from tests.support.paths import ROOT
 
 _REQUESTS = 10
+_STREAMS = 8
 _REPLY_TOKENS = 8
 
 
@@ -28,12 +31,16 @@ def start_up(plan: Plan) -> Iterator[Figure | str]:
             yield Figure("First start, with the decoder check", "s", [first.seconds])
             # Made here, because making a prompt calls the server, and would warm the one that is being timed.
             prompts = [first.client.prompt(plan.sizes.short_prompt) for _ in range(_REQUESTS)]
+            with ThreadPoolExecutor(_STREAMS) as pool:
+                long = [first.client.prompt(plan.sizes.prompt) for _ in range(_STREAMS)]
+                list(pool.map(first.client.cold, long, [_REPLY_TOKENS] * _STREAMS))
+            yield from memory(f"after that and {_STREAMS} requests at once", first, 1)
 
         def warm() -> dict[str, float]:
             with start(plan) as server:
-                memory = server.private_bytes()
+                idle = server.private_bytes()
                 seconds = [server.client.cold(prompt, _REPLY_TOKENS).seconds for prompt in prompts]
-            return {"start": server.seconds, "memory": memory, "first": seconds[0], "tenth": seconds[-1]}
+            return {"start": server.seconds, "memory": idle, "first": seconds[0], "tenth": seconds[-1]}
 
         def llama() -> dict[str, float]:
             began = time.perf_counter()

@@ -28,6 +28,7 @@ from engine.loading.warm_up import warm_runner
 from engine.models.genai.family import Genai
 from engine.request import Modality
 from engine.runner.base import Runner
+from engine.runtime import host
 from engine.runtime.graph import Graph
 from engine.runtime.session import Session
 from engine.sampling.decoding import Decoding
@@ -69,6 +70,7 @@ def download(options: Options) -> Path:
 def load(options: Options) -> Model:
     with _plainly(options):
         model = _Loader(options).load()
+    host.give_back_memory()
     info = model.info
     log.info("Serving %s on the %s decoder, with a context of %d tokens", info.name, info.decoder, info.context)
     log.info("  %-15s %s", "CPU kernels", info.kernels)

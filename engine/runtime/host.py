@@ -1,5 +1,8 @@
 """How much of the machine this process may really use. In a container that is less than the machine has."""
 
+import contextlib
+import ctypes
+import gc
 import math
 import os
 from pathlib import Path
@@ -27,6 +30,13 @@ def memory(cgroup: Path = _CGROUP) -> int:
     """Bytes in all."""
     limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limit])
+
+
+def give_back_memory() -> None:
+    """glibc keeps what was freed, which after a first-start check is a gigabyte."""
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _numbers(path: Path) -> list[int]:
