@@ -1,4 +1,4 @@
-"""Changes to a published graph that leave its arithmetic as it is."""
+"""Changes to a published graph: our kernels for its products, and the paged KV cache for its past."""
 
 import onnx_ir as ir
 
@@ -21,10 +21,8 @@ def swap_products(model: ir.Model, kernels: Kernels) -> None:
     for number, node in enumerate(list(graph)):
         if not (matrix := quantized(node, f"node {number}")) or not (tiles := packed(matrix)):
             continue
-        x, bias = (
-            value and b.cast(value, matrix.dtype, FLOAT)
-            for value in [*node.inputs, *[None] * _BIAS][: _BIAS + 1 : _BIAS]
-        )
+        operands = node.inputs[0], node.inputs[_BIAS] if len(node.inputs) > _BIAS else None
+        x, bias = (value and b.cast(value, matrix.dtype, FLOAT) for value in operands)
         (y,) = b.kernel("Linear", x, None, None, None, b.weight(tiles), bias, bits=matrix.bits, widths=[matrix.outputs])
         y, (old,) = b.cast(y, FLOAT, matrix.dtype), node.outputs
         y.type, y.shape = old.type, old.shape
