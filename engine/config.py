@@ -48,6 +48,7 @@ class EngineConfig(BaseModel):
     cpu_cache_gb: _Amount | None = Field(default=None, gt=0, le=1e6)
     prefix_cache_mb: _Amount = Field(default=1024, ge=0, le=1e9)
     encoder_cache_mb: _Amount = Field(default=256, ge=0, le=1e9)
+    media_memory_mb: _Amount = Field(default=1024, gt=0, le=1e9)
     max_context: _Count | None = Field(default=None, ge=16)
     cache_bucket: _Count = Field(default=2048, ge=16)
 
@@ -117,3 +118,7 @@ class Options:
     allow_private_urls: bool = False
     hub_token: str | None = field(default=None, repr=False)
     config: EngineConfig = field(default_factory=EngineConfig)
+    embedding_model: str | None = None
+    rerank_model: str | None = None
+    served_name: str | None = None
+    adapter: str | None = None

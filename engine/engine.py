@@ -17,8 +17,10 @@ from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
 from engine.errors import InvalidRequest, Overloaded
 from engine.generation import Generation
+from engine.inputs.processor import has_media
 from engine.loading.load import Model, download, load
-from engine.request import Chat, Media, MediaOptions, RawPrompt, Request
+from engine.media.lease import Lease, MediaBudget
+from engine.request import Chat, MediaOptions, RawPrompt, Request
 from engine.runner.encoder_runner import EncoderRunner
 from engine.status import Report, Stats
 
@@ -36,7 +38,8 @@ class Engine:
         self.info, self.options, self._model = model.info, options, model
         config = options.config
         self._intake = Intake(config.max_running + config.max_waiting)
-        self._jobs: set[Job] = set()
+        self._media_budget = MediaBudget(int(config.media_memory_mb * 1e6))
+        self._jobs: dict[Job, Lease] = {}
         self._observers: list[Callable[[Report], None]] = []
         self._scheduler = Scheduler(model.runner.cache, config, self._ended)
         self._core = EngineCore(self._scheduler, model.runner, self._ended)
@@ -58,33 +61,37 @@ class Engine:
     def submit(self, request: Request) -> Generation:
         """Check a request, decode its media and queue it. Raises InvalidRequest or Overloaded."""
         self._enter(request)
-        return self._admit(request, time.monotonic())
+        return self._admit(request, self._media_budget.lease(), time.monotonic())
 
     async def asubmit(self, request: Request) -> Generation:
         """`submit`, off the event loop. Cancelling the call cancels the request."""
         self._enter(request)
-        future = self._off_loop(request.prompt, partial(self._admit, request, time.monotonic()))
+        lease = self._media_budget.lease()
+        future = self._off_loop(request.prompt, partial(self._admit, request, lease, time.monotonic()))
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
+            lease.release()
             future.add_done_callback(_cancel_unclaimed)
             raise
 
     def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
-        return self._model.input_processor.process(prompt, media or MediaOptions()).ids
+        with self._media_budget.lease() as lease:
+            return self._model.input_processor.process(prompt, media or MediaOptions(), lease).ids
 
     async def atokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
         """`tokenize`, off the event loop. It decodes media, so it takes a place in the queue like a request."""
 
         def counted() -> list[int]:
             try:
-                return self.tokenize(prompt, media)
+                return self._model.input_processor.process(prompt, media or MediaOptions(), lease).ids
             finally:
                 self._intake.leave()
 
         self._intake.enter(len(self._scheduler.paused))
-        return await asyncio.wrap_future(self._off_loop(prompt, counted))
+        with self._media_budget.lease() as lease:
+            return await asyncio.wrap_future(self._off_loop(prompt, counted))
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
@@ -160,38 +167,39 @@ class Engine:
     def _off_loop(self, prompt: Chat | RawPrompt, work: Callable[[], T]) -> Future[T]:
         """Hand the caller's place in the intake to `work`, or give it up if `work` never runs."""
         try:
-            future = self._preparers[_has_media(prompt)].submit(work)
+            future = self._preparers[has_media(prompt)].submit(work)
         except RuntimeError as error:
             self._intake.leave()
             raise Overloaded(STOPPING) from error
         future.add_done_callback(lambda done: self._intake.leave() if done.cancelled() else None)
         return future
 
-    def _admit(self, request: Request, submitted: float) -> Generation:
+    def _admit(self, request: Request, lease: Lease, submitted: float) -> Generation:
         job = None
         try:
-            job = self._prepare(request, submitted)
-            self._jobs.add(job)
+            job = self._prepare(request, lease, submitted)
+            self._jobs[job] = lease
             self._core.send(job)
         except BaseException:
-            self._jobs.discard(job)
+            if job:
+                del self._jobs[job]
+            lease.release()
             self._intake.leave()
             raise
         self._encoder_runner.encode(job)
         return job.generation
 
-    def _prepare(self, request: Request, submitted: float) -> Job:
+    def _prepare(self, request: Request, lease: Lease, submitted: float) -> Job:
         model = self._model
         request = replace(request, prompt=model.input_processor.resolved(request.prompt))
         model.decoding.check(request)
-        prompt = model.input_processor.process(request.prompt, request.media)
-        max_tokens = _reply_limit(len(prompt.ids), request, self.info.context)
+        prompt, max_tokens = model.input_processor.fitted(request, lease)
         choices = model.decoding.choices(request, prompt.ids, max_tokens)
         generation = Generation(request.id, len(prompt.ids), prompt.notices, self._core.wake)
         return Job(generation, prompt, choices, max_tokens, submitted, time.monotonic())
 
     def _ended(self, job: Job) -> None:
-        self._jobs.discard(job)
+        self._jobs.pop(job).release()
         self._intake.leave()
         report = job.report()
         for observer in self._observers:
@@ -199,30 +207,6 @@ class Engine:
                 observer(report)
             except Exception:
                 log.exception("An observer failed")
-
-
-def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
-    if not prompt_tokens:
-        raise InvalidRequest("The prompt is empty. Send some text.")
-    room, sampling = context - prompt_tokens, request.sampling
-    if room < max(1, sampling.min_tokens):
-        raise InvalidRequest(
-            f"The prompt has {prompt_tokens} tokens and the reply needs at least {max(1, sampling.min_tokens)}, but "
-            f"this server's context holds {context}. Shorten the prompt."
-        )
-    if (sampling.max_tokens or 0) > room and sampling.max_tokens_must_fit:
-        raise InvalidRequest(
-            f"The prompt has {prompt_tokens} tokens and max_tokens is {sampling.max_tokens}, but this server's context "
-            f"holds {context}. Lower max_tokens to {room} or less, leave it out, or shorten the prompt.",
-            "max_tokens",
-        )
-    return min(room, sampling.max_tokens or room)
-
-
-def _has_media(prompt: Chat | RawPrompt) -> bool:
-    if isinstance(prompt, RawPrompt):
-        return bool(prompt.media)
-    return any(isinstance(part, Media) for message in prompt.messages for part in message.parts)
 
 
 def _cancel_unclaimed(future: Future[Generation]) -> None:

@@ -118,6 +118,10 @@ class Sampling:
     """False, for a raw prompt: the reply is not parsed, and its control tokens are spelled out in the text."""
     logprobs: int | None = None
     """None: no log-probabilities. N: the chosen token's and the N likeliest tokens'."""
+    prompt_logprobs: int | None = None
+    """The same for the prompt's own tokens."""
+    prompt_logprobs_start: int = 0
+    """The first position of the prompt that gets them."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import hypothesis
 import pytest
 
-from tests.support.paths import POCKET, SMOLLM, SMOLVLM
+from tests.support.paths import CACHE, POCKET, SMOLLM, SMOLVLM
 from tests.support.server import serve
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -20,8 +20,8 @@ def reference():
 
 
 @pytest.fixture(scope="session")
-def cache_dir(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def cache_dir():
+    return CACHE
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from engine.inputs.prompt import Expansion
+from engine.media.lease import Lease
 from engine.request import Media, MediaOptions, Modality
 
 
@@ -22,7 +23,7 @@ class MultiModalProcessor(Protocol):
     placeholders: Mapping[int, Modality]
     """The ids that stand for one medium each in a raw prompt, whether or not the modality is on."""
 
-    def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
+    def expand(self, media: Media, options: MediaOptions, room: int, lease: Lease) -> Expansion:
         """Fetch and decode one medium. Raises InvalidRequest, as early as it can if it needs over `room` tokens."""
 
     def warm_up(self) -> None:

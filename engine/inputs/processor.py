@@ -10,8 +10,9 @@ from engine.inputs.chat_format import ChatFormat
 from engine.inputs.multimodal import MultiModalProcessor
 from engine.inputs.prompt import Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
 from engine.inputs.tokenizer import Tokenizer
+from engine.media.lease import Lease
 from engine.media.limits import PARTS
-from engine.request import Chat, Media, MediaOptions, Modality, RawPrompt
+from engine.request import Chat, Media, MediaOptions, Modality, RawPrompt, Request
 
 _CHARACTERS_A_TOKEN = 32
 """Text longer than this many characters for each position of the context is refused without being tokenized."""
@@ -32,11 +33,11 @@ class InputProcessor:
             return replace(prompt, thinking=self.thinking)
         return prompt
 
-    def process(self, prompt: Chat | RawPrompt, options: MediaOptions) -> Prompt:
+    def process(self, prompt: Chat | RawPrompt, options: MediaOptions, lease: Lease | None = None) -> Prompt:
         prompt = self.resolved(prompt)
         pieces = self.format.render(prompt) if isinstance(prompt, Chat) else self._raw(prompt)
         self.check_text(sum(len(piece) for piece in pieces if isinstance(piece, str)))
-        pieces, notices = self._expanded(pieces, options)
+        pieces, notices = self._expanded(pieces, options, lease or Lease())
         ids: list[int] = []
         placeholders, marks = [], []
         for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
@@ -53,6 +54,11 @@ class InputProcessor:
                     ids.append(piece)
         return Prompt(ids, tuple(placeholders), tuple(marks), notices)
 
+    def fitted(self, request: Request, lease: Lease) -> tuple[Prompt, int]:
+        """A request's prompt, and the most tokens that its reply may have."""
+        prompt = self.process(request.prompt, request.media, lease)
+        return prompt, _reply_limit(len(prompt.ids), request, self.context)
+
     def check_text(self, characters: int) -> None:
         if characters > (most := _CHARACTERS_A_TOKEN * self.context):
             raise InvalidRequest(
@@ -64,7 +70,9 @@ class InputProcessor:
         if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
             raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
 
-    def _expanded(self, pieces: list[Piece], options: MediaOptions) -> tuple[list[Piece], tuple[str, ...]]:
+    def _expanded(
+        self, pieces: list[Piece], options: MediaOptions, lease: Lease
+    ) -> tuple[list[Piece], tuple[str, ...]]:
         media = [piece for piece in pieces if isinstance(piece, Media)]
         if not media:
             return pieces, ()
@@ -76,7 +84,7 @@ class InputProcessor:
         room, notices = self.context, dict[str, None]()
         for piece in pieces:
             if isinstance(piece, Media):
-                expansion = self.multimodal.expand(piece, options, room)
+                expansion = self.multimodal.expand(piece, options, room, lease)
                 room -= sum(part.length if isinstance(part, MultiModalItem) else 1 for part in expansion.pieces)
                 result += expansion.pieces
                 notices |= dict.fromkeys(expansion.notices)
@@ -112,3 +120,27 @@ class InputProcessor:
     def _text_only(media: Media) -> InvalidRequest:
         message = f"{media.where}: this model takes text only, not {media.kind}. Leave it out, or set GEMMA_MODEL."
         return InvalidRequest(message, media.where)
+
+
+def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
+    if not prompt_tokens:
+        raise InvalidRequest("The prompt is empty. Send some text.")
+    room, sampling = context - prompt_tokens, request.sampling
+    if room < max(1, sampling.min_tokens):
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens and the reply needs at least {max(1, sampling.min_tokens)}, but "
+            f"this server's context holds {context}. Shorten the prompt."
+        )
+    if (sampling.max_tokens or 0) > room and sampling.max_tokens_must_fit:
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens and max_tokens is {sampling.max_tokens}, but this server's context "
+            f"holds {context}. Lower max_tokens to {room} or less, leave it out, or shorten the prompt.",
+            "max_tokens",
+        )
+    return min(room, sampling.max_tokens or room)
+
+
+def has_media(prompt: Chat | RawPrompt) -> bool:
+    if isinstance(prompt, RawPrompt):
+        return bool(prompt.media)
+    return any(isinstance(part, Media) for message in prompt.messages for part in message.parts)

@@ -14,6 +14,7 @@ from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.inputs.prompt import Expansion, MultiModalItem
 from engine.media import Moving, Pace, Resize, Sources, Still, blaming, open_visual, warm_up_visuals
+from engine.media.lease import Lease
 from engine.model_config import ImageProcessorConfig
 from engine.request import Media, MediaOptions, Modality
 
@@ -116,7 +117,7 @@ class VisionProcessor:
             vision = self._layout.vision
             vision.item(sample_picture(vision.size, vision.size)).encode()
 
-    def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
+    def expand(self, media: Media, options: MediaOptions, room: int, lease: Lease) -> Expansion:
         with blaming(media.where):
             if media.kind == "audio":
                 raise InvalidRequest("this model takes no audio. Leave it out, or serve Gemma 4.")

@@ -10,6 +10,7 @@ from PIL import Image
 from engine import GenerationFailed, InvalidRequest, Media, MediaOptions, StartupError
 from engine.inputs.prompt import MultiModalItem
 from engine.media import Sources
+from engine.media.lease import Lease
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
 from tests.media.makers import noise, saved, tones, wav
 from tests.support.paths import POCKET
@@ -43,7 +44,7 @@ def multimodal(graph, folder=POCKET / "model", image_tokens=None):
 
 
 def items(multimodal, kind, source, room=10_000, **options):
-    pieces = multimodal.expand(Media(kind, source), MediaOptions(**options), room).pieces
+    pieces = multimodal.expand(Media(kind, source), MediaOptions(**options), room, Lease()).pieces
     return [piece for piece in pieces if isinstance(piece, MultiModalItem)]
 
 

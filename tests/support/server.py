@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.paths import POCKET, ROOT
+from tests.support.paths import CACHE, POCKET, ROOT
 
 
 @dataclass
@@ -42,7 +42,7 @@ def launch(config=None, **variables):
         if config is not None:
             (folder / "engine_config.json").write_text(json.dumps(config))
         env = {key: value for key, value in os.environ.items() if not key.startswith("GEMMA_")}
-        env |= {"GEMMA_MODEL": POCKET / "model", "GEMMA_CACHE_DIR": folder / "cache", "PYTHONPATH": ROOT} | variables
+        env |= {"GEMMA_MODEL": POCKET / "model", "GEMMA_CACHE_DIR": CACHE, "PYTHONPATH": ROOT} | variables
         command = [sys.executable, "-m", "uvicorn", "app:app", "--host", "127.0.0.1", "--port", str(port)]
         # Clients drop idle connections after 5 s, as uvicorn does by default, and on a busy machine the two would race.
         command += ["--timeout-keep-alive", "600"]

@@ -30,6 +30,7 @@ from engine.media import (
     warm_up_sound,
     warm_up_visuals,
 )
+from engine.media.lease import Lease
 from engine.model_config import Config, TextConfig
 from engine.models.gemma4.audio import Features
 from engine.models.gemma4.vision import Patches, Vision
@@ -107,7 +108,7 @@ class Gemma4MultiModalProcessor:
             sound = 0.2 * np.sin(10_000 * seconds**2) + np.random.default_rng(0).normal(0, 0.01, len(seconds))
             self._features.encode(self._audio, sound.astype(np.float32))
 
-    def expand(self, media: Media, options: MediaOptions, room: int) -> Expansion:
+    def expand(self, media: Media, options: MediaOptions, room: int, lease: Lease) -> Expansion:
         with blaming(media.where):
             return Expansion(self._hear(media, room)) if media.kind == "audio" else self._see(media, options, room)
 
