@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 import uvicorn
 
-from app.doctor import examine
+from app.cli.doctor import examine
 from app.factory import create_app, version
 from app.logs import show_logs
 from app.settings import Settings
