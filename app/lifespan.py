@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.settings import as_variables
 from app.signals import drain_on_signal, exit_on_signal
 from engine import Engine, StartupError
 
@@ -37,7 +38,7 @@ async def with_plain_errors(app: ASGIApp, scope: Scope, receive: Receive, send: 
     try:
         await app(scope, receive, hold_failure)
     except StartupError as error:
-        failures[:] = [{"type": "lifespan.startup.failed", "message": str(error)}]
+        failures[:] = [{"type": "lifespan.startup.failed", "message": as_variables(str(error))}]
         raise
     finally:
         for failure in failures:

@@ -1,9 +1,11 @@
 """Where log lines go, and the one line that each request gets."""
 
+import json
 import logging
 import re
 import time
 import uuid
+from dataclasses import dataclass
 from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -12,16 +14,22 @@ from uvicorn.logging import DefaultFormatter
 
 from app.errors import CLIENT_LEFT
 from app.metrics import Metrics
+from app.settings import as_variables
 
 logger = logging.getLogger("app.requests")
 
 _POLLED = ("/health", "/metrics")
 
 
+class _Formatter(DefaultFormatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return as_variables(super().format(record))
+
+
 def show_logs(level: int = logging.INFO) -> None:
     """Print the app's and the engine's lines in uvicorn's style, unless somebody has already arranged for them."""
     handler = logging.StreamHandler()
-    handler.setFormatter(DefaultFormatter("%(levelprefix)s %(message)s"))
+    handler.setFormatter(_Formatter("%(levelprefix)s %(message)s"))
     for name in ("app", "engine"):
         ours = logging.getLogger(name)
         if not ours.hasHandlers():
@@ -38,8 +46,21 @@ def take_over_from_uvicorn() -> None:
     access.disabled = True
 
 
+@dataclass
+class Tally:
+    """A request's tokens, for its line in the log. Routes find it at `request.state.tally`."""
+
+    prompt: int = 0
+    cached: int = 0
+    completion: int = 0
+
+    def __str__(self) -> str:
+        counts = f" prompt_tokens={self.prompt} cached_tokens={self.cached} completion_tokens={self.completion}"
+        return counts if self.prompt else ""
+
+
 class RequestLog:
-    """Gives a request its id, and logs and counts it when it ends. Of the client's own text it logs only the path."""
+    """Gives a request its id, and logs and counts it when it ends. It logs no prompt, reply, header or query."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
@@ -50,7 +71,8 @@ class RequestLog:
             return await self._app(scope, receive, send)
         # The id is always ours: the engine aborts by id, so two requests must never share one.
         request_id = scope.setdefault("state", {})["request_id"] = uuid.uuid4().hex
-        started, status, sent, left = time.monotonic(), CLIENT_LEFT, False, False
+        tally = scope["state"]["tally"] = Tally()
+        started, status, sent, left, reason = time.monotonic(), CLIENT_LEFT, False, False, ""
 
         async def receive_and_watch() -> Message:
             nonlocal left
@@ -59,13 +81,13 @@ class RequestLog:
             return message
 
         async def send_with_id(message: Message) -> None:
-            nonlocal status, sent
+            nonlocal status, sent, reason
             if message["type"] == "http.response.start":
                 status = CLIENT_LEFT if left else message["status"]
                 message.setdefault("headers", [])
                 MutableHeaders(scope=message).update({"x-request-id": request_id, "x-content-type-options": "nosniff"})
             elif not message.get("more_body"):
-                sent = True
+                sent, reason = True, _reason(message.get("body", b"")) if status >= 400 else ""
             await send(message)
 
         try:
@@ -75,16 +97,27 @@ class RequestLog:
             self._metrics.count_request(scope["method"], getattr(scope.get("route"), "path", "other"), status, seconds)
             logger.log(
                 logging.DEBUG if scope["path"] in _POLLED and status == 200 else logging.INFO,
-                "%s %s %d %.0fms id=%s client=%s%s%s",
+                "%s %s %d %.0fms id=%s client=%s%s%s%s%s",
                 scope["method"][:20],
                 quote(scope["path"][:200], errors="replace"),
                 status,
                 seconds * 1000,
                 request_id,
                 quote((scope.get("client") or "-")[0][:60], safe=":"),
+                tally,
+                reason,
                 _callers_id(scope),
                 " disconnected" if left else "",
             )
+
+
+def _reason(body: bytes) -> str:
+    """The message of a refusal in any of the protocols, quoted so that it keeps to its line."""
+    try:
+        error = json.loads(body)["error"]
+    except (ValueError, KeyError):
+        return ""
+    return f" reason={json.dumps((error if isinstance(error, str) else error['message'])[:300])}"
 
 
 def _callers_id(scope: Scope) -> str:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from app.envfile import read_env_file
 from engine import DEFAULT_MODEL, EngineConfig, Options, Precision, StartupError
@@ -17,6 +18,13 @@ from engine import DEFAULT_MODEL, EngineConfig, Options, Precision, StartupError
 logger = logging.getLogger(__name__)
 
 _SECRETS = ("GEMMA_API_KEY", "HF_TOKEN", "ACCESS_TOKEN")
+_FIELDS = {  # Those of `Options` whose setting has another name.
+    "vision": "enable_vision",
+    "audio": "enable_audio",
+    "thinking": "enable_thinking",
+    "hub_token": "hf_token",
+    "config": "engine_config",
+}
 
 
 def _listed(value: Any) -> Any:
@@ -56,17 +64,32 @@ def _folder(path: Path) -> Path:
 
 _Lowered = BeforeValidator(str.lower)
 _Path = Annotated[Path, AfterValidator(_expanded)]
+_Model = Annotated[str, AfterValidator(os.path.expanduser)]  # A hub id is no Path.
 _Secret = Annotated[str, AfterValidator(_fits_a_header)]
 
 
-class Settings(BaseModel):
+class _Variables(EnvSettingsSource):
+    """Those of a mapping, where pydantic-settings' own sources take the process's, or skip a line of .env."""
+
+    def __init__(self, settings: type[BaseSettings], variables: Mapping[str, str]) -> None:
+        super().__init__(settings)
+        self.env_vars = {name.lower(): _legible(name, value) for name, value in variables.items()}
+
+
+class Settings(BaseSettings):
     """A field's variable is GEMMA_ and its name in capitals. docs/configuration.md describes them."""
 
-    model_config = ConfigDict(
-        frozen=True, allow_inf_nan=False, alias_generator=lambda name: f"GEMMA_{name.upper()}", validate_by_name=True
+    model_config = SettingsConfigDict(
+        frozen=True,
+        allow_inf_nan=False,
+        extra="ignore",
+        enable_decoding=False,
+        env_prefix="GEMMA_",
+        alias_generator=lambda name: f"GEMMA_{name.upper()}",
+        validate_by_name=True,
     )
 
-    model: str = DEFAULT_MODEL
+    model: _Model = DEFAULT_MODEL
     enable_vision: bool = True
     enable_audio: bool = True
     enable_thinking: bool = False
@@ -85,16 +108,29 @@ class Settings(BaseModel):
     allowed_hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(_listed)] = ()
     max_body_mb: float = Field(150, gt=0, le=4096)
 
+    embedding_model: _Model | None = None
+    rerank_model: _Model | None = None
+    served_name: str | None = None
+    adapter: _Model | None = None
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """Only `read` looks at variables: an app that is given its settings is not changed by a .env nearby."""
+        return (init_settings,)
+
     @classmethod
     def read(cls, environment: Mapping[str, str] = os.environ, env_file: Path = Path(".env")) -> "Settings":
         """The environment outranks the file. An empty value counts as none."""
         names = [str(field.alias) for field in cls.model_fields.values()]
-        saved = read_env_file(env_file, environment)
-        values = {name: value.strip() for name, value in [*saved.items(), *environment.items()] if value.strip()}
+        given = [*read_env_file(env_file, environment).items(), *environment.items()]
+        values = {name: value.strip() for name, value in given if value.strip()}
+        if "GEMMA_API_KEY" not in values:
+            _check_misspelled_key(values.keys() - names)
         _warn_of_strays(values.keys() - names, names, environment)
-        ours = {name: _legible(name, values[name]) for name in names if name in values}
         try:
-            return cls.model_validate(ours)
+            return cls(**_Variables(cls, {name: values[name] for name in names if name in values})())
         except ValidationError as error:
             complaints = (_complaint(item, environment, env_file) for item in error.errors())
             raise StartupError(" ".join(complaints)) from None
@@ -103,7 +139,7 @@ class Settings(BaseModel):
         """What the engine needs of these settings, with engine_config.json read."""
         path = self.engine_config or Path("engine_config.json")
         options = Options(
-            model=os.path.expanduser(self.model),  # noqa: PTH111 (a hub id is no Path)
+            model=self.model,
             vision=self.enable_vision,
             audio=self.enable_audio,
             thinking=self.enable_thinking,
@@ -114,8 +150,22 @@ class Settings(BaseModel):
             allow_private_urls=self.allow_private_urls,
             hub_token=self.hf_token or self.access_token,
             config=EngineConfig.read(path) if self.engine_config or path.exists() else EngineConfig(),
+            embedding_model=self.embedding_model,
+            rerank_model=self.rerank_model,
+            served_name=self.served_name,
+            adapter=self.adapter,
         )
         return replace(options, cache_dir=self.cache_dir) if self.cache_dir else options
+
+
+def as_variables(message: str) -> str:
+    """The engine's messages name its settings as `Options.audio`. Whoever runs the server knows them as variables."""
+
+    def variable(named: re.Match[str]) -> str:
+        field = Settings.model_fields.get(_FIELDS.get(named[1], named[1]))
+        return str(field.alias) if field else named[0]
+
+    return re.sub(r"\bOptions\.(\w+)", variable, message)
 
 
 def _legible(name: str, value: str) -> str:
@@ -128,6 +178,15 @@ def _legible(name: str, value: str) -> str:
         )
     # cmd's `set` and Docker's --env-file leave the quotes in the value.
     return value[1:-1] if len(value) > 2 and value[0] == value[-1] and value[0] in "\"'" else value
+
+
+def _check_misspelled_key(strays: set[str]) -> None:
+    for name in sorted(strays):
+        alike = difflib.SequenceMatcher(None, re.sub("[^A-Z]", "", name.upper()), "GEMMAAPIKEY").ratio() >= 0.9
+        if (alike and name.startswith(("G", "g"))) or re.fullmatch("GEMMA_(API_?)?(KEY|TOKEN).*", name):
+            raise StartupError(
+                f"{name} is not a setting, so the server would start without a key. Name it GEMMA_API_KEY or remove it."
+            )
 
 
 def _warn_of_strays(strays: set[str], names: list[str], environment: Mapping[str, str]) -> None:

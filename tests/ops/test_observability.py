@@ -2,6 +2,7 @@ import base64
 from dataclasses import replace
 
 import httpx
+import pytest
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -54,6 +55,16 @@ def test_a_request_gets_one_line_that_holds_none_of_its_content(server):
     assert line.endswith("caller_id=proxy-7")
     assert "GET /a%0AINFO%3A%1B%5B2J 404" in log
     assert not any(secret in log for secret in ("zebra", picture[:30], "a b", "HTTP/1.1"))
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/api/chat"])
+def test_a_refusal_is_logged_with_its_reason(pocket, logged, path):
+    with TestClient(create_app(Settings(api_key="k"), pocket)) as client:
+        client.post(path)
+        client.post(path, json={"messages": 3, "max_tokens": 1}, headers={"x-api-key": "k"})
+    stranger, mistaken = logged()
+    assert 'reason="This server needs an API key. ' in stranger
+    assert 'reason="messages: ' in mistaken
 
 
 def test_a_client_that_leaves_is_logged_as_such(server):

@@ -1,8 +1,9 @@
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from app.settings import Settings
+from app.settings import Settings, as_variables
 from engine import EngineConfig, Options, StartupError
 
 pytestmark = pytest.mark.usefixtures("clean_folder")
@@ -32,6 +33,10 @@ def test_every_variable_reaches_the_engine(clean_folder):
         "GEMMA_MEDIA_DIR": str(clean_folder),
         "GEMMA_ALLOW_PRIVATE_URLS": "on",
         "ACCESS_TOKEN": "second",
+        "GEMMA_EMBEDDING_MODEL": "some/embedder",
+        "GEMMA_RERANK_MODEL": "some/reranker",
+        "GEMMA_SERVED_NAME": "gemma",
+        "GEMMA_ADAPTER": "~/tuned",
     }
     assert Settings.read(variables).options() == Options(
         model="some/model",
@@ -46,6 +51,10 @@ def test_every_variable_reaches_the_engine(clean_folder):
         allow_private_urls=True,
         hub_token="second",
         config=EngineConfig(text="gpu"),
+        embedding_model="some/embedder",
+        rerank_model="some/reranker",
+        served_name="gemma",
+        adapter=str(Path.home()) + "/tuned",
     )
     assert Settings.read(variables | {"HF_TOKEN": "first"}).options().hub_token == "first"
 
@@ -53,7 +62,7 @@ def test_every_variable_reaches_the_engine(clean_folder):
 def test_the_config_file_is_found_in_the_working_folder_and_a_named_one_must_exist():
     Path("engine_config.json").write_text('{"max_running": 3}', encoding="utf-16")
     assert Settings.read({}).options().config.max_running == 3
-    with pytest.raises(StartupError, match=r"gone\.json.*GEMMA_ENGINE_CONFIG"):
+    with pytest.raises(StartupError, match=r"gone\.json"):
         Settings.read({"GEMMA_ENGINE_CONFIG": "gone.json"}).options()
 
 
@@ -81,6 +90,42 @@ def test_the_environment_outranks_the_file_unless_it_is_empty():
     assert (settings.model, settings.api_key) == ("given", "s")
 
 
+def test_lines_that_only_mention_a_key_set_none():
+    lines = [
+        "# GEMMA_API_KEY=off",
+        "#GEMMA_API_KEY=off",
+        "OTHER=1 # or `GEMMA_API_KEY=x`, or GEMMA_API_KEY=y",
+        "VITE_GEMMA_API_KEY=theirs",
+        "GEMINI_API_KEY=theirs",
+        "GEMMA_API_BASE=http://localhost",
+        'DOCKER_FLAGS="-e GEMMA_API_KEY=theirs"',
+        "GEMMA_API_KEY= # fill this in",
+    ]
+    assert read("\n".join(lines)) == Settings()
+
+
+def test_a_key_may_start_with_a_hash_and_outlives_an_empty_template_line():
+    assert read("GEMMA_API_KEY=\nGEMMA_API_KEY=#plum").api_key == "#plum"
+
+
+def test_a_link_to_a_missing_env_file_is_an_error():
+    Path(".env").symlink_to("unmounted/secrets")
+    with pytest.raises(StartupError, match=r"Cannot read \.env"):
+        Settings.read({})
+
+
+def test_settings_that_are_given_take_nothing_from_around_them(monkeypatch):
+    monkeypatch.setenv("GEMMA_MODEL", "given")
+    Path(".env").write_text("GEMMA_API_KEY=plum")
+    assert (Settings().model, Settings().api_key) == (Options().model, None)
+    assert (Settings.read().model, Settings.read().api_key) == ("given", "plum")
+
+
+def test_every_option_that_the_engine_names_is_shown_as_its_variable():
+    assert as_variables("Set Options.audio or Options.hub_token.") == "Set GEMMA_ENABLE_AUDIO or HF_TOKEN."
+    assert "Options" not in as_variables(" ".join(f"Options.{field.name}" for field in fields(Options)))
+
+
 def test_a_folder_named_env_is_not_read():
     Path(".env").mkdir()
     assert Settings.read({}) == Settings()
@@ -104,6 +149,19 @@ def test_a_folder_named_env_is_not_read():
         ('$env:GEMMA_API_KEY="hunter2"', "line 3"),
         ('GEMMA_API_KEY="hunter2', "line 3"),
         ('OTHER="unclosed\nGEMMA_API_KEY="hunter2"', "line 4"),
+        ("HF_TOKEN=abcGEMMA_API_KEY=hunter2", "line 3: GEMMA_API_KEY is joined"),
+        ("OTHER=GEMMA_API_KEY=hunter2", "is joined"),
+        ("OTHER=a#b export GEMMA_API_KEY=hunter2", "is joined"),
+        ('OTHER="a b"GEMMA_API_KEY=hunter2', "is joined"),
+        ("# The end.GEMMA_API_KEY=hunter2", "is joined"),
+        ("OTHER=1 # a noteGEMMA_API_KEY=hunter2", "is joined"),
+        ("GEMMA_API_KEY=hunter2GEMMA_DECODER=tuned", "GEMMA_DECODER is joined"),
+        ("GEMMA_API_KEY=hunter2\n\nGEMMA_API_KEY=", "line 5: an empty GEMMA_API_KEY follows"),
+        ("GEMMA_API_KEY=\nhunter2", "line 4: if this is the value"),
+        ("SECRET=\nGEMMA_API_KEY=${SECRET}", "SECRET is not set"),
+        ("GEMMA_APIKEY=hunter2", "would start without a key"),
+        ("GEMA_API_KEY=hunter2", "would start without a key"),
+        ("GEMMA_API_KEY_FILE=hunter2", "would start without a key"),
         ("GEMMA_API_KEY=hunter2".encode("utf-16-le").decode(), "mixes encodings"),
     ],
 )
@@ -120,8 +178,8 @@ def test_origins_are_spelled_as_browsers_do(text):
 
 
 def test_names_without_effect_are_pointed_out(logged):
-    read("GEMMA_APIKEY=hunter2\nHF_HOME=/data\nOTHER=1", GEMMA_SERVICE_PORT="80")
+    read("GEMMA_MODLE=x\nHF_HOME=/data\nOTHER=1", GEMMA_SERVICE_PORT="80")
     assert logged() == [
-        "GEMMA_APIKEY is not a setting and has no effect. Did you mean GEMMA_API_KEY?",
+        "GEMMA_MODLE is not a setting and has no effect. Did you mean GEMMA_MODEL?",
         "HF_HOME has no effect in .env. Set it in the environment.",
     ]
