@@ -11,7 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
+from app.settings import as_variables
 from engine import EngineError, InvalidRequest, OutOfMemory, Overloaded, TooLarge
+from engine.errors import ContextExceeded
 
 RETRY_SECONDS = 1
 UNEXPECTED = "The server failed unexpectedly. Its log has the cause, under this response's request id."
@@ -24,6 +26,14 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _SCALARS = ("str", "int", "float", "bool", "constrained-str", "constrained-int", "constrained-float")
+
+
+class Lost(InvalidRequest):
+    """An id that the server does not hold."""
+
+    def __init__(self, message: str, param: str | None = None, status: int = 404, code: str | None = None) -> None:
+        super().__init__(message, param)
+        self.status, self.code = status, code
 
 
 class OpenAIErrorDetail(BaseModel):
@@ -53,24 +63,39 @@ class OllamaError(BaseModel):
     error: str
 
 
-def error_body(path: str, status: int, message: str, param: str | None = None) -> BaseModel:
-    message = message.encode(errors="replace").decode()
+def error_body(path: str, status: int, message: str, param: str | None = None, cause: object = None) -> BaseModel:
+    """Agents shorten their history when they recognize a full context, so `cause` is told in each protocol's words."""
+    message = as_variables(message).encode(errors="replace").decode()
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     if path.startswith("/v1/messages"):
+        if isinstance(cause, ContextExceeded) and cause.tokens:
+            counts = f"prompt is too long: {cause.tokens} tokens > {cause.most} maximum"
+            message = f"{counts}. {message}" if cause.param else counts
         return AnthropicError(error=AnthropicErrorDetail(type=kind, message=message))
     if path.startswith("/api/"):
         return OllamaError(error=message)
-    code = "invalid_api_key" if status == 401 else None
+    code = (
+        "invalid_api_key"
+        if status == 401
+        else "context_length_exceeded"
+        if isinstance(cause, ContextExceeded)
+        else None
+    )
+    if isinstance(cause, Lost):
+        kind, code = "invalid_request_error", cause.code
     return OpenAIError(error=OpenAIErrorDetail(message=message, type=kind, param=param, code=code))
 
 
-def error_response(path: str, status: int, message: str, param: str | None = None) -> Response:
+def error_response(path: str, status: int, message: str, param: str | None = None, cause: object = None) -> Response:
     headers = {"Retry-After": str(RETRY_SECONDS)} if status == 503 else None
-    return Response(error_body(path, status, message, param).model_dump_json(), status, headers, "application/json")
+    body = error_body(path, status, message, param, cause)
+    return Response(body.model_dump_json(), status, headers, "application/json")
 
 
 def explain(error: Exception) -> tuple[int, str, str | None]:
     """The status, the message and the field to blame."""
+    if isinstance(error, Lost):
+        return error.status, str(error), error.param
     if isinstance(error, InvalidRequest):
         return 413 if isinstance(error, TooLarge) else 400, str(error), error.param
     if isinstance(error, Overloaded | OutOfMemory):
@@ -120,7 +145,7 @@ async def _answer(request: Request, error: Exception) -> Response:
         return response
     if isinstance(error, RequestValidationError):
         error = invalid([{**item, "loc": item["loc"][1:]} for item in error.errors()])
-    return error_response(path, *explain(error))
+    return error_response(path, *explain(error), error)
 
 
 def route_path(scope: Scope) -> str:

@@ -13,8 +13,9 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from app.errors import error_body, explain, respelled, route_path
+from app.settings import as_variables
 from app.streaming import SSE_WITH_DONE, Framing, Stream
-from engine import Chat, Engine, Event, Generation, InvalidRequest, MediaOptions, RawPrompt, Request
+from engine import Chat, Delta, Engine, Event, Generation, InvalidRequest, MediaOptions, RawPrompt, Request
 
 NOTICE_HEADER = "X-Gemma-Notice"
 _NOTICE_CHARACTERS = 2000  # Proxies refuse a response whose headers pass 4 KB.
@@ -28,6 +29,8 @@ class Exchange:
         self.engine: Engine = http.app.state.engine
         self.id: str = http.state.request_id
         self.generations: list[Generation] = []
+        self.notices: list[str] = []
+        """What the protocol itself left out."""
         self.first_event_time: float | None = None
         self._n = 1
 
@@ -86,6 +89,8 @@ class Exchange:
         """In a batch, choice `i` of prompt `p` has the index `p * n + i`."""
         async for event in self.generations[0] if len(self.generations) == 1 else self._merged():
             self.first_event_time = self.first_event_time or time.monotonic()
+            if isinstance(event, Delta):
+                self.http.state.tally.completion += len(event.tokens)
             yield event
 
     async def _merged(self) -> AsyncIterator[Event]:
@@ -128,10 +133,11 @@ class Exchange:
         return error_body(route_path(self.http.scope), *explain(error))
 
     def _headers(self) -> dict[str, str]:
-        notices = " ".join(dict.fromkeys(text for generation in self.generations for text in generation.notices))
+        texts = [*self.notices, *(text for generation in self.generations for text in generation.notices)]
+        notices = as_variables(" ".join(dict.fromkeys(texts))).encode("unicode_escape").decode()
         if len(notices) > _NOTICE_CHARACTERS:
             notices = notices[:_NOTICE_CHARACTERS] + " ... and more."
-        return {NOTICE_HEADER: notices.encode("unicode_escape").decode()} if notices else {}
+        return {NOTICE_HEADER: notices} if notices else {}
 
 
 async def _open(http: fastapi.Request) -> AsyncIterator[Exchange]:
@@ -141,6 +147,8 @@ async def _open(http: fastapi.Request) -> AsyncIterator[Exchange]:
     finally:  # FastAPI gets here once the response has been sent or has failed, a streamed one too.
         for generation in exchange.generations:
             generation.cancel()
+        http.state.tally.prompt += exchange.prompt_tokens
+        http.state.tally.cached += exchange.cached_tokens
 
 
 CurrentExchange = Annotated[Exchange, Depends(_open)]

@@ -21,6 +21,14 @@ class TooLarge(InvalidRequest):
     """A file or a body is past a limit on bytes."""
 
 
+class ContextExceeded(InvalidRequest):
+    """The prompt does not fit. Where they are known, it needs `tokens` positions and may have `most`."""
+
+    def __init__(self, message: str, param: str | None = None, tokens: int = 0, most: int = 0) -> None:
+        super().__init__(message, param)
+        self.tokens, self.most = tokens, most
+
+
 class Overloaded(EngineError):
     """The queue is full or the engine is stopping. The same request may succeed later."""
 

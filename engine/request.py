@@ -1,15 +1,61 @@
 """The one request type that every protocol translates into."""
 
+import io
+import mimetypes
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import MISSING, dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from pydantic_core import from_json
+
+from engine.errors import InvalidRequest
 
 Modality = Literal["image", "audio", "video"]
 Role = Literal["system", "user", "assistant", "tool"]
+Json = Mapping[str, Any]
+
+_Given = TypeVar("_Given")
+_Kept = TypeVar("_Kept")
+_Source = str | bytes | NDArray[np.float32]
+
+
+class _Converted(Generic[_Given, _Kept]):
+    """A dataclass's field that takes what people have at hand, and holds the one form that the engine reads."""
+
+    def __init__(self, convert: Callable[[_Given], _Kept], default: Any = MISSING) -> None:
+        self._convert, self._default = convert, default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Kept:
+        value: _Kept = self._default if instance is None else vars(instance)[self._name]
+        return value
+
+    def __set__(self, instance: object, value: _Given) -> None:
+        vars(instance)[self._name] = self._convert(value)
+
+
+def _file(source: str | bytes | Path) -> str | bytes:
+    try:
+        return source.read_bytes() if isinstance(source, Path) else source
+    except OSError as error:
+        raise InvalidRequest(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+
+def _source(source: _Source | Path | Image.Image) -> _Source:
+    if not isinstance(source, Image.Image):
+        return _file(source) if isinstance(source, Path) else source
+    image = ImageOps.exif_transpose(source)
+    if image.mode not in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"):  # Those that a PNG can hold.
+        image = image.convert("RGBA")
+    image.save(file := io.BytesIO(), "PNG", compress_level=0)
+    return file.getvalue()
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,12 +63,30 @@ class Media:
     """An image, a sound or a video."""
 
     kind: Modality
-    source: str | bytes | NDArray[np.float32]
-    """A data URI, bare base64, a URL or a path; a file's bytes; or, for audio, mono samples at the model's rate."""
+    source: _Converted[_Source | Path | Image.Image, _Source] = _Converted(_source)
+    """A file's bytes, a Path or a PIL image; for audio, mono samples at the model's rate; or a string that holds a data
+    URI, bare base64, a URL or a path inside `Options.media_dir`."""
     where: str = "media"
     """The caller's name for this part, such as `messages[0].content[1]`, for error messages."""
     image_tokens: int | None = None
     """This image's own token budget, which outranks the request's."""
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    """A PDF or a text file."""
+
+    source: _Converted[str | bytes | Path, str | bytes] = _Converted(_file)
+    """As for Media."""
+    name: str = ""
+    """What the model is told that it is called."""
+    where: str = "document"
+    pictures: bool = False
+    """Show every page of a PDF as a picture too, not only those with little text."""
+    image_tokens: int | None = None
+
+
+Part = str | Media | Document
 
 
 @dataclass(frozen=True)
@@ -41,6 +105,8 @@ class Tool:
     description: str = ""
     parameters: Mapping[str, Any] = field(default_factory=dict)
     strict: bool = False
+    grammar: "Guide | None" = None
+    """For a tool whose one parameter is the string `input`: the regex or grammar that it must match."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +114,60 @@ class ToolCall:
     name: str
     arguments: Mapping[str, Any]
     id: str = ""
+    unparsed: str | None = None
+    """For a past call whose arguments were no JSON object: their text, which the model is shown as it is."""
+
+    @classmethod
+    def parse(cls, name: str, arguments: Json | str, id: str = "") -> "ToolCall":
+        """A past call, with its arguments as an object or as JSON."""
+        if not isinstance(arguments, str):
+            return cls(name, arguments, id)
+        try:
+            parsed = from_json(arguments.strip() or "{}", allow_inf_nan=False)
+        except ValueError:
+            parsed = None
+        return cls(name, parsed, id) if isinstance(parsed, dict) else cls(name, {}, id, arguments)
+
+
+_GivenPart = Part | Path | Image.Image | Json
+
+
+def _content(content: str | Iterable[_GivenPart]) -> str | tuple[Part, ...]:
+    return content if isinstance(content, str) else tuple(map(_part, content))
+
+
+def _part(part: _GivenPart) -> Part:
+    if isinstance(part, Part):
+        return part
+    if isinstance(part, Image.Image):
+        return Media("image", part)
+    if isinstance(part, Path):
+        return file_part(part, mimetypes.guess_type(part.name)[0] or "", part.name, part.name)
+    name = part["type"]
+    if name.endswith("text"):
+        return str(part["text"])
+    if name == "file":
+        data = part["file"]["file_data"]
+        return file_part(data, data[:64].removeprefix("data:"), part["file"].get("filename", ""), "file")
+    for kind in get_args(Modality):
+        if kind in name:
+            source = next(part[key] for key in (name, f"{kind}_url", "url") if key in part or key == "url")
+            return Media(kind, source.get("url") or source["data"] if isinstance(source, Mapping) else source)
+    raise InvalidRequest(f"A part has the type {name!r}. Use text, image_url, input_audio, video_url or file.")
+
+
+def file_part(source: str | Path, media_type: str, name: str, where: str) -> Media | Document:
+    """A medium if its media type says so, and otherwise a document."""
+    kinds: list[Modality] = [kind for kind in get_args(Modality) if media_type.startswith(f"{kind}/")]
+    is_text = media_type.startswith("image/svg") or name.lower().endswith(".ts")  # TypeScript is labeled as video.
+    return Media(kinds[0], source, where) if kinds and not is_text else Document(source, name, where)
 
 
 @dataclass(frozen=True)
 class Message:
     role: Role
-    content: str | tuple[str | Media, ...] = ()
+    content: _Converted[str | Iterable[_GivenPart], str | tuple[Part, ...]] = _Converted(_content, ())
+    """Text, or parts. A part may also be a Path, a PIL image or a dictionary in OpenAI's form."""
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
@@ -61,24 +175,50 @@ class Message:
     name: str | None = None
 
     @property
-    def parts(self) -> tuple[str | Media, ...]:
+    def parts(self) -> tuple[Part, ...]:
         return (self.content,) if isinstance(self.content, str) else self.content
+
+
+def _messages(messages: str | Iterable[Message | Json]) -> tuple[Message, ...]:
+    if isinstance(messages, str):
+        return (Message("user", messages),)
+    return tuple(item if isinstance(item, Message) else _message(item, at) for at, item in enumerate(messages))
+
+
+def _message(fields: Json, at: int) -> Message:
+    try:
+        role: Role = "system" if fields["role"] == "developer" else fields["role"]
+        if role not in get_args(Role):
+            raise InvalidRequest(f"messages[{at}] has the role {role!r}. Use system, user, assistant or tool.")
+        calls = tuple(
+            ToolCall.parse(call["function"]["name"], call["function"].get("arguments", {}), call.get("id", ""))
+            for call in fields.get("tool_calls") or ()
+        )
+        content = (fields.get("content") or "") if calls else fields["content"]
+        thought = fields.get("reasoning_content") or fields.get("reasoning") or ""
+        return Message(role, content, thought, calls, fields.get("tool_call_id"), fields.get("name"))
+    except (KeyError, TypeError, AttributeError) as error:
+        problem = f"lacks {error}" if isinstance(error, KeyError) else "is not a message"
+        raise InvalidRequest(f'messages[{at}] {problem}. Write {{"role": "user", "content": "Hi."}}.') from error
 
 
 @dataclass(frozen=True)
 class Chat:
     """A conversation for the model's own prompt format. Its text can never become a control token."""
 
-    messages: tuple[Message, ...]
+    messages: _Converted[str | Iterable[Message | Json], tuple[Message, ...]] = _Converted(_messages)
+    """Messages, or dictionaries in OpenAI's form. A string is one message from the user."""
     tools: tuple[Tool, ...] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None
     """The one tool that must be called; it implies `required`."""
     parallel_tool_calls: bool = True
-    thinking: bool | None = None
-    """None means the server's default."""
+    thinking: bool | Literal["auto"] | None = None
+    """None means the server's default, and `auto` that the model thinks if it can."""
     thinking_budget: int | None = None
     continue_final_message: bool = False
+    truncate: bool = False
+    """Leave the oldest turns out, with a notice, where the whole would be refused or leave the reply little room."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +262,8 @@ class Sampling:
     """The same for the prompt's own tokens."""
     prompt_logprobs_start: int = 0
     """The first position of the prompt that gets them."""
+    penalty_window: int | None = None
+    """The three penalties count this many of the latest tokens, whether of the prompt or of the reply."""
 
 
 @dataclass(frozen=True)
@@ -133,11 +275,18 @@ class Guide:
     """A JSON schema, a pattern, the choices, or a grammar in GBNF or Lark."""
     where: str = "guide"
     """The caller's name for this field, for error messages."""
+    strict: bool = True
+    """False: what a schema asks and no grammar can enforce is named in a notice, and not refused."""
+
+
+def _prompt(prompt: Chat | RawPrompt | str | Iterable[Message | Json]) -> Chat | RawPrompt:
+    return prompt if isinstance(prompt, Chat | RawPrompt) else Chat(prompt)
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Chat | RawPrompt
+    prompt: _Converted[Chat | RawPrompt | str | Iterable[Message | Json], Chat | RawPrompt] = _Converted(_prompt)
+    """A string or a list of messages becomes a Chat."""
     sampling: Sampling = field(default_factory=Sampling)
     guide: Guide | None = None
     media: MediaOptions = field(default_factory=MediaOptions)

@@ -8,13 +8,17 @@ from pydantic import ConfigDict, Field
 from pydantic.config import JsonDict
 
 from app.media_fields import MediaFields
+from app.openai.messages import Detail, with_detail
+from app.openai.options import THINKS
 from app.wire import Body, Integer, Items, JsonObject, Number, prefilled, required, stop_strings, unsupported
 from engine import Chat, Guide, Media, Message, Request, Sampling, Tool, ToolCall
+from engine.request import Document, Part
 
 
 class Source(Body):
-    type: Literal["base64", "url", "text"]
+    type: Literal["base64", "url", "text", "content"]
     data: str | None = None
+    content: "str | Items[PlainBlock]" = ""
     url: str | None = None
 
 
@@ -27,11 +31,12 @@ class _Block(Body):
     source: Source | None = None
     title: str = ""
     context: str = ""
+    detail: Detail | None = Field(None, description="Our addition: `high` adds a picture of each page of a PDF.")
     citations: Citations | Items[JsonObject] | None = None
 
 
 class PlainBlock(_Block):
-    """Text or a medium. `audio` and `video` are our additions, shaped like `image`. A `document` must be text."""
+    """Text or a medium. `audio` and `video` are our additions, shaped like `image`."""
 
     type: Literal["text", "image", "audio", "video", "document"]
 
@@ -51,23 +56,26 @@ class ContentBlock(_Block):
         return replace(result, content=("Error: ", *result.parts)) if self.is_error else result
 
 
-def _part(block: PlainBlock | ContentBlock, where: str) -> str | Media:
+def _block_parts(block: PlainBlock | ContentBlock, where: str) -> list[Part]:
     if block.type == "text":
-        return required(block.text, f"{where}.text")
+        return [required(block.text, f"{where}.text")]
     source = required(block.source, f"{where}.source")
+    preface = "".join(f"{text}\n\n" for text in (block.title, block.context) if text)
+    if block.type == "document" and source.type == "content":
+        return [preface, *Message("user", _parts(source.content, f"{where}.source.content")).parts]
     key = "url" if source.type == "url" else "data"
     data: str = required(getattr(source, key), f"{where}.source.{key}")
     if block.type in ("image", "audio", "video"):
-        return Media(block.type, data, where)
-    if source.type != "text":
-        raise unsupported(where, "the model cannot read a PDF, so send its text or its pages as images")
-    return "\n\n".join(text for text in (block.title, block.context, data) if text)
+        return [Media(block.type, data, where)]
+    if source.type == "text":
+        return [preface + data]
+    return [block.context, with_detail(Document(data, block.title, where), block.detail)]
 
 
-def _parts(content: str | list[PlainBlock], where: str) -> str | tuple[str | Media, ...]:
+def _parts(content: str | list[PlainBlock], where: str) -> str | tuple[Part, ...]:
     if isinstance(content, str):
         return content
-    return tuple(_part(block, f"{where}[{index}]") for index, block in enumerate(content))
+    return tuple(part for index, block in enumerate(content) for part in _block_parts(block, f"{where}[{index}]"))
 
 
 class Turn(Body):
@@ -91,7 +99,7 @@ class Turn(Body):
             elif block.type == "tool_result":
                 results.append(block.result(place))
             else:
-                parts.append(_part(block, place))
+                parts += _block_parts(block, place)
         yield from results
         if parts or thoughts or calls or not results:
             yield Message(self.role, tuple(parts), "\n".join(thoughts), tuple(calls))
@@ -154,7 +162,7 @@ class CountRequest(MediaFields):
             tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
             required_tool=required(choice.name, "tool_choice.name") if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            thinking=THINKS[self.thinking.type] if self.thinking else None,
             thinking_budget=self.thinking.budget_tokens if self.thinking else None,
             continue_final_message=prefilled(messages),
         )

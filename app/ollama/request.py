@@ -114,6 +114,7 @@ class OllamaRequest(MediaFields):
     options: ModelOptions = ModelOptions.model_validate({})
     format: Literal["", "json"] | JsonObject = Field("", description="`json`, or a JSON schema.")
     think: bool | Effort | None = None
+    truncate: bool = Field(True, description="Leave the oldest turns out where the context is too short.")
     logprobs: bool = False
     top_logprobs: Integer | None = None
 
@@ -143,7 +144,9 @@ class OllamaChatRequest(OllamaRequest):
             return None
         messages = tuple(message.translate(f"messages[{index}]") for index, message in enumerate(self.messages))
         tools = translate_tools(self.tools)
-        chat = Chat(messages, tools, thinking=self.thinks(), continue_final_message=prefilled(messages))
+        chat = Chat(
+            messages, tools, thinking=self.thinks(), continue_final_message=prefilled(messages), truncate=self.truncate
+        )
         return self.request(chat, id)
 
 

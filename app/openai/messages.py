@@ -1,11 +1,14 @@
 """Chat messages, with every spelling of a media part that clients use."""
 
+import mimetypes
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
 
 from app.wire import MODALITIES, Body, Integer, Items, JsonObjectOrText, first, required
 from engine import InvalidRequest, Media, Message, Role, ToolCall
+from engine.request import Document, Part, file_part
 
 Detail = Literal["auto", "low", "high", "original"]
 DETAIL_TOKENS: dict[Detail, int | None] = {"auto": None, "low": 70, "high": 560, "original": 1120}
@@ -20,7 +23,12 @@ class MediaSource(Body):
 class File(Body):
     refused = {"file_id": "the server stores no files, so send the content as a data URI in file_data"}
 
-    file_data: str | None = Field(None, description="A data URI with an image/, audio/ or video/ type.")
+    file_data: str | None = Field(
+        None, description="A PDF or a text file, as a data URI or base64; or a data URI of an image, audio or video."
+    )
+    file_url: str | None = None
+    filename: str = Field("", max_length=1024)
+    detail: Detail | None = Field(None, description="`high` and `original` add a picture of each page of a PDF.")
 
 
 class ContentPart(File):
@@ -56,16 +64,15 @@ class ContentPart(File):
     video: str | MediaSource | None = None
     url: str | None = None
     file: File | None = None
-    detail: Detail | None = None
     visual_token_budget: Integer | None = Field(None, description="This image's tokens: 70, 140, 280, 560 or 1120.")
 
-    def translate(self, where: str) -> str | Media:
+    def translate(self, where: str) -> Part:
         if self.type == "refusal":
             return required(self.refusal, f"{where}.refusal")
         if self.type.endswith("text"):
             return required(self.text, f"{where}.text")
         if self.type.endswith("file"):
-            return _file((self.file or self).file_data, where)
+            return self._file(where)
         kind = next(kind for kind in MODALITIES if kind in self.type)
         keys = (self.type, kind, f"{kind}_url", f"input_{kind}", "url", "image_url")
         source = required(first(*(getattr(self, key, None) for key in keys)), f"{where}.{self.type}")
@@ -78,21 +85,24 @@ class ContentPart(File):
         tokens = first(self.visual_token_budget, DETAIL_TOKENS[detail or "auto"])
         return Media(kind, source, where, tokens if kind != "audio" else None)
 
+    def _file(self, where: str) -> Media | Document:
+        file = self.file or self
+        source = required(first(file.file_data, file.file_url), f"{where}{'.file' * bool(self.file)}.file_data")
+        label = source[5:64] if source.startswith("data:") else ""
+        name = file.filename or (source.partition("?")[0].rpartition("/")[2][:1024] if file.file_url else "")
+        part = file_part(source, label or mimetypes.guess_type(name)[0] or "", name, where)
+        return with_detail(part, file.detail or self.detail, self.visual_token_budget)
 
-def _file(data: str | None, where: str) -> Media:
-    for kind in MODALITIES:
-        if data and data.startswith(f"data:{kind}/"):
-            return Media(kind, data, where)
-    raise InvalidRequest(
-        f"{where}: file_data must be a data URI of an image, audio or video. Send a document as text or page images.",
-        where,
-    )
+
+def with_detail(part: Media | Document, detail: Detail | None, tokens: int | None = None) -> Media | Document:
+    part = replace(part, image_tokens=first(tokens, DETAIL_TOKENS[detail or "auto"]))
+    return replace(part, pictures=detail in ("high", "original")) if isinstance(part, Document) else part
 
 
 Content = str | Items[ContentPart]
 
 
-def translate_content(content: Content, where: str) -> str | tuple[str | Media, ...]:
+def translate_content(content: Content, where: str) -> str | tuple[Part, ...]:
     if isinstance(content, str):
         return content
     return tuple(part.translate(f"{where}[{index}]") for index, part in enumerate(content))

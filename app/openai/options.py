@@ -8,6 +8,7 @@ from app.wire import Body, Integer, Items, LogitBias, Number, first, stop_string
 from engine import Sampling
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+THINKS: dict[str, bool | Literal["auto"]] = {"enabled": True, "adaptive": "auto", "disabled": False}
 
 
 class StreamOptions(Body):
@@ -62,6 +63,7 @@ class SamplingOptions(Body):
     def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
         return Sampling(
             max_tokens=max_tokens,
+            max_tokens_must_fit=False,
             min_tokens=self.min_tokens,
             temperature=self.temperature,
             top_k=self.top_k,
@@ -108,13 +110,13 @@ class ThinkingOptions(Body):
     thinking_token_budget: Integer | None = Field(None, description="The thought's most tokens; -1 for no limit.")
     max_thinking_tokens: Integer | None = Field(None, description="The same as thinking_token_budget.")
 
-    def thinks(self) -> bool | None:
+    def thinks(self) -> bool | Literal["auto"] | None:
         effort = first(self.reasoning_effort, self.reasoning.effort if self.reasoning else None)
         return first(
             self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None,
             self.enable_thinking,
             self.think,
-            self.thinking.type != "disabled" if isinstance(self.thinking, Thinking) else self.thinking,
+            THINKS[self.thinking.type] if isinstance(self.thinking, Thinking) else self.thinking,
             effort != "none" if effort else None,
             self.reasoning.enabled if self.reasoning else None,
         )

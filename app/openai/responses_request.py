@@ -68,6 +68,7 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
     instructions: str | None = None
     max_output_tokens: Integer | None = Field(None, description="Thought included. By default, the whole context.")
     text: TextOptions | None = None
+    truncation: Literal["auto", "disabled"] = Field("disabled", description="`auto` leaves the oldest turns out.")
     include: Items[str] = Field([], description="`message.output_text.logprobs` is the one value with an effect.")
     top_logprobs: Integer | None = None
     metadata: dict[str, str] = Field({}, fail_fast=True, description="Returned as it is.")
@@ -82,7 +83,9 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
             messages.append(Message("user", self.input))
         else:
             messages += _joined(item.translate(f"input[{index}]") for index, item in enumerate(self.input))
-        chat = Chat(tuple(messages), thinking=self.thinks(), thinking_budget=self.thinking_budget())
+        chat = Chat(
+            messages, thinking=self.thinks(), thinking_budget=self.thinking_budget(), truncate=self.truncation == "auto"
+        )
         return self.with_tools(chat)
 
     def translate(self, id: str) -> Request:

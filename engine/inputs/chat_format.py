@@ -7,7 +7,7 @@ from typing import Protocol
 from engine.errors import InvalidRequest
 from engine.inputs.prompt import Piece
 from engine.outputs.parser import ReplyParser
-from engine.request import Chat, Media, Message, Tool
+from engine.request import Chat, Document, Media, Message, Part, Tool
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,11 @@ class ChatFormat(Protocol):
         """Lark for one call, after `call_open` and through `call_close`. A strict tool's arguments fit its schema."""
 
 
-def merged(parts: Iterable[str | Media]) -> list[str | Media]:
+def merged(parts: Iterable[Part]) -> list[str | Media]:
     """Join neighboring texts, with a space where two words would otherwise run together."""
     runs: list[list[str] | Media] = []
     for part in parts:
+        assert not isinstance(part, Document), "InputProcessor reads documents first"
         if isinstance(part, Media):
             runs.append(part)
         elif part and runs and isinstance(run := runs[-1], list):
@@ -67,3 +68,22 @@ def final_message(chat: Chat) -> Message:
             "continue_final_message",
         )
     return last
+
+
+def with_results(messages: Iterable[Message]) -> list[tuple[Message, list[Message]]]:
+    """Each message but the tools', with the results of its calls. Agents put other messages between the two."""
+    groups: list[tuple[Message, list[Message]]] = []
+    by_id: dict[str | None, list[Message]] = {}
+    latest: list[Message] | None = None
+    for message in messages:
+        if message.role != "tool":
+            results: list[Message] = []
+            groups.append((message, results))
+            by_id |= {call.id: results for call in message.tool_calls if call.id}
+            if message.role == "assistant":
+                latest = results if message.tool_calls else None
+        elif (waiting := by_id.get(message.tool_call_id, latest)) is not None:
+            waiting.append(message)
+        else:
+            raise InvalidRequest("A tool message must follow an assistant message that has tool calls.", "messages")
+    return groups

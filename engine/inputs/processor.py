@@ -1,21 +1,42 @@
 """From a request's prompt to token ids: format it, expand its media, tokenize its text, and see that it fits."""
 
+import contextlib
 from collections import deque
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile, groupby
 from typing import get_args
 
-from engine.errors import InvalidRequest
-from engine.inputs.chat_format import ChatFormat
+from engine.errors import ContextExceeded, InvalidRequest
+from engine.inputs.chat_format import ChatFormat, with_results
+from engine.inputs.documents import Contents, DocumentReader
 from engine.inputs.multimodal import MultiModalProcessor
-from engine.inputs.prompt import Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
+from engine.inputs.prompt import Expansion, Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
 from engine.inputs.tokenizer import Tokenizer
+from engine.inputs.truncation import Truncation
+from engine.inputs.vision import length
+from engine.media import Sources
 from engine.media.lease import Lease
 from engine.media.limits import PARTS
-from engine.request import Chat, Media, MediaOptions, Modality, RawPrompt, Request
+from engine.request import Chat, Document, Media, MediaOptions, Message, Modality, RawPrompt, Request, Sampling
 
+MAX_COUNTED = 1 << 20
+"""Tokens of a text that is only tokenized, which may pass the context."""
 _CHARACTERS_A_TOKEN = 32
-"""Text longer than this many characters for each position of the context is refused without being tokenized."""
+"""Text longer than this many characters for each position of the context is refused."""
+_UNCHECKED_BYTES = 1 << 19
+"""A byte is at most one token, and a token takes 200 bytes while the tokenizer works."""
+_TOKENS_A_MESSAGE = 5
+
+
+@dataclass
+class _Work:
+    """One request's decoded parts, which truncation looks at more than once."""
+
+    options: MediaOptions
+    lease: Lease
+    media: dict[Media, Expansion] = field(default_factory=dict)
+    documents: dict[Document, Contents] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -27,17 +48,51 @@ class InputProcessor:
     vocab_size: int
     thinking: bool
     """For chats that do not say."""
+    documents: DocumentReader = field(default_factory=lambda: DocumentReader(Sources(None, False), sees=True))
 
     def resolved(self, prompt: Chat | RawPrompt) -> Chat | RawPrompt:
-        if isinstance(prompt, Chat) and prompt.thinking is None:
-            return replace(prompt, thinking=self.thinking)
+        if isinstance(prompt, Chat) and prompt.thinking in (None, "auto"):
+            return replace(prompt, thinking=self.format.thinking if prompt.thinking else self.thinking)
         return prompt
 
     def process(self, prompt: Chat | RawPrompt, options: MediaOptions, lease: Lease | None = None) -> Prompt:
+        """The whole prompt, whether or not it fits."""
+        return self._process(prompt, _Work(options, lease or Lease()), max(self.context, MAX_COUNTED))
+
+    def fitted(self, request: Request, lease: Lease) -> tuple[Prompt, int]:
+        """A request's prompt, and the most tokens that its reply may have."""
+        work = _Work(request.media, lease)
+        if isinstance(request.prompt, Chat) and request.prompt.truncate:
+            prompt = self._truncated(request.prompt, request.sampling, work)
+        else:
+            prompt = self._process(request.prompt, work, self.context)
+        return prompt, _reply_limit(len(prompt.ids), request, self.context)
+
+    def encode(self, text: str, special: bool) -> list[int]:
+        """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
+        self._check_size([text], max(self.context, MAX_COUNTED))
+        pieces = self.tokenizer.split(text) if special else [text]
+        return [id for piece in pieces for id in ([piece] if isinstance(piece, int) else self.tokenizer.encode(piece))]
+
+    def check_text(self, characters: int) -> None:
+        if characters > _CHARACTERS_A_TOKEN * self.context:
+            raise ContextExceeded("The prompt has too many characters. Shorten it.")
+
+    def check_ids(self, ids: list[int]) -> None:
+        if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
+            raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
+
+    def _process(self, prompt: Chat | RawPrompt, work: _Work, most: int) -> Prompt:
+        """Text that is sure to pass `most` tokens is refused without being tokenized whole."""
         prompt = self.resolved(prompt)
-        pieces = self.format.render(prompt) if isinstance(prompt, Chat) else self._raw(prompt)
-        self.check_text(sum(len(piece) for piece in pieces if isinstance(piece, str)))
-        pieces, notices = self._expanded(pieces, options, lease or Lease())
+        notices: list[str] = []
+        if isinstance(prompt, Chat):
+            messages = [self._read(message, work, notices) for message in prompt.messages]
+            pieces = self.format.render(replace(prompt, messages=messages))
+        else:
+            pieces = self._raw(prompt)
+        self._check_size([piece for piece in pieces if isinstance(piece, str)], most)
+        pieces = self._expanded(pieces, work, notices)
         ids: list[int] = []
         placeholders, marks = [], []
         for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
@@ -52,50 +107,105 @@ class InputProcessor:
                     marks.append(len(ids))
                 elif isinstance(piece, int):
                     ids.append(piece)
-        return Prompt(ids, tuple(placeholders), tuple(marks), notices)
+        return Prompt(ids, tuple(placeholders), tuple(marks), tuple(dict.fromkeys(notices)))
 
-    def fitted(self, request: Request, lease: Lease) -> tuple[Prompt, int]:
-        """A request's prompt, and the most tokens that its reply may have."""
-        prompt = self.process(request.prompt, request.media, lease)
-        return prompt, _reply_limit(len(prompt.ids), request, self.context)
+    def _truncated(self, chat: Chat, sampling: Sampling, work: _Work) -> Prompt:
+        truncation = Truncation([item for first, results in with_results(chat.messages) for item in (first, *results)])
 
-    def check_text(self, characters: int) -> None:
-        if characters > (most := _CHARACTERS_A_TOKEN * self.context):
-            raise InvalidRequest(
-                f"The prompt has {characters} characters. The context of {self.context} tokens takes at most {most}. "
-                "Shorten it."
+        def after(cut: int) -> Prompt:
+            kept = truncation.kept(cut)
+            prompt = self._process(replace(chat, messages=kept), work, self.context)
+            dropped = len(chat.messages) - len(kept)
+            notice = f"The oldest {dropped} messages were left out, to fit the context of {self.context} tokens."
+            return replace(prompt, notices=(notice, *prompt.notices)) if dropped else prompt
+
+        shortest = after(truncation.most)
+        limit = self.context - max(sampling.min_tokens, min(sampling.max_tokens or self.context, self.context // 8))
+        room = limit - len(shortest.ids)
+        while room > 0 and (cut := truncation.cut(room, lambda message: self._cost(message, work))) < truncation.most:
+            with contextlib.suppress(ContextExceeded):
+                if len((prompt := after(cut)).ids) <= limit:
+                    return prompt
+            room = room * 3 // 4  # The costs are estimates.
+        return shortest
+
+    def _cost(self, message: Message, work: _Work) -> int:
+        try:
+            parts = self._read(message, work, []).parts
+            media = sum(length(self._expand(p, work, self.context).pieces) for p in parts if isinstance(p, Media))
+        except ContextExceeded:
+            return self.context
+        texts = [part for part in parts if isinstance(part, str)]
+        texts += [f"call:{call.name}{call.unparsed or call.arguments}" for call in message.tool_calls]
+        return _TOKENS_A_MESSAGE + media + self.tokenizer.estimate(texts, self.context)
+
+    def _check_characters(self, texts: Sequence[str]) -> None:
+        characters, allowed = sum(map(len, texts)), _CHARACTERS_A_TOKEN * self.context
+        if characters > allowed:
+            raise ContextExceeded(
+                f"The prompt has {characters} characters. The context of {self.context} tokens takes at most "
+                f"{allowed}. Shorten it.",
+                tokens=max(self.context, self.tokenizer.estimate(texts, self.context)),
+                most=self.context - 1,
             )
 
-    def check_ids(self, ids: list[int]) -> None:
-        if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
-            raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
+    def _check_size(self, texts: Sequence[str], most: int) -> None:
+        self._check_characters(texts)
+        if sum(len(text.encode(errors="replace")) for text in texts) <= most + _UNCHECKED_BYTES:
+            return
+        surely_over = most + most // 16  # The estimate cuts the text up, which adds a few tokens.
+        if (tokens := self.tokenizer.estimate(texts, surely_over)) > surely_over:
+            message = f"The prompt has about {tokens} tokens, but this server's context holds {self.context}."
+            raise ContextExceeded(f"{message} Shorten the prompt.", tokens=tokens, most=self.context - 1)
 
-    def _expanded(
-        self, pieces: list[Piece], options: MediaOptions, lease: Lease
-    ) -> tuple[list[Piece], tuple[str, ...]]:
-        media = [piece for piece in pieces if isinstance(piece, Media)]
-        if not media:
-            return pieces, ()
-        if self.multimodal is None:
-            raise self._text_only(media[0])
-        if len(media) > PARTS:
-            raise InvalidRequest(f"The request has {len(media)} media; the limit is {PARTS}. Send fewer.")
+    def _read(self, message: Message, work: _Work, notices: list[str]) -> Message:
+        """With each document's contents in its place."""
+        if not any(isinstance(part, Document) for part in message.parts):
+            return message
+        parts: list[str | Media] = []
+        for part in message.parts:
+            if not isinstance(part, Document):
+                parts.append(part)
+                continue
+            if part not in work.documents:
+                if len(work.documents) >= PARTS:
+                    raise ContextExceeded(f"The request has over {PARTS} documents, which is the limit. Send fewer.")
+                work.documents[part] = self.documents.read(part, _CHARACTERS_A_TOKEN * self.context, work.lease)
+                read = [text for each in work.documents.values() for text in each.parts if isinstance(text, str)]
+                self._check_characters(read)
+            parts += work.documents[part].parts
+            notices += work.documents[part].notices
+        return replace(message, content=parts)
+
+    def _expanded(self, pieces: list[Piece], work: _Work, notices: list[str]) -> list[Piece]:
+        if (count := sum(isinstance(piece, Media) for piece in pieces)) > PARTS:
+            raise ContextExceeded(f"The request has {count} media; the limit is {PARTS}. Send fewer.")
         result: list[Piece] = []
-        room, notices = self.context, dict[str, None]()
+        room = self.context
         for piece in pieces:
             if isinstance(piece, Media):
-                expansion = self.multimodal.expand(piece, options, room, lease)
-                room -= sum(part.length if isinstance(part, MultiModalItem) else 1 for part in expansion.pieces)
+                expansion = self._expand(piece, work, room)
+                room -= length(expansion.pieces)
                 result += expansion.pieces
-                notices |= dict.fromkeys(expansion.notices)
+                notices += expansion.notices
             else:
                 result.append(piece)
-        return result, tuple(notices)
+        return result
+
+    def _expand(self, media: Media, work: _Work, room: int) -> Expansion:
+        if self.multimodal is None:
+            raise self._text_only(media)
+        if media not in work.media:
+            try:
+                work.media[media] = self.multimodal.expand(media, work.options, room, work.lease)
+            except ContextExceeded as error:  # Decoding stopped early, so all that is known is that it is over.
+                raise ContextExceeded(str(error), error.param, self.context, self.context - 1) from error
+        return work.media[media]
 
     def _raw(self, prompt: RawPrompt) -> list[Piece]:
         pieces: list[str | int]
         if isinstance(prompt.content, str):
-            self.check_text(len(prompt.content))
+            self._check_size([prompt.content], max(self.context, MAX_COUNTED))
             pieces = self.tokenizer.split(prompt.content)
         else:
             pieces = list(prompt.content)
@@ -118,7 +228,7 @@ class InputProcessor:
 
     @staticmethod
     def _text_only(media: Media) -> InvalidRequest:
-        message = f"{media.where}: this model takes text only, not {media.kind}. Leave it out, or set GEMMA_MODEL."
+        message = f"{media.where}: this model takes text only, not {media.kind}. Leave it out, or set Options.model."
         return InvalidRequest(message, media.where)
 
 
@@ -126,10 +236,12 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
     if not prompt_tokens:
         raise InvalidRequest("The prompt is empty. Send some text.")
     room, sampling = context - prompt_tokens, request.sampling
-    if room < max(1, sampling.min_tokens):
-        raise InvalidRequest(
-            f"The prompt has {prompt_tokens} tokens and the reply needs at least {max(1, sampling.min_tokens)}, but "
-            f"this server's context holds {context}. Shorten the prompt."
+    if room < (least := max(1, sampling.min_tokens)):
+        raise ContextExceeded(
+            f"The prompt has {prompt_tokens} tokens and the reply needs at least {least}, but this server's context "
+            f"holds {context}. Shorten the prompt.",
+            tokens=prompt_tokens,
+            most=context - least,
         )
     if (sampling.max_tokens or 0) > room and sampling.max_tokens_must_fit:
         raise InvalidRequest(
@@ -143,4 +255,4 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
 def has_media(prompt: Chat | RawPrompt) -> bool:
     if isinstance(prompt, RawPrompt):
         return bool(prompt.media)
-    return any(isinstance(part, Media) for message in prompt.messages for part in message.parts)
+    return any(not isinstance(part, str) for message in prompt.messages for part in message.parts)

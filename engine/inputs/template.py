@@ -15,7 +15,7 @@ from engine.inputs.chat_format import Markers, final_message, merged
 from engine.inputs.prompt import Mark, Piece
 from engine.inputs.tokenizer import Tokenizer, require_unicode, token_name
 from engine.outputs.parser import ReplyParser
-from engine.request import Chat, Media, Message, Tool
+from engine.request import Chat, Media, Message, Part, Tool
 
 # Valid text holds no surrogates, so they can carry our own signals through a template.
 _CUT = "\ud800"
@@ -81,7 +81,7 @@ class TemplateFormat:
     def call_grammar(self, tools: Sequence[Tool]) -> str:
         raise InvalidRequest(_NO_TOOLS, "tools")
 
-    def _content(self, parts: Sequence[str | Media], ending: str = "") -> str | list[dict[str, str]]:
+    def _content(self, parts: Sequence[Part], ending: str = "") -> str | list[dict[str, str]]:
         items = [part if isinstance(part, Media) else self._disguised(part) for part in merged(parts)]
         if not items or (ending and isinstance(items[-1], Media)):
             items.append("")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ _CONTROL_SHAPE = re.compile(r'<\|[\w"]+\|?>|<\w+\|>', re.ASCII)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # In byte-level BPE, printable bytes stand for themselves, and the others for the characters from U+0100 on, in order.
 _HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173), 256))
+_CHUNK = 16_384
 
 
 class Tokenizer:
@@ -57,6 +58,17 @@ class Tokenizer:
             return ids
         # BPE's own merges reached a control token: spell it letter by letter.
         return [part for id in ids for part in (self._letters(id) if id in self.control_ids else (id,))]
+
+    def estimate(self, texts: Sequence[str], enough: int) -> int:
+        """About how many tokens, in little memory. Once the count passes `enough`, the rest is extrapolated."""
+        tokens = characters = 0
+        for text in texts:
+            for start in range(0, len(text), _CHUNK):
+                if tokens > enough:
+                    return tokens * sum(map(len, texts)) // characters
+                chunk = text[start : start + _CHUNK]
+                tokens, characters = tokens + len(self._encode(chunk)), characters + len(chunk)
+        return tokens
 
     def split(self, text: str) -> list[str | int]:
         """A raw prompt: the control tokens that it spells become ids."""

@@ -75,7 +75,7 @@ def test_a_schema(ask):
     ("fields", "message"),
     [
         ({"messages": []}, "messages"),
-        ({"messages": user([{"type": "document", "source": {"type": "base64", "data": "JVBERg=="}}])}, "PDF"),
+        ({"messages": user([{"type": "document", "source": {"type": "base64", "data": "JVBERi0x" * 8}}])}, "PDF"),
         ({"messages": user(SUM), "tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "custom"),
     ],
 )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from engine.errors import InvalidRequest
-from engine.inputs.chat_format import Markers, final_message, merged
+from engine.inputs.chat_format import Markers, final_message, merged, with_results
 from engine.inputs.prompt import Mark, Piece
 from engine.inputs.tokenizer import Tokenizer, require_unicode
 from engine.models.gemma4 import notation
@@ -13,7 +13,7 @@ from engine.models.gemma4.call_grammar import call_grammar
 from engine.models.gemma4.declarations import declarations
 from engine.models.gemma4.reply import Gemma4Parser
 from engine.outputs.parser import ReplyParser
-from engine.request import Chat, Media, Message, Tool
+from engine.request import Chat, Media, Message, Part, Tool
 
 _THINK = re.compile(r"(?:\s*<\|think\|>)+")
 
@@ -68,13 +68,13 @@ class Gemma4Format:
         if system and isinstance(system.content, str):
             yield system.content.strip()
         elif system:
-            yield from (part.strip() + " " if isinstance(part, str) else part for part in system.parts)
+            yield from (part if isinstance(part, Media) else f"{part}".strip() + " " for part in system.parts)
         for declaration in declarations(tools):
             yield from self._block(self._tool, declaration)
         yield from (self._turn[1], "\n", Mark())
 
     def _turns(self, messages: list[Message], thinking: bool, unfinished: bool) -> Iterator[Piece]:
-        groups = _with_results(messages)
+        groups = with_results(messages)
         last_user = max((at for at, (message, _) in enumerate(groups) if message.role == "user"), default=-1)
         in_model_turn = False
         for at, (message, results) in enumerate(groups):
@@ -110,12 +110,12 @@ class Gemma4Format:
         # The text comes before the calls, as the model wrote it, so that a result is the last thing it reads.
         yield from _trimmed(parts, keep_end=open_ended)
         for call in message.tool_calls:
-            require_unicode(call.name)
-            yield from self._block(self._call, f"call:{call.name}{notation.write(call.arguments)}")
-        for at, result in enumerate(results):
+            require_unicode(call.name + (call.unparsed or ""))
+            yield from self._block(self._call, f"call:{call.name}{call.unparsed or notation.write(call.arguments)}")
+        for name, result in zip(_answered(message, results), results, strict=True):
             text = merged(part for part in result.parts if isinstance(part, str))
             value = notation.write({"value": text[0] if text else ""})
-            yield from self._block(self._result, f"response:{_answered(message, result, at)}{value}")
+            yield from self._block(self._result, f"response:{name}{value}")
             yield from (part for part in result.parts if isinstance(part, Media))
 
     def _block(self, pair: tuple[int, int], text: str) -> Iterator[Piece]:
@@ -136,35 +136,30 @@ def _without_switch(message: Message) -> tuple[Message, bool]:
     return replace(message, content=content), True
 
 
-def _with_results(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
-    groups: list[tuple[Message, list[Message]]] = []
-    for message in messages:
-        if message.role != "tool":
-            groups.append((message, []))
-        elif groups and groups[-1][0].tool_calls:
-            groups[-1][1].append(message)
+def _answered(caller: Message, results: list[Message]) -> Iterator[str]:
+    """For each result, the name of its tool."""
+    calls = caller.tool_calls
+    by_id: dict[str | None, list[str]] = {}
+    for call in calls:
+        by_id.setdefault(call.id, []).append(call.name)
+    for at, result in enumerate(results):
+        names = by_id.get(result.tool_call_id or None, [])
+        unknown = result.tool_call_id and not names and "" not in by_id
+        if len(names) == 1:
+            yield names[0]
+        elif result.name:
+            require_unicode(result.name)
+            yield result.name
+        elif at < len(calls) and not unknown:
+            yield calls[at].name
         else:
-            raise InvalidRequest("A tool message must follow an assistant message that has tool calls.", "messages")
-    return groups
+            raise InvalidRequest(
+                "A tool message answers none of the calls before it. Give it the tool_call_id of one of them.",
+                "messages",
+            )
 
 
-def _answered(caller: Message, result: Message, at: int) -> str:
-    """The name of the tool whose result this is."""
-    by_id = [call.name for call in caller.tool_calls if call.id and call.id == result.tool_call_id]
-    if len(by_id) == 1:
-        return by_id[0]
-    if result.name:
-        require_unicode(result.name)
-        return result.name
-    unknown = result.tool_call_id and not by_id and all(call.id for call in caller.tool_calls)
-    if unknown or at >= len(caller.tool_calls):
-        raise InvalidRequest(
-            "A tool message answers none of the calls before it. Give it the tool_call_id of one of them.", "messages"
-        )
-    return caller.tool_calls[at].name
-
-
-def _trimmed(parts: Iterable[str | Media], keep_end: bool = False) -> Iterator[str | Media]:
+def _trimmed(parts: Iterable[Part], keep_end: bool = False) -> Iterator[str | Media]:
     items = merged(parts)
     for at, item in enumerate(items, 1):
         if isinstance(item, Media):
