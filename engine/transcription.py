@@ -13,7 +13,7 @@ from engine.config import Options
 from engine.errors import GenerationFailed, InvalidRequest, Overloaded
 from engine.events import Delta, Event, Finished, Token
 from engine.generation import Generation
-from engine.media import Samples, blaming, check_file, open_sound, split
+from engine.media import Lease, Samples, blaming, check_file, open_sound, split
 from engine.media.languages import language_name
 from engine.request import Chat, Media, Message, Request, Sampling
 from engine.status import ModelInfo
@@ -90,7 +90,7 @@ class Transcription:
         speech = speech or Speech()
         if "audio" not in engine.info.modalities:
             raise InvalidRequest(
-                f"{engine.info.name} cannot hear: it has no audio encoder, or GEMMA_ENABLE_AUDIO is false.", "file"
+                f"{engine.info.name} cannot hear: it has no audio encoder, or Options.audio is false.", "file"
             )
         if len(speech.prompt) > _LONGEST_HINT:
             raise InvalidRequest(f"prompt is over {_LONGEST_HINT} characters. Shorten it.", "prompt")
@@ -141,7 +141,7 @@ class Transcription:
     def _read(file: IO[bytes]) -> Generator[Samples]:
         with blaming("file"):
             check_file(file)
-            with open_sound(file, _RATE) as sound:
+            with open_sound(file, _RATE, Lease()) as sound:
                 yield from split(sound, _RATE, _CLIP_SECONDS * _RATE)
 
     def _fill(self) -> _Clip | None:

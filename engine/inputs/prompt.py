@@ -1,15 +1,16 @@
 """A prompt on its way to the model: first pieces, then ids."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.media.lease import Abandoned, Lease
 from engine.request import Media
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class MultiModalItem:
     """Placeholder tokens whose embeddings come from one run of an encoder."""
 
@@ -21,6 +22,25 @@ class MultiModalItem:
     """Returns [length, hidden size]. It runs later, on the encoder's thread, and not at all on a cache hit."""
     bidirectional: bool = False
     """Whether its positions all see each other. A token must follow it."""
+    nbytes: int = 0
+    """What it counts in the media budget: at first the pixels or samples that `encode` holds."""
+    _lease: Lease = field(default_factory=Lease, init=False)
+
+    def charge(self, lease: Lease) -> None:
+        """Waits for room in the budget."""
+        lease.take(self.nbytes)
+        lease.on_release(self.settle)  # A refusal's traceback would keep the pixels until the next garbage collection.
+        self._lease = lease
+
+    def settle(self, nbytes: int = 0) -> None:
+        """Lets go of the pixels or samples, and counts `nbytes` in their place."""
+        self.encode = _let_go
+        self._lease.add(nbytes - self.nbytes)
+        self.nbytes = nbytes
+
+
+def _let_go() -> NDArray[np.float32]:
+    raise Abandoned("The request was canceled.")
 
 
 @dataclass(frozen=True)

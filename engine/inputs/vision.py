@@ -19,13 +19,24 @@ from engine.model_config import ImageProcessorConfig
 from engine.request import Media, MediaOptions, Modality
 
 Pieces = list[str | int | MultiModalItem]
-VISION_OFF = "vision is switched off. Start the server with GEMMA_ENABLE_VISION=true."
+VISION_OFF = "vision is switched off. Set Options.vision to true."
 _FRAMES = 8
 
 
 def length(pieces: Pieces) -> int:
     """At least this many tokens: text counts as one."""
     return sum(piece.length if isinstance(piece, MultiModalItem) else 1 for piece in pieces)
+
+
+def charged(pieces: Pieces, lease: Lease) -> Pieces:
+    for piece in pieces:
+        if isinstance(piece, MultiModalItem):
+            piece.charge(lease)
+    return pieces
+
+
+def picture_bytes(image: Image.Image) -> int:
+    return image.width * image.height * 4  # Pillow pads RGB to four bytes.
 
 
 def check_room(tokens: int, room: int, mend: str) -> None:
@@ -47,7 +58,7 @@ def sample_picture(width: int, height: int) -> Image.Image:
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)).resize((width, height))
 
 
-def watch(seen: Moving, resize: Resize, show: Callable[[Image.Image], Pieces], room: int) -> Pieces:
+def watch(seen: Moving, resize: Resize, show: Callable[[Image.Image], Pieces], room: int, lease: Lease) -> Pieces:
     """Each frame behind its time, as mm:ss."""
     pieces: Pieces = []
     for number, frame in enumerate(seen.video.frames(resize)):
@@ -56,7 +67,7 @@ def watch(seen: Moving, resize: Resize, show: Callable[[Image.Image], Pieces], r
         expected = length(pieces) + length(picture) * (len(seen.video) - number)
         check_room(expected, room, "Lower video_max_frames or the image token budget")
         minutes, seconds = divmod(int(frame.seconds + 0.002), 60)
-        pieces += [f"{' ' if number else ''}{minutes:02d}:{seconds:02d} ", *picture]
+        pieces += [f"{' ' if number else ''}{minutes:02d}:{seconds:02d} ", *charged(picture, lease)]
     return pieces
 
 
@@ -83,7 +94,9 @@ class VisionEncoder:
         def encode() -> NDArray[np.float32]:
             return self.encoder.run({"pixel_values": self.pixels(image)}).reshape(self.tokens, -1)
 
-        return MultiModalItem(picture_key(image), self.token, self.tokens, encode, self.bidirectional)
+        return MultiModalItem(
+            picture_key(image), self.token, self.tokens, encode, self.bidirectional, picture_bytes(image)
+        )
 
 
 class Layout(ABC):
@@ -123,22 +136,22 @@ class VisionProcessor:
                 raise InvalidRequest("this model takes no audio. Leave it out, or serve Gemma 4.")
             if self._layout is None:
                 raise InvalidRequest(VISION_OFF)
-            return self._see(self._layout, media, options, room)
+            return self._see(self._layout, media, options, room, lease)
 
-    def _see(self, layout: Layout, media: Media, options: MediaOptions, room: int) -> Expansion:
+    def _see(self, layout: Layout, media: Media, options: MediaOptions, room: int, lease: Lease) -> Expansion:
         least, notices = layout.vision.tokens, list[str]()
         budget = options.image_tokens if media.image_tokens is None else media.image_tokens
         if budget is not None and budget < 1:
             raise InvalidRequest(f"the image token budget is {budget}. Use {least} or more.")
         if budget is not None and budget < least:  # Not refused, since `detail: low` asks for it.
             notices.append(f"The image token budget was raised to {least}, the least that this model takes.")
-        with self._sources.open(media) as file, open_visual(file, Pace.of(options, _FRAMES)) as seen:
+        with self._sources.open(media, lease) as file, open_visual(file, Pace.of(options, _FRAMES), lease) as seen:
             if isinstance(seen, Still):
                 pieces = layout.show(seen.render(layout.resize(budget or self._budget or layout.default_budget)))
                 check_room(length(pieces), room, "Lower the image token budget")
-                return Expansion(pieces, (*notices, *seen.notices))
+                return Expansion(charged(pieces, lease), (*notices, *seen.notices))
             if seen.has_sound and options.use_audio_in_video:
                 raise InvalidRequest("this model cannot hear the soundtrack. Leave use_audio_in_video out.")
             if seen.has_sound:
                 notices.append("A video's soundtrack was left out: this model takes no audio.")
-            return Expansion(watch(seen, layout.resize(budget or least), layout.show, room), tuple(notices))
+            return Expansion(watch(seen, layout.resize(budget or least), layout.show, room, lease), tuple(notices))

@@ -1,6 +1,6 @@
 """Sources to files, and files to pixels and samples. Nothing here knows a model.
 
-with sources.open(media) as file, open_visual(file, Pace.of(options, 32)) as seen:
+with sources.open(media, lease) as file, open_visual(file, Pace.of(options, 32), lease) as seen:
     if isinstance(seen, Still):
         image = seen.render(Resize(fit))
     else:
@@ -10,6 +10,7 @@ with sources.open(media) as file, open_visual(file, Pace.of(options, 32)) as see
 from engine.media.audio import NoSamples, Samples, Sound, check_samples, open_sound, split
 from engine.media.faults import blaming
 from engine.media.images import Resize
+from engine.media.lease import Lease
 from engine.media.sources import Sources, check_file
 from engine.media.timeline import Pace
 from engine.media.video import Frame
@@ -18,6 +19,7 @@ from engine.media.warm import warm_up_sound, warm_up_visuals
 
 __all__ = [
     "Frame",
+    "Lease",
     "Moving",
     "NoSamples",
     "Pace",

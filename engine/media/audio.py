@@ -17,6 +17,7 @@ from engine.errors import InvalidRequest
 from engine.media import limits
 from engine.media.containers import open_container, stated_seconds
 from engine.media.faults import damaged, decoding
+from engine.media.lease import Lease
 from engine.media.truncation import check_whole
 
 Samples = NDArray[np.float32]
@@ -50,17 +51,17 @@ class Sound:
 
 
 @contextlib.contextmanager
-def open_sound(file: IO[bytes], rate: int) -> Iterator[Sound]:
+def open_sound(file: IO[bytes], rate: int, lease: Lease) -> Iterator[Sound]:
     if (wav := _open_wav(file)) is not None:
         with wav:
-            yield Sound(_wav_blocks(wav), wav.frames / wav.samplerate, rate)
+            yield Sound(_wav_blocks(wav, lease), wav.frames / wav.samplerate, rate)
         return
     with open_container(file, _EXPECTED) as container:
         if not container.streams.audio:
             raise InvalidRequest("the file has no audio stream. Send a recording with sound.")
         if (stream := audible_stream(container)) is None:
             raise InvalidRequest("the audio's codec is not supported. Convert it to WAV, FLAC, MP3, AAC or Opus.")
-        with contextlib.closing(_decoded_blocks(container, stream)) as blocks:
+        with contextlib.closing(_decoded_blocks(container, stream, lease)) as blocks:
             yield Sound(blocks, _stated_seconds(container, stream), rate)
 
 
@@ -143,16 +144,17 @@ class _Unnamed:
             self._file.seek(offset, whence)
 
 
-def _wav_blocks(wav: soundfile.SoundFile) -> Iterator[_Block]:
+def _wav_blocks(wav: soundfile.SoundFile, lease: Lease) -> Iterator[_Block]:
     while len(block := wav.read(max(1024, _BLOCK // wav.channels), dtype="float32", always_2d=True)):
+        lease.check()
         yield np.ascontiguousarray(block.T), wav.samplerate
 
 
-def _decoded_blocks(container: InputContainer, stream: AudioStream) -> Generator[_Block]:
+def _decoded_blocks(container: InputContainer, stream: AudioStream, lease: Lease) -> Generator[_Block]:
     """Frames are a few milliseconds each, so they are gathered into blocks. Rate and channels may change midway."""
     held: list[Samples] = []
     count, shape, seconds = 0, (0, 0), 0.0
-    for frame in _frames(container, stream):
+    for frame in _frames(container, stream, lease):
         samples = _to_float(frame)
         if held and (count >= _BLOCK or shape != (len(samples), frame.sample_rate)):
             yield np.concatenate(held, axis=1), shape[1]
@@ -167,8 +169,9 @@ def _decoded_blocks(container: InputContainer, stream: AudioStream) -> Generator
         raise damaged("it ends before its headers say it should")
 
 
-def _frames(container: InputContainer, stream: AudioStream) -> Iterator[av.AudioFrame]:
+def _frames(container: InputContainer, stream: AudioStream, lease: Lease) -> Iterator[av.AudioFrame]:
     for packet in container.demux(stream):
+        lease.check()
         try:
             yield from packet.decode()
         except av.InvalidDataError:

@@ -21,14 +21,14 @@ _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pix
 class _Cursor:
     """A position of its own in a shared file. It has no name, so FFmpeg tells the format from the bytes alone."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._at, self._size = file, 0, file.seek(0, os.SEEK_END)
+    def __init__(self, file: IO[bytes], size: int) -> None:
+        self._file, self._at, self._size = file, 0, size
 
     def read(self, count: int) -> bytes:
         if self._at >= self._size:
             return b""
         self._file.seek(self._at)
-        data = self._file.read(count)
+        data = self._file.read(min(count, self._size - self._at))
         self._at += len(data)
         return data
 
@@ -46,9 +46,9 @@ class _Cursor:
 @contextlib.contextmanager
 def open_container(file: IO[bytes], expected: str) -> Iterator[InputContainer]:
     """`expected` ends the sentence "it is not ...", for a file in no known format."""
-    check_whole(file)
+    size = check_whole(file)
     try:
-        container = av.open(_Cursor(file), "r", options=dict(_OPTIONS), metadata_errors="replace")
+        container = av.open(_Cursor(file, size), "r", options=dict(_OPTIONS), metadata_errors="replace")
     except (av.FFmpegError, ValueError) as error:
         file.seek(0)
         head = file.read(12)

@@ -15,6 +15,7 @@ import httpx
 
 from engine.errors import InvalidRequest, TooLarge
 from engine.media import limits
+from engine.media.lease import Lease
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -50,12 +51,20 @@ class Fetcher:
     def tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    def fetch(self, location: str, into: IO[bytes]) -> None:
-        deadline = time.monotonic() + self.seconds
+    def fetch(self, location: str, into: IO[bytes], lease: Lease) -> None:
+        """`seconds` is for all of a request's downloads together."""
+        started = time.monotonic()
+        try:
+            self._follow(location, into, lease, started + self.seconds - lease.fetch_seconds)
+        finally:
+            lease.fetch_seconds += time.monotonic() - started
+        lease.check()
+
+    def _follow(self, location: str, into: IO[bytes], lease: Lease, deadline: float) -> None:
         try:
             url = httpx.URL(location)
             for _ in range(limits.REDIRECTS + 1):
-                with self._get(url, deadline) as response:
+                with self._get(url, lease, deadline) as response:
                     if not response.has_redirect_location:
                         self._save(response, url.host, into)
                         self._check_time(deadline)  # A body that we cut off can look as if it had ended.
@@ -71,7 +80,7 @@ class Fetcher:
 
     def _check_time(self, deadline: float) -> None:
         if time.monotonic() >= deadline:
-            raise InvalidRequest(f"the download took over {self.seconds:g} seconds. Send the data itself.")
+            raise InvalidRequest(f"the request's downloads took over {self.seconds:g} seconds. Send the data itself.")
 
     def _addresses(self, url: httpx.URL) -> Sequence[str]:
         if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
@@ -82,24 +91,24 @@ class Fetcher:
             raise InvalidRequest(f"cannot find the host {url.host[:255]}. Check the URL.") from error
         if not all(self.allowed(ipaddress.ip_address(address)) for address in addresses):
             raise InvalidRequest(
-                f"{url.host} is not a public address. Send the data itself, or start the server with "
-                "GEMMA_ALLOW_PRIVATE_URLS=true."
+                f"{url.host} is not a public address. Send the data itself, or set Options.allow_private_urls to true."
             )
         return addresses
 
     @contextlib.contextmanager
-    def _get(self, url: httpx.URL, deadline: float) -> Iterator[httpx.Response]:
+    def _get(self, url: httpx.URL, lease: Lease, deadline: float) -> Iterator[httpx.Response]:
         """Connects to an address that was checked, so a second DNS answer cannot change where the request goes."""
         headers = _HEADERS | {"Host": url.netloc.decode("ascii")}
         failure: httpx.HTTPError = httpx.ConnectError("the host has no address")
         for address in self._addresses(url):
             self._check_time(deadline)
-            timeout = min(limits.FETCH_IDLE_SECONDS, self.seconds)
+            lease.check()
+            timeout = min(limits.FETCH_IDLE_SECONDS, max(deadline - time.monotonic(), 0.01))
             # A client of its own: a pool would share one host's TLS session with another host at that address.
             # No proxy from the environment: it would resolve the name again.
             with (
                 httpx.Client(verify=self.tls, trust_env=False, timeout=timeout) as client,
-                _cut_off(deadline) as trace,
+                _cut_off(lease, deadline) as trace,
                 contextlib.ExitStack() as stack,
             ):
                 extensions = {"sni_hostname": url.raw_host.decode("ascii"), "trace": trace}
@@ -129,8 +138,11 @@ class Fetcher:
 
 
 @contextlib.contextmanager
-def _cut_off(deadline: float) -> Iterator[Callable[[str, dict[str, Any]], None]]:
-    """A trace hook that shuts the connection at `deadline`. httpx times each read, which a slow drip never trips."""
+def _cut_off(lease: Lease, deadline: float) -> Iterator[Callable[[str, dict[str, Any]], None]]:
+    """A trace hook that shuts the connection at `deadline`, or when the caller leaves.
+
+    httpx times each read, which a slow drip never trips.
+    """
 
     def shut(connection: socket.socket) -> None:
         with contextlib.suppress(OSError):
@@ -144,6 +156,7 @@ def _cut_off(deadline: float) -> Iterator[Callable[[str, dict[str, Any]], None]]
             timer.daemon = True
             timer.start()
             stack.callback(timer.cancel)
+            lease.on_release(functools.partial(shut, connection))
 
     with contextlib.ExitStack() as stack:
         yield trace

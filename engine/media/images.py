@@ -3,19 +3,31 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any, cast
 
 import numpy as np
 import pi_heif
-from PIL import AvifImagePlugin, ExifTags, Image, TiffImagePlugin, UnidentifiedImageError, WebPImagePlugin
+from PIL import (
+    AvifImagePlugin,
+    ExifTags,
+    Image,
+    PngImagePlugin,
+    TiffImagePlugin,
+    UnidentifiedImageError,
+    WebPImagePlugin,
+)
 
 from engine.errors import InvalidRequest
-from engine.media import limits
+from engine.media import jpeg, limits
 from engine.media.faults import damaged, decoding
+from engine.media.lease import Lease
 
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 Image.preinit()
 Image.MAX_IMAGE_PIXELS = limits.JPEG_PIXELS  # Pillow's own default refuses a 200-megapixel photo.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = limits.METADATA_BYTES  # Editors' XMP passes its 1 MB.
+# Pillow knows 12-bit gray in one byte order only, though the bits are packed alike in both.
+TiffImagePlugin.OPEN_INFO.setdefault((TiffImagePlugin.MM, 1, (1,), 1, (12,), ()), ("I;16", "I;12"))
 # glibc always gives freed blocks over 32 MB back to the system. Pillow's usual 16 MB would stay in each thread's heap.
 Image.core.set_block_size(64 << 20)  # type: ignore[attr-defined]
 
@@ -47,13 +59,27 @@ class Resize:
     resample: Image.Resampling = Image.Resampling.BICUBIC
 
 
-def open_image(file: IO[bytes]) -> Image.Image | None:
+class _Watched:
+    """Pillow decodes most formats as it reads, so a read is the place to stop."""
+
+    def __init__(self, file: IO[bytes], lease: Lease) -> None:
+        self._file, self._lease = file, lease
+
+    def read(self, count: int = -1) -> bytes:
+        self._lease.check()
+        return self._file.read(count)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
+def open_image(file: IO[bytes], lease: Lease) -> Image.Image | None:
     """Reads the headers only. None if it is not in an image format."""
     file.seek(0)
     head = file.read(12)
     with decoding():
         try:
-            image = Image.open(file, formats=[name for name in _FORMATS if name])
+            image = Image.open(cast(IO[bytes], _Watched(file, lease)), formats=[name for name in _FORMATS if name])
         except Image.DecompressionBombError as error:
             raise InvalidRequest(f"it is over {limits.JPEG_PIXELS // 10**6} megapixels. Scale it down.") from error
         except UnidentifiedImageError as error:
@@ -78,6 +104,16 @@ def render(image: Image.Image, resize: Resize) -> Image.Image:
             shrink = 2 * max(size[0] / width, size[1] / height)
             image.draft(None, (math.ceil(image.width * shrink), math.ceil(image.height * shrink)))
         return upright(on_white(image), orientation).resize(size, resize.resample)
+
+
+def render_unterminated(file: IO[bytes], resize: Resize, lease: Lease) -> Image.Image:
+    """For a JPEG that ends before its end marker."""
+    file.seek(0)
+    images = (open_image(completed, lease) for completed in jpeg.completions(file.read()))
+    one, other = (render(image, resize) for image in images if image)
+    if one.tobytes() != other.tobytes():
+        raise damaged("the picture is incomplete")
+    return one
 
 
 def upright(image: Image.Image, orientation: int) -> Image.Image:
@@ -107,12 +143,17 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow clips deep grays at 255, which turns them white. Wide modes state no range, so the values decide."""
+    """Pillow clips deep grays at 255, which turns them white. Where no range is stated, the values decide."""
     values = np.array(image, dtype=np.float32)
     clear = values == image.info["transparency"] if "transparency" in image.info else None
     np.nan_to_num(values, copy=False, posinf=0, neginf=0)
     low, high = min(0.0, float(values.min())), float(values.max())
     ranges = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    tags = getattr(image, "tag_v2", {})  # A TIFF may state one.
+    if tags.get(ExifTags.Base.BitsPerSample) == (12,):
+        ranges = (4095,)
+    elif image.mode != "F" and (stated := tags.get(ExifTags.Base.MaxSampleValue, (0,))[0]) > 1:
+        ranges = (stated, *ranges)
     top = next((top for top in ranges if high <= top), high)
     values *= 255 / (top - low)
     values += 0.5 - low * 255 / (top - low)

@@ -11,6 +11,7 @@ REDIRECTS = 5
 
 IMAGE_PIXELS = 128_000_000
 JPEG_PIXELS = 210_000_000  # Phones take 200 megapixels, and a JPEG can be decoded at an eighth of its size.
+METADATA_BYTES = 64 << 20  # A PNG's text, once inflated.
 IMAGE_SIDE = 100_000
 FRAME_PIXELS = 36_000_000  # 8K is 35.4 million.
 SIDE_BY_SIDE_PIXELS = 9_000_000  # 4K is 8.8 million. Larger pictures are decoded one at a time.

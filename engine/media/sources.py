@@ -16,6 +16,7 @@ from engine.errors import InvalidRequest, TooLarge
 from engine.media import limits
 from engine.media.faults import blaming
 from engine.media.fetch import Fetcher, is_public
+from engine.media.lease import Lease
 from engine.request import Media
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,15}):", re.IGNORECASE)  # One letter is a Windows drive.
@@ -23,7 +24,7 @@ _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _LONGEST_PATH = 4096
 _SHORTEST_BASE64 = 44  # The smallest GIF. Anything shorter is more likely a path.
 _IN_MEMORY = 16 << 20
-_FORMS = "Send a data URI, base64, an http(s) URL, or a path inside GEMMA_MEDIA_DIR."
+_FORMS = "Send a data URI, base64, an http(s) URL, or a path inside Options.media_dir."
 
 
 class Sources:
@@ -32,9 +33,10 @@ class Sources:
         self.fetcher = Fetcher(lambda address: allow_private_urls or is_public(address))
 
     @contextlib.contextmanager
-    def open(self, media: Media) -> Iterator[IO[bytes]]:
+    def open(self, media: Media, lease: Lease) -> Iterator[IO[bytes]]:
         """A seekable file. An InvalidRequest raised here or inside the block is made to name `media.where`."""
         with blaming(media.where), contextlib.ExitStack() as stack:
+            lease.check()
             source = media.source
             if isinstance(source, bytes):
                 file: IO[bytes] = io.BytesIO(source)
@@ -42,7 +44,7 @@ class Sources:
                 raise InvalidRequest(f"only audio can be given as an array. {_FORMS}")
             elif source[:256].lstrip().lower().startswith(("http:", "https:")):
                 file = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
-                self.fetcher.fetch(source.strip(), file)
+                self.fetcher.fetch(source.strip(), file, lease)
             else:
                 file = stack.enter_context(self._local(source.strip()))
             check_file(file)
@@ -80,12 +82,12 @@ class Sources:
     def _named(self, name: str) -> IO[bytes]:
         if self._folder is None:
             raise InvalidRequest(
-                "it is not a URL or a file's base64, and paths are refused because GEMMA_MEDIA_DIR is not set. "
+                "it is not a URL or a file's base64, and paths are refused because Options.media_dir is not set. "
                 + _FORMS
             )
         # One message for missing and for outside, so that nobody can learn what exists outside.
         if (path := self._find(name)) is None:
-            raise InvalidRequest(f"it is not a URL or a file's base64, nor a file inside GEMMA_MEDIA_DIR. {_FORMS}")
+            raise InvalidRequest(f"it is not a URL or a file's base64, nor a file inside Options.media_dir. {_FORMS}")
         try:
             return path.open("rb")
         except OSError as error:

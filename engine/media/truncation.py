@@ -6,11 +6,12 @@ from typing import IO, Literal
 from engine.media.faults import damaged
 
 _MOST_CHUNKS = 100_000
-_UNKNOWN_WAV_SIZE = 0x7FFF0000  # Programs that write to a pipe put this or more in place of a size.
+_MOST_GIF_BLOCKS = 1_000_000
 _OGG_PAGE = 27 + 255 + 255 * 255
 
 
-def check_whole(file: IO[bytes]) -> None:
+def check_whole(file: IO[bytes]) -> int:
+    """Returns how many of its bytes a decoder should see."""
     size = file.seek(0, os.SEEK_END)
     head = _read(file, 0, 12)
     if head[:4] == b"RIFF":
@@ -24,12 +25,13 @@ def check_whole(file: IO[bytes]) -> None:
     elif head[:4] == b"OggS":
         whole = _ogg(_read(file, max(0, size - _OGG_PAGE), _OGG_PAGE))
     elif head[:4] == b"GIF8":
-        tail = _read(file, max(0, size - 64), 64)
-        whole = b"\0;" in tail
+        size = _gif(file, size)
+        whole = size > 0
     else:
         whole = _mp3(file, size, head)
     if not whole:
         raise damaged("it ends before its headers say it should")
+    return size
 
 
 def _read(file: IO[bytes], start: int, count: int) -> bytes:
@@ -46,9 +48,41 @@ def _chunks(file: IO[bytes], size: int, order: Literal["little", "big"]) -> bool
         header = _read(file, at, 12)
         length = int.from_bytes(header[4:8], order)
         if header[:4] in (b"data", b"SSND") or header[8:] == b"movi":
-            return length >= _UNKNOWN_WAV_SIZE or at + 8 + length <= size + 1
+            return _stands_for_unknown(length) or at + 8 + length <= size + 1
         at += 8 + length + length % 2
     return True
+
+
+def _stands_for_unknown(length: int) -> bool:
+    """A program that writes to a pipe states about the most that fits, or a round number of gigabytes."""
+    near = any(abs(length - round(length / unit) * unit) <= 4096 for unit in (10**9, 1 << 30))
+    return length >= 0x7F000000 or (near and length > 4096)
+
+
+def _gif(file: IO[bytes], size: int) -> int:
+    """Where its last frame ends, or 0 if that is cut. FFmpeg takes whatever follows for a damaged frame."""
+
+    def palette(flags: bytes) -> int:
+        return 6 << (flags[0] & 7) if flags and flags[0] & 0x80 else 0
+
+    at, end, inside = 13 + palette(_read(file, 10, 1)), 0, b""
+    for _ in range(_MOST_GIF_BLOCKS):
+        block = _read(file, at, 10)
+        if not block:
+            return 0 if inside in (b",", b"!\xf9") else end  # A frame, or the delay that announces one.
+        if inside:  # Runs of bytes, each behind its length, up to an empty one.
+            at += 1 + block[0]
+            if not block[0]:
+                end, inside = at if inside == b"," else end, b""
+        elif block[:1] == b",":
+            at, inside = at + 11 + palette(block[9:]), b","
+        elif block[:1] == b"!":
+            at, inside = at + 2, block[:2]
+        elif block[:1] == b"\0":
+            at += len(block) - len(block.lstrip(b"\0"))
+        else:
+            return end
+    return size
 
 
 def _boxes(file: IO[bytes], size: int) -> bool:

@@ -20,10 +20,12 @@ from engine.media import limits
 from engine.media.containers import stated_seconds
 from engine.media.faults import damaged, decoding
 from engine.media.images import Resize, on_white, upright
+from engine.media.lease import Lease
 from engine.media.timeline import Pace, Schedule
 
 _READ_WHOLE = 120  # Seconds. Up to here, reading every packet costs less than seeking.
 _REORDER = 1.0  # Seconds by which packets may be stored out of the order in which they are shown.
+_GAP = 60  # Seconds. In a broadcast format, a longer leap of the clock is the start of another recording.
 _MOST_PACKETS = limits.SECONDS * 120
 # The signs of a display matrix's (a, b, c, d), as EXIF orientations.
 _ORIENTATIONS = {
@@ -46,8 +48,8 @@ class Frame:
 class Video:
     """`scout` and `reader` are the same file opened twice. A stamp is a time in the stream's own units."""
 
-    def __init__(self, scout: InputContainer, reader: InputContainer, pace: Pace) -> None:
-        self._scout, self._reader = scout, reader
+    def __init__(self, scout: InputContainer, reader: InputContainer, pace: Pace, lease: Lease) -> None:
+        self._scout, self._reader, self._lease = scout, reader, lease
         self._stream = _picture_stream(scout)
         self.size = self._stream.width, self._stream.height
         limits.check_size(*self.size, limits.FRAME_PIXELS)
@@ -125,9 +127,16 @@ class Video:
         return float((stamp - self._first) * self._unit)
 
     def _packets(self, container: InputContainer) -> Iterator[av.Packet[VideoStream]]:
+        packets, name = self._demux(container), container.format.name.split(",")[0]
+        if name in ("mpegts", "mpeg"):
+            return _in_one_timeline(packets, _GAP / float(self._unit))
+        return _in_one_timeline(packets, math.inf) if name in ("matroska", "flv") and not self._seeks else packets
+
+    def _demux(self, container: InputContainer) -> Iterator[av.Packet[VideoStream]]:
         stream = container.streams[self._stream.index]
         assert isinstance(stream, VideoStream)
         for packet in container.demux(stream):
+            self._lease.check()
             if packet.pts is None:  # AVI keeps only decoding times.
                 packet.pts = packet.dts
             if packet.size and packet.pts is not None:
@@ -176,6 +185,30 @@ class Video:
                 f"its keyframes are so far apart that {count:,} frames would have to be decoded. Encode it again "
                 "with a keyframe every few seconds."
             )
+
+
+def _in_one_timeline(packets: Iterator[av.Packet[VideoStream]], gap: float) -> Iterator[av.Packet[VideoStream]]:
+    """Recordings that were joined end to end each have a clock of their own. Each is moved to follow the last."""
+    shift, joined = 0, False
+    latest = end = stored = None  # The greatest stamp so far, when that frame ends, and the last decoding time.
+    for packet in packets:
+        stamp = packet.pts or 0
+        if latest is not None and end is not None:
+            back = stored is not None and packet.dts is not None and packet.dts < stored
+            joined |= back or (packet.is_keyframe and stamp + shift <= latest) or stamp + shift > end + gap
+            if joined and not packet.is_keyframe:  # It began between two keyframes.
+                continue
+            if joined:
+                shift, joined = end - stamp, False
+                stored = None
+        # Not every packet states a duration.
+        step = packet.dts - stored if packet.dts is not None and stored is not None else 0
+        stored, packet.pts = packet.dts, stamp + shift
+        if packet.dts is not None:
+            packet.dts += shift
+        if latest is None or packet.pts > latest:
+            latest, end = packet.pts, packet.pts + max(packet.duration or 0, step, 1)
+        yield packet
 
 
 def _picture_stream(container: InputContainer) -> VideoStream:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
@@ -14,7 +13,8 @@ from engine.media import limits
 from engine.media.audio import audible_stream
 from engine.media.containers import open_container, stated_seconds
 from engine.media.faults import decoding
-from engine.media.images import Resize, open_image, render
+from engine.media.images import Resize, open_image, render, render_unterminated
+from engine.media.lease import Lease
 from engine.media.timeline import Pace
 from engine.media.video import Frame, Video
 
@@ -22,27 +22,36 @@ _EXPECTED = (
     "an image or a video in a known format. Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, MP4, MOV, WebM or MKV"
 )
 _ANIMATION_PIXELS = limits.DECODED_PIXELS // 50  # Every frame is decoded, twice, and slowly.
-# A small file can decode to gigabytes, so large ones take turns. Stills never wait for a long video.
-_STILLS_TURN, _MOVING_TURN = threading.Lock(), threading.Lock()
 
 
 @dataclass(frozen=True)
 class Still:
     image: Image.Image
+    file: IO[bytes]
+    lease: Lease
     notices: tuple[str, ...] = ()
 
     def render(self, resize: Resize) -> Image.Image:
-        return render(self.image, resize)
+        with _if_large(self.image.size, self.lease, "still"):
+            try:
+                return render(self.image, resize)
+            except InvalidRequest:
+                if self.image.format != "JPEG":
+                    raise
+            return render_unterminated(self.file, resize, self.lease)
 
 
 class _Animation:
     """Animated WebP, PNG and AVIF. FFmpeg cannot decode the first, and Pillow has the others open already."""
 
-    def __init__(self, image: Image.Image, count: int, pace: Pace) -> None:
+    def __init__(self, image: Image.Image, count: int, pace: Pace, lease: Lease) -> None:
         if count * max(image.width * image.height, 100_000) > _ANIMATION_PIXELS:
             raise InvalidRequest(f"the animation's {count:,} frames are too many to decode. Send it as a video.")
-        self._image = image
-        *self._times, self.seconds = itertools.accumulate(map(self._milliseconds, range(count)), initial=0.0)
+        self._image, self._lease = image, lease
+        self._first = int(image.info.get("default_image", 0))  # A PNG's picture for viewers that cannot animate.
+        *self._times, self.seconds = itertools.accumulate(
+            map(self._milliseconds, range(self._first, count)), initial=0.0
+        )
         self._times, self.seconds = [time / 1000 for time in self._times], self.seconds / 1000
         limits.check_duration(self.seconds)
         schedule = pace.schedule(self.seconds)
@@ -53,6 +62,7 @@ class _Animation:
 
     def _milliseconds(self, index: int) -> float:
         with decoding():
+            self._lease.check()
             self._image.seek(index)
             self._image.load()
             return float(self._image.info.get("duration") or 100)  # As browsers show a frame that states none.
@@ -61,7 +71,10 @@ class _Animation:
         with decoding():
             self._image.seek(0)
             for index in self._chosen:
-                self._image.seek(index)
+                while self._image.tell() < self._first + index:
+                    self._lease.check()
+                    self._image.load()
+                    self._image.seek(self._image.tell() + 1)
                 yield Frame(self._times[index], render(self._image, resize))
 
 
@@ -81,28 +94,30 @@ class Moving:
 
 
 @contextlib.contextmanager
-def open_visual(file: IO[bytes], pace: Pace) -> Iterator[Still | Moving]:
+def open_visual(file: IO[bytes], pace: Pace, lease: Lease) -> Iterator[Still | Moving]:
     """No pixels are decoded until they are asked for, except an animation's. A large file first waits its turn."""
-    if (image := open_image(file)) is not None:
+    if (image := open_image(file, lease)) is not None:
         with decoding():
             several = getattr(image, "is_animated", False)
             count = getattr(image, "n_frames", 1) if image.format in ("WEBP", "PNG", "AVIF") else 1
         if count > 1:
-            with _if_large(image.size, _MOVING_TURN):
-                yield Moving(_Animation(image, count, pace))
+            with _if_large(image.size, lease, "moving"):
+                yield Moving(_Animation(image, count, pace, lease))
             return
         if not (several and image.format == "GIF"):
             # A JPEG's further pictures are gain maps and previews.
             pages = several and image.format in ("TIFF", "HEIF")
-            with _if_large(image.size, _STILLS_TURN):
-                yield Still(image, ("Only the first page of an image with several was read.",) if pages else ())
+            yield Still(
+                image, file, lease, ("Only the first page of an image with several was read.",) if pages else ()
+            )
             return
     with open_container(file, _EXPECTED) as scout, open_container(file, _EXPECTED) as reader:
         audible = audible_stream(scout) is not None
-        video = Video(scout, reader, pace)
-        with _if_large(video.size, _MOVING_TURN):
+        video = Video(scout, reader, pace, lease)
+        with _if_large(video.size, lease, "moving"):
             yield Moving(video, bool(scout.streams.audio), audible, stated_seconds(scout) or 0)
 
 
-def _if_large(size: tuple[int, int], turn: threading.Lock) -> contextlib.AbstractContextManager[object]:
-    return turn if size[0] * size[1] > limits.SIDE_BY_SIDE_PIXELS else contextlib.nullcontext()
+def _if_large(size: tuple[int, int], lease: Lease, kind: str) -> contextlib.AbstractContextManager[object]:
+    """A small file can decode to gigabytes, so large ones take turns. Stills never wait for a long video."""
+    return lease.turn(kind) if size[0] * size[1] > limits.SIDE_BY_SIDE_PIXELS else contextlib.nullcontext()

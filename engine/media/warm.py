@@ -9,6 +9,7 @@ from PIL import Image
 
 from engine.media.audio import open_sound
 from engine.media.images import Resize
+from engine.media.lease import Lease
 from engine.media.timeline import Pace
 from engine.media.visuals import Still, open_visual
 
@@ -22,7 +23,7 @@ def warm_up_visuals() -> None:
         stream = container.add_stream("mpeg4", rate=1, width=32, height=32)
         container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(picture))) + stream.encode(None))
     for file in files:
-        with open_visual(file, Pace(None, 1)) as seen:
+        with open_visual(file, Pace(None, 1), Lease()) as seen:
             if isinstance(seen, Still):
                 seen.render(resize)
             else:
@@ -33,5 +34,5 @@ def warm_up_sound(rate: int) -> None:
     for name in ("WAV", "FLAC"):
         file = io.BytesIO()
         soundfile.write(file, np.zeros((4410, 2), np.float32), 44100, format=name)
-        with open_sound(file, rate) as sound:
+        with open_sound(file, rate, Lease()) as sound:
             list(sound)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from engine.core.sequence import Job, as_failure
 from engine.errors import GenerationFailed
 from engine.inputs.prompt import MultiModalItem
+from engine.media.lease import Abandoned
 from engine.runtime.session import DeviceLost
 
 
@@ -43,9 +44,13 @@ class EncoderRunner:
             while not (job.encoded or job.generation.cancelled):
                 item = job.prompt.placeholders[len(job.features)].item
                 known = item.key in self._cache
-                job.features.append(self._features(item))
+                features = self._features(item)
+                item.settle(features.nbytes)  # The rows count until the prompt has been computed.
+                job.features.append(features)
                 if not known:
                     break
+        except Abandoned:
+            job.generation.cancel()
         except DeviceLost as error:
             self._on_lost(error)
             return

@@ -4,19 +4,19 @@ import io
 
 import numpy as np
 
-from engine.media import Frame, Pace, Resize, Still, open_sound, open_visual
+from engine.media import Frame, Lease, Pace, Resize, Still, open_sound, open_visual
 
 SAME_SIZE = Resize(lambda width, height: (width, height))
 
 
 def pixels(data, resize=SAME_SIZE):
-    with open_visual(io.BytesIO(data), Pace(None, 32)) as seen:
+    with open_visual(io.BytesIO(data), Pace(None, 32), Lease()) as seen:
         assert isinstance(seen, Still)
         return np.asarray(seen.render(resize))
 
 
-def frames(data, fps=None, most=32):
-    with open_visual(io.BytesIO(data), Pace(fps, most)) as seen:
+def frames(data, fps=None, most=32, lease=None):
+    with open_visual(io.BytesIO(data), Pace(fps, most), lease or Lease()) as seen:
         if isinstance(seen, Still):
             return [Frame(0, seen.render(SAME_SIZE))]
         taken = list(seen.video.frames(SAME_SIZE))
@@ -25,5 +25,5 @@ def frames(data, fps=None, most=32):
 
 
 def samples(data):
-    with open_sound(io.BytesIO(data), 16000) as sound:
+    with open_sound(io.BytesIO(data), 16000, Lease()) as sound:
         return np.concatenate(list(sound))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import InvalidRequest
-from engine.media import open_sound, split
+from engine.media import Lease, open_sound, split
 from tests.media.decoded import samples
 from tests.media.makers import HIGH, LOW, picture, recording, tones, video, wav
 
@@ -99,7 +99,7 @@ def test_unusable_audio_is_refused(data, why):
 
 def test_too_long_a_recording_is_refused_before_it_is_decoded():
     data = wav(np.zeros(7 * 3600 * 1000, np.int16), 1000, format="FLAC")
-    with pytest.raises(InvalidRequest, match="6 hours"), open_sound(io.BytesIO(data), 16000):
+    with pytest.raises(InvalidRequest, match="6 hours"), open_sound(io.BytesIO(data), 16000, Lease()):
         pytest.fail("it was opened")
 
 

@@ -13,7 +13,7 @@ from engine.media import Sources
 from engine.media.lease import Lease
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
 from tests.media.makers import noise, saved, tones, wav
-from tests.support.paths import POCKET
+from tests.support.paths import CACHE, POCKET
 
 BUDGETS = [70, 140, 280, 560, 1120]
 SIZES = [(1, 1), (7, 5), (48, 48), (640, 480), (333, 777), (912, 672), (1920, 1080), (3000, 2), (3, 5000), (4000, 37)]
@@ -39,7 +39,7 @@ class Graph:
 def multimodal(graph, folder=POCKET / "model", image_tokens=None):
     config = json.loads((POCKET / "model" / "config.json").read_text())
     return Gemma4MultiModalProcessor(
-        folder, Gemma4Config.read(config), None, Sources(None, False), graph, graph, image_tokens
+        folder, Gemma4Config.read(config), None, Sources(None, False), graph, graph, image_tokens, CACHE
     )
 
 

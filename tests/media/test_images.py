@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from engine import InvalidRequest
-from engine.media import Pace, Resize, open_visual
+from engine.media import Lease, Pace, Resize, open_visual
 from engine.media.images import on_white
 from tests.media.decoded import pixels
 from tests.media.makers import STORED, heic, noise, oriented, picture, saved
@@ -91,7 +91,7 @@ def test_a_large_photo_decoded_at_reduced_size_is_nearly_the_same():
 
 def test_further_pages_are_reported():
     data = saved(picture(), "TIFF", save_all=True, append_images=[Image.fromarray(picture("blue"))])
-    with open_visual(io.BytesIO(data), Pace(None, 32)) as seen:
+    with open_visual(io.BytesIO(data), Pace(None, 32), Lease()) as seen:
         assert "first page" in seen.notices[0]
 
 

@@ -13,11 +13,12 @@ from urllib.parse import quote, quote_from_bytes
 
 import pytest
 
-from engine import InvalidRequest, Media, TooLarge
-from engine.media import Sources, limits
+from engine import EngineError, InvalidRequest, Media, TooLarge
+from engine.media import Lease, Sources, limits
 from engine.media.fetch import Fetcher, is_public
 from tests.media.makers import noise, saved
 from tests.support.server import free_port
+from tests.support.waiting import eventually
 
 PHOTO = saved(noise(20, 20), "JPEG")
 PHOTO += bytes((1 - len(PHOTO)) % 3)  # So that its base64 ends in padding.
@@ -36,7 +37,7 @@ SPELLINGS = {
 
 
 def read(source, folder=None, private=False):
-    with Sources(folder, private).open(Media("image", source, "part 2")) as file:
+    with Sources(folder, private).open(Media("image", source, "part 2"), Lease()) as file:
         return file.read()
 
 
@@ -55,7 +56,7 @@ def test_inline_spellings(name, tmp_path):
         ("data:image/png", "no comma"),
         ("*" * 5000, "not valid base64"),
         ("s3://bucket/photo.jpg", "not fetched"),
-        ("photos/cat.jpg", "GEMMA_MEDIA_DIR is not set"),
+        ("photos/cat.jpg", "Options.media_dir is not set"),
         ("file://[", "local path"),
         ("http://", "name a host"),
         ("http://[", "URL"),
@@ -99,7 +100,7 @@ def test_everything_else_gets_one_answer(folder):
     messages = set()
     names = ["out.jpg", "../media-private/other.jpg", "missing.jpg", "sub", "loop", "fifo", "a\0b"]
     for source in (*names, str(outside), outside.as_uri()):
-        with pytest.raises(InvalidRequest, match="inside GEMMA_MEDIA_DIR") as caught:
+        with pytest.raises(InvalidRequest, match=r"inside Options\.media_dir") as caught:
             read(source, folder)
         messages.add(str(caught.value))
     assert len(messages) == 1
@@ -128,8 +129,8 @@ class Site(BaseHTTPRequestHandler):
         route, _, rest = self.path[1:].partition("/")
         try:
             if route == "drip":
-                self.wfile.write(b"HTTP/1.0 200 OK\r\n" + (b"\r\n" if rest == "body" else b"X-Slow: "))
-                for _ in range(200):
+                self.wfile.write(b"HTTP/1.0 200 OK\r\n" + (b"X-Slow: " if rest == "headers" else b"\r\n"))
+                for _ in range(5 if rest == "brief" else 200):
                     self.wfile.write(b"a")
                     time.sleep(0.02)
                 return
@@ -164,13 +165,13 @@ def site():
 
 def fetch(url, resolver=lambda host: ["127.0.0.1"], allowed=lambda address: True, **options):
     file = io.BytesIO()
-    Fetcher(allowed, resolver, **options).fetch(url, file)
+    Fetcher(allowed, resolver, **options).fetch(url, file, Lease())
     return file.getvalue()
 
 
 def test_private_urls_need_the_setting(site):
     url = f"http://127.0.0.1:{site.port}/photo"
-    with pytest.raises(InvalidRequest, match="GEMMA_ALLOW_PRIVATE_URLS"):
+    with pytest.raises(InvalidRequest, match=r"Options\.allow_private_urls"):
         read(url)
     with pytest.raises(InvalidRequest, match="not a public address"):
         fetch(f"http://pictures.test:{site.port}/photo", allowed=is_public)
@@ -243,7 +244,22 @@ def test_the_size_limit(site, path, most):
 def test_a_slow_drip_is_cut_off(site, part):
     file = io.BytesIO()
     with pytest.raises(InvalidRequest, match=r"took over 0\.3 seconds"):
-        Fetcher(lambda _: True, seconds=0.3).fetch(f"http://127.0.0.1:{site.port}/drip/{part}", file)
+        Fetcher(lambda _: True, seconds=0.3).fetch(f"http://127.0.0.1:{site.port}/drip/{part}", file, Lease())
+    assert file.tell() < 200
+
+
+def test_the_time_limit_is_for_all_of_a_requests_urls(site):
+    fetcher, lease = Fetcher(lambda _: True, seconds=0.5), Lease()
+    with pytest.raises(InvalidRequest, match="downloads took over"):
+        for _ in range(6):
+            fetcher.fetch(f"http://127.0.0.1:{site.port}/drip/brief", io.BytesIO(), lease)
+
+
+def test_a_download_stops_when_its_caller_leaves(site):
+    lease, file = Lease(), io.BytesIO()
+    threading.Thread(target=lambda: eventually(file.tell) and lease.release()).start()
+    with pytest.raises(EngineError):
+        Fetcher(lambda _: True).fetch(f"http://127.0.0.1:{site.port}/drip/body", file, lease)
     assert file.tell() < 200
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from engine import InvalidRequest
-from engine.media import Pace, limits, open_visual
+from engine.media import Lease, Pace, limits, open_visual
 from tests.media.decoded import SAME_SIZE, frames
 from tests.media.makers import STORED, animation, number_of, numbered, picture, recording, tones, video
 
@@ -80,7 +80,7 @@ def test_most_of_a_long_file_is_never_read():
     rng = np.random.default_rng(0)
     data = video([rng.integers(0, 256, (64, 64, 3), np.uint8)] * 4000, 1, codec="mpeg4", tune=keyframes_every(1))
     file = Counted(data)
-    with open_visual(file, Pace(None, 4)) as seen:
+    with open_visual(file, Pace(None, 4), Lease()) as seen:
         assert len(list(seen.video.frames(SAME_SIZE))) == 4
     assert file.count < len(data) / 3
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from engine.errors import GenerationFailed, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.media import Samples
+from engine.media.mel import mel_filters
 
 _FRAMES_A_TOKEN = 4  # The encoder starts with two convolutions of stride 2.
 _PADDED_TO = 128  # Samples. The reference pads so, and the graph has only been seen to run on what that gives.
@@ -27,13 +29,13 @@ _FIXED: Mapping[str, Any] = {
 class Features:
     """Built from processor_config.json."""
 
-    def __init__(self, processor: Mapping[str, Any]) -> None:
+    def __init__(self, processor: Mapping[str, Any], cache_dir: Path) -> None:
         section = processor.get("feature_extractor", {})
         for key, value in _FIXED.items():
             if section.get(key, value) != value:
                 raise StartupError(
                     f"processor_config.json sets feature_extractor.{key}, which is not implemented. "
-                    "Set GEMMA_ENABLE_AUDIO=false to serve this model without audio."
+                    "Set Options.audio to false to serve this model without audio."
                 )
         self.rate = int(section.get("sampling_rate", 16000))
         self._frame = int(section.get("frame_length", self.rate // 50))
@@ -44,7 +46,7 @@ class Features:
         self.longest = int(processor.get("audio_seq_length", 750)) * self.samples_a_token
         self._window = np.hanning(self._frame + 1)[:-1].astype(np.float32)
         band = float(section.get("min_frequency", 0)), float(section.get("max_frequency", 8000))
-        self._filters = _mel_filters(int(section.get("feature_size", 128)), band, self._fft, self.rate)
+        self._filters = mel_filters(cache_dir, self.rate, self._fft, int(section.get("feature_size", 128)), *band)
 
     def _frames(self, samples: int) -> int:
         """The first frame is centered on the first sample, and each needs one sample beyond its window."""
@@ -69,11 +71,3 @@ class Features:
         if not tokens <= len(rows) <= tokens + 1:  # A graph that keeps its padding has at most one row of it.
             raise GenerationFailed(f"The audio encoder gave {len(rows)} rows for {tokens} tokens.")
         return rows[:tokens].astype(np.float32, copy=False)
-
-
-def _mel_filters(count: int, band: tuple[float, float], fft: int, rate: int) -> NDArray[np.float64]:
-    """[bins, count] triangles of height 1, evenly spaced on the HTK mel scale. librosa takes seconds to import."""
-    low, high = np.log1p(np.array(band) / 700)
-    corners = 700 * np.expm1(np.linspace(low, high, count + 2))
-    bins = np.fft.rfftfreq(fft, 1 / rate)
-    return np.stack([np.interp(bins, corners[n : n + 3], (0, 1, 0)) for n in range(count)], axis=1)

@@ -11,10 +11,11 @@ from typing import IO, Any, Protocol
 import numpy as np
 from PIL import Image
 
+from engine.config import Options
 from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.inputs.prompt import Expansion, MultiModalItem
-from engine.inputs.vision import VISION_OFF, Pieces, check_room, length, picture_key, watch
+from engine.inputs.vision import VISION_OFF, Pieces, charged, check_room, length, picture_bytes, picture_key, watch
 from engine.media import (
     Moving,
     NoSamples,
@@ -37,11 +38,15 @@ from engine.models.gemma4.vision import Patches, Vision
 from engine.request import Media, MediaOptions, Modality
 
 _SOUNDTRACK_SECONDS = 60
-_AUDIO_OFF = "audio is switched off (GEMMA_ENABLE_AUDIO)"
+_AUDIO_OFF = "audio is switched off (Options.audio)"
+
+
+class _TextConfig(TextConfig):
+    hidden_size: int
 
 
 class Gemma4Config(Config):
-    text_config: TextConfig
+    text_config: _TextConfig
     vision_config: dict[str, Any] | None = None
     audio_config: dict[str, Any] | None = None
     image_token_id: int | None = None
@@ -67,6 +72,7 @@ class Gemma4MultiModalProcessor:
         vision: Encoder | None,
         audio: Encoder | None,
         image_tokens: int | None,
+        cache_dir: Path | None = None,
     ) -> None:
         def token(stated: int | None, spelling: str) -> int:
             return tokenizer.id(spelling) if stated is None else stated
@@ -77,6 +83,7 @@ class Gemma4MultiModalProcessor:
         self._around_sound = token(config.boa_token_id, "<|audio>"), token(config.eoa_token_id, "<audio|>")
         self.placeholders: Mapping[int, Modality] = {self._image: "image", self._sound: "audio", self._video: "video"}
         self._sources, self._audio = sources, audio
+        self._row_bytes = 4 * config.text_config.hidden_size
         self._vision = Vision(vision) if vision else None
         path = folder / "processor_config.json"
         try:
@@ -84,7 +91,8 @@ class Gemma4MultiModalProcessor:
             self._stills = Patches.read(processor.get("image_processor", {}), 280)
             self._frames = Patches.read(processor.get("video_processor", {}), 70)
             self._most_frames = int(processor.get("video_processor", {}).get("num_frames", 32))
-            self._features = Features(processor if audio else {})
+            if audio:
+                self._features = Features(processor, cache_dir or Options().cache_dir)
         except (OSError, ValueError, TypeError, AttributeError) as error:
             raise StartupError(f"Cannot read {path}: {error}. Download the model again.") from error
         self._budget = image_tokens or self._stills.budget
@@ -110,37 +118,40 @@ class Gemma4MultiModalProcessor:
 
     def expand(self, media: Media, options: MediaOptions, room: int, lease: Lease) -> Expansion:
         with blaming(media.where):
-            return Expansion(self._hear(media, room)) if media.kind == "audio" else self._see(media, options, room)
+            if media.kind == "audio":
+                return Expansion(self._hear(media, room, lease))
+            return self._see(media, options, room, lease)
 
-    def _see(self, media: Media, options: MediaOptions, room: int) -> Expansion:
+    def _see(self, media: Media, options: MediaOptions, room: int, lease: Lease) -> Expansion:
         if self._vision is None:
             raise InvalidRequest(VISION_OFF)
         budget = options.image_tokens if media.image_tokens is None else media.image_tokens
         if budget is not None and budget not in self._vision.budgets:
             raise InvalidRequest(f"the image token budget is {budget}. Use {_listed(self._vision.budgets)}.")
         pace = Pace.of(options, self._most_frames)
-        with self._sources.open(media) as file, open_visual(file, pace) as seen:
+        with self._sources.open(media, lease) as file, open_visual(file, pace, lease) as seen:
             if isinstance(seen, Still):
                 budget = budget or self._budget
                 pieces = self._picture(self._stills, budget, self._image, seen.render(self._stills.resize(budget)))
                 check_room(length(pieces), room, "Lower the image token budget")
-                return Expansion(pieces, seen.notices)
+                return Expansion(charged(pieces, lease), seen.notices)
             unheard = self._why_unheard(seen, options.use_audio_in_video)
             budget = budget or self._frames.budget
             show = functools.partial(self._picture, self._frames, budget, self._video)
-            pieces = watch(seen, self._frames.resize(budget), show, room)
+            pieces = watch(seen, self._frames.resize(budget), show, room, lease)
             if unheard:
                 return Expansion(pieces, (f"A video's soundtrack was left out: {unheard}.",))
             if seen.has_sound:
                 with contextlib.suppress(NoSamples):
-                    pieces += self._listen(file, room - length(pieces), "Set use_audio_in_video to false")
+                    pieces += self._listen(file, room - length(pieces), "Set use_audio_in_video to false", lease)
             return Expansion(pieces)
 
     def _picture(self, patches: Patches, budget: int, token: int, image: Image.Image) -> Pieces:
         assert self._vision
         key = picture_key(image, budget, patches)
         encode = functools.partial(self._vision.encode, patches, image, budget)
-        return [self._around_image[0], MultiModalItem(key, token, patches.tokens(image), encode), self._around_image[1]]
+        item = MultiModalItem(key, token, patches.tokens(image), encode, nbytes=picture_bytes(image))
+        return [self._around_image[0], item, self._around_image[1]]
 
     def _why_unheard(self, seen: Moving, wanted: bool | None) -> str | None:
         if not seen.has_sound:
@@ -156,32 +167,35 @@ class Gemma4MultiModalProcessor:
             return f"the video is over {_SOUNDTRACK_SECONDS} s long and use_audio_in_video is not set"
         return None
 
-    def _hear(self, media: Media, room: int) -> Pieces:
+    def _hear(self, media: Media, room: int, lease: Lease) -> Pieces:
         if self._audio is None:
-            raise InvalidRequest("audio is switched off. Start the server with GEMMA_ENABLE_AUDIO=true.")
+            raise InvalidRequest("audio is switched off. Set Options.audio to true.")
         mend = "Send long recordings to /v1/audio/transcriptions"
         if not isinstance(media.source, np.ndarray):
-            with self._sources.open(media) as file:
-                return self._listen(file, room, mend)
+            with self._sources.open(media, lease) as file:
+                return self._listen(file, room, mend, lease)
         if media.source.ndim != 1 or media.source.dtype.kind != "f" or not len(media.source):
             raise InvalidRequest(f"samples must be a flat, non-empty array of floats at {self._features.rate} Hz.")
         check_samples(media.source)
-        return self._clips([media.source.astype(np.float32, copy=False)], room, mend)
+        return self._clips([media.source.astype(np.float32, copy=False)], room, mend, lease)
 
-    def _listen(self, file: IO[bytes], room: int, mend: str) -> Pieces:
-        with open_sound(file, self._features.rate) as sound:
+    def _listen(self, file: IO[bytes], room: int, mend: str, lease: Lease) -> Pieces:
+        with open_sound(file, self._features.rate, lease) as sound:
             check_room(int((sound.seconds or 0) * self._features.rate) // self._features.samples_a_token, room, mend)
-            return self._clips(sound, room, mend)
+            return self._clips(sound, room, mend, lease)
 
-    def _clips(self, blocks: Iterable[Samples], room: int, mend: str) -> Pieces:
+    def _clips(self, blocks: Iterable[Samples], room: int, mend: str, lease: Lease) -> Pieces:
         assert self._audio
         pieces: Pieces = []
         for clip in split(blocks, self._features.rate, self._features.longest):
             key = hashlib.sha256(b"audio " + clip.tobytes()).digest()
             encode = functools.partial(self._features.encode, self._audio, clip)
-            item = MultiModalItem(key, self._sound, self._features.tokens(len(clip)), encode)
+            tokens = self._features.tokens(len(clip))
+            # The rows outweigh the samples, and the encoder cannot wait for room.
+            item = MultiModalItem(key, self._sound, tokens, encode, nbytes=max(clip.nbytes, tokens * self._row_bytes))
             pieces += [self._around_sound[0], item, self._around_sound[1]]
             check_room(length(pieces), room, mend)
+            item.charge(lease)
         return pieces
 
 
