@@ -43,7 +43,10 @@ class DocumentReader:
 
     def read(self, document: Document, most_characters: int, lease: Lease) -> Contents:
         """Past `most_characters` it may stop early."""
-        with blaming(document.where), self._sources.open(Media("image", document.source, document.where)) as file:
+        with (
+            blaming(document.where),
+            self._sources.open(Media("image", document.source, document.where), lease) as file,
+        ):
             if (size := file.seek(0, io.SEEK_END)) > MAX_BYTES:
                 raise TooLarge(f"it is {size:,} bytes; the limit for a document is {MAX_BYTES:,}. Send it in parts.")
             file.seek(0)

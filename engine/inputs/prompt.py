@@ -29,12 +29,20 @@ class MultiModalItem:
     def charge(self, lease: Lease) -> None:
         """Waits for room in the budget."""
         lease.take(self.nbytes)
-        lease.on_release(self.settle)  # A refusal's traceback would keep the pixels until the next garbage collection.
+        lease.on_release(self.discard)  # A refusal's traceback would keep the pixels until the next garbage collection.
         self._lease = lease
 
-    def settle(self, nbytes: int = 0) -> None:
-        """Lets go of the pixels or samples, and counts `nbytes` in their place."""
+    def settle(self, rows: NDArray[np.float32]) -> None:
+        """Lets go of the pixels or samples, and counts their rows in their place."""
+        self.encode = lambda: rows
+        self._count(rows.nbytes)
+
+    def discard(self) -> None:
+        """For when its prompt has been computed, or never will be."""
         self.encode = _let_go
+        self._count(0)
+
+    def _count(self, nbytes: int) -> None:
         self._lease.add(nbytes - self.nbytes)
         self.nbytes = nbytes
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from engine.config import Options
-from engine.errors import InvalidRequest, StartupError
+from engine.errors import ContextExceeded, InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.inputs.prompt import Expansion, MultiModalItem
 from engine.media import Moving, Pace, Resize, Sources, Still, blaming, open_visual, warm_up_visuals
@@ -41,7 +41,7 @@ def picture_bytes(image: Image.Image) -> int:
 
 def check_room(tokens: int, room: int, mend: str) -> None:
     if tokens > room:
-        raise InvalidRequest(
+        raise ContextExceeded(
             f"it needs at least {tokens} tokens, and the model's context has room for {max(room, 0)} more. "
             f"{mend}, or shorten the prompt."
         )

@@ -45,7 +45,7 @@ class EncoderRunner:
                 item = job.prompt.placeholders[len(job.features)].item
                 known = item.key in self._cache
                 features = self._features(item)
-                item.settle(features.nbytes)  # The rows count until the prompt has been computed.
+                item.settle(features)
                 job.features.append(features)
                 if not known:
                     break
