@@ -43,6 +43,7 @@ class Engine:
         self._observers: list[Callable[[Report], None]] = []
         self._scheduler = Scheduler(model.runner.cache, config, self._ended)
         self._core = EngineCore(self._scheduler, model.runner, self._ended)
+        self._core.call(model.capture)
         self._encoder_runner = EncoderRunner(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
         # Two pools, so that slow URLs and long videos never hold up a text request.
         self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}

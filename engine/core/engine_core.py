@@ -12,7 +12,7 @@ from engine.core.batch import Batch, Row, Sampled
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
 from engine.errors import EngineError, GenerationFailed, Overloaded
-from engine.runner.base import Logits, Runner
+from engine.runner.base import Result, Runner, whole
 from engine.runtime.session import DeviceLost
 from engine.sampling.choice import Choice
 
@@ -32,24 +32,27 @@ def step(scheduler: Scheduler, runner: Runner) -> bool:
     return True
 
 
-def _execute(runner: Runner, batch: Batch) -> list[Logits | Exception]:
+def _execute(runner: Runner, batch: Batch) -> list[Result | Exception]:
     """If the batch fails, each row is tried alone, so that only those at fault end their requests."""
     try:
         return [*runner.execute(batch)]
     except DeviceLost:
         raise  # The core dies of it, so that the health check asks for a restart.
     except Exception as error:
-        return [error] if len(batch.rows) == 1 else [_execute(runner, Batch([row]))[0] for row in batch.rows]
+        if len(batch.rows) == 1:
+            return [error]
+    alone = (_execute(runner, Batch([row]))[0] for row in batch.rows)
+    return [result if isinstance(result, Exception) else whole(result) for result in alone]
 
 
-def _sample(choice: Choice, row: Row, logits: Logits | Exception) -> Sampled | Exception:
+def _sample(choice: Choice, row: Row, logits: Result | Exception) -> Sampled | Exception:
     """Each token comes from the model's own logits. A draft only decides how many of them are of use."""
     if isinstance(logits, Exception):
         return logits
     sampled = Sampled([], [])
     try:
-        for scores, guess in zip(logits, [*row.draft, None], strict=False):
-            token, events = choice.advance(scores)
+        for at, guess in enumerate([*row.draft, None][: len(logits)]):
+            token, events = choice.advance(logits[at])
             sampled.tokens.append(token)
             sampled.events.extend(events)
             if choice.finished or token != guess:
@@ -79,6 +82,19 @@ class EngineCore:
                 raise self._last_words()
             self._inbox.append(item)
         self.wake()
+
+    def call(self, work: Callable[[], None]) -> None:
+        """Do something on the core's thread, and wait for it."""
+        done = threading.Event()
+
+        def run() -> None:
+            try:
+                work()
+            finally:
+                done.set()
+
+        self.send(run)
+        done.wait()
 
     def crash(self, error: Exception) -> None:
         """For a fault that another thread has met, and that only a restart clears."""

@@ -50,6 +50,8 @@ class CacheConfig:
     capacity: Callable[[int], int] | None = None
     """For a runner that keeps caches of its own: the positions that it takes for a length. Its blocks only count its
     memory, so there is no prefix cache and there are no drafts."""
+    scratch_bytes: int = 0
+    """The part of the budget that is left to the session, for a step of the longest sequence."""
 
     @classmethod
     def fit(cls, tensors: Sequence[CacheTensor], block_size: int, limits: Limits, scratch: int = 0) -> "CacheConfig":
@@ -74,4 +76,4 @@ class CacheConfig:
             more = max(0, min(useful[window], spare // (len(sizes) - done) // sizes[window]))
             blocks[window] += more
             spare -= more * sizes[window]
-        return cls(limits, context, block_size, dict(sizes), blocks)
+        return cls(limits, context, block_size, dict(sizes), blocks, scratch_bytes=scratch * context)

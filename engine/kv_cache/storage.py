@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from engine.errors import GenerationFailed
 from engine.kv_cache.config import CacheConfig, CacheTensor
 from engine.kv_cache.manager import Copy
 from engine.runtime.memory import memory_on
-from engine.runtime.session import Binding, DeviceLost, Session
+from engine.runtime.session import Binding, Session
 
 
 class Storage:
@@ -24,11 +23,9 @@ class Storage:
         return binding
 
     def copy(self, copies: Sequence[Copy]) -> None:
-        try:
-            for window, source, target in copies:
-                for tensor, allocation in self._allocations.items():
-                    if tensor.window == window:
-                        size = tensor.block_bytes
-                        self._memory.move(allocation.address + target * size, allocation.address + source * size, size)
-        except GenerationFailed as error:  # The scheduler counts on these blocks.
-            raise DeviceLost(str(error)) from error
+        """Raises DeviceLost, since the scheduler counts on these blocks."""
+        for window, source, target in copies:
+            for tensor, allocation in self._allocations.items():
+                if tensor.window == window:
+                    size = tensor.block_bytes
+                    self._memory.move(allocation.address + target * size, allocation.address + source * size, size)

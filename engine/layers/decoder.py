@@ -15,6 +15,7 @@ from engine.layers.attention.cuda import CudaAttention, flash_block_size
 from engine.layers.attention.standard import StandardAttention
 from engine.layers.builder import FLOAT, FLOAT16, INT64, Value
 from engine.layers.model import Activation, ModelBuilder
+from engine.layers.shortlist import write_shortlist
 from engine.runtime.graph import Target
 from engine.weights.matrix import Weights
 
@@ -76,8 +77,10 @@ class DecoderBuilder(ModelBuilder):
     def logits(self, x: Value, norm: str, head: str, cap: float | None = None) -> None:
         """`head` is the whole name of its weight."""
         activation = Activation.SOFTCAP if cap else Activation.NONE
-        x = self.linear(x, self.weights.matrix(head), norm=norm, activation=activation, cap=cap or 0)
-        self.output("logits", self.cast(x, self.dtype, FLOAT), FLOAT)
+        x = self.linear(x, matrix := self.weights.matrix(head), norm=norm, activation=activation, cap=cap or 0)
+        self.output("logits", x := self.cast(x, self.dtype, FLOAT), FLOAT)
+        if self.target.cuda_graphs:
+            write_shortlist(self, x, matrix.outputs)
 
 
 def _backend(target: Target, dtype: ir.DataType, kinds: Sequence[Attention]) -> AttentionBackend:

@@ -34,6 +34,7 @@ class ModelBuilder(Builder):
         self.target, self.weights, self.prefix = target, weights, prefix
         self.epsilon, self._gain_offset = float(epsilon), gain_offset
         self._dense: dict[tuple[Value, int], Value] = {}
+        self._sums: dict[Value, tuple[Value, float]] = {}
 
     def vector(self, name: str, plus: float = 0) -> Value:
         """Any small tensor, in the activations' type."""
@@ -58,12 +59,14 @@ class ModelBuilder(Builder):
         size = gain.const_value.size
         if self.kernels:
             return self.kernel("Norm", x, gain, residual, size=size, epsilon=self.epsilon, scale=float(scale))[0]
-        x = self.reshape(x, 0, 0, heads, size) if heads > 1 else x
-        # One fused node that sums in float32: Gemma's activations overflow fp16 when squared.
-        x = self.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=self.epsilon, stash_type=1)
-        x = self.reshape(x, 0, 0, heads * size) if heads > 1 else x
-        x = x if residual is None else self.add(x, residual)
-        return x if scale == 1 else self.mul(x, scale)
+        if heads == 1 and x in self._sums:
+            x = self._add_and_norm(*self._sums.pop(x), gain)
+        else:
+            x = self.reshape(x, 0, 0, heads, size) if heads > 1 else x
+            # One fused node that sums in float32: Gemma's activations overflow fp16 when squared.
+            x = self.op("SimplifiedLayerNormalization", x, gain, axis=-1, epsilon=self.epsilon, stash_type=1)
+            x = self.reshape(x, 0, 0, heads * size) if heads > 1 else x
+        return self._added(x, residual, scale)
 
     def linear(
         self,
@@ -120,7 +123,30 @@ class ModelBuilder(Builder):
         )
         first, multiplier = self._activated(first, activation, cap), rest.pop() if gated else multiplier
         first = first if multiplier is None else self.mul(first, multiplier)
-        return [first if residual is None else self.add(first, residual), *rest]
+        return [self._added(first, residual), *rest]
+
+    def _added(self, x: Value, residual: Value | None, scale: float = 1) -> Value:
+        total = x if residual is None else self.add(x, residual)
+        x = total if scale == 1 else self.mul(total, scale)
+        if residual is not None and scale > 0 and self.target.device == "gpu":
+            self._sums[x] = total, scale
+        return x
+
+    def _add_and_norm(self, total: Value, scale: float, gain: Value) -> Value:
+        """The norm of `total * scale`, in the launch that adds. Scaling a norm's input only changes its epsilon."""
+        add = total.producer()
+        assert add
+        settings = {"epsilon": self.epsilon / scale**2}
+        fused = ir.node(
+            "SkipSimplifiedLayerNormalization", [*add.inputs, gain], settings, domain=MICROSOFT, num_outputs=4
+        )
+        add.prepend(fused)
+        normed, mean, deviation, summed = fused.outputs
+        mean.name = deviation.name = ""
+        add.op_type = "Identity"  # The caller still holds its output.
+        add.resize_inputs(1)
+        add.replace_input_with(0, summed)
+        return normed
 
     def _stock_product(self, x: Value, matrix: Matrix) -> Value:
         if isinstance(matrix, Dense):

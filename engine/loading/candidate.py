@@ -1,9 +1,9 @@
 """A way to run the decoder, and how to load it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from engine.kv_cache.config import CacheTensor, Limits
+from engine.kv_cache.config import CacheConfig, CacheTensor, Limits
 from engine.layers.decoder import DecoderSpec
 from engine.layers.published import page_caches
 from engine.models.family import Family
@@ -29,7 +29,8 @@ class Candidate:
         else:
             written = family.tuned(self.target)
             model, spec = written.model, written.spec
-        return Built(self, family.graph("decoder", self.target, model), spec, family.text.vocab_size)
+        graph = replace(family.graph("decoder", self.target, model), captures=self.target.cuda_graphs)
+        return Built(self, graph, spec, family.text.vocab_size)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Built:
 
     def session(self, threads: int, gpu_limit: int | None = None) -> Session:
         return Session("decoder", self.graph, self.candidate.target.device, threads, gpu_limit)
+
+    def cache(self, limits: Limits) -> CacheConfig:
+        if isinstance(self.spec, DecoderSpec):
+            return ModelRunner.fit(self.spec, limits)
+        return PublishedRunner.fit(self.spec, limits)
 
     def runner(self, session: Session, embedder: Session, limits: Limits) -> Runner:
         if isinstance(self.spec, DecoderSpec):

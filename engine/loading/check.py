@@ -7,13 +7,12 @@ well as rounding allows.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 
 from engine.errors import EngineError, GenerationFailed
 from engine.loading import isolation
 from engine.loading.candidate import Built, Candidate
-from engine.loading.placement import exact
+from engine.loading.placement import exact, tuned_targets
 from engine.loading.probe import ROUNDED, Probe, within
 from engine.loading.verdicts import Verdict, first_passing, verdict_path
 from engine.models.family import Family
@@ -29,17 +28,15 @@ class Check:
     """For one device and precision."""
 
     def __init__(self, family: Family, target: Target, probe: Callable[[], Probe], kind: str = "auto") -> None:
-        """`kind` limits the candidates, as GEMMA_DECODER does."""
+        """`kind` limits the candidates, as Options.decoder does."""
         self._family, self._target, self._kind = family, target, kind
         self._probe = probe  # A remembered verdict needs none.
         self._exact = exact(target)
         self._reference = Candidate("published" if family.has_published_decoder else "tuned", self._exact)
 
     def candidates(self) -> list[Candidate]:
-        stock, plain = replace(self._target, kernels=None), Target(self._target.device, self._target.precision)
-        # PagedAttention takes neither a float32 cache nor pictures whose tokens see each other.
-        paged = plain.device == "gpu" and plain.precision != "fp32" and not self._family.longest_item
-        tuned = [Candidate("tuned", target) for target in (replace(self._target, paged_attention=paged), stock, plain)]
+        plain = Target(self._target.device, self._target.precision)
+        tuned = [Candidate("tuned", target) for target in tuned_targets(self._target, self._family.longest_item > 0)]
         published = [Candidate("published", plain)] if self._family.has_published_decoder else []
         return [candidate for candidate in dict.fromkeys(tuned + published) if self._kind in ("auto", candidate.kind)]
 

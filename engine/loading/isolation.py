@@ -36,16 +36,16 @@ def try_out(probe: Callable[[], Logits], graph: Graph, device: Device) -> Logits
     return result
 
 
-def run_apart(probe: Callable[[], Logits], device: Device) -> Logits:
+def run_apart(probe: Callable[[], Logits], device: Device, seconds: float = _SECONDS) -> Logits:
     with tempfile.TemporaryDirectory() as name:
         task, answer = Path(name, "task"), Path(name, "answer")
         task.write_bytes(pickle.dumps((probe, device)))
         # Not multiprocessing, which would import and so run the caller's own script again.
         program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve(*sys.argv[1:])"
         try:
-            child = subprocess.run([sys.executable, "-c", program, task, answer], capture_output=True, timeout=_SECONDS)
+            child = subprocess.run([sys.executable, "-c", program, task, answer], capture_output=True, timeout=seconds)
         except subprocess.TimeoutExpired as error:
-            raise Inconclusive(f"its trial took over {_SECONDS} s") from error
+            raise Inconclusive(f"its trial took over {seconds} s") from error
         if answer.exists():
             result: Logits | EngineError = pickle.loads(answer.read_bytes())
             if isinstance(result, EngineError):

@@ -24,10 +24,11 @@ from engine.loading.encoder_check import check_encoder
 from engine.loading.plan import Plan
 from engine.loading.prefetch import prefetch
 from engine.loading.probe import Probe, try_embedder
-from engine.loading.warm_up import warm_runner
+from engine.loading.warm_up import limits, warm_runner
 from engine.models.genai.family import Genai
 from engine.request import Modality
 from engine.runner.base import Runner
+from engine.runner.model_runner import ModelRunner
 from engine.runtime import host
 from engine.runtime.graph import Graph
 from engine.runtime.session import Session
@@ -50,6 +51,14 @@ class Model:
     runner: Runner
     sessions: Mapping[Component, placement.Loaded]
 
+    def capture(self) -> None:
+        """Call it on the thread that will run the steps. If it fails, they are only slower."""
+        try:
+            if isinstance(self.runner, ModelRunner):
+                self.runner.capture()
+        except GenerationFailed as error:
+            log.warning("Running without CUDA graphs, which slows decoding: %s", error)
+
 
 class _Language(NamedTuple):
     tokenizer: Tokenizer
@@ -59,7 +68,7 @@ class _Language(NamedTuple):
 
 def download(options: Options) -> Path:
     """Fetch what `load` would need on this machine."""
-    with _plainly(options):
+    with plainly(options.model):
         plan = Plan(options)
         for component, target in plan.targets.items():
             if target.device == "gpu":  # In case it fails its check there.
@@ -67,9 +76,10 @@ def download(options: Options) -> Path:
         return plan.family.files.folder
 
 
-def load(options: Options) -> Model:
-    with _plainly(options):
-        model = _Loader(options).load()
+def load(options: Options, beside: Mapping[Component, placement.Loaded] = {}) -> Model:
+    """`beside` holds sessions that are loaded already, and that share the memory."""
+    with plainly(options.model):
+        model = _Loader(options, beside).load()
     host.give_back_memory()
     info = model.info
     log.info("Serving %s on the %s decoder, with a context of %d tokens", info.name, info.decoder, info.context)
@@ -80,30 +90,31 @@ def load(options: Options) -> Model:
 
 
 @contextlib.contextmanager
-def _plainly(options: Options) -> Iterator[None]:
+def plainly(model: str) -> Iterator[None]:
     try:
         yield
     except StartupError:
         raise
     except (EngineError, OSError) as error:
-        raise StartupError(f"Cannot load {options.model}: {error}") from error
+        raise StartupError(f"Cannot load {model}: {error}") from error
     except KeyError as error:
-        raise StartupError(
-            f"Cannot load {options.model}: its files lack the key {error}. Download it again."
-        ) from error
+        raise StartupError(f"Cannot load {model}: its files lack the key {error}. Download it again.") from error
 
 
 class _Loader:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, beside: Mapping[Component, placement.Loaded]) -> None:
         self.options, self.plan = options, Plan(options)
         self.family, self.targets, self.threads = self.plan.family, self.plan.targets, self.plan.threads
         self.graphs: dict[Component, Graph] = {}
-        self.sessions: dict[Component, placement.Loaded] = {}
+        self.sessions: dict[Component, placement.Loaded] = dict(beside)
+        self.shares = placement.GpuShares(options.config, {})
 
     def load(self) -> Model:
         family = self.family
         kind, make, multimodal = self._open_genai(family) if isinstance(family, Genai) else self._open_graphs()
-        runner = warm_runner(make, family, self.targets["decoder"].device, self.sessions.values())
+        device = self.targets["decoder"].device
+        budget = placement.cache_budget(self.options.config, device, self.sessions.values(), self.shares)
+        runner = warm_runner(make, family, device, budget)
         (tokenizer, chat_format, decoding), context = self._language, runner.cache.context
         on_cpu = (
             graph
@@ -137,23 +148,24 @@ class _Loader:
         family, tokenizer = self.family, Tokenizer(self.family.files.folder)
         chat_format = family.chat_format(tokenizer)
         if self.options.thinking and not chat_format.thinking:
-            raise StartupError(f"GEMMA_ENABLE_THINKING is set, but {self.options.model} cannot think. Unset it.")
+            raise StartupError(f"Options.thinking is set, but {self.options.model} cannot think. Unset it.")
         decoding = Decoding(tokenizer, chat_format, family.generation_config, family.text.vocab_size)
         decoding.warm_up()
         return _Language(tokenizer, chat_format, decoding)
 
     def _open_graphs(self) -> tuple[DecoderKind, Callable[[Limits], Runner], MultiModalProcessor | None]:
-        config, encoders = self.options.config, [name for name in self.targets if name in _MODALITIES]
+        encoders = [name for name in self.targets if name in _MODALITIES]
         self._build("embed_tokens")
         decoder = self._choose_decoder()
         self.targets["decoder"], self.graphs["decoder"] = decoder.candidate.target, decoder.graph
         self._build(*encoders)
-        on_gpu = {name: graph.weight_bytes for name, graph in self.graphs.items() if self.targets[name].device == "gpu"}
-        placement.check_gpu_limit(config, on_gpu)
+        self._share({name: graph.weight_bytes for name, graph in self.graphs.items()})
+        if limit := self.shares.sessions.get("decoder"):  # Attention's scratch comes from its arena.
+            limit += decoder.cache(limits(self.family, "gpu", self.shares.cache or 0)).scratch_bytes
         if self.targets["embed_tokens"].device == "cpu":
             prefetch(self.graphs["embed_tokens"].files)
         with ThreadPoolExecutor(1) as background:  # Each takes seconds, and the session needs no interpreter.
-            opening = background.submit(decoder.session, self.threads, placement.gpu_limit(config))
+            opening = background.submit(decoder.session, self.threads, limit)
             tokenizer = self._language.tokenizer
         session = self.sessions["decoder"] = opening.result()
         make = partial(decoder.runner, session, self._open_embedder())
@@ -167,12 +179,17 @@ class _Loader:
         try:
             if target.device == "gpu" and not family.for_cuda:
                 raise GenerationFailed("it was not exported for CUDA. Export it with `-e cuda` to run it there.")
-            placement.check_gpu_limit(config, {"decoder": size} if target.device == "gpu" else {})
+            self._share({"decoder": size})
             session = self.sessions["decoder"] = GenaiSession(family.files.folder, target.device, self.threads, size)
             return "genai", partial(GenaiRunner, session, family.position_bytes, config.cache_bucket), None
         except GenerationFailed as error:
             self.plan.retreat(["decoder"], error)
         return self._open_genai(family)
+
+    def _share(self, weights: Mapping[Component, int]) -> None:
+        on_gpu = {name: size for name, size in weights.items() if self.targets[name].device == "gpu"}
+        on_gpu |= {name: session.weight_bytes for name, session in self.sessions.items() if session.device == "gpu"}
+        self.shares = placement.GpuShares(self.options.config, on_gpu)
 
     def _choose_decoder(self) -> Built:
         def probe() -> Probe:
@@ -185,7 +202,7 @@ class _Loader:
             if verdict.chosen:
                 self.plan.note(*notes)
                 return verdict.chosen
-        setting = "GEMMA_REQUIRE_GPU" if self.options.decoder == "auto" else "GEMMA_DECODER"
+        setting = "Options.require_gpu" if self.options.decoder == "auto" else "Options.decoder"
         raise StartupError("\n".join(["No decoder passed its check.", *notes, f"Unset {setting} to allow others."]))
 
     def _build(self, *components: Component) -> None:
@@ -199,7 +216,7 @@ class _Loader:
                 self._build(*self.plan.retreat([name], GenerationFailed(" ".join(notes))))
 
     def _open(self, name: Component) -> Session:
-        device, limit = self.targets[name].device, placement.gpu_limit(self.options.config)
+        device, limit = self.targets[name].device, self.shares.sessions.get(name)
         session = self.sessions[name] = Session(name, self.graphs[name], device, self.threads, limit)
         return session
 

@@ -19,7 +19,7 @@ class Plan:
     def __init__(self, options: Options) -> None:
         self.family = family = open_family(options)
         if options.decoder == "published" and not family.has_published_decoder:
-            raise StartupError(f"{options.model} has no published decoder. Unset GEMMA_DECODER.")
+            raise StartupError(f"{options.model} has no published decoder. Unset Options.decoder.")
         self.threads = options.config.threads or host.cores()
         share_threads(self.threads)
         devices, self.gpu = placement.place(family)

@@ -12,6 +12,7 @@ from engine.kv_cache.config import Limits
 from engine.loading.candidate import Built
 from engine.models.family import Family
 from engine.runner.base import Logits, Rehearsal
+from engine.runner.model_runner import ModelRunner
 from engine.runtime.graph import Graph
 from engine.runtime.session import Session
 
@@ -26,7 +27,7 @@ _TEXT = (
 )
 _CHUNK = 128
 _SHORT = (19, 41)
-_DRAFT = 3
+_DRAFT = _ALONE = 3
 _LOOKUP_ROUNDING = 0.02
 ROUNDED = 0.25
 """The limit on `distance` for kernels that round. docs/architecture.md has the measurements behind it."""
@@ -52,11 +53,14 @@ class Probe:
         """[positions, vocabulary], from steps of every shape.
 
         A long prompt comes in chunks, and two short ones beside its last. Then all three decode twice, first with a
-        draft among them, and then one decodes alone.
+        draft among them, and then one decodes alone, which replays one CUDA graph with changing inputs.
         """
         embedder, total = Session("embed_tokens", self.embedder, "cpu", self.threads), len(self.ids)
         limits = Limits(2**62, total, _CHUNK, running=3)
-        rehearsal = Rehearsal(decoder.runner(decoder.session(self.threads), embedder, limits))
+        runner = decoder.runner(decoder.session(self.threads), embedder, limits)
+        if isinstance(runner, ModelRunner):
+            runner.capture()
+        rehearsal = Rehearsal(runner)
         tables, done = [rehearsal.table() for _ in range(3)], [0, 0, 0]
 
         def row(sequence: int, count: int, wanted: int) -> Row:
@@ -64,13 +68,13 @@ class Probe:
             picture = self.bidirectional and (start, count) == (_CHUNK, _CHUNK)
             return Row(tables[sequence], start, self.ids[start : start + count], min(wanted, count), (), picture)
 
-        chunks, rest = divmod(total - _DRAFT - 3, _CHUNK)
+        chunks, rest = divmod(total - _DRAFT - _ALONE - 2, _CHUNK)
         steps = [[row(0, _CHUNK, 3 * bool(n))] for n in range(chunks)]
         steps += [[row(n, count, 3) for n, count in enumerate((rest + 1, *_SHORT))]]
         steps += [
             [row(0, _DRAFT, _DRAFT), row(1, 1, 1), row(2, 1, 1)],
             [row(n, 1, 1) for n in range(3)],
-            [row(0, 1, 1)],
+            *([row(0, 1, 1)] for _ in range(_ALONE)),
         ]
         return np.concatenate([rehearsal.run(rows) for rows in steps])
 

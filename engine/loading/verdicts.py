@@ -63,5 +63,5 @@ def first_passing(
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps({"chosen": name, "notes": notes}))
     except OSError as error:
-        log.warning("Cannot save the check's result in %s: %s. Set GEMMA_CACHE_DIR.", path.parent, error.strerror)
+        log.warning("Cannot save the check's result in %s: %s. Set Options.cache_dir.", path.parent, error.strerror)
     return Verdict(chosen, tuple(notes))

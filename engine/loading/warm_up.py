@@ -1,7 +1,7 @@
 """Gives the decoder its KV cache, and its first steps."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -9,7 +9,6 @@ from engine.config import Device
 from engine.core.batch import Row
 from engine.errors import StartupError
 from engine.kv_cache.config import Limits
-from engine.loading import placement
 from engine.models.family import Family
 from engine.runner.base import Rehearsal, Runner
 
@@ -20,15 +19,17 @@ _LEAST_CONTEXT = 16
 _PROMPT = 8
 
 
-def warm_runner(
-    make: Callable[[Limits], Runner], family: Family, device: Device, loaded: Iterable[placement.Loaded]
-) -> Runner:
+def limits(family: Family, device: Device, budget: int) -> Limits:
     config, longest = family.options.config, family.text.max_position_embeddings
     if config.max_context and config.max_context > longest:
         raise StartupError(f"max_context is {config.max_context}, but this model's context is {longest}. Lower it.")
-    budget, context = placement.cache_budget(config, device, loaded), config.max_context or longest
     chunk, prefix_bytes = config.prefill_chunk_size or _CHUNKS[device], int(config.prefix_cache_mb * 1e6)
-    runner = make(Limits(budget, context, chunk, config.max_running, prefix_bytes, family.longest_item))
+    return Limits(budget, config.max_context or longest, chunk, config.max_running, prefix_bytes, family.longest_item)
+
+
+def warm_runner(make: Callable[[Limits], Runner], family: Family, device: Device, budget: int) -> Runner:
+    runner = make(limits(family, device, budget))
+    context, chunk = runner.cache.limits.context, runner.cache.limits.chunk
     if runner.cache.context < context:
         setting = "gpu_mem_gb" if device == "gpu" else "cpu_cache_gb"
         message = f"The caches' {budget / 1e9:.3g} GB hold {runner.cache.context} tokens of the context's {context}."
@@ -39,5 +40,5 @@ def warm_runner(
     table = rehearsal.table()
     for row in (Row(table, 0, range(length), 1), Row(table, length, [0], 1)):  # They take different kernels.
         if not np.isfinite(rehearsal.run([row])).all():
-            raise StartupError("The decoder's logits are not finite. Try another GEMMA_PRECISION.")
+            raise StartupError("The decoder's logits are not finite. Try another Options.precision.")
     return runner

@@ -22,12 +22,14 @@ _SMALL_FILES = [
     "chat_template.*",
     "model.safetensors.index.json",
 ]
-_SMALL_MODEL = "To try a small model instead: GEMMA_MODEL=HuggingFaceTB/SmolVLM-256M-Instruct uv run uvicorn app:app"
+_MAIN = "Options.model"
+_SMALL_MODEL = "\nTo try a small model instead, set Options.model to HuggingFaceTB/SmolVLM-256M-Instruct."
 
 
 class ModelFiles:
-    def __init__(self, model: str, token: str | None = None) -> None:
-        self.name, self._token = model, token
+    def __init__(self, model: str, token: str | None = None, variable: str = _MAIN) -> None:
+        """`variable` is the setting that names it, for messages."""
+        self.name, self._token, self.variable = model, token, variable
         self.folder = Path(model).expanduser()
         self._on_hub = not self.folder.is_dir()
         self._revision = _REVISIONS.get(model)
@@ -41,9 +43,10 @@ class ModelFiles:
         if self._on_hub and not all(path.is_file() for path in paths):
             self._download(names, names)
         if missing := [name for name, path in zip(names, paths, strict=True) if not path.is_file()]:
+            precision = ", and that the model comes in the chosen precision (Options.precision)"
             raise StartupError(
-                f"{self.name} has no {', '.join(missing)}. Check GEMMA_MODEL, and that the model comes in the chosen "
-                "precision (GEMMA_PRECISION); if it is a folder, copy it again."
+                f"{self.name} has no {', '.join(missing)}. Check {self.variable}{precision * (self.variable == _MAIN)}"
+                "; if it is a folder, copy it again."
             )
         return paths
 
@@ -77,16 +80,16 @@ class ModelFiles:
         from huggingface_hub.errors import GatedRepoError, HFValidationError
 
         if isinstance(error, HFValidationError):
-            return f"GEMMA_MODEL is {self.name!r}, which is neither a folder nor a hub id such as {DEFAULT_MODEL}."
+            return f"{self.variable} is {self.name!r}, which is neither a folder nor a hub id such as owner/name."
         chain = [error]
         while chain[-1].__cause__:
             chain.append(chain[-1].__cause__)
         statuses = [getattr(getattr(link, "response", None), "status_code", None) for link in chain]
         status = next(filter(None, statuses), None)
         if any(isinstance(link, GatedRepoError) for link in chain):
-            why = f"it is gated. Accept its terms at https://huggingface.co/{self.name} and set HF_TOKEN"
+            why = f"it is gated. Accept its terms at https://huggingface.co/{self.name} and set Options.hub_token"
         elif status in (401, 403, 404):
-            why = f"the hub refused it (HTTP {status}). Check the name, and set HF_TOKEN if it is gated or private"
+            why = f"the hub refused it (HTTP {status}). Check the name. If it is private, set Options.hub_token"
         elif isinstance(error, OSError) and error.strerror and error.errno and not isinstance(error, ConnectionError):
             return f"Cannot save {self.name}: {error.strerror}. Set HF_HOME to a writable folder with free space."
         else:
@@ -95,4 +98,4 @@ class ModelFiles:
                 f"the hub cannot be reached ({cause}) and the cache lacks files. Go online, or run "
                 "`gemma-server download` where you are and copy the hub cache here"
             )
-        return f"Cannot download {self.name}: {why}.\n{_SMALL_MODEL}"
+        return f"Cannot download {self.name}: {why}.{_SMALL_MODEL * (self.variable == _MAIN)}"

@@ -29,7 +29,7 @@ def open_family(options: Options) -> Family:
     if (kind := str(config.get("model_type"))) not in FAMILIES:
         raise StartupError(
             f"{files.name} has the architecture {kind!r}, which is not implemented. "
-            f"Set GEMMA_MODEL to a model whose model_type is one of: {', '.join(FAMILIES)}."
+            f"Set Options.model to a model whose model_type is one of: {', '.join(FAMILIES)}."
         )
     if config.get("quantization_config"):
         raise StartupError(f"{files.name} has a quantization_config, which is not implemented. Use the original model.")

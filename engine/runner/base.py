@@ -7,10 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.core.batch import Batch, Row
+from engine.errors import GenerationFailed
 from engine.kv_cache.config import CacheConfig
 from engine.kv_cache.manager import BlockTable, KVCacheManager
+from engine.sampling.scores import Shortlist
 
 Logits = NDArray[np.float32]
+Result = Logits | list[Shortlist]
+"""A row's logits, [wanted, vocabulary], or a shortlist for each wanted position."""
 
 
 class Runner(Protocol):
@@ -18,8 +22,15 @@ class Runner(Protocol):
 
     cache: CacheConfig
 
-    def execute(self, batch: Batch) -> list[Logits]:
-        """[wanted, vocabulary] for each row. After a failure, the same rows may be run again."""
+    def execute(self, batch: Batch) -> Sequence[Result]:
+        """One for each row. After a failure, the same rows may be run again."""
+
+
+def whole(result: Result) -> Logits:
+    """Logits that outlast the runner's next step. With no wanted position, their width means nothing."""
+    if isinstance(result, list):
+        return np.stack([shortlist.fetch() for shortlist in result]) if result else np.empty((0, 0), np.float32)
+    return result
 
 
 class Rehearsal:
@@ -32,8 +43,25 @@ class Rehearsal:
         """For a new sequence."""
         return BlockTable({window: [] for window in self._manager.pools})
 
-    def run(self, rows: Sequence[Row]) -> Logits:
-        """The rows' logits, one after the other."""
+    def step(self, rows: Sequence[Row]) -> Sequence[Result]:
         if not all(self._manager.extend(row.table, row.start, row.end) for row in rows):
             raise ValueError("The cache is too small for these rows.")
-        return np.concatenate(self._runner.execute(Batch(rows)))
+        return self._runner.execute(Batch(rows))
+
+    def run(self, rows: Sequence[Row]) -> Logits:
+        """The rows' logits, one after the other. Raises GenerationFailed if a shortlist disagrees with them."""
+        results = self.step(rows)
+        for shortlist in (one for result in results if isinstance(result, list) for one in result):
+            _verify(shortlist)
+        return np.concatenate([logits for logits in map(whole, results) if len(logits)] or [whole(results[0])])
+
+
+def _verify(shortlist: Shortlist) -> None:
+    row, ids = shortlist.fetch(), shortlist.ids
+    if not (
+        np.array_equal(np.intersect1d(ids, np.arange(len(row))), ids)
+        and np.array_equal(row[ids], shortlist.logits)
+        and np.array_equal(np.sort(row)[-len(ids) :], np.sort(shortlist.logits))
+        and abs(np.logaddexp.reduce(row, dtype=np.float64) - shortlist.normalizer) < 1e-3
+    ):
+        raise GenerationFailed("the likeliest tokens that it picks are not those of its logits")

@@ -9,9 +9,11 @@ import numpy as np
 from engine.core.batch import Batch, Row
 from engine.kv_cache.config import CacheConfig, Limits
 from engine.kv_cache.storage import Storage
-from engine.layers.attention.backend import Attention, Feed, Queries, Span, slots
+from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Queries, Span, slots
+from engine.layers.attention.cuda import CudaAttention
 from engine.layers.decoder import DecoderSpec
-from engine.runner.base import Logits
+from engine.runner.base import Logits, Result
+from engine.runner.cuda_graphs import CudaGraphs
 from engine.runner.embedder import embed
 from engine.runtime.session import Session
 
@@ -23,13 +25,29 @@ class ModelRunner:
     def __init__(self, session: Session, spec: DecoderSpec, embedder: Session, vocab_size: int, limits: Limits) -> None:
         self._session, self._spec, self._embedder, self._vocab_size = session, spec, embedder, vocab_size
         self._kinds = list({kind.name: kind for kind, _ in spec.attention}.values())
-        scratch = max(map(spec.backend.position_scratch, self._kinds))
-        self.cache = CacheConfig.fit(spec.caches, spec.backend.block_size, limits, scratch)
+        self.cache = self.fit(spec, limits)
         self._storage = Storage(session, spec.caches, self.cache)
         self._binding = self._storage.binding()
+        self._graphs: CudaGraphs | None = None
 
-    def execute(self, batch: Batch) -> list[Logits]:
+    @staticmethod
+    def fit(spec: DecoderSpec, limits: Limits) -> CacheConfig:
+        scratch = max(spec.backend.position_scratch(kind) for kind, _ in spec.attention)
+        return CacheConfig.fit(spec.caches, spec.backend.block_size, limits, scratch)
+
+    def capture(self) -> None:
+        """Capture CUDA graphs, if the session takes them. Call it on the thread that will execute, before any step."""
+        if isinstance(backend := self._spec.backend, CudaAttention) and self._session.captures:
+
+            def feed(rows: Sequence[Row], lengths: range) -> Feed:
+                return self._feed(rows, replace(backend, lengths=lengths))
+
+            self._graphs = CudaGraphs(self._session, self._storage, self.cache, self._vocab_size, feed)
+
+    def execute(self, batch: Batch) -> Sequence[Result]:
         self._storage.copy(batch.copies)
+        if self._graphs and (results := self._graphs.replay(batch.rows)):
+            return results
         logits = self._run_in_parts(batch.rows)
         return [logits[start:end] for start, end in pairwise(accumulate((row.wanted for row in batch.rows), initial=0))]
 
@@ -53,15 +71,15 @@ class ModelRunner:
         wanted = sum(row.wanted for row in rows)
         if not wanted and self._spec.always_wants:
             return self._run([*rows[:-1], replace(rows[-1], wanted=1)])[:0]
-        self._binding.feed(embed(self._embedder, rows) | self._places(rows))
+        self._binding.feed(self._feed(rows, self._spec.backend))
         logits = np.empty((wanted, self._vocab_size), np.float32)
         self._binding.receive("logits", logits[None])
         self._session.run_bound(self._binding)
         return logits
 
-    def _places(self, rows: Sequence[Row]) -> Feed:
-        """The inputs that say where the tokens lie: in the batch, in their sequences and in the cache."""
-        backend, ends = self._spec.backend, accumulate(len(row.ids) for row in rows)
+    def _feed(self, rows: Sequence[Row], backend: AttentionBackend) -> Feed:
+        """The tokens' embeddings, and where they lie: in the batch, in their sequences and in the cache."""
+        ends = accumulate(len(row.ids) for row in rows)
         wanted = [at for row, end in zip(rows, ends, strict=True) for at in range(end - row.wanted, end)]
         positions = np.array([[at] for row in rows for at in range(row.start, row.end)], np.float32)
         feed: Feed = {"rows.all": np.arange(len(positions)), "rows.wanted": np.array(wanted, np.int64)}
@@ -72,7 +90,7 @@ class ModelRunner:
             feed |= backend.writing(kind, np.concatenate(places))
         for kind, queries in self._spec.attention:
             feed |= backend.reading(kind, queries, _spans(rows, kind, queries))
-        return {name: array for name, array in feed.items() if name in self._session.inputs}
+        return embed(self._embedder, rows) | {name: x for name, x in feed.items() if name in self._session.inputs}
 
 
 def _spans(rows: Sequence[Row], kind: Attention, queries: Queries) -> list[Span]:

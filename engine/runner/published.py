@@ -21,10 +21,14 @@ class PublishedRunner:
     ) -> None:
         self._session, self._embedder, self._vocab_size = session, embedder, vocab_size
         self._heads = {tensor.shape[0] // BLOCK_SIZE for tensor in caches}
-        copied = sum(tensor.block_bytes for tensor in caches) // BLOCK_SIZE
-        self.cache = CacheConfig.fit(caches, BLOCK_SIZE, limits, scratch=copied)
+        self.cache = self.fit(caches, limits)
         self._storage = Storage(session, caches, self.cache)
         self._binding = self._storage.binding()
+
+    @staticmethod
+    def fit(caches: Sequence[CacheTensor], limits: Limits) -> CacheConfig:
+        copied = sum(tensor.block_bytes for tensor in caches) // BLOCK_SIZE
+        return CacheConfig.fit(caches, BLOCK_SIZE, limits, scratch=copied)
 
     def execute(self, batch: Batch) -> list[Logits]:
         self._storage.copy(batch.copies)

@@ -65,6 +65,12 @@ class Driver:
         with self._current():
             self._call("cuMemFree_v2", ctypes.c_uint64(address))
 
+    def copy(self, to: int, source: int, size: int) -> None:
+        """Either address may be the host's. ONNX Runtime's streams do not wait for ours, so this call does."""
+        with self._current():
+            self._call("cuMemcpy", ctypes.c_uint64(to), ctypes.c_uint64(source), ctypes.c_size_t(size))
+            self._call("cuStreamSynchronize", None)
+
     @cached_property
     def _context(self) -> ctypes.c_void_p:
         """The primary one, which ONNX Runtime uses too."""

@@ -29,10 +29,13 @@ class Target:
     """Ours, which need `int8`, in place of ONNX Runtime's."""
     paged_attention: bool = False
     """Use CUDA's operator of that name."""
+    cuda_graphs: bool = False
+    """Capture small steps, and pick their likeliest tokens on the GPU. It needs `paged_attention`."""
 
     def __str__(self) -> str:
         details = [self.precision, *["int8 activations"] * self.int8]
         details += [f"{self.kernels.variant} kernels"] if self.kernels else ["PagedAttention"] * self.paged_attention
+        details += ["CUDA graphs"] * self.cuda_graphs
         return f"on the {self.device.upper()} ({', '.join(details)})"
 
 
@@ -46,6 +49,8 @@ class Graph:
     """Weights that no file holds, by name."""
     kernels: Kernels | None = None
     """Set if any node is one of our operators."""
+    captures: bool = False
+    """Whether its session may capture CUDA graphs."""
 
     @property
     def weight_bytes(self) -> int:

@@ -3,16 +3,15 @@
 import contextlib
 import ctypes
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import onnx_ir as ir
 
 from engine.config import Device
-from engine.layers.builder import Builder
 from engine.runtime import cuda
-from engine.runtime.session import DeviceLost, Session, out_of_memory, translated
+from engine.runtime.session import DeviceLost, out_of_memory, translated
 
 _CACHE = "the KV cache"
 _ALIGNMENT = 64
@@ -29,7 +28,7 @@ class Memory(Protocol):
     def allocate(self, size: int) -> Allocation: ...
 
     def move(self, to: int, source: int, size: int) -> None:
-        """The two ranges must not overlap."""
+        """The two ranges must not overlap. Either may be on the host."""
 
 
 class HostMemory:
@@ -43,34 +42,20 @@ class HostMemory:
 
 
 class DeviceMemory:
-    """Python cannot slice a device value, so bytes are moved by an Identity graph whose ends are bound by address.
+    """From the driver. ONNX Runtime's arena doubles and gives nothing back, so it would outgrow the budget."""
 
-    Memory comes from the driver. ONNX Runtime would take it from an arena that doubles and never gives anything back,
-    and so would outgrow the budget and starve the sessions.
-    """
-
-    def __init__(self, device: Device) -> None:
+    def __init__(self) -> None:
         self._driver = cuda.Driver()
-        b = Builder()
-        b.output("to", b.op("Identity", b.input("source", ir.DataType.UINT8, ["size"])), ir.DataType.UINT8)
-        self._session = Session(_CACHE, b.finish(), device)
-        self._binding = self._session.binding()
 
     def allocate(self, size: int) -> Allocation:
-        try:
+        with _translated():
             allocation = Allocation(self._driver.allocate(max(size, 1)))
-        except OSError as error:
-            if error.errno == cuda.NO_MEMORY:
-                raise out_of_memory(_CACHE) from error
-            raise DeviceLost(f"The NVIDIA driver failed in {_CACHE}: {error.strerror}.") from error
         weakref.finalize(allocation, self._free, allocation.address).atexit = False
         return allocation
 
     def move(self, to: int, source: int, size: int) -> None:
-        if size:
-            self._binding.input_at("source", source, (size,))
-            self._binding.output_at("to", to, (size,))
-            self._session.run_bound(self._binding)
+        with _translated():
+            self._driver.copy(to, source, size)
 
     def _free(self, address: int) -> None:
         with contextlib.suppress(OSError):  # The device is lost, and its memory with it.
@@ -78,4 +63,14 @@ class DeviceMemory:
 
 
 def memory_on(device: Device) -> Memory:
-    return HostMemory() if device == "cpu" else DeviceMemory(device)
+    return HostMemory() if device == "cpu" else DeviceMemory()
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == cuda.NO_MEMORY:
+            raise out_of_memory(_CACHE) from error
+        raise DeviceLost(f"The NVIDIA driver failed: {error.strerror}.") from error

@@ -88,11 +88,12 @@ def translated(name: str) -> Iterator[None]:
 class Session:
     def __init__(self, name: str, graph: Graph, device: Device, threads: int = 1, gpu_limit: int | None = None) -> None:
         self.name, self.device, self.backend = name, device, BACKENDS[device]
-        self.weight_bytes = graph.weight_bytes
+        self.weight_bytes, self.captures = graph.weight_bytes, graph.captures
         self.seconds, self.runs = 0.0, 0
         settings: dict[str, object] = {}
         if self.backend.provider == CUDA_PROVIDER:
-            settings = {"sdpa_kernel": _ATTENTION_KERNELS} | ({"gpu_mem_limit": gpu_limit} if gpu_limit else {})
+            settings = {"sdpa_kernel": _ATTENTION_KERNELS, "enable_cuda_graph": int(graph.captures)}
+            settings |= {"gpu_mem_limit": gpu_limit} if gpu_limit else {}
         with translated(name):
             self._session = _open(graph, (self.backend.provider, settings), threads)
         if self.backend.provider not in self._session.get_providers():  # It falls back to the CPU without raising.
@@ -120,9 +121,14 @@ class Session:
     def binding(self) -> "Binding":
         return Binding(self, self._session.io_binding())
 
-    def run_bound(self, binding: "Binding") -> None:
+    def run_bound(self, binding: "Binding", cuda_graph: int = -1) -> None:
+        """The first run with the id of a CUDA graph captures it, and later ones replay it."""
+        options = None
+        if self.captures:
+            options = onnxruntime.RunOptions()
+            options.add_run_config_entry("gpu_graph_id", str(cuda_graph))
         with self._running():
-            self._session.run_with_iobinding(binding.raw)
+            self._session.run_with_iobinding(binding.raw, options)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

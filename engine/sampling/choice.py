@@ -5,6 +5,7 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.outputs.processor import OutputProcessor
 from engine.request import Sampling
 from engine.sampling.sampler import Logits, Logprobs, Sampler
+from engine.sampling.scores import Scores, Shortlist
 from engine.structured_output.rules import Rules
 
 
@@ -29,15 +30,16 @@ class Choice:
     def finished(self) -> Finished | None:
         return self._output.finished
 
-    def advance(self, logits: Logits) -> tuple[int, list[Event]]:
-        """Choose a token from `logits`, [vocabulary], which it may overwrite. Raises GenerationFailed."""
-        sampling = self._sampling
-        logprobs = None if sampling.logprobs is None else Logprobs(logits)
-        logits = logits[: self._tokenizer.size]  # The rest is padding.
+    def advance(self, given: Logits | Shortlist) -> tuple[int, list[Event]]:
+        """Choose a token from one position's logits, which it may overwrite. Raises GenerationFailed."""
+        sampling, scores = self._sampling, Scores(given, self._tokenizer.size)
+        logprobs = None if sampling.logprobs is None else given if isinstance(given, Shortlist) else Logprobs(given)
         early = self._output.count < sampling.min_tokens
-        self._sampler.adjust(logits)
-        self._rules.restrict(logits, self._stop_ids | self._ends if early else ())
-        id = self._sampler.draw(logits)
+        if self._sampler.adjusts:
+            self._sampler.adjust(scores.whole())
+        self._rules.restrict(scores, self._stop_ids | self._ends if early else ())
+        logits, ids = scores.leading(self._sampler.reach)
+        id = self._sampler.draw(logits) if ids is None else int(ids[self._sampler.draw(logits)])
         self._sampler.record(id)
         if id in self._stop_ids or (id in self._ends and self._rules.closing):
             return id, self._output.stop(self._token(id, logprobs))
@@ -50,7 +52,7 @@ class Choice:
     def abort(self) -> list[Event]:
         return self._output.abort()
 
-    def _token(self, id: int, logprobs: Logprobs | None) -> Token:
+    def _token(self, id: int, logprobs: Logprobs | Shortlist | None) -> Token:
         spelling = self._tokenizer.spelling
         if logprobs is None:
             return Token(id, spelling(id))

@@ -15,7 +15,7 @@ Ids = NDArray[np.intp]
 _GROUP = 32
 _BLOCK = 512
 _GREEDY_BELOW = 1e-5
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Sampler:
@@ -39,6 +39,15 @@ class Sampler:
         self._seen = np.array(seen, np.intp)
         self._counts = np.zeros(len(seen), np.float32)
 
+    @property
+    def adjusts(self) -> bool:
+        return bool(self._seen.size or self._bias.size)
+
+    @property
+    def reach(self) -> int:
+        """How many of the largest logits `draw` can choose from. 0 is all."""
+        return 1 if self._temperature < _GREEDY_BELOW or self._top_p == 0 else self._top_k
+
     def adjust(self, logits: Logits) -> None:
         if self._seen.size:
             values = logits[self._seen]
@@ -58,7 +67,7 @@ class Sampler:
 
     def draw(self, logits: Logits) -> int:
         """Temperature, then top_k, top_p and min_p, as in transformers. It may overwrite `logits`."""
-        if self._temperature < _GREEDY_BELOW or self._top_k == 1 or self._top_p == 0:
+        if self.reach == 1:
             token = int(logits.argmax())  # The first NaN, if there is one.
             _require_finite(logits[token])
             return token
@@ -97,7 +106,7 @@ class Logprobs:
         self._normalizer = math.log(np.exp(self._shifted).sum())
 
     def of(self, token: int) -> float:
-        return max(float(self._shifted[token]) - self._normalizer, _LOWEST_LOGPROB)
+        return max(float(self._shifted[token]) - self._normalizer, LOWEST_LOGPROB)
 
     def likeliest(self, count: int) -> list[int]:
         if not count:
@@ -152,6 +161,6 @@ def _invert(weights: Logits, chance: float) -> tuple[int, float]:
 def _require_finite(value: np.float32) -> float:
     if not math.isfinite(value):
         raise GenerationFailed(
-            "The model produced logits that are not finite. If this repeats, try another GEMMA_PRECISION."
+            "The model produced logits that are not finite. If this repeats, try another Options.precision."
         )
     return float(value)

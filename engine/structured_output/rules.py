@@ -12,6 +12,7 @@ from engine.errors import GenerationFailed
 from engine.inputs.chat_format import Markers
 from engine.outputs.parser import ReplyParser
 from engine.sampling.sampler import Logits, peak
+from engine.sampling.scores import Scores
 
 _LONGEST_CHARACTER = 4
 # Masks are computed on the core's thread, so a slow grammar would hold up every request. Processor seconds.
@@ -53,7 +54,7 @@ class Rules:
         """The guide can take no more."""
         return self._answering and self._answer is not None and self._answer.is_stopped()
 
-    def restrict(self, logits: Logits, too_early: Collection[int]) -> None:
+    def restrict(self, scores: Scores, too_early: Collection[int]) -> None:
         """Rule tokens out. Those that are `too_early` go too, unless nothing else is left."""
         limits, markers, parser = self._limits, self._limits.markers, self._parser
         self.closing = False
@@ -66,30 +67,27 @@ class Rules:
             spent = budget is not None and parser.reasoning_tokens >= budget + overdraft
             may_call = limits.max_calls is None or self._calls < limits.max_calls
             if parser.thinking and spent:
-                return _only(logits, [markers.thought_close])
+                return _only(scores.whole(), [markers.thought_close])
             if parser.thinking:
                 banned += [*limits.ends, markers.call_open] if self._bound else [] if may_call else [markers.call_open]
-                logits[banned] = -np.inf
-                return None
+                return scores.ban(banned)
             if self._calling and self._call:
-                return self._mask(logits, self._call, (), limits.ends)
+                return self._mask(scores.whole(), self._call, (), limits.ends)
             if self._calls and not self._calling and (self._bound or not may_call):
                 self.closing = True
                 options = [markers.calls_end, markers.call_open] if may_call else [markers.calls_end]
-                return _only(logits, [token for token in options if token not in banned] or options)
+                return _only(scores.whole(), [token for token in options if token not in banned] or options)
             banned += [markers.thought_open] if spent else []
             banned += [] if may_call else [markers.call_open]
             openings += [markers.thought_open] if parser.may_think and not spent else []
             openings += [markers.call_open] if may_call and self._call else []
 
         if limits.must_call:
-            return _only(logits, openings)
+            return _only(scores.whole(), openings)
         if self._answer:
             self.closing = True
-            return self._mask(logits, self._answer, () if self._answering else openings, banned)
-        if banned:
-            logits[banned] = -np.inf
-        return None
+            return self._mask(scores.whole(), self._answer, () if self._answering else openings, banned)
+        return scores.ban(banned)
 
     def accept(self, token: int) -> None:
         """Call it before the parser sees the token."""

@@ -77,7 +77,7 @@ class Store:
         except OSError as error:
             log.warning(
                 "Cannot save the weights of %s in %s: %s. So they are converted at every start, and take %s MB of "
-                "private memory. Set GEMMA_CACHE_DIR to a writable folder with that much free space.",
+                "private memory. Set Options.cache_dir to a writable folder with that much free space.",
                 *(self.label, path.parent, error.strerror, f"{size / 1e6:,.0f}"),
             )
         self._write(memory := io.BytesIO(), layout, size)

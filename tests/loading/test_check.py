@@ -52,7 +52,7 @@ def test_a_weight_under_another_name_means_the_published_decoder_unless_tuned_is
     with load(tmp_path, model) as engine:
         assert engine.info.decoder == "published"
         assert "no matrix product in /lm_head" in engine.info.notes[0]
-    with pytest.raises(StartupError, match=r"(?s)no matrix product in /lm_head.*GEMMA_DECODER"):
+    with pytest.raises(StartupError, match=r"(?s)no matrix product in /lm_head.*Options.decoder"):
         load(tmp_path, model, decoder="tuned")
 
 
@@ -141,4 +141,4 @@ def test_a_cache_folder_that_cannot_be_written_only_costs_the_memory_of_the_verd
     (blocked := tmp_path / "file").touch()
     with load(blocked) as engine:
         assert answer(engine) == "The sum is 7."
-    assert "GEMMA_CACHE_DIR" in caplog.text
+    assert "Options.cache_dir" in caplog.text

@@ -91,7 +91,7 @@ def test_only_the_needed_files_are_fetched_and_a_full_cache_needs_no_hub(hub, tm
 )
 def test_a_refusal_names_the_cause_and_a_small_model(hub, refusal, words):
     hub.refusal = refusal
-    with pytest.raises(StartupError, match=f"(?s){words}.*HF_TOKEN.*GEMMA_MODEL=HuggingFaceTB/.* uv run uvicorn"):
+    with pytest.raises(StartupError, match=f"(?s){words}.*Options.hub_token.*Options.model to HuggingFaceTB/"):
         Engine.download(Options())
 
 
@@ -103,7 +103,7 @@ def test_offline_with_a_partial_cache_says_so(hub, monkeypatch):
 
 
 def test_a_precision_that_the_model_lacks_is_named(hub):
-    with pytest.raises(StartupError, match=r"embed_tokens_fp16\.onnx.*GEMMA_PRECISION"):
+    with pytest.raises(StartupError, match=r"embed_tokens_fp16\.onnx.*Options.precision"):
         Engine.download(Options(precision="fp16"))
 
 

@@ -68,7 +68,7 @@ def test_an_export_for_the_cpu_stays_there_on_a_gpu_host(cache_dir, monkeypatch)
     ("asked", "complaint"),
     [
         ({"precision": "q4"}, "exported as fp32, not q4"),
-        ({"decoder": "tuned"}, "GEMMA_DECODER"),
+        ({"decoder": "tuned"}, "Options.decoder"),
         ({"config": {"int8_activations": False}}, "int8_activations"),
         ({"config": {"embed": "gpu"}}, "embed"),
     ],

@@ -21,7 +21,7 @@ from engine.runtime import cuda, session
 from engine.runtime.graph import Graph, Target
 from engine.runtime.memory import DeviceMemory, HostMemory
 from tests.models.test_gemma4_reference import FLOAT16
-from tests.runtime.driver import Driver, Library
+from tests.runtime.host_gpu import Driver
 from tests.support.loading import answer, load, request_for, worst_logprob_error
 from tests.support.paths import POCKET
 from tests.support.waiting import eventually
@@ -38,7 +38,7 @@ def driver(monkeypatch):
 def faults(driver, monkeypatch):
     """A "gpu" that is the CPU. The probes of its first candidates go wrong in the ways that this list says."""
 
-    def run(probe, device):
+    def run(probe, device, seconds=None):
         logits = probe()  # The CPU provider has no PagedAttention, so those candidates get no further.
         return faults.pop(0)(logits) if faults else logits
 
@@ -102,7 +102,7 @@ def test_each_step_of_the_fall_back_order(faults, tmp_path, wrong, chosen):
     faults += wrong
     for _ in ("checked", "remembered"):
         with load(tmp_path) as engine:
-            assert engine.info.notes[0].startswith("Passed over the tuned decoder on the GPU (q4f16, PagedAttention)")
+            assert engine.info.notes[0].startswith("Passed over the tuned decoder on the GPU (q4f16, PagedAttention")
             *passed_over, last = (note for note in engine.info.notes if "PagedAttention" not in note)
             assert last.startswith(f"Chose the {chosen}")
             reasons = ["not finite", "differ from the reference", "crashed"][: len(wrong)]
@@ -113,7 +113,7 @@ def test_each_step_of_the_fall_back_order(faults, tmp_path, wrong, chosen):
 
 def test_require_gpu_refuses_the_last_step(faults, tmp_path):
     faults += [nan] * 3
-    with pytest.raises(StartupError, match=r"(?s)not finite.*GEMMA_REQUIRE_GPU"):
+    with pytest.raises(StartupError, match=r"(?s)not finite.*Options.require_gpu"):
         load(tmp_path, require_gpu=True)
 
 
@@ -131,12 +131,20 @@ def test_an_encoder_that_fails_on_the_gpu_moves_alone(faults, tmp_path, monkeypa
         load(tmp_path, media=True, require_gpu=True)
 
 
-def test_gpu_mem_gb_bounds_weights_and_caches(faults, tmp_path):
+def test_gpu_mem_gb_bounds_the_sum_of_all_sessions_and_the_cache(faults, tmp_path, monkeypatch):
+    def limited(self, name, graph, device, threads=1, gpu_limit=None, real=session.Session.__init__):
+        limits[name] = gpu_limit
+        real(self, name, graph, device, threads, gpu_limit)
+
+    limits = {}
+    monkeypatch.setattr(session.Session, "__init__", limited)
     with pytest.raises(StartupError, match=r"gpu_mem_gb is 0\.001, less than the weights"):
         load(tmp_path, config={"gpu_mem_gb": 0.001})
-    with load(tmp_path, config={"gpu_mem_gb": 0.003, "embed": "gpu"}) as engine:
-        weights = sum(place.bytes for place in engine.info.components.values())
-        assert weights + engine.stats().cache_budget_bytes < 3e6
+    with load(tmp_path, vision=True, config={"gpu_mem_gb": 0.003}) as engine:
+        cache = engine._model.runner.cache
+        held = sum(cache.blocks[window] * size for window, size in cache.block_bytes.items())
+        assert all(limits[name] > engine.info.components[name].bytes for name in ("decoder", "vision_encoder"))
+        assert 2.9e6 < limits["decoder"] + limits["vision_encoder"] + held <= 3e6
         assert engine.info.context < 4096
         assert answer(engine) == "The sum is 7."
 
@@ -232,14 +240,13 @@ def test_a_download_for_the_gpu_also_fetches_what_the_cpu_would_need(faults, mon
 
 @pytest.mark.parametrize("decoder", ["tuned", "published"])
 def test_the_driver_holds_no_more_than_the_budget_and_gets_it_back(faults, tmp_path, monkeypatch, decoder):
-    library = Library()
-    monkeypatch.setattr(cuda, "Driver", lambda: Driver(library))
+    card = Driver()
+    monkeypatch.setattr(cuda, "Driver", lambda: card)
     with load(tmp_path, decoder=decoder) as engine:
         answer(engine, "Count to 50.")
-        assert 0 < engine.stats().cache_bytes <= library.used <= engine.stats().cache_budget_bytes
+        assert 0 < engine.stats().cache_bytes <= card.total - card.free_bytes() <= engine.stats().cache_budget_bytes
     del engine
-    assert eventually(lambda: gc.collect() is None or not library.blocks)
-    assert library.contexts == 0
+    assert eventually(lambda: gc.collect() is None or not card.blocks)
 
 
 def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
@@ -251,11 +258,11 @@ def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
     with pytest.raises(GenerationFailed):
         session.Session("decoder", Graph(b""), "gpu", gpu_limit=5)
-    assert asked == [("1", [(session.CUDA_PROVIDER, {"sdpa_kernel": 531, "gpu_mem_limit": 5})])]
+    assert asked == [("1", [(session.CUDA_PROVIDER, {"sdpa_kernel": 531, "enable_cuda_graph": 0, "gpu_mem_limit": 5})])]
 
 
 def test_an_allocation_that_fails_is_a_clean_error(driver):
-    for memory in (HostMemory(), DeviceMemory("cpu")):
+    for memory in (HostMemory(), DeviceMemory()):
         with pytest.raises(OutOfMemory, match=r"engine_config\.json"):
             memory.allocate(2**60)
 
@@ -269,7 +276,7 @@ def test_no_driver_is_one_calm_line_or_a_refusal(tmp_path, monkeypatch, caplog):
         assert placed(engine)["decoder"] == ("cpu", "q4")
     assert caplog.text.count("no NVIDIA driver") == 1
     assert {record.levelname for record in caplog.records} == {"INFO"}
-    with pytest.raises(StartupError, match="GEMMA_REQUIRE_GPU is set, but no NVIDIA driver"):
+    with pytest.raises(StartupError, match=r"Options\.require_gpu is set, but no NVIDIA driver"):
         load(tmp_path, require_gpu=True)
 
 

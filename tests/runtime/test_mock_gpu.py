@@ -13,7 +13,7 @@ from tests.runtime.mock_gpu import build
 from tests.support.paths import POCKET, ROOT
 
 pytestmark = pytest.mark.mock_gpu
-BOTH = ["CudaAttention", "StandardAttention"]
+ALL = ["CUDA graphs", "CudaAttention", "StandardAttention"]
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def exercise(tmp_path_factory, cache_dir):
         card = {"MOCK_SM": str(sm), "MOCK_GB": str(gigabytes)}
         done = subprocess.run(command, env=environment | card, cwd=ROOT, capture_output=True, text=True)
         assert done.returncode == 0 and "mock GPU:" not in done.stderr, done.stderr[-3000:]
-        return json.loads(done.stdout)
+        return [result | {"log": done.stderr} for result in json.loads(done.stdout)]
 
     return exercise
 
@@ -42,13 +42,13 @@ def exercise(tmp_path_factory, cache_dir):
 def test_every_family_loads_and_runs_wholly_on_the_gpu(exercise, tmp_path, sm):
     write(tmp_path, LIKE_E4B, "q4f16")
     expected = {
-        (POCKET / "model", "q4f16"): BOTH,
-        (POCKET / "model", "q4"): BOTH,
-        (tmp_path, "q4f16-blind"): BOTH,
-        **{(RECORDED / "llama-tied", precision): BOTH for precision in ("fp16", "q4f16", "quantized")},
-        (RECORDED / "llama-tied", "fp32"): BOTH[1:],
-        (RECORDED / "gemma3", "q4"): BOTH[1:],
-        **({(RECORDED / "gemma3", "bf16"): BOTH[1:], (RECORDED / "gemma3", "bf16-blind"): BOTH} if sm >= 80 else {}),
+        (POCKET / "model", "q4f16"): ALL,
+        (POCKET / "model", "q4"): ALL,
+        (tmp_path, "q4f16-blind"): ALL,
+        **{(RECORDED / "llama-tied", precision): ALL for precision in ("fp16", "q4f16", "quantized")},
+        (RECORDED / "llama-tied", "fp32"): ALL[2:],
+        (RECORDED / "gemma3", "q4"): ALL[2:],
+        **({(RECORDED / "gemma3", "bf16"): ALL[2:], (RECORDED / "gemma3", "bf16-blind"): ALL} if sm >= 80 else {}),
     }
     results = exercise(sm, *expected)
     assert [list(result["backends"]) for result in results] == list(expected.values())
@@ -57,3 +57,23 @@ def test_every_family_loads_and_runs_wholly_on_the_gpu(exercise, tmp_path, sm):
     assert all(step["copied"] < 120_000 for step in results[0]["backends"].values())
     step = results[0]["backends"]["CudaAttention"]
     assert step["launches"] <= 220 and step["copied"] <= 8000
+    assert all(
+        result["backends"].get("CUDA graphs", {"graph_launches": 1})["graph_launches"] == 1 for result in results
+    )
+
+
+@pytest.mark.hub
+def test_so_does_smolvlm(exercise, smolvlm):
+    (result,) = exercise(86, (smolvlm, "fp16"))
+    assert list(result["backends"]) == ALL and not result["faults"]
+
+
+@pytest.mark.parametrize(("sm", "gigabytes"), [(75, 4), (86, 8), (90, 24)])
+def test_at_full_size_it_fits_or_says_so_and_a_token_is_one_graph_launch(exercise, sm, gigabytes):
+    (result,) = exercise(sm, ("E2B", "q4f16"), gigabytes=gigabytes)
+    step = result["backends"]["CUDA graphs"]
+    print(step, result["peak"])
+    assert (step["graph_launches"], step["launches"]) == (1, 0) and step["copied"] <= 64_000
+    assert step["in_graph"] <= (1021 if sm == 75 else 993)  # Turing has no FlashAttention.
+    assert step["context"] >= 16384 and (step["context"] == 131072) == (gigabytes == 24)
+    assert (f"hold {step['context']} tokens" in result["log"]) == (gigabytes < 24)

@@ -4,42 +4,14 @@ import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 
 from engine.layers.attention.backend import Attention, Layer, Span, slots
 from engine.layers.attention.cuda import CudaAttention
-from engine.layers.builder import FLOAT, FLOAT16, MICROSOFT
+from engine.layers.builder import FLOAT, FLOAT16
 from engine.layers.model import ModelBuilder
 from engine.runtime.graph import Target
 from tests.kernels.test_attention import attention
-
-
-class RotaryEmbedding(OpRun):
-    op_domain = MICROSOFT
-
-    def _run(self, x, *_, **__):
-        return (x,)
-
-
-class PagedAttention(OpRun):
-    op_domain = MICROSOFT
-
-    def _run(
-        self, q, k, v, keys, values, starts, past, table, _cos, _sin, slot_mapping, *rest, scale, local_window_size, **_
-    ):
-        most_queries, most_keys, least_longest = rest[-1]
-        ends = past + np.diff(starts)
-        assert len(q) == len(k) == len(v) == len(slot_mapping) == starts[-1] and table.min() >= 0
-        assert np.diff(starts).max() <= most_queries and least_longest <= ends.max() <= most_keys
-        for cache, new in ((keys, k), (values, v)):
-            cache.reshape(-1, new.shape[1])[slot_mapping[slot_mapping >= 0]] = new[slot_mapping >= 0]
-        results = []
-        for n, end in enumerate(ends):
-            behind = np.arange(past[n], end)[:, None] - np.arange(end)
-            visible = (behind >= 0) & (behind < (local_window_size if local_window_size > 0 else end))
-            held = (cache[table[n]].reshape(-1, k.shape[1])[:end] for cache in (keys, values))
-            results.append(attention(q[starts[n] : starts[n + 1]], *held, keys.shape[-1], visible, scale))
-        return (np.concatenate(results).astype(np.float16), keys, values)[: len(self.output)]
+from tests.runtime.host_gpu import OPERATORS
 
 
 @pytest.mark.parametrize("window", [0, 6])
@@ -51,7 +23,7 @@ def test_a_layer_that_writes_and_one_that_shares_its_cache(window, queries):
     cache = [b.input(tensor.name, FLOAT16, [16, *tensor.shape[1:]]) for tensor in backend.tensors(kind, "cache")]
     for name, operands in (("own", ports), ("shared", ports[:1])):
         b.output(name, backend.attend(b, Layer(kind, queries, operands, [None] * 3), cache), FLOAT)
-    graph = ReferenceEvaluator(onnx.load_from_string(b.finish().model), new_ops=[RotaryEmbedding, PagedAttention])
+    graph = ReferenceEvaluator(onnx.load_from_string(b.finish().model), new_ops=OPERATORS)
 
     random = np.random.default_rng(0)
     qkv = [random.standard_normal((2, 30, width)).astype(np.float16).astype(np.float32) for width in (32, 16, 16)]
@@ -66,7 +38,8 @@ def test_a_layer_that_writes_and_one_that_shares_its_cache(window, queries):
         feed |= backend.writing(kind, np.concatenate([slots(tables[n], 4, start, end) for n, start, end, _ in parts]))
         feed |= backend.reading(kind, queries, [Span(tables[n], start, end, False, 0) for n, start, end in asked])
         feed |= {"cache.keys": held[0], "cache.values": held[1]}
-        feed |= dict.fromkeys(["cos.kind", "sin.kind", "rows.all", "rows.wanted"], np.zeros(1))
+        feed |= {"cos.kind": np.ones((1, 4), np.float32), "sin.kind": np.zeros((1, 4), np.float32)}
+        feed |= dict.fromkeys(["rows.all", "rows.wanted"], np.zeros(1, np.int64))
         own, shared, *held = graph.run(["own", "shared", "cache.keys.written", "cache.values.written"], feed)
         expected = []
         for n, start, end in (part for part in asked if part[1] < part[2]):

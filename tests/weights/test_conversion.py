@@ -107,7 +107,7 @@ def test_without_a_disk_the_weights_stay_in_memory_and_the_cost_is_named(source,
     elif disk == "filling":
         monkeypatch.setattr(Path, "replace", fails)
     np.testing.assert_array_equal(convert(path, cache_dir=path if disk == "unwritable" else None), expected)
-    assert "8 MB of private memory. Set GEMMA_CACHE_DIR" in caplog.text
+    assert "8 MB of private memory. Set Options.cache_dir" in caplog.text
     assert {file.suffix for file in path.parent.glob("weights/*")} <= {".lock"}
 
 

@@ -6,6 +6,7 @@ sequences' keys and values, once for each query head.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -17,6 +18,8 @@ from engine.layers.attention.standard import prepared, scatter
 from engine.layers.builder import INT32, INT64, MICROSOFT, Value
 from engine.layers.model import ModelBuilder
 
+HOST_INPUTS = "bounds."
+"""These are read when a kernel is chosen, not when it runs."""
 _WIDEST_FLASH_HEAD = 256
 _ARENA_SLACK = 3
 """The gathered keys' size is rounded up to a power of two, and the arena keeps each smaller size that it has seen."""
@@ -28,7 +31,11 @@ def flash_block_size(kinds: Sequence[Attention]) -> int:
     return 256 if narrowest <= 64 else 128 if narrowest <= 128 else 64
 
 
+@dataclass(frozen=True)
 class CudaAttention(AttentionBackend):
+    lengths: range | None = None
+    """For a CUDA graph: the inputs' shapes and bounds then hold for every step whose longest sequence is in it."""
+
     def tensors(self, kind: Attention, name: str) -> list[CacheTensor]:
         shape = 1, self.block_size, kind.kv_heads, kind.head_size
         return [CacheTensor(f"{name}.{part}", shape, self.dtype, kind.window) for part in ("keys", "values")]
@@ -72,12 +79,15 @@ class CudaAttention(AttentionBackend):
     def reading(self, kind: Attention, queries: Queries, spans: Sequence[Span]) -> Feed:
         spans = [self._from_window(kind, span) for span in spans if span.end > span.start]
         counts, longest = [span.end - span.start for span in spans], max(span.end for span in spans)
-        columns = -(-_rounded_up(longest) // self.block_size)
+        least, most = (self.lengths[0], self.lengths[-1]) if self.lengths else (longest, _rounded_up(longest))
+        if self.lengths and kind.window:
+            least, most = min(least, kind.window), min(most, kind.window + self.block_size)
+        columns = -(-most // self.block_size)
         feed: Feed = {
             "starts": np.array(list(accumulate(counts, initial=0))),
             "past": np.array([span.start for span in spans]),
             "table": np.stack([np.resize(span.blocks, columns) for span in spans]),  # Padded with its own blocks.
-            "bounds": np.array([max(counts), _rounded_up(longest), longest]),  # Or each layer would wait for the GPU.
+            "bounds": np.array([max(counts), most, least]),  # Or each layer would wait for the GPU.
             "unused": np.zeros((sum(counts), kind.kv_heads * kind.head_size), self.dtype.numpy()),
             "no_slots": np.full(sum(counts), -1),
         }

@@ -58,7 +58,7 @@ class Genai(Family):
         if lacking:
             raise StartupError(f"{lacking[0]!r} in {CONFIG} is not implemented. Use a plain export of a text model.")
         if options.decoder != "auto":
-            raise StartupError(f"{files.name} runs on onnxruntime-genai alone. Unset GEMMA_DECODER.")
+            raise StartupError(f"{files.name} runs on onnxruntime-genai alone. Unset Options.decoder.")
         if not options.config.int8_activations:
             raise StartupError("A genai folder's arithmetic is fixed when it is exported. Remove int8_activations.")
         if options.config.embed not in (None, options.config.text):
@@ -93,7 +93,7 @@ class Genai(Family):
 
     def precision(self, component: Component, device: Device) -> str:
         if (asked := super().precision(component, device)) != (own := self.default_precision(component, device)):
-            raise StartupError(f"{self.files.name} was exported as {own}, not {asked}. Unset GEMMA_PRECISION.")
+            raise StartupError(f"{self.files.name} was exported as {own}, not {asked}. Unset Options.precision.")
         return own
 
     def default_precision(self, component: Component, device: Device) -> str:

@@ -14,8 +14,9 @@ LIBRARIES = "libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcuran
 ALIASES = {
     "cudaMalloc": "cuMemAlloc_v2",
     "cudaFree": "cuMemFree_v2",
-    "cudaMemcpy": "cudaMemcpyAsync",
+    "cudaMemcpy": "cudaMemcpyAsync cuMemcpy",
     "cudaMemset": "cudaMemsetAsync",
+    "cudaStreamSynchronize": "cudaDeviceSynchronize cuStreamSynchronize",
     "cudaMallocHost": "cudaHostAlloc",
     "cudaMemGetInfo": "cuMemGetInfo_v2",
     "cudaLaunchKernel": "__cudaLaunchKernel cudaLaunchCooperativeKernel",
@@ -24,16 +25,17 @@ ALIASES = {
     "mock_zero": "cudaGetDevice cuDeviceGet",
     "mock_one": "cudaGetDeviceCount cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
     "mock_version": "cudaDriverGetVersion cudaRuntimeGetVersion cuDriverGetVersion",
-    "mock_handle": """__cudaGetKernel cuCtxGetCurrent cuDevicePrimaryCtxRetain cublasCreate_v2 cublasLtCreate
+    "mock_handle": """cuCtxGetCurrent cuDevicePrimaryCtxRetain cublasCreate_v2 cublasLtCreate
         cudnnCreate cudaEventCreate cudaEventCreateWithFlags cudaStreamCreate cudaStreamCreateWithFlags
         cudaStreamCreateWithPriority""",
     "mock_launch": """cublasGemmEx cublasGemmBatchedEx cublasGemmStridedBatchedEx cublasSgemm_v2 cublasSgemmBatched
         cublasSgemmStridedBatched cublasSgeam cudaMemcpy2DAsync cudaMemset2DAsync""",
-    "mock_nothing": """__cudaRegisterFatBinaryEnd __cudaRegisterFunction __cudaRegisterVar __cudaUnregisterFatBinary
+    "mock_nothing": """__cudaRegisterFatBinaryEnd __cudaRegisterVar __cudaUnregisterFatBinary
         cuInit cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxSetCurrent cuDevicePrimaryCtxRelease_v2 cudaSetDevice
-        cuTensorMapEncodeTiled cudaDeviceSynchronize cudaHostRegister cudaHostUnregister cudaEventDestroy cudaEventQuery
+        cuTensorMapEncodeTiled cudaHostRegister cudaHostUnregister cudaEventDestroy cudaEventQuery
         cudaEventRecord cudaEventRecordWithFlags cudaEventSynchronize cudaStreamDestroy cudaStreamQuery
-        cudaStreamSynchronize cudaStreamWaitEvent cublasDestroy_v2 cublasLtDestroy cublasSetStream_v2 cublasSetMathMode
+        cudaGraphDestroy cudaGraphExecDestroy
+        cudaStreamWaitEvent cublasDestroy_v2 cublasLtDestroy cublasSetStream_v2 cublasSetMathMode
         cublasGetMathMode cudnnDestroy cudnnSetStream""",
 }
 

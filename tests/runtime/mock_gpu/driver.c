@@ -1,7 +1,7 @@
 // A stand-in for NVIDIA's driver, CUDA's runtime, cuBLAS and cuDNN, on which ONNX Runtime's real CUDA provider runs.
 //
 // Launches are counted and checked, never run, so results mean nothing. Device addresses cannot be read from the host.
-// MOCK_SM is the compute capability, such as 86, and MOCK_GB the card's memory.
+// MOCK_SM is the compute capability, such as 86, and MOCK_GB the card's memory. MOCK_TRACE prints each kernel's name.
 #define _GNU_SOURCE
 #include <driver_types.h>
 #include <pthread.h>
@@ -13,12 +13,15 @@
 
 // Python reads these.
 struct {
-    long launches, copied_bytes, live_bytes, peak_bytes, faults;
+    long launches, copied_bytes, live_bytes, peak_bytes, faults, graph_launches, launches_in_graph;
 } mock;
 
 #define FAULT(...) (mock.faults++, fprintf(stderr, "mock GPU: " __VA_ARGS__), fputc('\n', stderr))
 
 static _Thread_local int last_error;
+static long *captured; // The graph that is being captured, which is only a count of its launches.
+#define NOT_CAPTURING(what) (captured ? FAULT(what " during a capture") : 0)
+static void count_launch(void) { ++*(captured ? captured : &mock.launches); }
 static int sm(void) { return atoi(getenv("MOCK_SM")); }
 static size_t capacity(void) { return atof(getenv("MOCK_GB")) * (1 << 30); }
 static int shared_memory(void) { return sm() == 75 ? 65536 : sm() == 80 ? 166912 : sm() == 90 ? 232448 : 101376; }
@@ -48,6 +51,7 @@ static void check_bounds(const void *p, size_t size) {
 }
 
 int cudaMalloc(void **p, size_t size) {
+    NOT_CAPTURING("an allocation");
     pthread_mutex_lock(&lock);
     bool fits = mock.live_bytes + size <= capacity() && allocated < MOST_ALLOCATIONS;
     if (fits) {
@@ -69,12 +73,13 @@ int cudaFree(void *p) {
 
 int cudaMemcpy(void *to, const void *from, size_t size) {
     check_bounds(to, size), check_bounds(from, size);
-    mock.copied_bytes += size;
+    if (!on_device(to) || !on_device(from)) NOT_CAPTURING("a copy to or from the host");
+    captured ? count_launch() : (void)(mock.copied_bytes += size);
     if (size && !on_device(to)) on_device(from) ? memset(to, 0, size) : memmove(to, from, size);
     return cudaSuccess;
 }
 
-int cudaMemset(void *p, int value, size_t size) { return check_bounds(p, size), cudaSuccess; }
+int cudaMemset(void *p, int value, size_t size) { return check_bounds(p, size), count_launch(), cudaSuccess; }
 
 int cudaMemGetInfo(size_t *unused, size_t *total) { return *total = capacity(), *unused = *total - mock.live_bytes, 0; }
 int cudaMallocHost(void **p, size_t size) { return posix_memalign(p, PAGE, size); }
@@ -94,9 +99,24 @@ typedef struct {
 } Configuration;
 static _Thread_local Configuration pushed;
 
+static struct {
+    const void *function;
+    const char *name;
+} kernels[1 << 16];
+static size_t registered;
+
+void __cudaRegisterFunction(void *module, const void *function, char *device_function, const char *name) {
+    kernels[registered].function = function, kernels[registered++].name = name;
+}
+
+int __cudaGetKernel(const void **kernel, const void *function) { return *kernel = function, cudaSuccess; }
+
 int cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared) {
     unsigned threads = block.x * block.y * block.z;
-    mock.launches++;
+    count_launch();
+    size_t i = getenv("MOCK_TRACE") ? registered : 0;
+    while (i && kernels[i - 1].function != kernel) i--;
+    if (i) fprintf(stderr, "launch %s\n", kernels[i - 1].name);
     if (grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536 && threads && threads <= 1024 &&
         shared <= (size_t)shared_memory())
         return cudaSuccess;
@@ -129,7 +149,15 @@ int __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, void **s
     return *grid = pushed.grid, *block = pushed.block, *shared = pushed.shared, *stream = pushed.stream, cudaSuccess;
 }
 
-int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) { return function(data), cudaSuccess; }
+int cudaLaunchHostFunc(void *stream, void (*function)(void *), void *data) {
+    return NOT_CAPTURING("a call to the host"), function(data), cudaSuccess;
+}
+int cudaStreamSynchronize(void) { return NOT_CAPTURING("a wait for the device"), cudaSuccess; }
+int cudaStreamBeginCapture(void) { return captured = calloc(1, sizeof(long)), cudaSuccess; }
+int cudaStreamEndCapture(void *stream, long **graph) { return *graph = captured, captured = NULL, cudaSuccess; }
+int cudaStreamIsCapturing(void *stream, int *status) { return *status = captured != NULL, cudaSuccess; }
+int cudaGraphInstantiate(long **executable, long *graph) { return *executable = graph, cudaSuccess; }
+int cudaGraphLaunch(long *graph) { return mock.graph_launches++, mock.launches_in_graph = *graph, cudaSuccess; }
 int cudaPeekAtLastError(void) { return last_error; }
 int cudaGetLastError(void) {
     int error = last_error;
@@ -187,13 +215,12 @@ int cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute) {
 
 int cuDeviceGetName(char *name, int size) { return snprintf(name, size, "Mock sm %d", sm()), 0; }
 int cuDeviceTotalMem_v2(size_t *total) { return *total = capacity(), 0; }
-int cudaStreamIsCapturing(void *stream, int *status) { return *status = cudaStreamCaptureStatusNone, 0; }
 size_t cudnnGetVersion(void) { return 92900; }
 
 // Many functions share one of these bodies. build.py says which.
 
 int mock_nothing(void) { return 0; }
-int mock_launch(void) { return mock.launches++, 0; }
+int mock_launch(void) { return count_launch(), 0; }
 int mock_zero(int *value) { return *value = 0; }
 int mock_one(int *value) { return *value = 1, 0; }
 int mock_version(int *value) { return *value = 13000, 0; }

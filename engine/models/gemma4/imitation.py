@@ -1,0 +1,108 @@
+"""Gemma 4's decoder with random weights. Its answers are noise, but its shapes, and so its time, are E2B's."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from engine.layers.builder import FLOAT, INT64, Builder
+from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig
+from engine.runtime.graph import Graph
+from engine.weights.matrix import Matrix, Operands, Quantized, Tensor
+from engine.weights.quantize import BLOCK
+
+TOKENS = 256
+"""The ids that its embedder knows."""
+_E2B = {
+    "vocab_size": 262144,
+    "max_position_embeddings": 131072,
+    "hidden_size": 1536,
+    "hidden_size_per_layer_input": 256,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "num_kv_shared_layers": 20,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "sliding_window": 512,
+    "rope_parameters": {
+        "sliding_attention": {},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+    },
+    "rms_norm_eps": 1e-6,
+    "final_logit_softcapping": 30,
+}
+_SMALL = {
+    "vocab_size": 16384,
+    "hidden_size": 256,
+    "hidden_size_per_layer_input": 32,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+}
+_SPREAD = 4.6  # Of a random 4-bit code.
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """The small one keeps E2B's heads and window, which decide CUDA's kernels."""
+
+    dtype: ir.DataType
+    small: bool = False
+
+    @property
+    def config(self) -> Gemma4TextConfig:
+        return Gemma4TextConfig.read(_E2B | (_SMALL if self.small else {}))
+
+    def embedder(self) -> Graph:
+        b, config, random = Builder(), self.config, np.random.default_rng(0)
+        per_layer = len(config.layer_types), config.hidden_size_per_layer_input
+        for name, shape in (("inputs_embeds", (config.hidden_size,)), ("per_layer_inputs", per_layer)):
+            table = b.weight(ir.tensor(random.standard_normal((TOKENS, *shape), np.float32)))
+            b.output(name, b.op("Gather", table, b.input("input_ids", INT64, [1, "tokens"])), FLOAT)
+        return b.finish()
+
+    def vector(self, name: str) -> Tensor:
+        config, (head, _) = self.config, self._layer(name)
+        kinds = {
+            "layer_scalar": (1, 0.75),
+            "q_norm.weight": (head, 0.25),  # Attention has no scale of its own.
+            "k_norm.weight": (head, 0.25),
+            "projection_norm.weight": (config.hidden_size_per_layer_input, 1),
+        }
+        size, value = next((kinds[end] for end in kinds if name.endswith(end)), (config.hidden_size, 1))
+        return ir.tensor(np.full(size, value, np.float32))
+
+    def matrix(self, name: str) -> Matrix:
+        config, (head, mlp) = self.config, self._layer(name)
+        hidden, per_layer, heads = config.hidden_size, config.hidden_size_per_layer_input, config.num_attention_heads
+        inputs, outputs = {
+            "q_proj": (hidden, heads * head),
+            "k_proj": (hidden, head),
+            "v_proj": (hidden, head),
+            "o_proj": (heads * head, hidden),
+            "gate_proj": (hidden, mlp),
+            "up_proj": (hidden, mlp),
+            "down_proj": (mlp, hidden),
+            "per_layer_input_gate": (hidden, per_layer),
+            "per_layer_projection": (per_layer, hidden),
+            "per_layer_model_projection": (hidden, len(config.layer_types) * per_layer),
+            "lm_head": (hidden, config.vocab_size),
+        }[name.split(".")[-2]]
+        # At full size, equal shapes share their bytes on the disk. The GPU still holds a copy for each.
+        key, blocks = name if self.small else f"{inputs}x{outputs}", inputs // BLOCK
+
+        def read(some: range) -> Operands:
+            random = np.random.default_rng([zlib.crc32(key.encode()), some.start])
+            codes = np.frombuffer(random.bytes(len(some) * inputs // 2), np.uint8).reshape(len(some), -1)
+            zeros = np.full((len(some), (blocks + 1) // 2), 0x87, np.uint8)
+            return codes, np.full((len(some), blocks), inputs**-0.5 / _SPREAD, np.float16), zeros
+
+        return Quantized(key, inputs, outputs, 4, BLOCK, self.dtype, read)
+
+    def _layer(self, name: str) -> tuple[int, int]:
+        """The head size and the MLP's width in the layer that `name` belongs to."""
+        config, (first, *rest) = self.config, name.removeprefix(PREFIX).split(".")
+        index = int(rest[0]) if first == "layers" else 0
+        shares = index >= len(config.layer_types) - config.num_kv_shared_layers
+        return config.attention(config.layer_types[index]).head_size, config.hidden_size * (8 if shares else 4)

@@ -1,0 +1,139 @@
+"""Replays small steps as CUDA graphs: one launch in place of a thousand.
+
+A graph is fixed in its shapes and addresses. So there is one for each size of step and each range of context lengths,
+and a step is padded to the next size by repeating its last token. Every token is a sequence to the operator, which
+stores all new keys before it attends. So drafts and short prompts fit the same graphs as decodes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.core.batch import Row
+from engine.kv_cache.config import CacheConfig
+from engine.kv_cache.manager import BlockTable
+from engine.kv_cache.storage import Storage
+from engine.layers.attention.backend import Feed
+from engine.layers.attention.cuda import HOST_INPUTS
+from engine.layers.shortlist import shortlist_shapes
+from engine.runner.base import Logits, Result
+from engine.runtime.memory import Allocation, memory_on
+from engine.runtime.session import Binding, Session
+from engine.sampling.scores import Shortlist
+
+_SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64
+_LEAST_LARGEST = 16  # One stream's longest draft fits.
+_REACHES = 512, 4096, 32768
+"""FlashAttention divides a sequence among its threads by the longest that a graph allows, not by its own length."""
+_ALIGNMENT = 256
+
+
+class _Packed:
+    """Arrays that lie end to end on the host, so that one copy moves them all."""
+
+    def __init__(self, like: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]) -> None:
+        self.offsets, size = dict[str, int](), 0
+        for name, (shape, dtype) in like.items():
+            self.offsets[name], size = size, size + -(-int(np.prod(shape)) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        data = np.zeros(size, np.uint8)
+        self.address, self.size = data.ctypes.data, size
+        self.arrays: dict[str, NDArray[Any]] = {
+            name: np.ndarray(shape, dtype, data, self.offsets[name]) for name, (shape, dtype) in like.items()
+        }
+
+
+@dataclass(frozen=True)
+class _Graph:
+    id: int
+    size: int
+    lengths: range
+    binding: Binding
+    inputs: _Packed
+    outputs: _Packed
+
+
+class CudaGraphs:
+    """ONNX Runtime keeps graphs for the thread that captured them, and no other may use CUDA during a capture."""
+
+    def __init__(
+        self,
+        session: Session,
+        storage: Storage,
+        cache: CacheConfig,
+        vocab_size: int,
+        feed: Callable[[Sequence[Row], range], Feed],
+    ) -> None:
+        """It overwrites the cache's first block. `feed` gives the inputs of one shape for a range of lengths."""
+        self._session, self._storage, self._feed, self._vocab_size = session, storage, feed, vocab_size
+        self._memory = memory_on(session.device)
+        most = max(_LEAST_LARGEST, cache.limits.running)
+        sizes = [size for before, size in pairwise((0, *_SIZES)) if before < most]
+        ends = [*(reach for reach in _REACHES if reach < cache.context), cache.context]
+        reaches = [range(shorter + 1, end + 1) for shorter, end in pairwise((0, *ends))]
+        row = Row(BlockTable({window: [0] for window in cache.blocks}), 0, [0], 1)
+        kinds = [(size, lengths) for size in sizes for lengths in reaches]
+        self._graphs = [self._planned(id, [row] * size, lengths) for id, (size, lengths) in enumerate(kinds, 1)]
+        self._inputs, self._outputs = (
+            self._memory.allocate(max(getattr(graph, side).size for graph in self._graphs))
+            for side in ("inputs", "outputs")
+        )
+        self._logits = self._memory.allocate(4 * sizes[-1] * vocab_size)
+        for graph in reversed(self._graphs):  # The largest first, so that the arena grows once.
+            self._bind(graph)
+            self._run(graph, [row] * graph.size)
+
+    def replay(self, rows: Sequence[Row]) -> list[Result] | None:
+        """None if no graph takes so many tokens."""
+        count, longest = sum(len(row.ids) for row in rows), max(row.end for row in rows)
+        if not (graph := next((g for g in self._graphs if count <= g.size and longest in g.lengths), None)):
+            return None
+        tokens = [replace(row.part(at, at + 1), wanted=1) for row in rows for at in range(row.start, row.end)]
+        self._run(graph, tokens + tokens[-1:] * (graph.size - count))
+        self._memory.move(graph.outputs.address, self._outputs.address, graph.outputs.size)
+        ids, logits, normalizers = (array[:count] for array in graph.outputs.arrays.values())
+        order, normalizers = ids.argsort(axis=1), np.logaddexp.reduce(normalizers, axis=1, dtype=np.float64)
+        ids, logits = (np.take_along_axis(array, order, axis=1) for array in (ids, logits))
+        results, end = list[Result](), 0
+        for row in rows:
+            wanted = range((end := end + len(row.ids)) - row.wanted, end)
+            if np.isfinite(normalizers[wanted.start : end]).all():
+                results.append([Shortlist(ids[n], logits[n], normalizers[n], partial(self._row, n)) for n in wanted])
+            else:  # The sampler says what is wrong.
+                results.append(np.stack([self._row(n) for n in wanted]))
+        return results
+
+    def _planned(self, id: int, rows: Sequence[Row], lengths: range) -> _Graph:
+        session, binding, feed = self._session, self._storage.binding(), self._feed(rows, lengths)
+        binding.feed({name: feed.pop(name) for name in list(feed) if name.startswith(HOST_INPUTS)})
+        inputs = {name: (array.shape, session.inputs[name].dtype.numpy()) for name, array in feed.items()}
+        outputs = {
+            name: ((len(rows), width), session.outputs[name].dtype.numpy())
+            for name, width in shortlist_shapes(self._vocab_size).items()
+        }
+        return _Graph(id, len(rows), lengths, binding, _Packed(inputs), _Packed(outputs))
+
+    def _bind(self, graph: _Graph) -> None:
+        def bind(at: Callable[[str, int, tuple[int, ...]], None], packed: _Packed, memory: Allocation) -> None:
+            for name, array in packed.arrays.items():
+                at(name, memory.address + packed.offsets[name], array.shape)
+
+        bind(graph.binding.input_at, graph.inputs, self._inputs)
+        bind(graph.binding.output_at, graph.outputs, self._outputs)
+        graph.binding.output_at("logits", self._logits.address, (1, graph.size, self._vocab_size))
+
+    def _run(self, graph: _Graph, tokens: Sequence[Row]) -> None:
+        feed = self._feed(tokens, graph.lengths)
+        for name, array in graph.inputs.arrays.items():
+            array[...] = feed[name]
+        self._memory.move(self._inputs.address, graph.inputs.address, graph.inputs.size)
+        self._session.run_bound(graph.binding, graph.id)
+
+    def _row(self, index: int) -> Logits:
+        row = np.empty(self._vocab_size, np.float32)
+        self._memory.move(row.ctypes.data, self._logits.address + index * row.nbytes, row.nbytes)
+        return row

@@ -1,0 +1,59 @@
+"""One position's logits, of which only the likeliest leave a GPU unless more are asked for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.sampling.sampler import LOWEST_LOGPROB, Ids, Logits, Logprobs
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """The largest logits, in order of id. It gives log-probabilities as `Logprobs` does."""
+
+    ids: Ids
+    logits: Logits
+    normalizer: float
+    """The log of the sum of exponentials, over the whole vocabulary."""
+    fetch: Callable[[], Logits]
+    """Copies the whole row. It holds until the runner's next step."""
+
+    def of(self, token: int) -> float:
+        if not (found := self.logits[self.ids == token]).size:
+            return Logprobs(self.fetch()).of(token)
+        return max(min(float(found[0]) - self.normalizer, 0), LOWEST_LOGPROB)
+
+    def likeliest(self, count: int) -> list[int]:
+        return [int(id) for id in self.ids[np.argsort(-self.logits, kind="stable")[:count]]]
+
+
+class Scores:
+    """What one token is drawn from. Ids from `size` on are padding."""
+
+    def __init__(self, given: Logits | Shortlist, size: int) -> None:
+        self._given, self._size, self._banned = given, size, list[int]()
+
+    def whole(self) -> Logits:
+        """The same array each time, to be changed in place."""
+        if isinstance(self._given, Shortlist):
+            self._given = self._given.fetch()
+            self._given[self._banned] = -np.inf
+        return self._given[: self._size]
+
+    def ban(self, tokens: Sequence[int]) -> None:
+        if isinstance(self._given, Shortlist):
+            self._banned += tokens
+        elif tokens:
+            self._given[list(tokens)] = -np.inf
+
+    def leading(self, count: int) -> tuple[Logits, Ids | None]:
+        """Logits among which the `count` largest lie, and their ids unless they are the whole row. 0 is all."""
+        if count and isinstance(short := self._given, Shortlist):
+            # One that ties with the last may have an equal that was left on the device.
+            sure = (short.logits > short.logits.min()) & (short.ids < self._size)
+            for token in self._banned:
+                sure &= short.ids != token
+            if np.count_nonzero(sure) >= count:
+                return short.logits[sure], short.ids[sure]
+        return self.whole(), None

@@ -1,0 +1,142 @@
+"""CUDA's fast path, computed in NumPy with CUDA's rounding."""
+
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from engine import Chat, Guide, Message, Options, Request
+from engine.layers.builder import FLOAT, Builder
+from engine.layers.shortlist import write_shortlist
+from engine.loading import gpu_report, isolation
+from engine.loading.probe import ROUNDED
+from engine.models.gemma4 import imitation
+from engine.models.registry import open_family
+from engine.runner import cuda_graphs
+from engine.runtime.session import Session
+from engine.sampling.scores import Shortlist
+from tests.models.cases import RECORDED
+from tests.models.test_gemma4_reference import FLOAT16
+from tests.runtime import host_gpu
+from tests.runtime.test_cuda import driver, faults  # noqa: F401
+from tests.support.loading import answer, load, worst_logprob_error
+from tests.support.paths import POCKET
+from tests.support.text import start
+
+FEW = {"max_context": 600, "max_running": 4}
+
+
+@pytest.fixture
+def sessions(faults, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(cuda_graphs, "_SIZES", (1, 4, 16))
+    return host_gpu.install(monkeypatch.setattr)
+
+
+def test_replayed_graphs_give_the_reference(sessions, tmp_path, reference, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "_REACHES", (24,))
+    with load(tmp_path, media=True, config=FEW) as engine:
+        assert engine.info.notes[0].startswith(
+            "Chose the tuned decoder on the GPU (q4f16, PagedAttention, CUDA graphs)"
+        )
+        assert worst_logprob_error(engine, reference) < 4 * FLOAT16  # The CPU sums fp16 in float32.
+        with ThreadPoolExecutor(3) as pool:
+            texts = ["Count to 20.", "What is 3 plus 4?", "Count to 20."]
+            counted = " ".join(map(str, range(1, 21)))
+            assert list(pool.map(lambda text: answer(engine, text), texts)) == [counted, "The sum is 7.", counted]
+        guided = Request(Chat((Message("user", "What is 3 plus 4?"),)), guide=Guide("choice", ("never", "always")))
+        assert engine.submit(guided).result()[0].text in ("never", "always")
+        assert sessions[-1].replays > engine.stats().steps / 2
+
+
+def refuse_capture(self, binding, options, real=host_gpu.InferenceSession.run_with_iobinding):
+    if options and options.get_run_config_entry("gpu_graph_id") != "-1":
+        raise RuntimeError("CUDA failure 901: operation failed due to a previous error during capture")
+    real(self, binding, options)
+
+
+def replay_stale_inputs(self, binding, options, real=host_gpu.InferenceSession.run_with_iobinding):
+    real(self, binding, options)
+    for _, inputs, _ in self.graphs.values():
+        inputs["inputs_embeds"] = inputs["inputs_embeds"].copy()
+
+
+def pick_wrongly(self, binding, options, real=host_gpu.InferenceSession.run_with_iobinding):
+    real(self, binding, options)
+    if "top.ids" in binding.outputs:
+        binding.outputs["top.ids"][:, -1] = 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [(refuse_capture, "capture"), (replay_stale_inputs, "differ"), (pick_wrongly, "likeliest")]
+)
+def test_faulty_graphs_cost_only_the_graphs(sessions, tmp_path, monkeypatch, fault, words):
+    monkeypatch.setattr(host_gpu.InferenceSession, "run_with_iobinding", fault)
+    with load(tmp_path, config=FEW) as engine:
+        assert words in engine.info.notes[0] and "CUDA graphs" in engine.info.notes[0]
+        assert engine.info.notes[1].startswith("Chose the tuned decoder on the GPU (q4f16, PagedAttention):")
+        assert answer(engine) == "The sum is 7."
+
+
+def test_so_does_a_capture_that_fails_after_the_check(sessions, tmp_path, monkeypatch, caplog):
+    def check_then_break(probe, device, real=isolation.run_apart):
+        result = real(probe, device)
+        monkeypatch.setattr(host_gpu.InferenceSession, "run_with_iobinding", refuse_capture)
+        return result
+
+    monkeypatch.setattr(isolation, "run_apart", check_then_break)
+    with caplog.at_level(logging.WARNING), load(tmp_path, config=FEW) as engine:
+        assert answer(engine) == "The sum is 7." and "without CUDA graphs" in caplog.text
+
+
+@pytest.mark.parametrize(("model", "precision"), [(POCKET / "model", "q4f16"), (RECORDED / "llama-tied", "fp16")])
+def test_an_honest_gpu_passes_with_room_to_spare(sessions, cache_dir, model, precision):
+    assert 0 < host_gpu.rounding(open_family(Options(str(model), cache_dir=cache_dir)), precision) < ROUNDED / 10
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 2, "top_k": 64, "top_p": 0.95},
+        {"temperature": 2, "top_k": 40, "min_p": 0.2, "min_tokens": 50, "logprobs": 20},
+        {"temperature": 2, "top_k": 0, "logprobs": 3},
+        {"temperature": 2, "top_k": 200},
+        {"temperature": 2, "top_k": 5, "frequency_penalty": 2, "logit_bias": {7: 9.0}},
+    ],
+)
+@pytest.mark.parametrize("step", [2**-7, 2])  # The coarse one makes ties across the shortlist's edge.
+def test_a_shortlist_gives_the_tokens_of_the_whole_row(options, step):
+    width, b, random, fetched = 4096, Builder(), np.random.default_rng(0), []
+    write_shortlist(b, b.input("logits", FLOAT, [1, "rows", width]), width)
+    sampling = {"seed": 1, "ignore_eos": True, "max_tokens": 99} | options
+    (whole,), (short,) = start(**sampling), start(**sampling)
+    rows = (np.rint(random.standard_normal((40, width)) * 2 / step) * step).astype(np.float32)
+    rows[:, whole._tokenizer.size + 3 :] -= 20
+    rows[::2, list(whole._ends)] += 8
+    found = Session("top", b.finish(), "cpu").run_all({"logits": rows[None]})
+    for row, ids, logits, parts in zip(rows, *found.values(), strict=True):
+        order, fetch = ids.argsort(), lambda row=row: fetched.append(1) or row.copy()
+        token, events = short.advance(Shortlist(ids[order], logits[order], np.logaddexp.reduce(parts), fetch))
+        expected, expected_events = whole.advance(row.copy())
+        assert token == expected
+        for ours, theirs in zip(*([t for e in x for t in e.tokens] for x in (events, expected_events)), strict=True):
+            assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
+            assert [t.logprob for t in ours.top] == pytest.approx([t.logprob for t in theirs.top], abs=1e-5)
+    if step < 1:
+        assert bool(fetched) == (options.get("top_k", 1) in (0, 200) or "logit_bias" in options)
+
+
+def test_the_report_has_a_distance_for_each_candidate_and_speeds(sessions, tmp_path, monkeypatch):
+    tiny = imitation._SMALL | {"vocab_size": 512, "hidden_size": 64, "head_dim": 32, "global_head_dim": 64}
+    monkeypatch.setattr(imitation, "_SMALL", tiny)
+    monkeypatch.setattr(imitation, "_E2B", imitation._E2B | tiny)
+    for name, value in {"_PROMPT": 32, "_STEPS": 2, "_STREAMS": (1, 2)}.items():
+        monkeypatch.setattr(gpu_report, name, value)
+    gpu_report.write_gpu_report(tmp_path / "report.json")
+    hardware, distances, speeds = json.loads((tmp_path / "report.json").read_text()).values()
+    assert "NumPy" in hardware["CUDA"]
+    assert len(distances) == 6 and all(0 <= found < ROUNDED / 10 for found in distances.values())
+    assert ["CUDA graphs" in name for name in speeds] == [True, False]
+    assert all(len(rates) == 3 and min(rates.values()) > 0 for rates in speeds.values())
