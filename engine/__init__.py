@@ -2,22 +2,34 @@
 
 from engine.config import DEFAULT_MODEL, Component, Device, EngineConfig, Options, Precision
 from engine.engine import Engine
-from engine.errors import EngineError, GenerationFailed, InvalidRequest, OutOfMemory, Overloaded, StartupError, TooLarge
+from engine.errors import (
+    ContextExceeded,
+    EngineError,
+    GenerationFailed,
+    InvalidRequest,
+    OutOfMemory,
+    Overloaded,
+    StartupError,
+    TooLarge,
+)
 from engine.events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from engine.generation import Generation
 from engine.request import (
     Chat,
+    Document,
     Guide,
     Media,
     MediaOptions,
     Message,
     Modality,
+    Part,
     RawPrompt,
     Request,
     Role,
     Sampling,
     Tool,
     ToolCall,
+    file_part,
 )
 from engine.runtime.report import hardware
 from engine.status import ModelInfo, Placement, Report, Stats
@@ -27,8 +39,10 @@ __all__ = [
     "DEFAULT_MODEL",
     "Chat",
     "Component",
+    "ContextExceeded",
     "Delta",
     "Device",
+    "Document",
     "Engine",
     "EngineConfig",
     "EngineError",
@@ -47,6 +61,7 @@ __all__ = [
     "Options",
     "OutOfMemory",
     "Overloaded",
+    "Part",
     "Placement",
     "Precision",
     "RawPrompt",
@@ -64,6 +79,7 @@ __all__ = [
     "Tool",
     "ToolCall",
     "Transcription",
+    "file_part",
     "hardware",
     "replies",
 ]

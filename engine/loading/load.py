@@ -12,6 +12,7 @@ from typing import NamedTuple
 from engine.config import Component, Options
 from engine.errors import EngineError, GenerationFailed, StartupError
 from engine.inputs.chat_format import ChatFormat
+from engine.inputs.documents import DocumentReader
 from engine.inputs.multimodal import MultiModalProcessor
 from engine.inputs.processor import InputProcessor
 from engine.inputs.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ from engine.loading.plan import Plan
 from engine.loading.prefetch import prefetch
 from engine.loading.probe import Probe, try_embedder
 from engine.loading.warm_up import limits, warm_runner
+from engine.media import Sources
 from engine.models.genai.family import Genai
 from engine.request import Modality
 from engine.runner.base import Runner
@@ -138,8 +140,10 @@ class _Loader:
             notes=tuple(self.plan.notes),
             kernels=kernels.variant if kernels else STOCK,
         )
+        sources = Sources(self.options.media_dir, self.options.allow_private_urls)
+        documents = DocumentReader(sources, "image" in info.modalities)
         processor = InputProcessor(
-            tokenizer, chat_format, multimodal, context, family.text.vocab_size, self.options.thinking
+            tokenizer, chat_format, multimodal, context, family.text.vocab_size, self.options.thinking, documents
         )
         return Model(info, processor, decoding, runner, self.sessions)
 

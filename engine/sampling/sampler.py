@@ -1,6 +1,7 @@
 """From one row of logits to one token. Nothing here sorts the whole vocabulary on an ordinary step."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,6 +39,10 @@ class Sampler:
         self._places = {id: at for at, id in enumerate(seen)}
         self._seen = np.array(seen, np.intp)
         self._counts = np.zeros(len(seen), np.float32)
+        self._recent: deque[int] | None = None
+        if self._penalized and (window := sampling.penalty_window):
+            self._recent = deque((id for id in prompt_ids[-window:] if id < vocab_size), window)
+            self._count_recent()
 
     @property
     def adjusts(self) -> bool:
@@ -58,6 +63,10 @@ class Sampler:
 
     def record(self, token: int) -> None:
         if not self._penalized:
+            return
+        if self._recent is not None:
+            self._recent.append(token)
+            self._count_recent()
             return
         if token not in self._places:
             self._places[token] = len(self._places)
@@ -81,6 +90,10 @@ class Sampler:
             ids, weights = kept if ids is None else ids[kept], weights[kept]
         at = _pick(weights, self._random.random())
         return at if ids is None else int(ids[at])
+
+    def _count_recent(self) -> None:
+        self._seen, counts = np.unique(np.array(self._recent, np.intp), return_counts=True)
+        self._counts = counts.astype(np.float32)
 
     def _kept(self, weights: Logits) -> Ids:
         """Places, in order. The largest weight is 1, so min_p is a plain threshold."""
