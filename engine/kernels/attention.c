@@ -60,13 +60,22 @@ static int64_t place(const Job *job, const Task *task, int64_t r) {
     return ((token * job->heads + task->head) * job->group + row % job->group) * job->size;
 }
 
+// y = x * factor. The compiler vectorizes no loop by itself.
+static void scaled(const float *x, float factor, int64_t size, float *y) {
+    int64_t d = 0;
+    for (float four __attribute__((vector_size(16))); d + 4 <= size; d += 4)
+        memcpy(&four, x + d, sizeof four), four *= factor, memcpy(y + d, &four, sizeof four);
+    for (; d < size; d++) y[d] = x[d] * factor;
+}
+
 // One head of q, k or v: normed, rotated for the step's token of that number, and scaled.
 static void prepare(const Job *job, int which, int64_t from, int64_t token, float scale, float *restrict y) {
     const Tensor *in = job->call->inputs;
     const float *x = (const float *)in[which].data + from, *gain = in[GAINS + which].data;
     int64_t size = job->size, half = size / 2;
     if (gain) scale *= inverse_rms(x, size, job->call->attributes.epsilon);
-    for (int64_t d = 0; d < size; d++) y[d] = gain ? x[d] * scale * gain[d] : x[d] * scale;
+    scaled(x, scale, size, y);
+    for (int64_t d = 0; gain && d < size; d++) y[d] *= gain[d];
     if (which == V || !given(in + COS)) return;
     const float *cosines = (const float *)in[COS].data + token * half,
                 *sines = (const float *)in[SIN].data + token * half;
@@ -107,8 +116,7 @@ static void merge(const Job *job, const Task *task, Softmax *so_far, const Softm
             so_far[r] = (Softmax){fmaxf(old.peak, new.peak), old.total * a + new.total * b};
             for (int64_t d = 0; d < size; d++) y[d] = y[d] * a + sums[d] * b;
         }
-        float inverse = 1 / so_far[r].total;
-        for (int64_t d = 0; last && d < size; d++) y[d] *= inverse;
+        if (last) scaled(y, 1 / so_far[r].total, size, y);
     }
 }
 
@@ -122,6 +130,11 @@ static void attend_rows(void *data, size_t index) {
     if (task->partial >= 0)
         s.softmax = job->softmax + task->partial, s.sums = job->sums + task->partial * padded(s.size);
     int64_t first[QUERIES], end[QUERIES];
+    // With many small heads, each row lies on cache lines of its own, too far from the last for the hardware to guess.
+    for (int64_t r = 0; r < s.rows; r++)
+        for (int64_t d = 0, at = place(job, task, r); d < least(s.size, 4 * TILE); d += TILE)
+            __builtin_prefetch((const float *)job->call->inputs[Q].data + at + d),
+                __builtin_prefetch(job->y + at + d, 1);
     for (int64_t r = 0; r < s.rows; r++) {
         int64_t token = span->token + (task->row + r) / job->group;
         prepare(job, Q, place(job, task, r), token, job->call->attributes.scale, queries + r * QUERY_STRIDE);

@@ -2,6 +2,7 @@
 //   Register, LANES   an integer register, and its number of 32-bit lanes
 //   GROUP             how many rows' sums its registers hold, 4 or 8
 //   SIGNED            whether `add_products` wants 8-bit codes less 128
+//   SEVENS            whether it is faster on 8-bit codes that are all below 128, which it then gets as they are
 //   add_products      adds to each lane the products of its four codes with four inputs
 //   finish            turns those sums into 32-bit integers
 enum { PARTS = TILE / LANES };
@@ -41,7 +42,7 @@ KERNEL void round_row(const float *x, float factor, const float *gain, int64_t s
 
 INLINE Floats zero_points(const uint8_t *zeros, int bits) {
     VECTOR(uint64_t, 2) bytes;
-    if (bits == 8) memcpy(&bytes, zeros, TILE);
+    if (bits != 4) memcpy(&bytes, zeros, TILE);
     else {
         uint64_t both;
         memcpy(&both, zeros, sizeof both);
@@ -51,16 +52,18 @@ INLINE Floats zero_points(const uint8_t *zeros, int bits) {
     return __builtin_convertvector(whole - (bits == 8 && SIGNED ? 128 : 0), Floats);
 }
 
+// `bits` is 7 for a block of 8-bit codes whose top bits are all clear.
 INLINE void unpack(const uint8_t *block, int bits, Unpacked *to) {
+    int stored = bits == 4 ? 4 : 8;
     // The hardware's own prefetcher stops at each page. The address may lie past the matrix, which is harmless.
-    UNROLLED for (int at = 0; at < block_bytes(bits); at += 64)
+    UNROLLED for (int at = 0; at < block_bytes(stored); at += 64)
         __builtin_prefetch((const void *)((uintptr_t)block + 2048 + at));
-    to->scales.whole = widen(block + code_bytes(bits));
-    to->zeros.whole = zero_points(block + code_bytes(bits) + sizeof(Halves), bits);
-    UNROLLED for (int line = 0; line < bits; line++) UNROLLED for (int part = 0; part < PARTS; part++) {
+    to->scales.whole = widen(block + code_bytes(stored));
+    to->zeros.whole = zero_points(block + code_bytes(stored) + sizeof(Halves), bits);
+    UNROLLED for (int line = 0; line < stored; line++) UNROLLED for (int part = 0; part < PARTS; part++) {
         VECTOR(uint8_t, 4 * LANES) packed;
         memcpy(&packed, block + 64 * line + part * sizeof packed, sizeof packed);
-        if (bits == 8) to->codes[line][part] = (Register)(SIGNED ? packed ^ 128 : packed);
+        if (stored == 8) to->codes[line][part] = (Register)(bits == 8 && SIGNED ? packed ^ 128 : packed);
         else
             to->codes[2 * line][part] = (Register)(packed & 15),
                           to->codes[2 * line + 1][part] = (Register)(packed >> 4);
@@ -87,22 +90,34 @@ INLINE void add_block(int rows, int bits, const Unpacked *w, const Inputs *input
     }
 }
 
+INLINE void add_rows(const uint8_t *block, int bits, int64_t rows, const Inputs *inputs, Outputs *sums) {
+    Unpacked w;
+    unpack(block, bits, &w);
+    int64_t r = 0;
+    for (; r + GROUP <= rows; r += GROUP) {
+        __asm__("" ::"r"(&w) : "memory"); // Or the compiler tries to keep all of w in registers.
+        add_block(GROUP, bits, &w, inputs + r, sums + r);
+    }
+    if (GROUP > 4 && rows & 4) add_block(4, bits, &w, inputs + r, sums + r), r += 4;
+    if (rows % 4 == 3) add_block(3, bits, &w, inputs + r, sums + r);
+    else if (rows % 4 == 2) add_block(2, bits, &w, inputs + r, sums + r);
+    else if (rows % 4 == 1) add_block(1, bits, &w, inputs + r, sums + r);
+}
+
+INLINE bool has_seven_bits(const uint8_t *block) {
+    VECTOR(uint64_t, 4) any = {0}, some;
+    UNROLLED for (int at = 0; at < code_bytes(8); at += sizeof some) memcpy(&some, block + at, sizeof some),
+        any |= some;
+    return !((any[0] | any[1] | any[2] | any[3]) & 0x8080808080808080);
+}
+
+// Either way a block's dot products are exact, so the choice changes no result.
 INLINE void accumulate(const Product *p, int bits, int64_t rows, Outputs *sums) {
     const uint8_t *block = p->tile + sizeof(Floats);
     const Inputs *inputs = p->inputs;
-    for (int64_t b = p->blocks; b; b--, block += block_bytes(bits), inputs += rows) {
-        Unpacked w;
-        unpack(block, bits, &w);
-        int64_t r = 0;
-        for (; r + GROUP <= rows; r += GROUP) {
-            __asm__("" ::"r"(&w) : "memory"); // Or the compiler tries to keep all of w in registers.
-            add_block(GROUP, bits, &w, inputs + r, sums + r);
-        }
-        if (GROUP > 4 && rows & 4) add_block(4, bits, &w, inputs + r, sums + r), r += 4;
-        if (rows % 4 == 3) add_block(3, bits, &w, inputs + r, sums + r);
-        else if (rows % 4 == 2) add_block(2, bits, &w, inputs + r, sums + r);
-        else if (rows % 4 == 1) add_block(1, bits, &w, inputs + r, sums + r);
-    }
+    for (int64_t b = p->blocks; b; b--, block += block_bytes(bits), inputs += rows)
+        if (SEVENS && bits == 8 && rows >= GROUP && has_seven_bits(block)) add_rows(block, 7, rows, inputs, sums);
+        else add_rows(block, bits, rows, inputs, sums);
 }
 
 INLINE Floats activate(Floats x, Activation activation, float cap) {

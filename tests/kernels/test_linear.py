@@ -64,6 +64,15 @@ def test_odd_sizes_and_zero_rows(run, portable, bits):
         np.testing.assert_allclose(y, x @ weights, atol=0.02)
 
 
+def test_blocks_of_seven_bits_take_their_own_path_to_the_same_result(run):
+    codes = np.random.default_rng(2).integers(0, 128, (48, 3, 32), np.uint8)
+    codes[:16, 0], codes[31, 1, 30:], codes[32, 2, :2] = 127, 255, 255  # The largest that fit, and two that do not.
+    x, (tiles, weights) = np.vstack([np.ones((1, 96), np.float32), normal(6, 96)]), matrix(96, 48, 8, codes=codes)
+    y = product(run, x, tiles, weights, 8)
+    np.testing.assert_allclose(y, rounded(x) @ weights, atol=3e-6)
+    np.testing.assert_array_equal(y[:2], product(run, x[:2], tiles, weights, 8))
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_largest_sums_do_not_overflow(run, bits):
     x = np.array([[1], [-1], [1e30], [-1e-30], [0]], np.float32).repeat(64, axis=1)
