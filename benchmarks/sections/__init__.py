@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
-from benchmarks.sections import kernels, load, media, overhead, sharing, small, soak, speed, startup
+from benchmarks.sections import flood, kernels, load, media, overhead, sharing, small, soak, speed, startup
 
 Section = Callable[[Plan], Iterator[Figure | str]]
 
@@ -26,5 +26,6 @@ SECTIONS: Mapping[str, Section] = {
     "media": media.latency,
     "photo": media.photo_beside_stock,
     "toggles": media.toggles,
+    "flood": flood.flood,
     "soak": soak.soak,
 }

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -21,7 +20,7 @@ from tests.models.cases import RECORDED
 from tests.models.test_gemma4_reference import FLOAT16
 from tests.runtime import host_gpu
 from tests.runtime.test_cuda import driver, faults  # noqa: F401
-from tests.support.loading import answer, load, worst_logprob_error
+from tests.support.loading import answer, load, question, worst_logprob_error
 from tests.support.paths import POCKET
 from tests.support.text import start
 
@@ -36,15 +35,16 @@ def sessions(faults, monkeypatch):  # noqa: F811
 
 def test_replayed_graphs_give_the_reference(sessions, tmp_path, reference, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "_REACHES", (24,))
-    with load(tmp_path, media=True, config=FEW) as engine:
+    with load(tmp_path, vision=True, config=FEW) as engine:
         assert engine.info.notes[0].startswith(
             "Chose the tuned decoder on the GPU (q4f16, PagedAttention, CUDA graphs)"
         )
-        assert worst_logprob_error(engine, reference) < 4 * FLOAT16  # The CPU sums fp16 in float32.
-        with ThreadPoolExecutor(3) as pool:
-            texts = ["Count to 20.", "What is 3 plus 4?", "Count to 20."]
-            counted = " ".join(map(str, range(1, 21)))
-            assert list(pool.map(lambda text: answer(engine, text), texts)) == [counted, "The sum is 7.", counted]
+        cases = {name: reference[name] for name in ("text", "image")}
+        assert worst_logprob_error(engine, cases) < FLOAT16
+        asked = ["Count to 50.", "What is 3 plus 4?", "Count to 50."]
+        replies = [each.result()[0].text for each in [engine.submit(question(text, max_tokens=30)) for text in asked]]
+        assert replies[1] == "The sum is 7." and replies[0] == replies[2] and len(replies[0]) >= 30
+        assert " ".join(map(str, range(1, 51))).startswith(replies[0])
         guided = Request(Chat((Message("user", "What is 3 plus 4?"),)), guide=Guide("choice", ("never", "always")))
         assert engine.submit(guided).result()[0].text in ("never", "always")
         assert sessions[-1].replays > engine.stats().steps / 2
