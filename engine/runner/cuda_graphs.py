@@ -22,7 +22,7 @@ from engine.layers.attention.backend import Feed
 from engine.layers.attention.cuda import HOST_INPUTS
 from engine.layers.shortlist import shortlist_shapes
 from engine.runner.base import Logits, Result
-from engine.runtime.memory import Allocation, memory_on
+from engine.runtime.memory import memory_on
 from engine.runtime.session import Binding, Session
 from engine.sampling.scores import Shortlist
 
@@ -55,6 +55,7 @@ class _Graph:
     binding: Binding
     inputs: _Packed
     outputs: _Packed
+    twins: Mapping[str, str]
 
 
 class CudaGraphs:
@@ -110,20 +111,21 @@ class CudaGraphs:
     def _planned(self, id: int, rows: Sequence[Row], lengths: range) -> _Graph:
         session, binding, feed = self._session, self._storage.binding(), self._feed(rows, lengths)
         binding.feed({name: feed.pop(name) for name in list(feed) if name.startswith(HOST_INPUTS)})
-        inputs = {name: (array.shape, session.inputs[name].dtype.numpy()) for name, array in feed.items()}
+        # Here every token is wanted, so such inputs are copied only once.
+        twins = {name: twin for name in feed if (twin := name.replace(".wanted", ".all")) != name and twin in feed}
+        inputs = {name: (x.shape, session.inputs[name].dtype.numpy()) for name, x in feed.items() if name not in twins}
         outputs = {
             name: ((len(rows), width), session.outputs[name].dtype.numpy())
             for name, width in shortlist_shapes(self._vocab_size).items()
         }
-        return _Graph(id, len(rows), lengths, binding, _Packed(inputs), _Packed(outputs))
+        return _Graph(id, len(rows), lengths, binding, _Packed(inputs), _Packed(outputs), twins)
 
     def _bind(self, graph: _Graph) -> None:
-        def bind(at: Callable[[str, int, tuple[int, ...]], None], packed: _Packed, memory: Allocation) -> None:
-            for name, array in packed.arrays.items():
-                at(name, memory.address + packed.offsets[name], array.shape)
-
-        bind(graph.binding.input_at, graph.inputs, self._inputs)
-        bind(graph.binding.output_at, graph.outputs, self._outputs)
+        inputs, outputs = graph.inputs, graph.outputs
+        for name, source in ({name: name for name in inputs.arrays} | dict(graph.twins)).items():
+            graph.binding.input_at(name, self._inputs.address + inputs.offsets[source], inputs.arrays[source].shape)
+        for name, array in outputs.arrays.items():
+            graph.binding.output_at(name, self._outputs.address + outputs.offsets[name], array.shape)
         graph.binding.output_at("logits", self._logits.address, (1, graph.size, self._vocab_size))
 
     def _run(self, graph: _Graph, tokens: Sequence[Row]) -> None:

@@ -39,7 +39,7 @@ def test_replayed_graphs_give_the_reference(sessions, tmp_path, reference, monke
         assert engine.info.notes[0].startswith(
             "Chose the tuned decoder on the GPU (q4f16, PagedAttention, CUDA graphs)"
         )
-        cases = {name: reference[name] for name in ("text", "image")}
+        cases = {name: reference[name] for name in ("history", "image, budget 70")}
         assert worst_logprob_error(engine, cases) < FLOAT16
         asked = ["Count to 50.", "What is 3 plus 4?", "Count to 50."]
         replies = [each.result()[0].text for each in [engine.submit(question(text, max_tokens=30)) for text in asked]]
