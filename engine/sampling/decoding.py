@@ -11,11 +11,11 @@ from engine.inputs.chat_format import ChatFormat
 from engine.inputs.tokenizer import Tokenizer
 from engine.outputs.parser import ReplyParser
 from engine.outputs.processor import OutputProcessor
-from engine.request import Chat, RawPrompt, Request, Sampling
+from engine.request import Chat, RawPrompt, Request, Sampling, Tool
 from engine.sampling.choice import Choice
 from engine.sampling.sampler import Sampler
 from engine.sampling.settings import check_chat, check_sampling, read_defaults, with_defaults
-from engine.structured_output.grammars import Grammars
+from engine.structured_output.grammars import Compiled, Grammars
 from engine.structured_output.rules import Limits, Rules
 
 
@@ -65,21 +65,34 @@ class Decoding:
         request = Request(RawPrompt(""), Sampling(temperature=1, logprobs=1))
         self.choices(request, [], 1)[0].advance(np.zeros(self._width, np.float32))
 
+    def notices(self, request: Request) -> tuple[str, ...]:
+        """What the request's schemas ask for and no grammar enforces. The grammars are cached, so it costs little."""
+        return tuple(notice for grammar in self._compiled(request) if grammar for notice in grammar.notices)
+
+    def _compiled(self, request: Request) -> tuple[Compiled | None, Compiled | None]:
+        """The grammars of the answer and of a call."""
+        answer, chat = self._grammars.guide(request.guide) if request.guide else None, request.prompt
+        if not isinstance(chat, Chat) or not (tools := _callable(chat)):
+            return answer, None
+        # Beside a guide even a loose call needs a grammar: a broken one would come back as text that breaks the guide.
+        bound = _must_call(chat) or answer is not None or any(tool.strict for tool in tools)
+        return answer, self._grammars.calls(tools, _must_call(chat)) if bound else None
+
     def _limits(self, request: Request) -> Limits:
-        answer = self._grammars.guide(request.guide) if request.guide else None
-        limits, chat = Limits(self._format.markers, self._ends, answer), request.prompt
+        answer, call = (grammar.matcher if grammar else None for grammar in self._compiled(request))
+        limits, chat = Limits(self._format.markers, self._ends, answer, call), request.prompt
         if not isinstance(chat, Chat):
             return limits
-        limits = replace(limits, thinking_budget=chat.thinking_budget)
-        named = chat.required_tool is not None
-        if not chat.tools or (chat.tool_choice == "none" and not named):
-            return replace(limits, max_calls=0)
+        several = chat.parallel_tool_calls and chat.required_tool is None
+        max_calls = 0 if not _callable(chat) else None if several else 1
+        return replace(limits, max_calls=max_calls, must_call=_must_call(chat), thinking_budget=chat.thinking_budget)
 
-        must_call = named or chat.tool_choice == "required"
-        tools = [replace(tool, strict=True) if must_call else tool for tool in chat.tools]
-        tools = [tool for tool in tools if not named or tool.name == chat.required_tool]
-        # Beside a guide even a loose call needs a grammar: a broken one would come back as text that breaks the guide.
-        bound = answer is not None or any(tool.strict for tool in tools)
-        call = self._grammars.calls(tools) if bound else None
-        max_calls = None if chat.parallel_tool_calls and not named else 1
-        return replace(limits, call=call, max_calls=max_calls, must_call=must_call)
+
+def _callable(chat: Chat) -> list[Tool]:
+    if chat.required_tool is not None:
+        return [tool for tool in chat.tools if tool.name == chat.required_tool]
+    return [] if chat.tool_choice == "none" else list(chat.tools)
+
+
+def _must_call(chat: Chat) -> bool:
+    return chat.required_tool is not None or chat.tool_choice == "required"

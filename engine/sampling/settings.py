@@ -25,9 +25,10 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "max_tokens": (1, 2**63 - 1),
     "min_tokens": (0, 2**63 - 1),
     "logprobs": (0, MAX_LOGPROBS),
+    "penalty_window": (1, 2**63 - 1),
     "seed": (-(2**63), 2**64 - 1),
 }
-_WHOLE = frozenset(("top_k", "max_tokens", "min_tokens", "logprobs", "seed"))
+_WHOLE = frozenset(("top_k", "max_tokens", "min_tokens", "logprobs", "penalty_window", "seed"))
 _NEUTRAL: Mapping[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 

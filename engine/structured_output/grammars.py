@@ -3,7 +3,9 @@
 import functools
 import json
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
@@ -13,18 +15,27 @@ from engine.inputs.chat_format import ChatFormat
 from engine.inputs.tokenizer import Tokenizer
 from engine.request import Guide, Tool
 from engine.structured_output.grammar_trial import TooComplex, try_out
-from engine.structured_output.json_schemas import locate_problem, mended
+from engine.structured_output.json_schemas import locate_problem, locate_width, mended, read_schema
+from engine.structured_output.rewrites import loosen, rewrite
 
 MAX_GUIDE_BYTES = 256 * 1024
 MAX_TOOLS_BYTES = 1024 * 1024
 MAX_GBNF_RULES = 500
 _CACHED = 32
+_NAMED = 8
 # One space, or one line break and an indent: enough for either style of JSON, and no room to pad.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 
 
+class Compiled(NamedTuple):
+    matcher: LLMatcher
+    """Shared: advance only a `deep_copy` of it."""
+    notices: tuple[str, ...]
+    """What was asked for and is not enforced."""
+
+
 class Grammars:
-    """Shared by all requests' threads. What it returns is a pattern: advance only a `deep_copy` of it."""
+    """Shared by all requests' threads."""
 
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat, ends: Collection[int], vocab_size: int) -> None:
         self._call_grammar = chat_format.call_grammar
@@ -34,33 +45,62 @@ class Grammars:
         self._compile_guide = functools.lru_cache(_CACHED)(self._build_guide)
         self._compile_calls = functools.lru_cache(_CACHED)(self._build_calls)
 
-    def guide(self, guide: Guide) -> LLMatcher:
+    def guide(self, guide: Guide) -> Compiled:
         try:
             text = guide.value if isinstance(guide.value, str) else json.dumps(guide.value, ensure_ascii=False)
             _check_size(text, MAX_GUIDE_BYTES)
-            return self._compile_guide(guide.kind, text)
+            return self._compile_guide(guide.kind, text, guide.strict, guide.where)
         except RecursionError as error:
             raise InvalidRequest(f"{guide.where} is nested too deeply. Flatten it.", guide.where) from error
         except ValueError as error:
-            schema = None if isinstance(error, TooComplex) else guide.value
-            found = locate_problem(schema) if isinstance(schema, Mapping) else None
-            place, problem = (f" at {found[0]}", found[1]) if found else ("", str(error))
-            raise InvalidRequest(f"{guide.where}{place} cannot be used: {_brief(problem)}", guide.where) from error
+            raise InvalidRequest(f"{guide.where} cannot be used: {_brief(str(error))}", guide.where) from error
 
-    def calls(self, tools: Sequence[Tool]) -> LLMatcher:
+    def calls(self, tools: Sequence[Tool], forced: bool) -> Compiled:
+        """A strict tool's arguments fit its schema. With `forced`, so do the others', as far as a grammar can."""
         try:
-            key = json.dumps([(tool.name, tool.parameters if tool.strict else None) for tool in tools])
+            bound = [tool.parameters if tool.strict or forced else None for tool in tools]
+            texts = [tool.grammar and self._input_grammar(tool.grammar) for tool in tools]
+            key = json.dumps([(t.name, t.strict, *rest) for t, *rest in zip(tools, bound, texts, strict=True)])
             _check_size(key, MAX_TOOLS_BYTES)
             return self._compile_calls(key)
         except ValueError as error:
             raise InvalidRequest(f"The grammar of the tools cannot be used: {_brief(str(error))}", "tools") from error
 
-    def _build_calls(self, key: str) -> LLMatcher:
-        tools = [Tool(name, parameters=schema or {}, strict=schema is not None) for name, schema in json.loads(key)]
-        return self._build(LLMatcher.grammar_from_lark(self._call_grammar(tools)))
+    def _input_grammar(self, guide: Guide) -> str:
+        """As Lark. It is compiled alone first, so that a fault is told under its own name."""
+        self.guide(guide)
+        if guide.kind != "regex":
+            return any_to_lark(str(guide.value))
+        return str(json.loads(LLMatcher.grammar_from_regex(str(guide.value)))["grammars"][0]["lark_grammar"])
 
-    def _build_guide(self, kind: str, text: str) -> LLMatcher:
-        return self._build(_grammar(kind, text))
+    def _build_calls(self, key: str) -> Compiled:
+        tools, notices = [], list[str]()
+        for name, strict, schema, lark in json.loads(key):
+            rewrite(schema)
+            lost = [] if strict else loosen(schema)
+            tool = Tool(name, "", schema or {}, schema is not None, Guide("grammar", lark) if lark else None)
+            try:
+                if tool.strict and not strict:
+                    self._call_grammar([tool])
+                notices += _notice(f"The tool {name!r}", lost)
+            except InvalidRequest as error:
+                tool = replace(tool, strict=False)
+                notices.append(f"The schema of the tool {name!r} is not enforced. {error}")
+            tools.append(tool)
+        return Compiled(self._build(LLMatcher.grammar_from_lark(self._call_grammar(tools))), tuple(notices))
+
+    def _build_guide(self, kind: str, text: str, strict: bool, where: str) -> Compiled:
+        if kind != "json":
+            return Compiled(self._build(_grammar(kind, text)), ())
+        rewrite(schema := read_schema(text))
+        lost = [] if strict else loosen(schema)
+        try:
+            return Compiled(self._build(_grammar(kind, json.dumps(schema))), _notice(where, lost))
+        except ValueError as error:
+            found = locate_width(schema) if isinstance(error, TooComplex) else locate_problem(schema)
+            if found is None:
+                raise
+            raise InvalidRequest(f"{where} at {found[0]} cannot be used: {_brief(found[1])}", where) from error
 
     def _build(self, grammar: str) -> LLMatcher:
         try_out(grammar)
@@ -98,6 +138,11 @@ class _Vocabulary:
         if b"".join(map(self._tokenizer.spelling, ids)) == text:
             return ids
         return [self._bytes[byte] for byte in text if byte in self._bytes]  # The normalizer changed it.
+
+
+def _notice(subject: str, lost: list[str]) -> tuple[str, ...]:
+    more = f"; and {len(lost) - _NAMED} more" if len(lost) > _NAMED else ""
+    return (f"{subject}: not enforced: {'; '.join(lost[:_NAMED])}{more}.",) if lost else ()
 
 
 def _check_size(text: str, limit: int) -> None:

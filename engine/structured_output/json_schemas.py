@@ -9,20 +9,25 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from engine.structured_output.grammar_trial import SAFE_LENGTH, try_out
+from engine.structured_output.grammar_trial import SAFE_LENGTH, TooComplex, try_out
 
 _NUDGE = 1e-9
+_SAFE_PROPERTIES = 2000
 _SEARCHED_PARTS = 2000
 _SEARCHED_LARGE_PARTS = 20  # Each takes a child process.
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SLOTS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_OVERLAP = "the options of a oneOf may overlap. Use anyOf."
+OVERLAP = "the options of a oneOf may overlap. Use anyOf."
+
+
+def read_schema(text: str) -> Any:
+    return json.loads(text, parse_float=_finite, parse_constant=_finite)
 
 
 def mended(schema: str) -> str:
     """llguidance 1.9 lets a whole exclusive bound itself through when the other bound is less than 1 away."""
-    document = json.loads(schema, parse_float=_finite, parse_constant=_finite)
-    for _, node in _parts(document):
+    document = read_schema(schema)
+    for _, node in parts(document):
         if not isinstance(node, dict):
             continue
         lows, highs = (
@@ -43,16 +48,17 @@ def schema_problem(schema: str) -> str:
         try_out(grammar)
         problem = LLMatcher.validate_grammar(grammar)
     except ValueError as error:
-        problem = str(error)
+        found = locate_width(read_schema(schema)) if isinstance(error, TooComplex) else None
+        problem = found[1] if found else str(error)
     # The library's own advice here names an option that callers do not have.
-    return _OVERLAP if problem.startswith("oneOf constraints are not supported") else problem.strip()
+    return OVERLAP if problem.startswith("oneOf constraints are not supported") else problem.strip()
 
 
-def locate_problem(schema: Mapping[str, Any]) -> tuple[str, str] | None:
+def locate_problem(schema: Any) -> tuple[str, str] | None:
     """The place, as a JSON pointer, and the problem: found by trying each part without the parts inside it."""
-    parts = list(itertools.islice(_parts(schema), _SEARCHED_PARTS))
+    searched = list(itertools.islice(parts(schema), _SEARCHED_PARTS))
     large = 0
-    for place, node in parts:
+    for place, node in searched:
         if isinstance(node, Mapping):
             inner = {path.split("/")[0] for path, _ in _children(node)} | {"$ref", "required", "description"}
             alone = json.dumps({key: node[key] for key in node if key not in inner})
@@ -63,11 +69,21 @@ def locate_problem(schema: Mapping[str, Any]) -> tuple[str, str] | None:
                 return place, problem
         elif not isinstance(node, bool):
             return place, "a schema must be an object."
-    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-    unions = [(place, node) for place, node in parts if isinstance(node, Mapping) and "oneOf" in node]
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if isinstance(schema, dict) and key in schema}
+    unions = [(place, node) for place, node in searched if isinstance(node, Mapping) and "oneOf" in node]
     for place, node in reversed(unions[:_SEARCHED_LARGE_PARTS]):
-        if schema_problem(json.dumps({**node, **definitions})) == _OVERLAP:
-            return place, _OVERLAP
+        if schema_problem(json.dumps({**node, **definitions})) == OVERLAP:
+            return place, OVERLAP
+    return None
+
+
+def locate_width(schema: object) -> tuple[str, str] | None:
+    """For a schema that could not be compiled at all. llguidance makes a chain of an object's properties."""
+    for place, node in parts(schema):
+        properties = node.get("properties") if isinstance(node, Mapping) else None
+        if isinstance(properties, Mapping) and len(properties) > _SAFE_PROPERTIES:
+            mend = f"Group them in objects of {_SAFE_PROPERTIES:,} or fewer."
+            return place, f"one object has {len(properties):,} properties, too many to compile. {mend}"
     return None
 
 
@@ -77,7 +93,7 @@ def _finite(text: str) -> float:
     return number
 
 
-def _parts(schema: object) -> Iterator[tuple[str, Any]]:
+def parts(schema: object) -> Iterator[tuple[str, Any]]:
     queue: deque[tuple[str, Any]] = deque([("#", schema)])
     while queue:
         place, node = queue.popleft()

@@ -6,7 +6,7 @@ import jsonschema_rs
 import pytest
 from pydantic import BaseModel, Field
 
-from engine import InvalidRequest, Tool
+from engine import Guide, InvalidRequest, Tool
 from tests.support.text import ask, babble, permits, start
 
 
@@ -27,7 +27,7 @@ class Home(BaseModel):
 
 
 def chat(parameters):
-    return ask(tools=(Tool("f", parameters=parameters),), required_tool="f")
+    return ask(tools=(Tool("f", parameters=parameters, strict=True),), required_tool="f")
 
 
 def holding(schema):
@@ -100,3 +100,17 @@ def test_what_cannot_be_bound_is_refused_at_its_place(schema, complaint):
     with pytest.raises(InvalidRequest, match=f"(?s)'f', at #/properties/p: .*{complaint}"):
         start(chat(holding(schema)))
     assert start(ask(tools=(Tool("f", parameters=holding(schema)),))), "without a grammar the schema is only advice"
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "fitting", "unfitting"),
+    [
+        ("regex", r"^\d+/x?$", "12/", "12"),
+        ("regex", "a*", "", "b"),
+        ("grammar", "start: line+\nline: /[+-]/ /.*/ LF -> change\n%import common.LF", '+a "}"\n-\n', "+a"),
+    ],
+)
+def test_a_tools_one_text_fits_its_grammar(kind, value, fitting, unfitting):
+    prompt = ask(tools=(Tool("f", strict=True, grammar=Guide(kind, value)),))
+    call = '<|tool_call>call:f{input:<|"|>%s<|"|>}<tool_call|>'
+    assert permits(call % fitting, prompt) and not permits(call % unfitting, prompt)

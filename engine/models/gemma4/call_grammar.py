@@ -71,6 +71,9 @@ class _Arguments:
 
     def rule(self) -> str:
         """The members of the arguments, without their braces."""
+        if grammar := self._walk.tool.grammar:
+            text = self._define(f"%lark {{\n{grammar.value}\n}}")
+            return f'"input:" quote {text} quote'
         return self._value(self._walk.tool.parameters or {"properties": {}}, "#", 0, top=True)
 
     def _name(self) -> str:
@@ -89,10 +92,10 @@ class _Arguments:
         if node is False:
             self._walk.refuse(place, "no value can match it")
         schema = self._walk.enter(node, place, depth)
-        if schema.get("uniqueItems") is False:
-            del schema["uniqueItems"]
         if schema.pop("nullable", None) is True and not top:
             return self._define(f'"null" | {self._value(schema, place, depth)}')
+        if not top and _has_only_patterns(schema):
+            return self._define(self._string(schema, place))
         if schema.keys() & _COMPOSITES:
             return self._composite(schema, place, depth, top)
         if schema.keys() & _FOREIGN or (top and schema.keys() & {"enum", "const"}):
@@ -189,11 +192,11 @@ class _Arguments:
         return self._define(" | ".join(options))
 
     def _string(self, schema: Schema, place: str) -> str:
-        limits = _part(schema, _STRINGS, "string")
+        limits = _part(schema, _STRINGS | {"allOf"}, "string")
         if len(limits) == 1:
             return "any_string"
         self._check(limits, place)
-        patterns = [schema["pattern"]] if "pattern" in schema else []
+        patterns = [part["pattern"] for part in (schema, *schema.get("allOf", ())) if "pattern" in part]
         patterns += [_FORMATS.get(schema["format"])] if "format" in schema else []
         regexes = [f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"]
         for pattern in patterns:
@@ -277,6 +280,18 @@ class _Arguments:
         if problem := schema_problem(text):
             self._walk.refuse(place, problem.rstrip("."))
         return text
+
+
+def _has_only_patterns(schema: Schema) -> bool:
+    """A string that must match several."""
+    parts = schema.get("allOf", ())
+    plain = all(isinstance(part, dict) and part.keys() == {"pattern"} for part in parts)
+    return (
+        bool(parts)
+        and plain
+        and types(schema) == ["string"]
+        and schema.keys() & _BINDING <= _STRINGS | {"type", "allOf"}
+    )
 
 
 def _part(schema: Schema, keys: set[str], kind: str) -> Schema:

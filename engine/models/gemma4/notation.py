@@ -23,6 +23,7 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _WORD = re.compile(rf"""[^,{{}}\[\]()"\n{QUOTE}]+""")
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"', re.DOTALL)
 _SINGLE_QUOTED = re.compile(r"'((?:[^'\\]|\\['\\])*)'")
+_BACKTICKED = re.compile(r"`([^`]*)`(?=\s*[,:=}\])])")
 _LITERALS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _CLOSERS = {"{": "}", "(": ")"}
 
@@ -59,8 +60,8 @@ def write(value: Any, quote_keys: bool = False, depth: int = 0) -> str:
 def read_call(text: str) -> tuple[str, dict[str, Any]] | None:
     """`call:NAME{...}`, or None if it has no one plain meaning.
 
-    Slips with only one reading are mended: round brackets, `=`, JSON's or Python's quotes and literals, bare words,
-    spaces and a trailing comma.
+    Slips with only one reading are mended: round brackets, `=`, JSON's or Python's quotes and literals, backticks,
+    bare words, spaces and a trailing comma.
     """
     head = _HEAD.match(text)
     if not head or head[1].endswith(":"):
@@ -116,14 +117,16 @@ class _Reader:
         return items
 
     def _at_string(self) -> bool:
-        return self.peek() in (QUOTE, '"', "'")
+        return self.peek() in (QUOTE, '"', "'") or bool(_BACKTICKED.match(self._text, self._at))
 
     def _string(self) -> str:
         if self.peek() == QUOTE:
             start = self._at + 1
             self._at = self._text.index(QUOTE, start) + 1
             return self._text[start : self._at - 1]
-        if self.peek() == "'":
+        if self.peek() == "`":
+            text = self._take(_BACKTICKED)[1]
+        elif self.peek() == "'":
             text = re.sub(r"\\(.)", r"\1", self._take(_SINGLE_QUOTED)[1])
         else:
             text = json.loads(self._take(_JSON_STRING)[0], strict=False)

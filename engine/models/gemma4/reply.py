@@ -82,8 +82,10 @@ class Gemma4Parser(ReplyParser):
     def _declared(self, name: str) -> str:
         """Mend a name that differs from just one tool's by case, dashes or a namespace."""
         names = [tool.name for tool in self._tools or ()]
-        spellings = {_loosely(name), _loosely(name.replace(":", ".").rpartition(".")[2])}
-        near = [declared for declared in names if _loosely(declared) in spellings]
+        said = _loosely(name)
+        near = [declared for declared in names if _loosely(declared) == said] or [
+            declared for declared in names if _loosely(declared) == _bare(said) or _bare(_loosely(declared)) == said
+        ]
         return near[0] if name not in names and len(near) == 1 else name
 
     def _resume(self, prompt: Sequence[int]) -> None:
@@ -102,4 +104,8 @@ class Gemma4Parser(ReplyParser):
 
 
 def _loosely(name: str) -> str:
-    return name.lower().replace("-", "_")
+    return name.lower().replace("-", "_").replace("::", ".").replace(":", ".")
+
+
+def _bare(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -64,6 +64,8 @@ class Walk:
         if schema.get("type") in ("", []):
             del schema["type"]
         for key, value in schema.items():
+            if isinstance(value, float) and value.is_integer() and key in _SHAPES:  # JSON Schema takes 2.0 for 2.
+                schema[key] = value = int(value)
             if key in _SHAPES and not isinstance(value, _SHAPES[key][1]):
                 self.refuse(place, f"{key} must be {_SHAPES[key][0]}")
         if isinstance(schema.get("required"), bool):  # Draft 3 put it on the property, and people still do.
