@@ -63,12 +63,15 @@ def _finite(value: dict[str, Any]) -> dict[str, Any]:
     return value
 
 
-def _parsed(value: object, info: ValidationInfo) -> object:
-    if not isinstance(value, str):
-        return value
-    if info.context:
+def _counted(value: object, info: ValidationInfo) -> object:
+    if isinstance(value, str) and info.context:
         info.context.spend(quoted_values=sum(value.count(mark) for mark in ",[{"))
-    return parse_json(value.strip() or "{}")
+    return value
+
+
+def _parsed(value: object, info: ValidationInfo) -> object:
+    _counted(value, info)
+    return parse_json(value.strip() or "{}") if isinstance(value, str) else value
 
 
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_not_boolean)]
@@ -80,6 +83,8 @@ TokenIds = Annotated[
 LogitBias = Annotated[dict[Integer, Number], Field(fail_fast=True, description="By token id.")]
 JsonObject = Annotated[dict[str, Any], AfterValidator(_finite)]
 JsonObjectOrText = Annotated[JsonObject, BeforeValidator(_parsed, json_schema_input_type=dict[str, Any] | str)]
+Arguments = Annotated[JsonObject | str, BeforeValidator(_counted)]
+"""A past call's, for ToolCall.parse. As text they need not be valid JSON."""
 GuideSchema = Annotated[JsonObjectOrText | None, BeforeValidator(lambda value: None if value == "" else value)]
 """Clients with a settings form send an empty string for "no guide"."""
 Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
@@ -109,6 +114,15 @@ class Body(BaseModel):
 
 def unsupported(name: str, reason: str) -> InvalidRequest:
     return InvalidRequest(f"{name} is not supported: {reason}.", name)
+
+
+def hosted_notices(types: Sequence[str]) -> list[str]:
+    names = ", ".join(dict.fromkeys(types))
+    return [f"Tools of these types were left out, since the server does not provide them: {names}."] if types else []
+
+
+def hosted_refusal(type: str) -> InvalidRequest:
+    return unsupported("tool_choice", f"it forces {type}, which the server does not provide, so declare a function")
 
 
 def required(value: T | None, where: str) -> T:

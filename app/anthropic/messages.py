@@ -92,6 +92,7 @@ class TokenCount(BaseModel):
 async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that may hold media, thoughts and tool calls."""
     await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields={"stop": "stop_sequences"})
+    exchange.notices += body.toolbox.notices
     writer = _Writer(body, exchange)
     return exchange.stream(writer.events(), NAMED_SSE) if body.stream else await exchange.whole(writer.whole)
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal
 
 from pydantic import ConfigDict, Field
 from pydantic.config import JsonDict
 
+from app.anthropic.tools import ToolChange, ToolDefinition, Tools, ToolUseChoice
 from app.media_fields import MediaFields
 from app.openai.messages import Detail, with_detail
 from app.openai.options import THINKS
 from app.wire import Body, Integer, Items, JsonObject, Number, prefilled, required, stop_strings, unsupported
-from engine import Chat, Guide, Media, Message, Request, Sampling, Tool, ToolCall
+from engine import Chat, Guide, Media, Message, Request, Sampling, ToolCall
 from engine.request import Document, Part
 
 
@@ -36,13 +38,25 @@ class _Block(Body):
 
 
 class PlainBlock(_Block):
-    """Text or a medium. `audio` and `video` are our additions, shaped like `image`."""
+    """Text, a medium, a document or a tool that a search found. `audio` and `video` are ours, shaped like `image`."""
 
-    type: Literal["text", "image", "audio", "video", "document"]
+    type: Literal["text", "image", "audio", "video", "document", "tool_reference"]
+    tool_name: str | None = None
 
 
 class ContentBlock(_Block):
-    type: Literal["text", "image", "audio", "video", "document", "thinking", "tool_use", "tool_result"]
+    type: Literal[
+        "text",
+        "image",
+        "audio",
+        "video",
+        "document",
+        "thinking",
+        "tool_use",
+        "tool_result",
+        "tool_addition",
+        "tool_removal",
+    ]
     thinking: str = ""
     id: str = ""
     name: str | None = None
@@ -50,8 +64,11 @@ class ContentBlock(_Block):
     tool_use_id: str | None = None
     content: str | Items[PlainBlock] = ""
     is_error: bool = False
+    tool: ToolChange | None = Field(None, description="The one that is added or removed.")
 
-    def result(self, where: str) -> Message:
+    def result(self, where: str, tools: Tools) -> Message:
+        for block in () if isinstance(self.content, str) else self.content:
+            tools.load(block.tool_name)
         result = Message("tool", _parts(self.content, f"{where}.content"), tool_call_id=self.tool_use_id)
         return replace(result, content=("Error: ", *result.parts)) if self.is_error else result
 
@@ -59,6 +76,8 @@ class ContentBlock(_Block):
 def _block_parts(block: PlainBlock | ContentBlock, where: str) -> list[Part]:
     if block.type == "text":
         return [required(block.text, f"{where}.text")]
+    if block.type == "tool_reference":
+        return [f"The tool {required(block.tool_name, f'{where}.tool_name')} can now be called.\n"]
     source = required(block.source, f"{where}.source")
     preface = "".join(f"{text}\n\n" for text in (block.title, block.context) if text)
     if block.type == "document" and source.type == "content":
@@ -81,8 +100,9 @@ def _parts(content: str | list[PlainBlock], where: str) -> str | tuple[Part, ...
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
     content: str | Items[ContentBlock]
+    clear_at: Literal["next_user_message", "never"] = Field("never", description="When a system turn's text expires.")
 
-    def translate(self, where: str) -> Iterator[Message]:
+    def translate(self, where: str, tools: Tools) -> Iterator[Message]:
         """Tool results are blocks of a user's turn here, and messages of their own to the model."""
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
@@ -95,34 +115,25 @@ class Turn(Body):
             if block.type == "thinking":
                 thoughts.append(block.thinking)
             elif block.type == "tool_use":
+                tools.load(block.name)
                 calls.append(ToolCall(required(block.name, f"{place}.name"), block.input, block.id))
             elif block.type == "tool_result":
-                results.append(block.result(place))
+                results.append(block.result(place, tools))
+            elif block.type in ("tool_addition", "tool_removal"):
+                tools.change(required(block.tool, f"{place}.tool"), block.type == "tool_addition", f"{place}.tool")
             else:
                 parts += _block_parts(block, place)
         yield from results
-        if parts or thoughts or calls or not results:
+        if parts or thoughts or calls or not (results or self.role == "system"):
             yield Message(self.role, tuple(parts), "\n".join(thoughts), tuple(calls))
-
-
-class ToolDefinition(Body):
-    type: Literal["custom"] = Field("custom", description="The server runs no tools itself.")
-    name: str
-    description: str = ""
-    input_schema: JsonObject
-    strict: bool = False
-
-
-class ToolUseChoice(Body):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
-    disable_parallel_tool_use: bool = False
 
 
 class ThinkingConfig(Body):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Integer | None = None
-    display: Literal["summarized", "omitted"] = Field("summarized", description="The whole thought, or none of it.")
+    display: Literal["summarized", "updates", "titles", "omitted"] = Field(
+        "summarized", description="`omitted` hides the thought; the others show all of it."
+    )
 
 
 class OutputFormat(Body):
@@ -134,6 +145,7 @@ class OutputConfig(Body):
     format: OutputFormat | None = None
 
 
+_BILLING = "x-anthropic-billing-header:"
 _EXAMPLE: JsonDict = {"max_tokens": 256, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
 
 
@@ -151,21 +163,31 @@ class CountRequest(MediaFields):
     tool_choice: ToolUseChoice = ToolUseChoice.model_validate({})
     thinking: ThinkingConfig | None = None
 
+    @cached_property
+    def toolbox(self) -> Tools:
+        return Tools(self.tools)
+
     def chat(self) -> Chat:
-        messages = [Message("system", _parts(self.system, "system"))] if self.system else []
+        messages = [Message("system", system)] if (system := self._system()) else []
+        last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
         for index, turn in enumerate(self.messages):
-            messages += turn.translate(f"messages[{index}]")
-        choice = self.tool_choice
-        return Chat(
-            tuple(messages),
-            tuple(Tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools),
-            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
-            required_tool=required(choice.name, "tool_choice.name") if choice.type == "tool" else None,
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            expired = turn.clear_at == "next_user_message" and index < last_user
+            translated = list(turn.translate(f"messages[{index}]", self.toolbox))
+            messages += [message for message in translated if not (expired and message.role == "system")]
+        chat = Chat(
+            messages,
             thinking=THINKS[self.thinking.type] if self.thinking else None,
             thinking_budget=self.thinking.budget_tokens if self.thinking else None,
-            continue_final_message=prefilled(messages),
+            continue_final_message=bool(messages) and prefilled(messages),
         )
+        return self.toolbox.offered(chat, self.tool_choice)
+
+    def _system(self) -> str | tuple[Part, ...]:
+        """Without the line that Claude Code starts it with. That changes, and all after it would miss the cache."""
+        system = _parts(self.system, "system")
+        if isinstance(system, str):
+            return system.partition("\n")[2] if system.startswith(_BILLING) else system
+        return system[1:] if system and isinstance(system[0], str) and system[0].startswith(_BILLING) else system
 
 
 class MessagesRequest(CountRequest):
@@ -188,5 +210,5 @@ class MessagesRequest(CountRequest):
             stop=stop_strings(self.stop_sequences),
         )
         output = (self.output_config and self.output_config.format) or self.output_format
-        guide = Guide("json", output.schema_, "output_config.format.schema") if output else None
+        guide = Guide("json", output.schema_, "output_config.format.schema", strict=False) if output else None
         return Request(self.chat(), sampling, guide, self.media(), id=id)

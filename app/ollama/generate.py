@@ -11,11 +11,12 @@ from pydantic import BaseModel, Field
 
 from app.errors import OllamaError
 from app.exchange import CurrentExchange, Exchange
+from app.ollama.context import Turn
 from app.ollama.request import OllamaChatRequest, OllamaGenerateRequest
 from app.openai.usage import TokenLogprob, token_logprobs
 from app.routing import protocol_router, streams
 from app.streaming import NDJSON, SSE
-from app.wire import Omitted
+from app.wire import Omitted, unsupported
 from engine import Delta, Event, Finished, Reply, replies
 
 router = protocol_router("Ollama", OllamaError)
@@ -25,6 +26,7 @@ _FIELDS = {
     "repetition_penalty": "options.repeat_penalty",
     "logprobs": "top_logprobs",
 }
+_STAYS = "the model stays loaded for as long as the server runs"
 _STREAMS = streams(
     "Pieces as NDJSON, or as SSE if the Accept header asks for it. With `stream` false: one object.",
     NDJSON.media_type,
@@ -72,6 +74,7 @@ class OllamaChatReply(OllamaReply):
 
 class OllamaGenerateReply(OllamaReply):
     response: str
+    context: Omitted[list[int]] = Field(default=None, description="The talk so far, for the next request.")
     thinking: Omitted[str]
 
 
@@ -95,8 +98,12 @@ class _Writer:
 
     async def answer(self) -> Response:
         exchange = self._exchange
-        if request := await run_in_threadpool(self._body.translate, exchange.id):
+        if request := await run_in_threadpool(self._body.translate, exchange):
             await exchange.submit(request, fields=_FIELDS)
+        if self._body.unloads and request is None:
+            raise unsupported("keep_alive", f"{_STAYS}, so stop the server to free its memory")
+        if self._body.unloads:
+            exchange.notices.append(f"keep_alive has no effect: {_STAYS}.")
         if not self._body.stream:
             return await exchange.whole(self._whole)
         wants_sse = SSE.media_type in exchange.http.headers.get("accept", "").lower()
@@ -106,24 +113,26 @@ class _Writer:
         if not events:
             return self._loaded()
         [reply] = replies(events)
-        return self._piece(reply, **self._ending(reply.finished))
+        return self._piece(reply, **self._ending(reply.finished, reply.text))
 
     async def _pieces(self) -> AsyncIterator[OllamaReply]:
         if not self._exchange.generations:
             yield self._loaded()
+        said: list[str] = []
         async for event in self._exchange.events():
             if isinstance(event, Finished):
-                yield self._piece(Delta(0), **self._ending(event))
+                yield self._piece(Delta(0), **await run_in_threadpool(self._ending, event, "".join(said)))
             elif event.text or event.reasoning or event.tool_calls or self._body.logprobs:
+                said.append(event.text)
                 yield self._piece(event)
 
     def _loaded(self) -> OllamaReply:
         return self._piece(Delta(0), done=True, done_reason="load")
 
-    def _ending(self, end: Finished) -> dict[str, Any]:
+    def _ending(self, end: Finished, text: str) -> dict[str, Any]:
         now = time.monotonic()
         first = self._exchange.first_event_time or now
-        return {
+        return self._context(text) | {
             "done": True,
             "done_reason": "stop" if end.reason == "tool_calls" else end.reason,
             "total_duration": int((now - self._began) * 1e9),
@@ -133,6 +142,13 @@ class _Writer:
             "eval_count": end.completion_tokens,
             "eval_duration": max(1, int((now - first) * 1e9)),
         }
+
+    def _context(self, text: str) -> dict[str, Any]:
+        body = self._body
+        if isinstance(body, OllamaChatRequest) or body.raw:
+            return {}
+        turn = Turn(system=body.system, user=body.prompt, assistant=text, media=len(body.images))
+        return {"context": [*body.context, *turn.ids(self._exchange.engine)]}
 
     def _piece(self, source: Reply | Delta, **fields: Any) -> OllamaReply:
         calls = [

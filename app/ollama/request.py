@@ -1,14 +1,17 @@
 """The bodies of /api/chat and /api/generate."""
 
 import base64
+import re
 from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from app.exchange import Exchange
 from app.media_fields import MediaFields
-from app.openai.messages import PastToolCall, translate_role
+from app.ollama.context import recalled
+from app.openai.messages import PastToolCall, translate_calls, translate_role
 from app.openai.options import Effort
-from app.openai.tools import FunctionTool, translate_tools
+from app.openai.tools import FunctionTool, Toolbox
 from app.wire import (
     ANY_OBJECT,
     Body,
@@ -16,6 +19,7 @@ from app.wire import (
     Items,
     JsonObject,
     Number,
+    TokenIds,
     logprob_count,
     prefilled,
     stop_strings,
@@ -37,7 +41,9 @@ class ModelOptions(Body):
     presence_penalty: Number = 0.0
     frequency_penalty: Number = 0.0
     repeat_penalty: Number | None = None
-    repeat_last_n: Integer = Field(-1, description="0 switches the penalties off. They have no other window.")
+    repeat_last_n: Integer = Field(
+        64, ge=-1, description="The latest tokens that penalties count: 0 for none, -1 for all."
+    )
     seed: Integer = Field(-1, description="-1: a fresh one.")
     stop: str | Items[str] = []
     typical_p: Number = Field(1.0, description="Only 1, which is off.")
@@ -47,9 +53,6 @@ class ModelOptions(Body):
         for name in ("typical_p", "tfs_z"):
             if getattr(self, name) != 1:
                 raise unsupported(f"options.{name}", "use top_k, top_p or min_p")
-        penalized = self.presence_penalty or self.frequency_penalty or self.repeat_penalty not in (None, 1)
-        if penalized and self.repeat_last_n > 0:
-            raise unsupported("options.repeat_last_n", "penalties have no window, so leave it out or send -1")
         off = self.repeat_last_n == 0
         return Sampling(
             max_tokens=self.num_predict if self.num_predict >= 0 else None,
@@ -61,6 +64,7 @@ class ModelOptions(Body):
             presence_penalty=0.0 if off else self.presence_penalty,
             frequency_penalty=0.0 if off else self.frequency_penalty,
             repetition_penalty=1.0 if off else self.repeat_penalty,
+            penalty_window=self.repeat_last_n if self.repeat_last_n > 0 else None,
             seed=None if self.seed == -1 else self.seed,
             stop=stop_strings(self.stop),
             logprobs=logprobs,
@@ -103,7 +107,7 @@ class OllamaMessage(WithImages):
     tool_call_id: str | None = None
 
     def translate(self, where: str) -> Message:
-        calls = tuple(call.translate() for call in self.tool_calls)
+        calls = translate_calls(self.tool_calls, where)
         content = self.around(self.content, f"{where}.")
         return Message(translate_role(self.role), content, self.thinking, calls, self.tool_call_id, self.tool_name)
 
@@ -115,15 +119,21 @@ class OllamaRequest(MediaFields):
     format: Literal["", "json"] | JsonObject = Field("", description="`json`, or a JSON schema.")
     think: bool | Effort | None = None
     truncate: bool = Field(True, description="Leave the oldest turns out where the context is too short.")
+    keep_alive: Number | str = Field(-1, description="The model is never unloaded.")
     logprobs: bool = False
     top_logprobs: Integer | None = None
+
+    @property
+    def unloads(self) -> bool:
+        """A duration of zero, such as 0 or `0s`."""
+        return re.fullmatch(r"[+-]?[0.]+[a-zµ]{0,2}", str(self.keep_alive)) is not None
 
     def thinks(self) -> bool | None:
         return self.think != "none" if isinstance(self.think, str) else self.think
 
     def request(self, prompt: Chat | RawPrompt, id: str) -> Request:
         schema = ANY_OBJECT if isinstance(self.format, str) else self.format
-        guide = None if self.format == "" else Guide("json", schema, "format")
+        guide = None if self.format == "" else Guide("json", schema, "format", strict=False)
         sampling = self.options.sampling(logprob_count(self.logprobs, self.top_logprobs))
         return Request(prompt, sampling, guide, self.media(), id=id)
 
@@ -138,16 +148,17 @@ class OllamaChatRequest(OllamaRequest):
     messages: Items[OllamaMessage] = Field([], description="A last message by the assistant is continued.")
     tools: Items[FunctionTool] = []
 
-    def translate(self, id: str) -> Request | None:
+    def translate(self, exchange: Exchange) -> Request | None:
         """None for the empty request by which clients ask Ollama to load a model."""
         if not self.messages:
             return None
         messages = tuple(message.translate(f"messages[{index}]") for index, message in enumerate(self.messages))
-        tools = translate_tools(self.tools)
         chat = Chat(
-            messages, tools, thinking=self.thinks(), continue_final_message=prefilled(messages), truncate=self.truncate
+            messages, thinking=self.thinks(), continue_final_message=prefilled(messages), truncate=self.truncate
         )
-        return self.request(chat, id)
+        toolbox = Toolbox(self.tools)
+        exchange.notices += toolbox.notices
+        return self.request(toolbox.offered(chat), exchange.id)
 
 
 class OllamaGenerateRequest(WithImages, OllamaRequest):
@@ -155,19 +166,27 @@ class OllamaGenerateRequest(WithImages, OllamaRequest):
     refused = {
         "suffix": "the model cannot fill in the middle",
         "template": "the model's own format is always used, so send a finished prompt with raw",
-        "context": "use /api/chat, which takes earlier turns from the cache",
     }
 
     prompt: str = ""
     system: str = ""
+    context: TokenIds = Field([], description="The last reply's, to go on with that talk.")
     raw: bool = Field(False, description="No template is applied: control tokens and media placeholders count.")
 
-    def translate(self, id: str) -> Request | None:
+    def translate(self, exchange: Exchange) -> Request | None:
         if not (self.prompt or self.images):
             return None
         if self.raw:
-            if self.system or self.thinks():
-                raise unsupported("system" if self.system else "think", "with raw, write it into the prompt")
-            return self.request(RawPrompt(self.prompt, self.attached()), id)
-        system = (Message("system", self.system),) if self.system else ()
-        return self.request(Chat((*system, Message("user", self.around(self.prompt))), thinking=self.thinks()), id)
+            for name, given in (("system", self.system), ("think", self.thinks()), ("context", self.context)):
+                if given:
+                    raise unsupported(name, "with raw, write it into the prompt")
+            return self.request(RawPrompt(self.prompt, self.attached()), exchange.id)
+        turns = recalled(exchange.engine, self.context)
+        if any(turn.media for turn in turns):
+            exchange.notices.append("The images of earlier turns are not in context. Use /api/chat to keep them.")
+        system = self.system or next((turn.system for turn in reversed(turns) if turn.system), "")
+        messages = [Message("system", system)] if system else []
+        for turn in turns:
+            messages += Message("user", turn.user), Message("assistant", turn.assistant)
+        messages.append(Message("user", self.around(self.prompt)))
+        return self.request(Chat(messages, thinking=self.thinks(), truncate=self.truncate), exchange.id)

@@ -24,11 +24,17 @@ class CalledFunction(BaseModel):
     arguments: str
 
 
+class CalledCustom(BaseModel):
+    name: str
+    input: str
+
+
 class ChatToolCall(BaseModel):
     index: Omitted[int] = Field(default=None, description="Only in a stream.")
     id: str
-    type: Literal["function"] = "function"
-    function: CalledFunction
+    type: Literal["function", "custom"] = "function"
+    function: Omitted[CalledFunction] = None
+    custom: Omitted[CalledCustom] = None
 
 
 class ChatDelta(BaseModel):
@@ -93,6 +99,7 @@ async def create_chat_completion(body: ChatRequest, exchange: CurrentExchange) -
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     fields = {"max_tokens": limit, "logprobs": "top_logprobs"}
     await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields=fields)
+    exchange.notices += body.toolbox.notices
     writer = _Writer(body, exchange)
     return exchange.stream(writer.chunks()) if body.stream else await exchange.whole(writer.completion)
 
@@ -112,7 +119,7 @@ class _Writer:
             content=reply.text or (None if reply.tool_calls else ""),
             reasoning_content=self._thought(reply),
             reasoning=self._thought(reply),
-            tool_calls=[_tool_call(call) for call in reply.tool_calls] or None,
+            tool_calls=[self._call(call) for call in reply.tool_calls] or None,
         )
         end = reply.finished
         return ChatChoice(
@@ -141,7 +148,7 @@ class _Writer:
                     content=event.text or None,
                     reasoning_content=self._thought(event),
                     reasoning=self._thought(event),
-                    tool_calls=[_tool_call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
+                    tool_calls=[self._call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
                 )
                 calls[index] += len(event.tool_calls)
                 yield chunk(ChunkChoice(index=index, delta=delta, logprobs=self._logprobs(event.tokens)))
@@ -154,8 +161,9 @@ class _Writer:
     def _logprobs(self, tokens: tuple[Token, ...]) -> ChatLogprobs | None:
         return ChatLogprobs(content=token_logprobs(tokens)) if self._body.logprobs else None
 
-
-def _tool_call(call: ToolCall, index: int | None = None) -> ChatToolCall:
-    return ChatToolCall(
-        index=index, id=call.id, function=CalledFunction(name=call.name, arguments=arguments_text(call))
-    )
+    def _call(self, call: ToolCall, index: int | None = None) -> ChatToolCall:
+        if self._body.toolbox[call.name].type == "custom":
+            custom = CalledCustom(name=call.name, input=call.arguments["input"])
+            return ChatToolCall(index=index, id=call.id, type="custom", custom=custom)
+        function = CalledFunction(name=call.name, arguments=arguments_text(call))
+        return ChatToolCall(index=index, id=call.id, function=function)

@@ -12,6 +12,7 @@ from engine import Guide
 class NamedSchema(Body):
     name: str | None = None
     schema_: JsonObject | None = Field(None, alias="schema")
+    strict: bool = Field(False, description="Refuse what no grammar can enforce, where the default gives a notice.")
 
 
 class ResponseFormat(NamedSchema):
@@ -22,11 +23,12 @@ class ResponseFormat(NamedSchema):
 
     def guides(self, where: str) -> Iterator[Guide]:
         schema = (self.json_schema or self).schema_
+        strict = self.strict or (self.json_schema or self).strict
         place = f"{where}.schema" if self.schema_ is not None else f"{where}.json_schema.schema"
         if self.type == "json_schema":
-            yield Guide("json", required(schema, place), place)
+            yield Guide("json", required(schema, place), place, strict)
         elif self.type == "json_object":
-            yield Guide("json", schema or ANY_OBJECT, where)
+            yield Guide("json", schema or ANY_OBJECT, where, strict)
 
 
 class StructuredOutputs(Body):

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from app.wire import MODALITIES, Body, Integer, Items, JsonObjectOrText, first, required
+from app.wire import MODALITIES, Arguments, Body, Integer, Items, first, required
 from engine import InvalidRequest, Media, Message, Role, ToolCall
 from engine.request import Document, Part, file_part
 
@@ -114,16 +114,29 @@ def translate_role(role: Role | Literal["developer"]) -> Role:
 
 class PastFunction(Body):
     name: str
-    arguments: JsonObjectOrText = Field(default_factory=dict)
+    arguments: Arguments = Field(default_factory=dict)
+
+
+class PastCustom(Body):
+    name: str
+    input: str
 
 
 class PastToolCall(Body):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: PastFunction
+    type: Literal["function", "custom"] = "function"
+    function: PastFunction | None = None
+    custom: PastCustom | None = None
 
-    def translate(self) -> ToolCall:
-        return ToolCall(self.function.name, self.function.arguments, self.id)
+    def translate(self, where: str) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.custom.name, {"input": self.custom.input}, self.id)
+        function = required(self.function, f"{where}.{self.type}")
+        return ToolCall.parse(function.name, function.arguments, self.id)
+
+
+def translate_calls(calls: list[PastToolCall], where: str) -> tuple[ToolCall, ...]:
+    return tuple(call.translate(f"{where}.tool_calls[{index}]") for index, call in enumerate(calls))
 
 
 class ChatMessage(Body):
@@ -143,7 +156,7 @@ class ChatMessage(Body):
             translate_role(self.role),
             translate_content(required(content, f"{where}.content"), f"{where}.content"),
             reasoning=self.reasoning_content or self.reasoning,
-            tool_calls=tuple(call.translate() for call in self.tool_calls),
+            tool_calls=translate_calls(self.tool_calls, where),
             tool_call_id=self.tool_call_id,
             name=self.name,
         )

@@ -5,8 +5,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from app.errors import OpenAIErrorDetail
+from app.openai.tools import Offer
 from app.openai.usage import CompletionTokensDetails, PromptTokensDetails, TokenLogprob
-from app.wire import Omitted
+from app.wire import Omitted, arguments_text
+from engine import ToolCall
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
 ResponseStatus = ItemStatus | Literal["cancelled"]
@@ -46,10 +48,53 @@ class FunctionCallItem(BaseModel):
     status: ItemStatus
     call_id: str
     name: str
+    namespace: Omitted[str] = None
     arguments: str
 
 
-OutputItem = MessageItem | ReasoningItem | FunctionCallItem
+class CustomCallItem(BaseModel):
+    type: Literal["custom_tool_call"] = "custom_tool_call"
+    id: str
+    status: ItemStatus
+    call_id: str
+    name: str
+    namespace: Omitted[str] = None
+    input: str
+
+
+class ClientCallItem(BaseModel):
+    """A shell's has `action`, apply_patch's `operation`, and a search's `arguments` and `execution`."""
+
+    type: Literal["shell_call", "local_shell_call", "apply_patch_call", "tool_search_call"]
+    id: str
+    status: ItemStatus
+    call_id: str
+    action: Omitted[dict[str, Any]] = None
+    operation: Omitted[dict[str, Any]] = None
+    arguments: Omitted[dict[str, Any]] = None
+    execution: Omitted[Literal["client"]] = None
+
+
+OutputItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | ClientCallItem
+
+
+def call_item(call: ToolCall, offer: Offer, id: str, status: ItemStatus) -> OutputItem:
+    """In progress, it lacks the text that deltas will bring."""
+    common: dict[str, Any] = {"id": id, "status": status, "call_id": call.id}
+    named: dict[str, Any] = common | {"name": offer.name, "namespace": offer.namespace}
+    arguments, done = dict(call.arguments), status != "in_progress"
+    match offer.type:
+        case "shell":
+            return ClientCallItem(type="shell_call", action=arguments, **common)
+        case "local_shell":
+            return ClientCallItem(type="local_shell_call", action={"type": "exec", "env": {}, **arguments}, **common)
+        case "apply_patch":
+            return ClientCallItem(type="apply_patch_call", operation=arguments, **common)
+        case "tool_search":
+            return ClientCallItem(type="tool_search_call", arguments=arguments, execution="client", **common)
+        case "custom":
+            return CustomCallItem(input=arguments["input"] if done else "", **named)
+    return FunctionCallItem(arguments=arguments_text(call) if done else "", **named)
 
 
 class InputTokensDetails(PromptTokensDetails):
@@ -78,7 +123,9 @@ class ResponseObject(BaseModel):
     usage: ResponseUsage | None
     incomplete_details: IncompleteDetails | None
     error: None = None
-    store: Literal[False] = False
+    store: bool
+    previous_response_id: str | None
+    truncation: Literal["auto", "disabled"]
     instructions: str | None
     max_output_tokens: int | None
     temperature: float | None
@@ -105,9 +152,16 @@ class ResponseEvent(BaseModel):
     logprobs: Omitted[list[TokenLogprob]] = None
     name: Omitted[str] = None
     arguments: Omitted[str] = None
+    input: Omitted[str] = None
     code: Omitted[str] = None
     message: Omitted[str] = None
     error: Omitted[OpenAIErrorDetail] = Field(default=None, description="This key makes OpenAI's client raise.")
+
+
+class DeletedResponse(BaseModel):
+    id: str
+    object: Literal["response"] = "response"
+    deleted: bool = True
 
 
 class InputTokens(BaseModel):

@@ -1,51 +1,31 @@
 """The body of a Responses API request."""
 
-import itertools
-from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, TypeAdapter
+from pydantic_core import from_json
 
+from app.errors import Lost
 from app.media_fields import MediaFields
 from app.openai.guides import GuideOptions, ResponseFormat
-from app.openai.messages import Content, translate_content, translate_role
 from app.openai.options import SamplingOptions, ThinkingOptions
+from app.openai.responses_items import InputItem, joined
+from app.openai.responses_store import MAX_BYTES, WHY_LOST, Blob, ResponseStore
 from app.openai.tools import ToolOptions
-from app.wire import Body, Integer, Items, JsonObjectOrText, only_guide, required
-from engine import Chat, Message, Request, ToolCall
+from app.wire import Allowance, Body, Integer, Items, only_guide, required
+from engine import Chat, Message, Request, TooLarge
 
-_STATELESS = "the server stores nothing, so send the earlier items in input"
-
-
-class ThoughtPart(Body):
-    text: str
+_ITEMS = TypeAdapter(list[InputItem])
 
 
-class InputItem(Body):
-    """A message has `role` and `content`; a call `call_id`, `name` and `arguments`; a result `call_id` and `output`."""
+@dataclass(frozen=True)
+class Thread:
+    """A request's whole conversation."""
 
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Content | None = None
-    summary: Items[ThoughtPart] = Field([], description="A thought, if `content` does not hold it.")
-    call_id: str | None = None
-    name: str | None = None
-    arguments: JsonObjectOrText = Field(default_factory=dict)
-    output: Content | None = None
-
-    def translate(self, where: str) -> Message:
-        if self.type == "function_call":
-            call = ToolCall(required(self.name, f"{where}.name"), self.arguments, self.call_id or "")
-            return Message("assistant", tool_calls=(call,))
-        if self.type == "function_call_output":
-            output = translate_content(required(self.output, f"{where}.output"), f"{where}.output")
-            return Message("tool", output, tool_call_id=self.call_id)
-        if self.type == "reasoning":
-            parts = self.content or self.summary
-            thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
-            return Message("assistant", reasoning=thought)
-        content = translate_content(required(self.content, f"{where}.content"), f"{where}.content")
-        return Message(translate_role(required(self.role, f"{where}.role")), content)
+    chat: Chat
+    history: tuple[Blob, ...] | None
+    """Its items for the store, or None if it is not to be stored."""
 
 
 class TextOptions(Body):
@@ -56,16 +36,17 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Why is the sky blue?"}]})
     refused = {
         **SamplingOptions.refused,
-        "previous_response_id": _STATELESS,
-        "conversation": _STATELESS,
+        "conversation": "use previous_response_id",
         "prompt": "the server stores no prompts, so use instructions and input",
-        "background": "the server stores nothing, so wait for the reply or stream it",
-        "context_management": "a prompt is never shortened",
+        "background": "wait for the reply or stream it",
+        "context_management": "use truncation",
         "moderation": "the server has no moderation model",
     }
 
     input: str | Items[InputItem]
-    instructions: str | None = None
+    instructions: str | None = Field(None, description="For this response only.")
+    previous_response_id: str | None = Field(None, max_length=256)
+    store: bool = Field(True, description="Keep the response and its input in memory, while there is room.")
     max_output_tokens: Integer | None = Field(None, description="Thought included. By default, the whole context.")
     text: TextOptions | None = None
     truncation: Literal["auto", "disabled"] = Field("disabled", description="`auto` leaves the oldest turns out.")
@@ -77,30 +58,50 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
     def logprobs(self) -> int | None:
         return self.top_logprobs or (0 if "message.output_text.logprobs" in self.include else None)
 
-    def chat(self) -> Chat:
+    def thread(self, store: ResponseStore) -> Thread:
+        earlier, given, allowance = self._earlier(store), self._given(store), Allowance()
+        past = [item for blob in earlier for item in _ITEMS.validate_python(from_json(blob.json), context=allowance)]
+        placed = [("previous_response_id", item) for item in past]
+        placed += [(f"input[{index}]", item) for index, item in enumerate(given)]
         messages = [Message("system", self.instructions)] if self.instructions else []
-        if isinstance(self.input, str):
-            messages.append(Message("user", self.input))
-        else:
-            messages += _joined(item.translate(f"input[{index}]") for index, item in enumerate(self.input))
-        chat = Chat(
-            messages, thinking=self.thinks(), thinking_budget=self.thinking_budget(), truncate=self.truncation == "auto"
+        messages += joined(filter(None, (item.translate(where, self.toolbox) for where, item in placed)))
+        truncate = self.truncation == "auto"
+        chat = self.with_tools(
+            Chat(messages, thinking=self.thinks(), thinking_budget=self.thinking_budget(), truncate=truncate)
         )
-        return self.with_tools(chat)
+        if not self.store:
+            return Thread(chat, None)
+        history = (*earlier, Blob(_ITEMS.dump_json(given, exclude_unset=True)))
+        return Thread(chat, history if sum(len(blob.json) for blob in history) < MAX_BYTES else None)
 
-    def translate(self, id: str) -> Request:
+    def translate(self, chat: Chat, id: str) -> Request:
         guides = [*self.guides(), *(self.text.format.guides("text.format") if self.text and self.text.format else ())]
         sampling = self.sampling(self.max_output_tokens, self.logprobs)
-        return Request(self.chat(), sampling, only_guide(guides), self.media(), id=id)
+        return Request(chat, sampling, only_guide(guides), self.media(), id=id)
 
+    def _earlier(self, store: ResponseStore) -> tuple[Blob, ...]:
+        if not (id := self.previous_response_id):
+            return ()
+        if stored := store.get(id):
+            return stored.history
+        message = f"Previous response with id '{id}' not found. {WHY_LOST} Send the earlier items in input."
+        raise Lost(message, "previous_response_id", 400, "previous_response_not_found")
 
-def _joined(items: Iterable[Message]) -> Iterator[Message]:
-    """A thought, text and calls are separate items here, and one assistant message to the model."""
-    for role, group in itertools.groupby(items, lambda item: item.role):
-        run = list(group)
-        if role != "assistant" or len(run) == 1:
-            yield from run
-        else:
-            parts = tuple(part for item in run for part in item.parts)
-            calls = tuple(call for item in run for call in item.tool_calls)
-            yield Message(role, parts, "".join(item.reasoning for item in run), calls)
+    def _given(self, store: ResponseStore) -> list[InputItem]:
+        """With what each reference stands for."""
+        if isinstance(self.input, str):
+            return _ITEMS.validate_python([{"role": "user", "content": self.input}])
+        items, read = list(self.input), 0
+        for index, item in enumerate(items):
+            if not item.is_reference:
+                continue
+            # An item's id is its kind, its response's id and its place there.
+            id = required(item.id, f"input[{index}].id")
+            stored = store.get("resp_" + id.partition("_")[2].partition("_")[0])
+            output = stored.history[-1].json if stored else b"[]"
+            if (read := read + len(output)) > MAX_BYTES:
+                raise TooLarge(f"The item references stand for over {MAX_BYTES:,} bytes. Send fewer.")
+            if (found := next((each for each in from_json(output) if each["id"] == id), None)) is None:
+                raise Lost(f"Item with id '{id[:256]}' not found. {WHY_LOST} Send the item itself.", "input")
+            items[index] = InputItem.model_validate(found)
+        return items

@@ -56,6 +56,7 @@ class DocumentReader:
                 contents = self._pdf(file, document, most_characters, lease)
             else:
                 contents = Contents((_text(file, json.detect_encoding(head), most_characters), "\n"))
+        lease.take(sum(len(part if isinstance(part, str) else part.source) for part in contents.parts))
         name = f" name={json.dumps(document.name, ensure_ascii=False)}" if document.name else ""
         return Contents((f"<document{name}>\n", *contents.parts, "</document>\n"), contents.notices)
 
@@ -100,6 +101,7 @@ def _run(arguments: list[object], data: bytes, lease: Lease) -> dict[str, Any]:
         with subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
             try:
                 while time.monotonic() < deadline:
+                    lease.check()
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         output, _ = child.communicate(timeout=_POLL_SECONDS)
                         return {"fault": "damaged"} if child.returncode else json.loads(output)

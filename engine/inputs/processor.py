@@ -15,7 +15,6 @@ from engine.inputs.prompt import Expansion, Mark, MultiModalItem, Piece, Placeho
 from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.truncation import Truncation
 from engine.inputs.vision import length
-from engine.media import Sources
 from engine.media.lease import Lease
 from engine.media.limits import PARTS
 from engine.request import Chat, Document, Media, MediaOptions, Message, Modality, RawPrompt, Request, Sampling
@@ -48,7 +47,7 @@ class InputProcessor:
     vocab_size: int
     thinking: bool
     """For chats that do not say."""
-    documents: DocumentReader = field(default_factory=lambda: DocumentReader(Sources(None, False), sees=True))
+    documents: DocumentReader
 
     def resolved(self, prompt: Chat | RawPrompt) -> Chat | RawPrompt:
         if isinstance(prompt, Chat) and prompt.thinking in (None, "auto"):

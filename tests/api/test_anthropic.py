@@ -7,6 +7,7 @@ from tests.api.samples import CITY, COLOR, RED, SUM, TONES, TWO_CITIES, VERDICT,
 
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 TOOLS = [{"name": "get_weather", "description": "Look up the weather.", "input_schema": CITY}]
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -76,7 +77,7 @@ def test_a_schema(ask):
     [
         ({"messages": []}, "messages"),
         ({"messages": user([{"type": "document", "source": {"type": "base64", "data": "JVBERi0x" * 8}}])}, "PDF"),
-        ({"messages": user(SUM), "tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "custom"),
+        ({"messages": user(SUM), "tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "forces"),
     ],
 )
 def test_a_bad_request_raises_the_clients_error(ask, fields, message):

@@ -62,7 +62,6 @@ def test_a_body_that_is_not_a_request(server, content):
         ({"role": "user", "content": [{"type": "text", "text": ""}] * 9000}, 8, 413),
         (_calling('{"a":[' + "0," * 99_999 + "0]}"), 3, 413),
         (_calling('{"a":' * 150 + "0" + "}" * 150), 1, 400),
-        (_calling('{"a":"\\ud83d"}'), 1, 400),
     ],
 )
 def test_limits_cover_the_whole_request_and_json_inside_strings(server, message, copies, status):

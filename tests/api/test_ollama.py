@@ -64,6 +64,36 @@ def test_generate(ollama_client):
     assert generate("").done_reason == "load"
 
 
+def test_context_carries_the_talk_on(ollama_client, reference):
+    *_, first = ollama_client.generate(**GREEDY, prompt="My name is Chen.", system="Be brief.", stream=True)
+    second = ollama_client.generate(**GREEDY, prompt=SUM, context=first.context)
+    third = ollama_client.generate(**GREEDY, prompt="What is my name?", context=second.context)
+    assert third.response == "Your name is Chen."
+    said = ["Be brief.", "My name is Chen.", "Hello, Chen.", SUM, second.response, "What is my name?"]
+    roles = ["system", "user", "assistant", "user", "assistant", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, said, strict=True)]
+    assert third.prompt_eval_count == ollama_client.chat(**GREEDY, messages=messages).prompt_eval_count
+    with pytest.raises(ollama.ResponseError, match="context is not one"):
+        ollama_client.generate(**GREEDY, prompt=SUM, context=reference["sum"]["prompt_ids"])
+
+
+def test_a_penalty_counts_only_its_window(ollama_client):
+    def first_word(window):
+        messages = [*user(SUM), {"role": "assistant", "content": "The sum is 7."}, *user(SUM)]
+        options = {"temperature": 0, "num_predict": 1, "repeat_penalty": 10, "repeat_last_n": window}
+        return ollama_client.chat("any", messages, options=options).message.content
+
+    assert first_word(0) == first_word(4) == "The" != first_word(64) == first_word(-1)
+
+
+@pytest.mark.parametrize("keep_alive", [0, "0s"])
+def test_unloading_is_never_claimed(server, keep_alive):
+    refused = server.http.post("/api/generate", json={"keep_alive": keep_alive})
+    assert (refused.status_code, "stays loaded" in refused.text) == (400, True)
+    answered = server.http.post("/api/generate", json={**GREEDY, "prompt": SUM, "keep_alive": keep_alive})
+    assert (answered.status_code, "stays loaded" in answered.headers["x-gemma-notice"]) == (200, True)
+
+
 @pytest.mark.parametrize(("accept", "media_type"), [("*/*", "application/x-ndjson"), ("text/event-stream",) * 2])
 def test_curl_gets_a_stream_in_the_form_that_it_accepts(server, accept, media_type):
     headers = {"content-type": "application/x-www-form-urlencoded", "accept": accept}
@@ -82,7 +112,7 @@ def test_the_model_is_listed_and_shown(ollama_client, server):
     assert all(part.isdigit() for part in server.http.get("/api/version").json()["version"].split("."))
 
 
-@pytest.mark.parametrize("options", [{"top_p": 7}, {"mirostat": 1}, {"repeat_last_n": 64, "repeat_penalty": 1.1}])
+@pytest.mark.parametrize("options", [{"top_p": 7}, {"mirostat": 1}, {"repeat_last_n": -2}])
 def test_a_bad_request_raises_the_clients_error(ollama_client, options):
     with pytest.raises(ollama.ResponseError) as caught:
         list(ollama_client.chat("any", user(SUM), options=options, stream=True))

@@ -5,6 +5,8 @@ import openai
 import pydantic
 import pytest
 
+from app.openai import responses_store
+from app.openai.responses_store import Blob, ResponseStore, Stored
 from tests.api.samples import COLOR, FUNCTION, RED_URI, SUM, WEATHER, user
 
 GREEDY = {"model": "any", "temperature": 0}
@@ -64,10 +66,54 @@ def test_a_cut_reply_is_incomplete(client):
     assert (message.status, [entry.token for entry in message.content[0].logprobs]) == ("incomplete", ["The", " sum"])
 
 
-@pytest.mark.parametrize(
-    ("fields", "message"),
-    [({"previous_response_id": "resp_1"}, "stores nothing"), ({"tools": [{"type": "web_search"}]}, "function")],
-)
-def test_state_and_hosted_tools_are_refused(client, fields, message):
-    with pytest.raises(openai.BadRequestError, match=message):
-        client.responses.create(**GREEDY, input=SUM, **fields)
+def test_a_stored_response_goes_on_until_it_is_deleted(client):
+    with client.responses.stream(**GREEDY, input="My name is Dana.", instructions="Be brief.") as stream:
+        first = stream.get_final_response()
+    second = client.responses.create(**GREEDY, input="What is my name?", previous_response_id=first.id)
+    assert (second.output_text, second.previous_response_id) == ("Your name is Dana.", first.id)
+    assert client.responses.retrieve(second.id) == second
+
+    items = [*user("My name is Dana."), {"type": "item_reference", "id": first.output[0].id}, *user("What is my name?")]
+    assert client.responses.input_tokens.count(input=items).input_tokens == second.usage.input_tokens
+
+    client.responses.delete(first.id)
+    for ask in (client.responses.retrieve, client.responses.delete, lambda _: client.responses.create(input=items)):
+        with pytest.raises(openai.NotFoundError, match="not found"):
+            ask(first.id)
+    assert (
+        "Dana"
+        in client.responses.create(**GREEDY, input="What is my name?", previous_response_id=second.id).output_text
+    )
+
+
+def test_a_tool_loop_that_sends_only_what_is_new(client):
+    fields = {**GREEDY, "tools": [{"type": "function", **FUNCTION}], "reasoning": {"effort": "low"}}
+    asked = client.responses.create(**fields, input=WEATHER)
+    result = {"type": "function_call_output", "call_id": asked.output[-1].call_id, "output": "rainy"}
+    assert (
+        client.responses.create(**fields, input=[result], previous_response_id=asked.id).output_text
+        == "It is rainy in Lima."
+    )
+
+
+def test_store_false_keeps_nothing(client):
+    response = client.responses.create(**GREEDY, input=SUM, store=False)
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.responses.create(input=SUM, previous_response_id=response.id)
+    assert (caught.value.code, caught.value.param) == ("previous_response_not_found", "previous_response_id")
+
+
+def test_the_store_keeps_its_bounds_and_counts_a_shared_history_once(monkeypatch):
+    monkeypatch.setattr(responses_store, "MAX_RESPONSES", 3)
+    monkeypatch.setattr(responses_store, "MAX_BYTES", 100)
+    store, shared = ResponseStore(), Blob(bytes(60))
+
+    def held():
+        return "".join(id for id in "abcde" if store.get(id))
+
+    for id in "abcd":
+        store.put(id, Stored(Blob(bytes(10)), (shared,)))
+    assert held() == "bcd"
+    store.get("b")
+    store.put("e", Stored(Blob(bytes(25)), ()))
+    assert held() == "be"

@@ -7,11 +7,15 @@ import pytest
 
 from engine import Chat, Message, RawPrompt, Request, Sampling, ToolCall
 from engine.errors import ContextExceeded
+from engine.inputs.documents import DocumentReader
 from engine.inputs.processor import InputProcessor
+from engine.media import Sources
 from engine.media.lease import Lease
 from tests.support.text import FORMAT, TOKENIZER
 
-PROCESSOR = InputProcessor(TOKENIZER, FORMAT, None, 1024, TOKENIZER.size, False)
+PROCESSOR = InputProcessor(
+    TOKENIZER, FORMAT, None, 1024, TOKENIZER.size, False, DocumentReader(Sources(None, False), False)
+)
 SYSTEM = Message("system", "Be brief.")
 
 
