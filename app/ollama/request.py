@@ -41,9 +41,7 @@ class ModelOptions(Body):
     presence_penalty: Number = 0.0
     frequency_penalty: Number = 0.0
     repeat_penalty: Number | None = None
-    repeat_last_n: Integer = Field(
-        64, ge=-1, description="The latest tokens that penalties count: 0 for none, -1 for all."
-    )
+    repeat_last_n: Integer = Field(64, description="The latest tokens that penalties count: 0 for none, -1 for all.")
     seed: Integer = Field(-1, description="-1: a fresh one.")
     stop: str | Items[str] = []
     typical_p: Number = Field(1.0, description="Only 1, which is off.")

@@ -142,7 +142,7 @@ class Toolbox:
             name = self._chosen(choice)
             return replace(self._with(chat, self._shown(name), "required"), required_tool=name)
         allowed = choice.allowed_tools or choice
-        groups = {tool.name for tool in allowed.tools if tool.type == "namespace"}
+        groups = {tool.name for tool in allowed.tools if tool.type == "namespace" and not tool.tools}
         names = {self._declared(name) for name in Toolbox(allowed.tools, "tool_choice.tools")._offers}
         if not names <= self._offers.keys():
             raise InvalidRequest("tool_choice allows a tool that is not in tools. Declare it there.", "tool_choice")

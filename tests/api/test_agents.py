@@ -34,7 +34,7 @@ def declared(prompt):
 
 def test_a_call_comes_back_with_its_namespace(client):
     tools = [namespace("sky", WEATHER_TOOL), namespace("sea", WEATHER_TOOL)]
-    choice = {"type": "allowed_tools", "mode": "required", "tools": [{**WEATHER_TOOL, "name": "sea.get_weather"}]}
+    choice = {"type": "allowed_tools", "mode": "required", "tools": tools[1:]}
     [call] = client.responses.create(
         **GREEDY, input=WEATHER, tools=tools, tool_choice=choice, parallel_tool_calls=False
     ).output

@@ -112,7 +112,7 @@ def test_the_model_is_listed_and_shown(ollama_client, server):
     assert all(part.isdigit() for part in server.http.get("/api/version").json()["version"].split("."))
 
 
-@pytest.mark.parametrize("options", [{"top_p": 7}, {"mirostat": 1}, {"repeat_last_n": -2}])
+@pytest.mark.parametrize("options", [{"top_p": 7}, {"mirostat": 1}])
 def test_a_bad_request_raises_the_clients_error(ollama_client, options):
     with pytest.raises(ollama.ResponseError) as caught:
         list(ollama_client.chat("any", user(SUM), options=options, stream=True))

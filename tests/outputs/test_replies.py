@@ -71,6 +71,20 @@ def test_calls_are_read_and_mended(text, name, arguments):
 
 
 @pytest.mark.parametrize(
+    ("written", "value"), [("`ls -l`", "ls -l"), ("`a, {b}` ", "a, {b}"), ("`a` or `b`", "`a` or `b`")]
+)
+def test_backticks_around_a_value_are_quotes(written, value):
+    [call] = play(f"<|tool_call>call:add{{cmd:{written}}}<tool_call|>", TOOLS).tool_calls
+    assert call.arguments == {"cmd": value}
+
+
+@pytest.mark.parametrize(("said", "meant"), [("f", "a.f"), ("b::g", "b.g"), ("g", "g"), ("c.f", "c.f")])
+def test_a_namespace_is_supplied_only_where_there_is_no_doubt(said, meant):
+    tools = ask(tools=(Tool("a.f"), Tool("a.g"), Tool("b.g")))
+    assert called(f"call:{said}{{}}", tools).tool_calls[0].name == meant
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "call:add",
