@@ -10,6 +10,7 @@ from app import errors, health, metrics, routes, web
 from app.lifespan import lifespan, with_plain_errors
 from app.logs import RequestLog, take_over_from_uvicorn
 from app.middleware import guarded
+from app.realtime import route as realtime
 from app.settings import Settings
 from engine import Engine
 
@@ -48,8 +49,9 @@ def create_app(settings: Settings | None = None, engine: Engine | None = None) -
         redoc_url=None,
     )
     app.state.settings, app.state.engine, app.state.metrics = settings, engine, metrics.Metrics()
+    app.state.sockets = set()
     errors.install(app)
-    for router in (*routes.routers, health.router, metrics.router, web.router):
+    for router in (*routes.routers, realtime.router, health.router, metrics.router, web.router):
         app.include_router(router)
     return app
 

@@ -6,6 +6,7 @@ import re
 import time
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -44,6 +45,12 @@ def take_over_from_uvicorn() -> None:
     access = logging.getLogger("uvicorn.access")
     logger.disabled = not access.hasHandlers()
     access.disabled = True
+    logging.getLogger("uvicorn.error").addFilter(_not_of_a_socket)
+
+
+def _not_of_a_socket(record: logging.LogRecord) -> bool:
+    """A WebSocket's lines hold its query and, at the debug level, its headers with the key, and all that is said."""
+    return record.levelno > logging.INFO or "websockets" not in Path(record.pathname).parent.parts[-2:]
 
 
 @dataclass
@@ -53,6 +60,11 @@ class Tally:
     prompt: int = 0
     cached: int = 0
     completion: int = 0
+
+    def add(self, prompt: int, cached: int, completion: int) -> None:
+        self.prompt += prompt
+        self.cached += cached
+        self.completion += completion
 
     def __str__(self) -> str:
         counts = f" prompt_tokens={self.prompt} cached_tokens={self.cached} completion_tokens={self.completion}"
@@ -67,7 +79,7 @@ class RequestLog:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         # The id is always ours: the engine aborts by id, so two requests must never share one.
         request_id = scope.setdefault("state", {})["request_id"] = uuid.uuid4().hex
@@ -82,23 +94,25 @@ class RequestLog:
 
         async def send_with_id(message: Message) -> None:
             nonlocal status, sent, reason
-            if message["type"] == "http.response.start":
+            if message["type"] == "websocket.accept":
+                status = 101
+            elif message["type"].endswith("http.response.start"):
                 status = CLIENT_LEFT if left else message["status"]
                 message.setdefault("headers", [])
                 MutableHeaders(scope=message).update({"x-request-id": request_id, "x-content-type-options": "nosniff"})
-            elif not message.get("more_body"):
+            elif message["type"].endswith("http.response.body") and not message.get("more_body"):
                 sent, reason = True, _reason(message.get("body", b"")) if status >= 400 else ""
             await send(message)
 
         try:
             return await self._app(scope, receive_and_watch, send_with_id)
         finally:
-            seconds = time.monotonic() - started
-            self._metrics.count_request(scope["method"], getattr(scope.get("route"), "path", "other"), status, seconds)
+            seconds, method = time.monotonic() - started, scope.get("method", "GET")
+            self._metrics.count_request(method, getattr(scope.get("route"), "path", "other"), status, seconds)
             logger.log(
                 logging.DEBUG if scope["path"] in _POLLED and status == 200 else logging.INFO,
                 "%s %s %d %.0fms id=%s client=%s%s%s%s%s",
-                scope["method"][:20],
+                method[:20],
                 quote(scope["path"][:200], errors="replace"),
                 status,
                 seconds * 1000,

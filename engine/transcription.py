@@ -5,21 +5,25 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Protocol
+
+import numpy as np
 
 from engine.config import Options
 from engine.errors import GenerationFailed, InvalidRequest, Overloaded
 from engine.events import Delta, Event, Finished, Token
 from engine.generation import Generation
-from engine.media import Lease, Samples, blaming, check_file, open_sound, split
+from engine.media import Lease, Samples, blaming, check_file, check_samples, open_sound, split
 from engine.media.languages import language_name
+from engine.media.lease import Abandoned
+from engine.media.voice import RATE, Listener, Utterance, VoiceDetection, is_silence
 from engine.request import Chat, Media, Message, Request, Sampling
 from engine.status import ModelInfo
 
-_RATE = 16_000
 _CLIP_SECONDS = 30
+_LEAST_SKIPPED_SECONDS = 5
 _IN_FLIGHT = 8
 _TOKENS_A_SECOND = 32  # Several times the fastest speech. It only stops a model that has begun to repeat itself.
 _PATIENCE_SECONDS = 20  # How long a recording that is under way waits for a place in a full queue.
@@ -55,6 +59,14 @@ class Speech:
     temperature: float = 0.0
     seed: int | None = None
     logprobs: bool = False
+    pauses: VoiceDetection | None = None
+    """Cut at pauses, as for subtitles. None makes clips of up to 30 s, which give the model more context."""
+
+    def check(self) -> tuple[str | None, str | None]:
+        """Raises InvalidRequest, or gives the two languages' English names."""
+        if len(self.prompt) > _LONGEST_HINT:
+            raise InvalidRequest(f"prompt is over {_LONGEST_HINT} characters. Shorten it.", "prompt")
+        return language_name(self.language, "language"), language_name(self.to_language, "to_language")
 
 
 @dataclass(frozen=True)
@@ -73,8 +85,8 @@ class Segment:
 @dataclass
 class _Clip:
     generation: Generation
-    start: int
-    end: int
+    start: float
+    end: float
     text: str = ""
     spaces: str = ""  # Held back until text follows them.
     tokens: list[Token] = field(default_factory=list)
@@ -83,26 +95,30 @@ class _Clip:
 class Transcription:
     """Iterate over it, with `for` or `async for`. The deltas' texts add up to the transcript.
 
-    Whoever stops reading early calls `close`; `with` does so on leaving. `file` must be seekable.
+    Whoever stops reading early calls `close`; `with` does so on leaving. `file` is a seekable file, or mono
+    samples at 16 kHz.
     """
 
-    def __init__(self, engine: _Engine, file: IO[bytes], speech: Speech | None = None, id: str | None = None) -> None:
+    def __init__(
+        self, engine: _Engine, file: IO[bytes] | Samples, speech: Speech | None = None, id: str | None = None
+    ) -> None:
         speech = speech or Speech()
         if "audio" not in engine.info.modalities:
             raise InvalidRequest(
                 f"{engine.info.name} cannot hear: it has no audio encoder, or Options.audio is false.", "file"
             )
-        if len(speech.prompt) > _LONGEST_HINT:
-            raise InvalidRequest(f"prompt is over {_LONGEST_HINT} characters. Shorten it.", "prompt")
-        spoken, written = language_name(speech.language, "language"), language_name(speech.to_language, "to_language")
+        spoken, written = speech.check()
         self.language = written or spoken
         """The transcript's language in English, if it was given."""
         self._engine, self._speech, self._id = engine, speech, id or uuid.uuid4().hex
         self._instruction = _instruction(spoken, written, speech.prompt.strip())
+        self.seconds = 0.0
+        """How much of the recording has been read: in the end, its length."""
+        self._lease = Lease()
         self._clips = self._read(file)
-        self._next: Samples | None = None
+        self._next: Utterance | None = None
         self._running: deque[_Clip] = deque()
-        self._count = self._samples = 0
+        self._count = 0
         self._spoke = False
         self._busy, self._closed = threading.Lock(), threading.Event()
 
@@ -113,6 +129,7 @@ class Transcription:
     def close(self) -> None:
         """Any thread may call it, at any time."""
         self._closed.set()
+        self._lease.release()
         for clip in self._running.copy():
             clip.generation.cancel()
         if self._busy.acquire(blocking=False):  # Otherwise `_fill` is decoding, and closes again when it is done.
@@ -137,12 +154,29 @@ class Transcription:
                 async for event in clip.generation:
                     yield self._translate(clip, event)
 
-    @staticmethod
-    def _read(file: IO[bytes]) -> Generator[Samples]:
+    def _read(self, file: IO[bytes] | Samples) -> Generator[Utterance]:
         with blaming("file"):
+            if isinstance(file, np.ndarray):
+                check_samples(file)
+                yield from self._cut([file])
+                return
             check_file(file)
-            with open_sound(file, _RATE, Lease()) as sound:
-                yield from split(sound, _RATE, _CLIP_SECONDS * _RATE)
+            with open_sound(file, RATE, self._lease) as sound:
+                yield from self._cut(sound)
+
+    def _cut(self, blocks: Iterable[Samples]) -> Iterator[Utterance]:
+        """Silence is left out, since the model would invent words for it."""
+        pauses, count = self._speech.pauses, 0
+        listener = Listener(pauses)
+        for samples in blocks if pauses else split(blocks, RATE, _CLIP_SECONDS * RATE):
+            count += len(samples)
+            start, self.seconds = self.seconds, count / RATE
+            if pauses:
+                yield from (heard for heard in listener.hear(samples) if isinstance(heard, Utterance))
+            elif len(samples) < _LEAST_SKIPPED_SECONDS * RATE or not is_silence(samples):
+                yield Utterance(start, self.seconds, samples)
+        if listener.speaking:
+            yield listener.flush()
 
     def _fill(self) -> _Clip | None:
         """Tops the running clips up, and returns the earliest. Half of max_running stays free for others."""
@@ -160,6 +194,8 @@ class Transcription:
                         if not self._count or time.monotonic() > deadline:
                             raise
                         self._closed.wait(0.1)
+        except Abandoned:
+            pass  # It was closed.
         except BaseException:
             self._closed.set()
             raise
@@ -173,19 +209,19 @@ class Transcription:
     def _submit(self) -> bool:
         if self._next is None:
             self._next = next(self._clips, None)
-        if (samples := self._next) is None:
+        if (utterance := self._next) is None:
             return False
-        speech = self._speech
+        speech, samples = self._speech, utterance.samples
         chat = Chat((Message("user", (self._instruction, Media("audio", samples, "file"))),), thinking=False)
         sampling = Sampling(
-            max_tokens=64 + _TOKENS_A_SECOND * len(samples) // _RATE,
+            max_tokens=64 + _TOKENS_A_SECOND * len(samples) // RATE,
             temperature=speech.temperature,
             seed=speech.seed,
             logprobs=0 if speech.logprobs else None,
         )
         generation = self._engine.submit(Request(chat, sampling, id=f"{self._id}-{self._count}"))
-        self._running.append(_Clip(generation, self._samples, self._samples + len(samples)))
-        self._next, self._count, self._samples = None, self._count + 1, self._samples + len(samples)
+        self._running.append(_Clip(generation, utterance.start, utterance.end))
+        self._next, self._count = None, self._count + 1
         return True
 
     def _translate(self, clip: _Clip, event: Event) -> Delta | Segment:
@@ -193,8 +229,8 @@ class Transcription:
             self._running.popleft()
             if event.reason == "abort":
                 raise GenerationFailed("The transcription was aborted before it ended.")
-            start, end, tokens = clip.start / _RATE, clip.end / _RATE, tuple(clip.tokens)
-            return Segment(start, end, clip.text, tokens, clip.generation.prompt_tokens, event.reason == "length")
+            tokens, read = tuple(clip.tokens), clip.generation.prompt_tokens
+            return Segment(clip.start, clip.end, clip.text, tokens, read, event.reason == "length")
         clip.tokens += event.tokens
         pending = clip.spaces + event.text if clip.text else event.text.lstrip()
         text = pending.rstrip()

@@ -68,13 +68,13 @@ async def _read_whole(receive: Receive) -> Message:
     body = b"".join(chunks)
     chunks.clear()
     if len(body) > _BLOCK:
-        await asyncio.to_thread(_check_shape, body)
+        await asyncio.to_thread(check_shape, body)
     elif len(body) > MAX_DEPTH:
-        _check_shape(body)
+        check_shape(body)
     return {"type": "http.request", "body": body, "more_body": False}
 
 
-def _check_shape(body: bytes) -> None:
+def check_shape(body: bytes) -> None:
     """The content decides whether this is JSON, since `curl -d` and others label it as anything."""
     if (encoding := json.detect_encoding(body)) != "utf-8":
         body = body.decode(encoding, errors="replace").encode()

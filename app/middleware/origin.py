@@ -1,8 +1,9 @@
 """Keeps web pages elsewhere from driving a server that has no key.
 
-CORS only stops a page from reading the answer; a form or a plain-text POST is still sent. And a page whose own name is
-re-pointed at this machine (DNS rebinding) is not cross-origin at all. So a browser's request must come from this
-origin, under a name that a stranger cannot own. Programs other than browsers are not checked: they can send anything.
+CORS only stops a page from reading the answer; a form, a plain-text POST or a WebSocket still goes through. And a page
+whose own name is re-pointed at this machine (DNS rebinding) is not cross-origin at all. So a browser's request must
+come from this origin, under a name that a stranger cannot own. Programs other than browsers are not checked: they can
+send anything.
 """
 
 import fnmatch
@@ -27,7 +28,8 @@ class OriginGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A link from anywhere may open the chat page or /docs.
-        checked = scope["type"] == "http" and not asks_for_page(scope) and route_path(scope) != "/docs"
+        public = scope["type"] == "http" and (asks_for_page(scope) or route_path(scope) == "/docs")
+        checked = not public and scope["type"] != "lifespan"
         if checked and (objection := self._objection(Headers(scope=scope))):
             return await error_response(route_path(scope), 403, objection)(scope, receive, send)
         return await self._app(scope, receive, send)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -11,7 +11,9 @@ from fastapi import Depends, Form, Response
 from pydantic import BaseModel, Field
 
 from app.exchange import NOTICE_HEADER, CurrentExchange, Exchange
-from app.openai.audio_request import SpeechForm, listed_fields
+from app.logs import Tally
+from app.openai.audio_request import SpeechForm
+from app.openai.audio_subtitles import srt, vtt
 from app.routing import protocol_router, streams
 from app.wire import Omitted, logprob
 from engine import Segment, Speech, Token, Transcription
@@ -19,6 +21,7 @@ from engine import Segment, Speech, Token, Transcription
 router = protocol_router("OpenAI")
 
 _STREAM = streams("With `stream`, transcript.text.delta events and then transcript.text.done.")
+_MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
 
 
 class Logprob(BaseModel):
@@ -78,59 +81,90 @@ class TextDone(Transcript):
     notice: Omitted[str] = None
 
 
+class Progress(BaseModel):
+    type: Literal["transcript.progress"] = "transcript.progress"
+    seconds: float
+
+
+class File(BaseModel):
+    type: Literal["transcript.file"] = "transcript.file"
+    content: str
+    notice: Omitted[str] = None
+
+
+def logprobs(tokens: Iterable[Token]) -> list[Logprob]:
+    return [Logprob(token=token.text, bytes=list(token.bytes), logprob=logprob(token)) for token in tokens]
+
+
+def transcript(segments: Sequence[Segment], scored: bool) -> Transcript:
+    tokens = [token for segment in segments for token in segment.tokens]
+    read = sum(segment.prompt_tokens for segment in segments)
+    return Transcript(
+        text=" ".join(segment.text for segment in segments if segment.text),
+        logprobs=logprobs(tokens) if scored else None,
+        usage=Usage(input_tokens=read, output_tokens=len(tokens), total_tokens=read + len(tokens)),
+    )
+
+
 @dataclass
 class _Job:
     """One request's transcription, and what it has given so far."""
 
     transcription: Transcription
-    logprobs: bool
+    speech: Speech
+    format: str
+    tally: Tally
     segments: list[Segment] = field(default_factory=list)
 
     async def events(self) -> AsyncIterator[BaseModel]:
         unsent: list[Token] = []
         async for event in self.transcription:
             if isinstance(event, Segment):
-                self.segments.append(event)
+                self._keep(event)
                 continue
             unsent += event.tokens
             if event.text:
-                yield TextDelta(delta=event.text, logprobs=self._logprobs(unsent))
+                yield TextDelta(delta=event.text, logprobs=logprobs(unsent) if self.speech.logprobs else None)
                 unsent = []
-        yield TextDone(**dict(self.transcript()), notice=self.notice())
+        yield TextDone(**dict(transcript(self.segments, self.speech.logprobs)), notice=self.notice())
 
-    async def finish(self) -> None:
-        self.segments = [event async for event in self.transcription if isinstance(event, Segment)]
+    async def progress(self) -> AsyncIterator[Progress | File]:
+        async for event in self.transcription:
+            if isinstance(event, Segment):
+                self._keep(event)
+                yield Progress(seconds=event.end)
+        yield File(content=await asyncio.to_thread(self._content), notice=self.notice())
 
-    @property
-    def text(self) -> str:
-        return " ".join(segment.text for segment in self.segments if segment.text)
+    async def file(self) -> File:
+        (file,) = [event async for event in self.progress() if isinstance(event, File)]
+        return file
 
     def notice(self) -> str | None:
+        if not self.segments:
+            return "No speech was found in the recording."
         starts = [segment.start for segment in self.segments if segment.cut_short]
         if not starts:
             return None
         return f"The model reached its token limit in {len(starts)} of the clips, first in that at {starts[0]:.0f} s."
 
-    def transcript(self) -> Transcript:
-        tokens = [token for segment in self.segments for token in segment.tokens]
-        read = sum(segment.prompt_tokens for segment in self.segments)
-        usage = Usage(input_tokens=read, output_tokens=len(tokens), total_tokens=read + len(tokens))
-        return Transcript(text=self.text, logprobs=self._logprobs(tokens), usage=usage)
+    def _keep(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self.tally.add(segment.prompt_tokens, 0, len(segment.tokens))
 
-    def verbose(self, speech: Speech) -> VerboseTranscript:
+    def _content(self) -> str:
+        if self.format in ("srt", "vtt"):
+            return srt(self.segments) if self.format == "srt" else vtt(self.segments)
+        whole = transcript(self.segments, self.speech.logprobs and self.format == "json")
+        if self.format != "verbose_json":
+            return whole.text if self.format == "text" else whole.model_dump_json()
         return VerboseTranscript(
-            task="translate" if speech.to_language else "transcribe",
+            task="translate" if self.speech.to_language else "transcribe",
             language=(self.transcription.language or "unknown").lower(),
-            duration=self.segments[-1].end,
-            text=self.text,
-            segments=[_timed(number, segment, speech.temperature) for number, segment in enumerate(self.segments)],
-            usage=Duration(seconds=self.segments[-1].end),
-        )
-
-    def _logprobs(self, tokens: list[Token]) -> list[Logprob] | None:
-        if not self.logprobs:
-            return None
-        return [Logprob(token=token.text, bytes=list(token.bytes), logprob=logprob(token)) for token in tokens]
+            duration=self.transcription.seconds,
+            text=whole.text,
+            segments=[_timed(number, segment, self.speech.temperature) for number, segment in enumerate(self.segments)],
+            usage=Duration(seconds=self.transcription.seconds),
+        ).model_dump_json()
 
 
 def _timed(number: int, segment: Segment, temperature: float) -> TimedSegment:
@@ -171,19 +205,12 @@ async def translations(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup
 
 
 async def _answer(form: SpeechForm, to_language: str, exchange: Exchange, cleanup: contextlib.ExitStack) -> Response:
-    lists = listed_fields(await exchange.http.form())
-    speech = form.speech(to_language, lists)
+    speech = form.speech(to_language, await exchange.http.form())
     transcription = cleanup.enter_context(Transcription(exchange.engine, form.file.file, speech, exchange.id))
     await exchange.attend(asyncio.to_thread(transcription.start))
-    job = _Job(transcription, "include" in lists)
-    if form.stream:
-        return exchange.stream(job.events())
-    await exchange.attend(job.finish())
-    if form.response_format == "text":
-        response = Response(job.text, media_type="text/plain")
-    else:
-        build = job.transcript if form.response_format == "json" else lambda: job.verbose(speech)
-        response = Response(await asyncio.to_thread(lambda: build().model_dump_json()), media_type="application/json")
-    if notice := job.notice():
-        response.headers[NOTICE_HEADER] = notice
-    return response
+    job = _Job(transcription, speech, form.response_format, exchange.http.state.tally)
+    if form.stream or form.progress:
+        return exchange.stream(job.events() if form.stream else job.progress())
+    file = await exchange.attend(job.file())
+    headers = {NOTICE_HEADER: file.notice} if file.notice else None
+    return Response(file.content, headers=headers, media_type=_MEDIA_TYPES.get(job.format, "application/json"))

@@ -1,6 +1,7 @@
 """Peak memory when many videos arrive at once, with the media budget and without."""
 
 import base64
+import contextlib
 import io
 import sys
 import time
@@ -14,10 +15,10 @@ import psutil
 
 from benchmarks.client import said
 from benchmarks.figures import Figure
-from benchmarks.plan import POCKET_MODEL, BenchmarkError, Plan
+from benchmarks.plan import POCKET_MODEL, Plan
 from benchmarks.servers import start
 
-_FRAMES, _BUDGET_MB, _CAP_MB = 48, 64, 640
+_FRAMES, _BUDGET_MB, _CAP_MB = 48, 64, 1024
 
 
 def _video(seed: int) -> str:
@@ -30,12 +31,13 @@ def _video(seed: int) -> str:
     return f"data:video/mp4;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def _peak(plan: Plan, videos: list[str], budget_mb: float, cap_mb: int | None) -> float:
+def _peak(plan: Plan, videos: list[str], budget_mb: float) -> tuple[float, int]:
+    """Megabytes above idle, and the number of requests answered."""
     config = {"media_memory_mb": budget_mb, "encoder_cache_mb": 0, "prefix_cache_mb": 0}
     with start(plan, config, GEMMA_ENABLE_VISION=True) as server, ThreadPoolExecutor(len(videos)) as pool:
         idle = peak = server.private_bytes()
-        if cap_mb and sys.platform == "linux":
-            cap = server.process.memory_info().data + cap_mb * 10**6
+        if sys.platform == "linux":
+            cap = server.process.memory_info().data + _CAP_MB * 10**6
             server.process.rlimit(psutil.RLIMIT_DATA, (cap, cap))
         replies = []
         for url in videos:
@@ -43,11 +45,10 @@ def _peak(plan: Plan, videos: list[str], budget_mb: float, cap_mb: int | None) -
             body = {"messages": messages, "max_tokens": 1, "video_max_frames": _FRAMES}
             replies.append(pool.submit(server.client.http.post, "/v1/chat/completions", json=body))
         while not all(reply.done() for reply in replies):
-            peak = max(peak, server.private_bytes())
+            with contextlib.suppress(psutil.Error):  # It may die of the cap.
+                peak = max(peak, server.private_bytes())
             time.sleep(0.05)
-        if failed := [reply.result().text for reply in replies if reply.result().status_code != 200]:
-            raise BenchmarkError(f"{len(failed)} requests failed: {failed[0]}")
-        return (peak - idle) / 1e6
+        return (peak - idle) / 1e6, sum(not reply.exception() and reply.result().is_success for reply in replies)
 
 
 def flood(plan: Plan) -> Iterator[Figure | str]:
@@ -55,9 +56,10 @@ def flood(plan: Plan) -> Iterator[Figure | str]:
     plan = replace(plan, model=POCKET_MODEL, precision="auto")
     videos = [_video(seed) for seed in range(plan.sizes.mixed_requests)]
     yield (
-        f"{len(videos)} videos of {_FRAMES} frames, on the pocket model. On Linux, the server with a budget cannot "
-        f"allocate more than {_CAP_MB} MB beyond its start, threads' stacks included."
+        f"{len(videos)} videos of {_FRAMES} frames, on the pocket model. On Linux, the server cannot allocate more "
+        f"than {_CAP_MB} MB beyond its start, of which its threads' unused stacks take about half."
     )
-    bounded, unbounded = _peak(plan, videos, _BUDGET_MB, _CAP_MB), _peak(plan, videos, 1e6, None)
-    yield Figure(f"Peak above idle: a budget of {_BUDGET_MB} MB", "MB", [bounded])
-    yield Figure("Peak above idle: no budget", "MB", [unbounded])
+    for name, budget, least in ((f"A budget of {_BUDGET_MB} MB", _BUDGET_MB, len(videos)), ("No budget", 10**6, None)):
+        peak, answered = _peak(plan, videos, budget)
+        yield Figure(f"{name}: peak above idle", "MB", [peak])
+        yield Figure(f"{name}: answered", "requests", [answered], at_least=least)

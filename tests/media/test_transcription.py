@@ -40,6 +40,11 @@ def ending_in_a_word():
     return wav(np.concatenate([tones(MIDDLE, seconds=29.6), tones(0, seconds=0.3), tones(HIGH, seconds=2)]))
 
 
+def din(seconds):
+    """No two clips of it are alike."""
+    return io.BytesIO(wav(np.random.default_rng(0).integers(-9999, 9999, seconds * 1000, np.int16), 1000))
+
+
 def test_json_and_text(audio):
     reply = audio.transcriptions.create(model="whisper-1", file=LOW_HIGH, language="en", prompt="tones")
     assert reply.text == "low high"
@@ -48,20 +53,20 @@ def test_json_and_text(audio):
     assert audio.translations.create(model="any", file=LOW_HIGH).text == "low high"
 
 
-def test_verbose_segments_are_the_clips_and_the_end_is_heard(audio):
+def test_verbose_segments_of_speech_that_runs_to_the_end(audio):
     reply = audio.transcriptions.create(
         model="any",
-        file=ending_in_a_word(),
+        file=wav(tones(MIDDLE, 0, HIGH)),
         response_format="verbose_json",
         timestamp_granularities=["segment"],
         language="de",
     )
     type(reply).model_validate(reply.to_dict())
     first, last = reply.segments
-    assert (reply.language, reply.duration) == ("german", 31.9)
-    assert first.start == 0 and 29.6 < first.end == last.start < 29.9 and last.end == 31.9
+    assert (reply.language, reply.duration) == ("german", 3)
+    assert first.start == 0 and 1 <= first.end < 1.3 and (last.start, last.end) == (2, 3)
     assert last.text == "high" and -1 < last.avg_logprob < 0
-    assert reply.text == f"{first.text} high"
+    assert reply.text == "middle high"
     assert audio.translations.create(model="any", file=LOW_HIGH, response_format="verbose_json").language == "english"
 
 
@@ -75,7 +80,7 @@ def test_a_stream_adds_up_to_the_whole_reply(audio):
 
 
 def test_a_stream_goes_on_reading_the_upload_after_it_has_begun(audio):
-    sound = np.concatenate([tones(0, seconds=299, rate=8000), tones(HIGH, seconds=2, rate=8000)])
+    sound = np.concatenate([tones(LOW, seconds=299, rate=8000), tones(HIGH, seconds=2, rate=8000)])
     *_, done = audio.transcriptions.create(model="any", file=wav(sound, 8000), stream=True)
     assert done.text.endswith("high") and done.usage.input_tokens > 301 * 25
 
@@ -83,12 +88,11 @@ def test_a_stream_goes_on_reading_the_upload_after_it_has_begun(audio):
 @pytest.mark.parametrize(
     ("fields", "why"),
     [
-        ({"response_format": "srt"}, "no word times"),
-        ({"response_format": "vtt"}, "no word times"),
-        ({"response_format": "xml"}, "json, text or verbose_json"),
+        ({"response_format": "srt", "stream": True}, "cannot be streamed"),
+        ({"response_format": "xml"}, "verbose_json, srt or vtt"),
         ({"timestamp_granularities": ["word"]}, "no word times"),
         ({"known_speaker_names": ["A"]}, "speakers"),
-        ({"chunking_strategy": {"type": "server_vad"}}, "quiet points"),
+        ({"chunking_strategy": {"type": "server_vad", "threshold": 2}}, "chunking_strategy.threshold"),
         ({"language": "xx"}, "ISO 639-1"),
         ({"temperature": -1}, "temperature"),
         ({"file": b"some words", "stream": True}, "file: it is not audio"),
@@ -118,8 +122,7 @@ def test_a_client_that_leaves_stops_the_work(server):
         metrics = server.http.get("/metrics").text
         return float(re.search(r'gemma_component_runs_total{component="audio_encoder"} (.+)', metrics)[1])
 
-    hiss = np.random.default_rng(0).integers(-99, 99, 3600 * 1000, np.int16)  # No two clips are alike.
-    before, files = clips_heard(), {"file": wav(hiss, 1000)}
+    before, files = clips_heard(), {"file": din(3600)}
     with server.http.stream("POST", "/v1/audio/transcriptions", files=files, data={"stream": "true"}) as response:
         next(response.iter_lines())
     idle = 0
@@ -158,16 +161,12 @@ class Scripted:
         return generation
 
 
-def silence(seconds):
-    return io.BytesIO(wav(np.zeros(seconds * 1000, np.int16), 1000))
-
-
 def segments(engine, file, speech=None):
     return [event for event in Transcription(engine, file, speech) if isinstance(event, Segment)]
 
 
 def test_an_hour_runs_eight_clips_at_a_time_in_bounded_memory():
-    engine, file = Scripted(), silence(3600)
+    engine, file = Scripted(), din(3600)
     tracemalloc.start()
     try:
         clips = segments(engine, file)
@@ -181,39 +180,45 @@ def test_an_hour_runs_eight_clips_at_a_time_in_bounded_memory():
 
 def test_the_request_for_a_clip():
     engine = Scripted()
-    segments(engine, silence(1))
+    segments(engine, din(1))
     assert engine.last.prompt.thinking is False and engine.last.sampling.temperature == 0
     assert "in its original language." in engine.last.prompt.messages[0].parts[0]
-    segments(engine, silence(1), Speech(language="pt-BR", prompt="Ipanema"))
+    segments(engine, din(1), Speech(language="pt-BR", prompt="Ipanema"))
     instruction = engine.last.prompt.messages[0].parts[0]
     assert instruction.startswith("Transcribe the following speech segment in Portuguese into Portuguese text.")
     assert "Ipanema" in instruction
-    segments(engine, silence(1), Speech(to_language="en"))
+    segments(engine, din(1), Speech(to_language="en"))
     assert engine.last.prompt.messages[0].parts[0].startswith("Translate the following speech segment into English")
 
 
+def test_long_clips_leave_silence_out():
+    sound = np.concatenate([tones(LOW, seconds=25), np.zeros(90 * 16000), tones(HIGH) / 300])
+    clips = segments(Scripted(), sound.astype(np.float32))
+    assert len(clips) == 2 and (clips[0].start, clips[1].end) == (0, 116)
+
+
 def test_clips_are_joined_by_one_space():
-    events = list(Transcription(Scripted([" ", " one ", "two", "\n"]), silence(40)))
+    events = list(Transcription(Scripted([" ", " one ", "two", "\n"]), din(40)))
     assert "".join(event.text for event in events if isinstance(event, Delta)) == "one two one two"
 
 
 def test_a_clip_that_did_not_end_by_itself_is_reported():
-    assert segments(Scripted(reason="length"), silence(1))[0].cut_short
+    assert segments(Scripted(reason="length"), din(1))[0].cut_short
     with pytest.raises(GenerationFailed, match="aborted"):
-        segments(Scripted(reason="abort"), silence(1))
+        segments(Scripted(reason="abort"), din(1))
 
 
 def test_a_full_queue_refuses_a_new_recording_and_only_delays_one_under_way(monkeypatch):
     with pytest.raises(Overloaded):
-        segments(Scripted(full=lambda call: call == 1), silence(100))
-    assert segments(Scripted(full=lambda call: call in (2, 3, 4)), silence(100))[-1].end == 100
+        segments(Scripted(full=lambda call: call == 1), din(100))
+    assert segments(Scripted(full=lambda call: call in (2, 3, 4)), din(100))[-1].end == 100
     monkeypatch.setattr(transcription, "_PATIENCE_SECONDS", 0)
     with pytest.raises(Overloaded):
-        segments(Scripted(full=lambda call: call > 1), silence(100))
+        segments(Scripted(full=lambda call: call > 1), din(100))
 
 
 def test_closing_cancels_the_clips_in_flight():
     engine = Scripted()
-    with Transcription(engine, silence(600)) as running:
+    with Transcription(engine, din(600)) as running:
         running.start()
     assert [generation.cancelled for generation in engine.generations] == [True] * 8

@@ -9,6 +9,8 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from websockets import ConnectionClosed
+from websockets.sync.client import connect
 
 from tests.support.server import launch, serve
 from tests.support.waiting import eventually
@@ -73,6 +75,7 @@ def test_sigterm_lets_a_running_request_finish_and_refuses_a_new_one():
     with (
         serve({"shutdown_seconds": 200}, **TEXT_ONLY) as server,
         open_request(server, late_body[:-1], len(late_body)) as late,
+        connect(server.url.replace("http", "ws") + "/v1/realtime", proxy=None) as session,
         server.http.stream("POST", CHAT, json=counting(1500, stream_options={"include_usage": True})) as response,
     ):
         lines = filter(None, response.iter_lines())
@@ -81,6 +84,8 @@ def test_sigterm_lets_a_running_request_finish_and_refuses_a_new_one():
         eventually(lambda: "Running requests have 200 s" in server.log)
         late.sendall(late_body[-1:].encode())
         assert late.recv(12) == b"HTTP/1.1 503"
+        with pytest.raises(ConnectionClosed, match="received 1012"):
+            list(session)
 
         *_, last, done = lines
         assert (json.loads(last[6:])["usage"]["completion_tokens"], done) == (1500, "data: [DONE]")

@@ -1,10 +1,12 @@
 import base64
+import json
 from dataclasses import replace
 
 import httpx
 import pytest
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
+from websockets.sync.client import connect
 
 from app import create_app
 from app.settings import Settings
@@ -45,13 +47,15 @@ def test_a_request_gets_one_line_that_holds_none_of_its_content(server):
     content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": "zebra-prompt"}]
     headers = {"authorization": "Bearer zebra-key", "x-request-id": "proxy-7"}
     before = len(server.log)
-    request_id = server.http.post(f"{CHAT}?key=zebra", json=asking(content), headers=headers).headers["x-request-id"]
+    response = server.http.post(f"{CHAT}?key=zebra", json=asking(content), headers=headers)
+    request_id, usage = response.headers["x-request-id"], response.json()["usage"]
     odd_id = server.http.get("/a%0AINFO:%1B[2J", headers={"x-request-id": "a b"}).headers["x-request-id"]
     eventually(lambda: odd_id in server.log)
 
     log = server.log[before:]
     (line,) = [line for line in log.splitlines() if request_id in line]
     assert f"POST {CHAT} 200 " in line
+    assert all(f" {name}={usage[name]} " in line for name in ("prompt_tokens", "completion_tokens"))
     assert line.endswith("caller_id=proxy-7")
     assert "GET /a%0AINFO%3A%1B%5B2J 404" in log
     assert not any(secret in log for secret in ("zebra", picture[:30], "a b", "HTTP/1.1"))
@@ -65,6 +69,17 @@ def test_a_refusal_is_logged_with_its_reason(pocket, logged, path):
     stranger, mistaken = logged()
     assert 'reason="This server needs an API key. ' in stranger
     assert 'reason="messages: ' in mistaken
+
+
+def test_a_socket_gets_one_line_with_its_tokens_and_without_its_key(server):
+    before, url = len(server.log), server.url.replace("http", "ws") + "/v1/realtime?key=zebra"
+    with connect(url, subprotocols=["realtime", "openai-insecure-api-key.zebra"], proxy=None) as socket:
+        socket.send(
+            json.dumps({"type": "response.create", "response": {"instructions": "zebra", "max_output_tokens": 1}})
+        )
+        next(event for event in socket if "response.done" in event)
+    (line,) = eventually(lambda: [line for line in server.log[before:].splitlines() if "/v1/realtime" in line])
+    assert "GET /v1/realtime 101 " in line and "completion_tokens=1" in line and "zebra" not in server.log[before:]
 
 
 def test_a_client_that_leaves_is_logged_as_such(server):
