@@ -50,6 +50,9 @@ class Tools:
         return hosted_notices(list(self._hosted.values()))
 
     def load(self, name: str | None) -> None:
+        """It goes last, so that the prompt before it stays in the cache."""
+        if name in self._deferred and name in self._tools:
+            self._tools[name] = self._tools.pop(name)
         self._deferred.discard(name)
 
     def change(self, change: ToolChange, adding: bool, where: str) -> None:

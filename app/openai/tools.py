@@ -121,9 +121,11 @@ class Toolbox:
                 raise InvalidRequest(f"{where}: two tools are named {offer.tool.name[:128]!r}. Rename one.", "tools")
 
     def load(self, tools: Iterable[FunctionTool], where: str) -> list[str]:
-        """Add tools that turn up in the conversation, and return their names."""
+        """Add tools that turn up in the conversation, and return their names. They go last, to spare the cache."""
         loaded = {offer.tool.name: replace(offer, deferred=False) for offer in self._read(tools, where)}
-        self._offers |= loaded
+        self._offers = {
+            name: old for name, old in self._offers.items() if not (old.deferred and name in loaded)
+        } | loaded
         return list(loaded)
 
     def __getitem__(self, name: str) -> Offer:

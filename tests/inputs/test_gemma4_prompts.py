@@ -33,9 +33,8 @@ def shown(schema, **root):
 def test_the_system_turn_holds_thinking_text_and_tools():
     chat = ask(Message("system", " Be brief. "), USER, thinking=True, tools=(Tool("f", "D"),))
     pieces = FORMAT.render(chat)
-    assert spelled(pieces[: pieces.index(Mark())]) == (
-        '<bos><|turn>system\n<|think|>\nBe brief.<|tool>declaration:f{description:<|"|>D<|"|>}<tool|><turn|>\n'
-    )
+    tools = '<bos><|turn>system\n<|think|>\nBe brief.<|tool>declaration:f{description:<|"|>D<|"|>}<tool|>'
+    assert [spelled(pieces[:at]) for at, piece in enumerate(pieces) if piece == Mark()] == [tools, tools + "<turn|>\n"]
     assert render(USER) == START
 
 

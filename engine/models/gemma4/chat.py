@@ -71,6 +71,8 @@ class Gemma4Format:
             yield from (part if isinstance(part, Media) else f"{part}".strip() + " " for part in system.parts)
         for declaration in declarations(tools):
             yield from self._block(self._tool, declaration)
+        if tools:
+            yield Mark()  # Agents load more as they go.
         yield from (self._turn[1], "\n", Mark())
 
     def _turns(self, messages: list[Message], thinking: bool, unfinished: bool) -> Iterator[Piece]:
