@@ -196,7 +196,8 @@ class Engine:
         model.decoding.check(request)
         prompt, max_tokens = model.input_processor.fitted(request, lease)
         choices = model.decoding.choices(request, prompt.ids, max_tokens)
-        generation = Generation(request.id, len(prompt.ids), prompt.notices, self._core.wake)
+        notices = *prompt.notices, *model.decoding.notices(request)
+        generation = Generation(request.id, len(prompt.ids), notices, self._core.wake)
         return Job(generation, prompt, choices, max_tokens, submitted, time.monotonic())
 
     def _ended(self, job: Job) -> None:
