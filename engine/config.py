@@ -15,7 +15,7 @@ DEFAULT_MODEL = "onnx-community/gemma-4-E2B-it-ONNX"
 Device = Literal["cpu", "gpu"]
 Component = Literal["embed_tokens", "decoder", "vision_encoder", "audio_encoder"]
 KernelVariant = Literal["stock", "avx2", "avx-vnni", "avx512-vnni", "neon-dotprod", "portable"]
-Precision = Literal["auto", "q4", "q4f16", "quantized", "fp16", "bf16", "fp32", "q2f16"]
+Precision = Literal["auto", "q4", "q4f16", "quantized", "fp16", "bf16", "fp32", "q2f16", "q8f16"]
 
 
 def _lowered(value: object) -> object:

@@ -35,7 +35,7 @@ class SamplingOptions(Body):
         "guided_whitespace_pattern": "whitespace in JSON is always limited",
         "prompt_embeds": "send text or token ids",
         "documents": "put them in a message",
-        "lora_path": "adapters cannot be loaded",
+        **dict.fromkeys(("lora", "lora_path"), "an adapter is merged at start-up, so set GEMMA_ADAPTER"),
         "return_hidden_states": "the decoder returns only logits",
         "chat_template": "the model's own format is always used, so send a finished prompt to /v1/completions",
     }

@@ -93,7 +93,7 @@ class GenerateRequest(MediaFields):
     )
     refused = {
         "input_embeds": "send text or input_ids",
-        "lora_path": "adapters cannot be loaded",
+        **dict.fromkeys(("lora", "lora_path"), "an adapter is merged at start-up, so set GEMMA_ADAPTER"),
         "custom_logit_processor": "the server runs no code from requests",
         "return_hidden_states": "the decoder returns only logits",
         "token_ids_logprob": "use top_logprobs_num",

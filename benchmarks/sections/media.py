@@ -33,8 +33,8 @@ def _photo() -> bytes:
     return file.getvalue()
 
 
-def _sound() -> bytes:
-    soundfile.write(file := io.BytesIO(), np.random.default_rng().uniform(-0.3, 0.3, 10 * _RATE), _RATE, format="WAV")
+def _sound(seconds: int) -> bytes:
+    soundfile.write(file := io.BytesIO(), np.random.default_rng().uniform(-0.3, 0.3, seconds * _RATE), _RATE, format="WAV")
     return file.getvalue()
 
 
@@ -51,7 +51,7 @@ def _film() -> bytes:
 
 _SAMPLES = (
     ("1080p JPEG", "image", "image/jpeg", "vision_encoder", _photo),
-    ("10 s WAV", "audio", "audio/wav", "audio_encoder", _sound),
+    ("10 s WAV", "audio", "audio/wav", "audio_encoder", partial(_sound, 10)),
     ("4 s 720p MP4", "video", "video/mp4", "vision_encoder", _film),
 )
 

@@ -36,17 +36,20 @@ def write_model(
             out = Writer(folder / "onnx", component, precision, max_file_bytes or _PUBLISHED_FILE_BYTES)
             write(out, config, RandomWeights(seed))
             file_counts[out.path.name] = len(out.data_files)
+    export = {"use_external_data_format": file_counts, "kv_cache_dtype": {"q4f16": "float16", "fp16": "float16"}}
+    write_settings(folder, {**config, "transformers.js_config": export}, tokenizer)
 
+
+def write_settings(folder: Path, config: Mapping[str, Any], tokenizer: Path | None = None) -> None:
     if tokenizer:
         shutil.copyfile(tokenizer, folder / "tokenizer.json")
     else:
         make_tokenizer(config).save(str(folder / "tokenizer.json"), pretty=False)
-    for name, settings in _settings(config, file_counts).items():
+    for name, settings in _settings(config).items():
         (folder / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
-def _settings(config: Mapping[str, Any], file_counts: Mapping[str, int]) -> dict[str, Mapping[str, Any]]:
-    export = {"use_external_data_format": file_counts, "kv_cache_dtype": {"q4f16": "float16", "fp16": "float16"}}
+def _settings(config: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     patches = {"patch_size": 16, "pooling_kernel_size": 3, "rescale_factor": 1 / 255, "resample": 3}
     return {
         "tokenizer_config.json": {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"},
@@ -76,5 +79,5 @@ def _settings(config: Mapping[str, Any], file_counts: Mapping[str, int]) -> dict
                 "mel_floor": 0.001,
             },
         },
-        "config.json": {**config, "transformers.js_config": export},
+        "config.json": config,
     }

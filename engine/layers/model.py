@@ -3,11 +3,13 @@
 Activations are [1, tokens, width]. With our kernels they are float32, whatever the weights' precision.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from engine.layers.builder import FLOAT, MICROSOFT, Builder, Value
 from engine.runtime.graph import INT8_ACTIVATIONS, Target
@@ -36,19 +38,17 @@ class ModelBuilder(Builder):
         self._dense: dict[tuple[Value, int], Value] = {}
         self._sums: dict[Value, tuple[Value, float]] = {}
 
-    def vector(self, name: str, plus: float = 0) -> Value:
+    def vector(self, name: str, change: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray) -> Value:
         """Any small tensor, in the activations' type."""
         source = self.weights.vector(self.prefix + name)
-        made = Derived(
-            f"{self.prefix}{name}+{plus}",
-            source.shape.numpy(),
-            self.dtype,
-            lambda: [numbers(source).astype(np.float32) + plus],
-        )
-        return self.weight(made if source.size > _LARGEST_INLINE else ir.tensor(made.numpy()))
+        return self.made(self.prefix + name, source.shape.numpy(), lambda: change(numbers(source).astype(np.float32)))
+
+    def made(self, key: str, shape: Sequence[int], make: Callable[[], NDArray[Any]]) -> Value:
+        made = Derived(key, shape, self.dtype, lambda: [make()])
+        return self.weight(made if made.size > _LARGEST_INLINE else ir.tensor(made.numpy()))
 
     def gain(self, norm: str) -> Value:
-        return self.vector(f"{norm}.weight", self._gain_offset)
+        return self.vector(f"{norm}.weight", lambda stored: stored + self._gain_offset)
 
     def matrix(self, module: str) -> Matrix:
         return self.weights.matrix(f"{self.prefix}{module}.weight")
@@ -83,7 +83,7 @@ class ModelBuilder(Builder):
         """activation(norm(x) @ weight + bias) * multiplier + residual"""
         return self._products(x, [module], norm, bias, activation, multiplier, residual, cap)[0]
 
-    def linears(self, x: Value, *modules: str, norm: str | None = None, bias: bool = False) -> list[Value]:
+    def linears(self, x: Value, *modules: str | Matrix, norm: str | None = None, bias: bool = False) -> list[Value]:
         """Up to three products of one input."""
         return self._products(x, modules, norm, bias)
 

@@ -149,7 +149,7 @@ class _Loader:
 
     @cached_property
     def _language(self) -> _Language:
-        family, tokenizer = self.family, Tokenizer(self.family.files.folder)
+        family, tokenizer = self.family, Tokenizer(self.family.tokenizer_folder)
         chat_format = family.chat_format(tokenizer)
         if self.options.thinking and not chat_format.thinking:
             raise StartupError(f"Options.thinking is set, but {self.options.model} cannot think. Unset it.")
@@ -167,7 +167,7 @@ class _Loader:
         if limit := self.shares.sessions.get("decoder"):  # Attention's scratch comes from its arena.
             limit += decoder.cache(limits(self.family, "gpu", self.shares.cache or 0)).scratch_bytes
         if self.targets["embed_tokens"].device == "cpu":
-            prefetch(self.graphs["embed_tokens"].files)
+            prefetch(self.graphs["embed_tokens"].extents)
         with ThreadPoolExecutor(1) as background:  # Each takes seconds, and the session needs no interpreter.
             opening = background.submit(decoder.session, self.threads, limit)
             tokenizer = self._language.tokenizer

@@ -35,7 +35,7 @@ def verdict_path(family: Family, component: Component, target: Target, *settings
     files = [*family.sources(component, target.precision), family.files.folder / "config.json"]
     files += sorted(path for part in _CODE for path in (_ENGINE / part).rglob("*.py"))
     kernels = target.kernels and target.kernels.identity
-    key = stamp(files, component, str(target), family.longest_item, kernels, settings, cuda.wheels())
+    key = stamp(files, component, str(target), family.longest_item, family.identity, kernels, settings, cuda.wheels())
     return family.options.cache_dir / "verdicts" / f"{key}.json"
 
 

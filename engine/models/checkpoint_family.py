@@ -1,9 +1,11 @@
-"""What the families that come as safetensors share: fetching, conversion and the embedding lookup."""
+"""What the families that come as safetensors share: fetching, adapters, conversion and the embedding lookup."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from engine.config import Component, Device
@@ -14,27 +16,63 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.layers.builder import FLOAT, INT64, Builder, Value
 from engine.model_config import ImageProcessorConfig
 from engine.models.family import Family
+from engine.models.files import INDEX
 from engine.runtime.graph import Target
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import PRECISIONS, Converted
+from engine.weights.lora import HEAD, Adapted
+from engine.weights.quantize import on_grid
 
 IMAGE_SETTINGS = "the image processor's settings"
-_INDEX = "model.safetensors.index.json"
 _PROCESSOR = "processor_config.json"
+_SAMPLED_ROWS = 4
 
 
 class CheckpointFamily(Family):
+    takes_adapters = True
     embedding_scale = 1.0
+    tied: bool
+    """Whether the embedding table is also the output matrix."""
 
     @property
     @abstractmethod
-    def embedding_name(self) -> str: ...
+    def prefix(self) -> str:
+        """It leads the names of the text model's tensors."""
+
+    @property
+    def embedding_name(self) -> str:
+        return f"{self.prefix}embed_tokens.weight"
+
+    @property
+    def head(self) -> str:
+        """The name of the output matrix."""
+        if self.tied and not self.adapter:
+            return self.embedding_name
+        return self.checkpoint.prefix(HEAD, "", "language_model.") + HEAD
+
+    @property
+    def identity(self) -> str:
+        return self.checkpoint.identity
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        sharded = self.files.has(_INDEX)
-        names = set(self.files.read_json(_INDEX)["weight_map"].values()) if sharded else {"model.safetensors"}
-        return Checkpoint(self.files.fetch(sorted(names)))
+        sharded = self.files.has(INDEX)
+        names = set(self.files.read_json(INDEX)["weight_map"].values()) if sharded else {"model.safetensors"}
+        base, adapter = Checkpoint(self.files.fetch(sorted(names))), self.adapter
+        return Adapted(base, adapter.weights, adapter.config, self.tied, self.is_unused) if adapter else base
+
+    def is_unused(self, name: str) -> bool:
+        """Whether the model never reads such a tensor. `name` starts at `layers`, for one of the text model's."""
+        return False
+
+    @cached_property
+    def quantization_aware(self) -> bool:
+        """Whether the decoder's weights lie on a 4-bit grid, so that 4 bits lose next to nothing."""
+        checkpoint, layers = self.checkpoint, f"{self.prefix}layers."
+        names = [name for name in checkpoint if name.startswith(layers) and name.endswith("_proj.weight")]
+        used = (name for name in names if not self.is_unused(name.removeprefix(self.prefix)))
+        rows = (checkpoint.read(name, range(_SAMPLED_ROWS)).astype(np.float32) for name in used)
+        return bool(names) and all(map(on_grid, rows))
 
     @cached_property
     def image_processor(self) -> ImageProcessorConfig:
@@ -56,24 +94,42 @@ class CheckpointFamily(Family):
         )
 
     def default_precision(self, component: Component, device: Device) -> str:
-        return "fp16" if device == "gpu" else "quantized"
+        if device == "gpu":
+            return "fp16"
+        return "q4" if component == "decoder" and self.quantization_aware else "quantized"
 
     def sources(self, component: Component, precision: str) -> list[Path]:
         return list(self.checkpoint.files)
 
+    def weights(self, target: Target) -> Converted:
+        return Converted(self.checkpoint, target.precision)
+
     def model(self, component: Component, target: Target) -> ir.Model:
         if component == "embed_tokens":
-            b, table = Builder(), Converted(self.checkpoint, "fp32").table(self.embedding_name)
-            rows = b.op("Gather", b.weight(table), b.input("input_ids", INT64, ["batch", "new"]))
-            b.output("inputs_embeds", b.mul(b.cast(rows, table.dtype, FLOAT), self.embedding_scale), FLOAT)
-        else:
-            b, features = self.image_features(Converted(self.checkpoint, target.precision), target)
-            b.output("image_features", b.cast(features, b.dtype, FLOAT), FLOAT)
+            return self._lookup()
+        b, features = self.encoder(component, target)
+        b.output("features", b.cast(features, b.dtype, FLOAT), FLOAT)
         return b.model
 
-    def image_features(self, weights: Converted, target: Target) -> tuple[Builder, Value]:
-        """For a family with a vision encoder: one picture's rows, [1, tokens, the text model's hidden size]."""
+    def encoder(self, component: Component, target: Target) -> tuple[Builder, Value]:
+        """For a family with encoders: one item's rows, [1, tokens, the text model's hidden size]."""
         raise NotImplementedError
 
+    def tables(self) -> Mapping[str, tuple[str, float, tuple[int, ...]]]:
+        """For each input of the decoder: its table, its scale, and the shape that a row is cut into."""
+        return {"inputs_embeds": (self.embedding_name, self.embedding_scale, (-1,))}
+
     def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
-        return TemplateFormat(tokenizer, self.files.folder)
+        return TemplateFormat(tokenizer, self.tokenizer_folder)
+
+    def _lookup(self) -> ir.Model:
+        """The checkpoint's own files are mapped, unless an adapter changes a table."""
+        b, tables = Builder(), self.tables()
+        stored = {name: self.checkpoint.in_place(name) for name, _, _ in tables.values()}
+        for output, (name, scale, shape) in tables.items():
+            table = (all(stored.values()) and stored[name]) or Converted(self.checkpoint, "fp32").table(name)
+            rows = b.cast(
+                b.op("Gather", b.weight(table), b.input("input_ids", INT64, ["batch", "new"])), table.dtype, FLOAT
+            )
+            b.output(output, b.reshape(b.mul(rows, scale), 0, 0, *shape), FLOAT)
+        return b.model

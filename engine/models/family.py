@@ -16,6 +16,7 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.kernels import DOMAIN, Kernels, choose
 from engine.layers.decoder import DecoderBuilder
 from engine.model_config import TextConfig
+from engine.models.adapters import Adapter
 from engine.models.files import ModelFiles
 from engine.runtime.graph import Graph, Target
 from engine.weights.store import Store
@@ -29,6 +30,8 @@ class Family(ABC):
     has_published_decoder = False
     """Whether `model` can give a decoder, which is then the reference and the fall-back for ours."""
     takes_our_kernels = True
+    takes_adapters = False
+    adapter: Adapter | None = None
     longest_item = 0
     """The most positions that the decoder must take in one bidirectional row."""
     text: TextConfig
@@ -46,6 +49,16 @@ class Family(ABC):
         )
         return {"eos_token_id": ends} | (self.files.read_json(name) if self.files.has(name) else {})
 
+    @property
+    def identity(self) -> str:
+        """What the weights depend on, beside the files that `sources` names."""
+        return ""
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter may bring the tokenizer and the chat template that it was trained with."""
+        return (self.adapter.files if self.adapter and self.adapter.files.has("tokenizer.json") else self.files).folder
+
     @cached_property
     def kernels(self) -> Kernels | None:
         return choose(self.options.config.kernels) if self.takes_our_kernels else None
@@ -59,7 +72,8 @@ class Family(ABC):
         model = model or self.model(component, target)
         kernels = target.kernels if DOMAIN in model.opset_imports else None
         label = f"{component}-{target.precision}{'-packed' * bool(kernels)}"
-        store = Store(self.options.cache_dir, label, self.sources(component, target.precision))
+        homes = [self.adapter.files.folder] if self.adapter else []
+        store = Store(self.options.cache_dir, label, self.sources(component, target.precision), self.identity, homes)
         return replace(store.graph(model), kernels=kernels)
 
     @abstractmethod

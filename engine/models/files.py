@@ -2,13 +2,15 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from engine.config import DEFAULT_MODEL
 from engine.errors import StartupError
 
+ADAPTER_CONFIG = "adapter_config.json"
+INDEX = "model.safetensors.index.json"
 _REVISIONS = {DEFAULT_MODEL: "9f4bef82ea6e296bc69f8a2f5939f73af81b07a6"}
 _SMALL_FILES = [
     "config.json",
@@ -20,8 +22,11 @@ _SMALL_FILES = [
     "processor_config.json",
     "preprocessor_config.json",
     "chat_template.*",
-    "model.safetensors.index.json",
+    INDEX,
+    ADAPTER_CONFIG,
 ]
+_GGUF = "{} is in the GGUF format, which is not implemented. Use the safetensors model that it was made from."
+_Enough = Callable[[Iterable[bool]], bool]
 _MAIN = "Options.model"
 _SMALL_MODEL = "\nTo try a small model instead, set Options.model to HuggingFaceTB/SmolVLM-256M-Instruct."
 
@@ -31,12 +36,17 @@ class ModelFiles:
         """`variable` is the setting that names it, for messages."""
         self.name, self._token, self.variable = model, token, variable
         self.folder = Path(model).expanduser()
+        if self.folder.suffix == ".gguf":
+            raise StartupError(_GGUF.format(model))
         self._on_hub = not self.folder.is_dir()
         self._revision = _REVISIONS.get(model)
         if self._on_hub:
-            self.folder = self._download(_SMALL_FILES, ["tokenizer.json"])
+            self.folder = self._download(_SMALL_FILES, ["tokenizer.json", ADAPTER_CONFIG], any)
             self._revision = self.folder.name  # The commit, so that all files come from the same one.
-        self.fetch(["tokenizer.json"])
+        if not self.has(ADAPTER_CONFIG):
+            if not self.has("tokenizer.json") and ("gguf" in model.lower() or any(self.folder.glob("*.gguf"))):
+                raise StartupError(_GGUF.format(model))
+            self.fetch([ADAPTER_CONFIG if variable == "Options.adapter" else "tokenizer.json"])
 
     def fetch(self, names: Sequence[str]) -> list[Path]:
         paths = [self.folder / name for name in names]
@@ -50,6 +60,12 @@ class ModelFiles:
             )
         return paths
 
+    def offers(self, name: str) -> bool:
+        """It fetches the file, if there is one."""
+        with contextlib.suppress(StartupError):
+            self.fetch([name])
+        return self.has(name)
+
     def has(self, name: str) -> bool:
         """For the small files only."""
         return (self.folder / name).is_file()
@@ -61,7 +77,7 @@ class ModelFiles:
                 return content
         raise StartupError(f"{path} is truncated or not a JSON object. Delete {path.resolve()} and download it again.")
 
-    def _download(self, patterns: Sequence[str], needed: Sequence[str]) -> Path:
+    def _download(self, patterns: Sequence[str], needed: Sequence[str], enough: _Enough = all) -> Path:
         from huggingface_hub import snapshot_download  # Slow to import, and a folder does not need it.
 
         def snapshot(offline: bool) -> Path:
@@ -69,7 +85,7 @@ class ModelFiles:
             return Path(snapshot_download(self.name, allow_patterns=list(patterns), **options))
 
         with contextlib.suppress(Exception):  # Whatever is wrong, the second attempt reports it.
-            if all(((folder := snapshot(offline=True)) / name).is_file() for name in needed):
+            if enough(((folder := snapshot(offline=True)) / name).is_file() for name in needed):
                 return folder
         try:
             return snapshot(offline=False)

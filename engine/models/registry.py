@@ -1,19 +1,23 @@
 """The model families, by `model_type` in config.json."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from engine.config import Options
 from engine.errors import StartupError
+from engine.models.adapters import model_and_adapter
 from engine.models.family import Family
-from engine.models.files import ModelFiles
+from engine.models.files import INDEX, ModelFiles
 from engine.models.gemma3.family import Gemma3, Gemma3Text
-from engine.models.gemma4.family import Gemma4
+from engine.models.gemma4.checkpoint import Gemma4Checkpoint
+from engine.models.gemma4.exported import Gemma4Export
 from engine.models.genai.family import CONFIG, Genai
 from engine.models.llama.family import Llama
 from engine.models.smolvlm.family import SmolVLM
 
 FAMILIES: Mapping[str, type[Family]] = {
-    "gemma4": Gemma4,
+    "gemma4": Gemma4Checkpoint,
+    "gemma4_text": Gemma4Checkpoint,
     "gemma3": Gemma3,
     "gemma3_text": Gemma3Text,
     "idefics3": SmolVLM,
@@ -22,15 +26,42 @@ FAMILIES: Mapping[str, type[Family]] = {
 
 
 def open_family(options: Options) -> Family:
-    files = ModelFiles(options.model, options.hub_token)
+    files, adapter = model_and_adapter(options)
+    config = files.read_json(CONFIG if files.has(CONFIG) else "config.json")
+    family = _kind(files, config)(files, config, options)
+    if adapter and not family.takes_adapters:
+        raise StartupError(
+            f"An adapter cannot be merged into {files.name}, which is an ONNX export. Set Options.model to the "
+            f"safetensors model that it was trained on: {adapter.config.base_model_name_or_path or 'its base'}."
+        )
+    family.adapter = adapter
+    return family
+
+
+def _kind(files: ModelFiles, config: Mapping[str, Any]) -> type[Family]:
     if files.has(CONFIG):
-        return Genai(files, files.read_json(CONFIG), options)
-    config = files.read_json("config.json")
-    if (kind := str(config.get("model_type"))) not in FAMILIES:
+        return Genai
+    if (kind := str(config.get("model_type"))) == "gemma4" and _is_export(files, config):
+        return Gemma4Export
+    if quantized := config.get("quantization_config"):
+        method = isinstance(quantized, dict) and quantized.get("quant_method")
+        raise StartupError(
+            f"{files.name} has a quantization_config{f' ({method})' if method else ''}, which is not implemented. Use "
+            "the unquantized model: the server quantizes it itself."
+        )
+    if kind.startswith("gemma4_unified"):
+        return Gemma4Checkpoint  # It refuses that size by name.
+    if kind not in FAMILIES:
         raise StartupError(
             f"{files.name} has the architecture {kind!r}, which is not implemented. "
             f"Set Options.model to a model whose model_type is one of: {', '.join(FAMILIES)}."
         )
-    if config.get("quantization_config"):
-        raise StartupError(f"{files.name} has a quantization_config, which is not implemented. Use the original model.")
-    return FAMILIES[kind](files, config, options)
+    return FAMILIES[kind]
+
+
+def _is_export(files: ModelFiles, config: Mapping[str, Any]) -> bool:
+    if (files.folder / "onnx").is_dir():
+        return True
+    if files.has(INDEX) or files.has("model.safetensors"):
+        return False
+    return "transformers.js_config" in config or files.offers("onnx/embed_tokens_q4.onnx")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 from numpy.typing import NDArray
@@ -39,12 +39,20 @@ class Target:
         return f"on the {self.device.upper()} ({', '.join(details)})"
 
 
+class Extent(NamedTuple):
+    """Where a weight lies."""
+
+    file: Path
+    start: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Graph:
     model: bytes
     folder: Path | None = None
     """The weight files' locations are relative to it."""
-    files: tuple[Path, ...] = ()
+    extents: tuple[Extent, ...] = ()
     held: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """Weights that no file holds, by name."""
     kernels: Kernels | None = None
@@ -54,7 +62,7 @@ class Graph:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.files) + sum(x.nbytes for x in self.held.values()) or len(
+        return sum(extent.size for extent in self.extents) + sum(x.nbytes for x in self.held.values()) or len(
             self.model
         )
 
@@ -68,6 +76,9 @@ class Graph:
         real = {path: path.resolve() for path in check_whole(model)}
         folder = Path(os.path.commonpath([path.parent for path in real.values()])) if real else None
         locations = {path: file.relative_to(folder).as_posix() for path, file in real.items() if folder}
+        extents = [
+            Extent(real[Path(t.base_dir, t.location)], t.offset or 0, t.nbytes) for t in _external_tensors(model)
+        ]
 
         def moved(tensor: ir.ExternalTensor, name: str) -> ir.ExternalTensor:
             location = locations[Path(tensor.base_dir, tensor.location)]
@@ -81,7 +92,7 @@ class Graph:
                     value.const_value = moved(value.const_value, name)
         for node, key, tensor in list(_external_attributes(model)):
             node.attributes[key] = ir.AttrTensor(key, moved(tensor, tensor.name or key))
-        return cls(ir.to_proto(model).SerializeToString(), folder, tuple(real.values()))
+        return cls(ir.to_proto(model).SerializeToString(), folder, tuple(extents))
 
 
 def check_whole(model: ir.Model) -> list[Path]:

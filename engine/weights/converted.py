@@ -1,7 +1,7 @@
 """A checkpoint's tensors in the layout and precision that a graph needs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,13 @@ PRECISIONS: dict[str, tuple[ir.DataType, int | None]] = {
     "fp16": (ir.DataType.FLOAT16, None),
     "bf16": (ir.DataType.BFLOAT16, None),
     "quantized": (ir.DataType.FLOAT, 8),
+    "q8f16": (ir.DataType.FLOAT16, 8),
     "q4": (ir.DataType.FLOAT, 4),
     "q4f16": (ir.DataType.FLOAT16, 4),
 }
 """The type of the activations, and the bits of a quantized weight."""
+Change = Callable[[NDArray[Any]], NDArray[Any]]
+"""Rearranges a whole tensor."""
 
 
 class Converted:
@@ -38,23 +41,26 @@ class Converted:
         shape, dtype = self.checkpoint.shape(name), ir.DataType.from_numpy(self.checkpoint.read(name, range(1)).dtype)
         return Derived(name, shape, dtype, lambda: (self.checkpoint.read(name, some) for some in row_ranges(*shape)))
 
-    def dense(self, name: str) -> Dense:
+    def dense(self, name: str, change: Change | None = None) -> Dense:
         """A weight that is never quantized. All its dimensions but the first count as inputs."""
         outputs, *rest = self.checkpoint.shape(name)
         inputs = math.prod(rest)
 
         def transposed() -> Iterator[NDArray[Any]]:
-            whole = self.checkpoint.read(name).reshape(outputs, inputs)
+            whole = (change or np.asarray)(self.checkpoint.read(name)).reshape(outputs, inputs)
             return (whole[:, some.start : some.stop].T for some in row_ranges(inputs, outputs))
 
         return Dense(Derived(f"{name}:dense", (inputs, outputs), self.dtype, transposed))
 
-    def matrix(self, name: str) -> Matrix:
+    def matrix(self, name: str, change: Change | None = None) -> Matrix:
         if (bits := self._bits) is None:
-            return self.dense(name)
+            return self.dense(name, change)
 
         def read(some: range) -> Operands:
-            return quantize(self.checkpoint.read(name, some).astype(np.float32), bits)
+            read = self.checkpoint.read
+            return quantize(
+                (change(read(name))[some.start : some.stop] if change else read(name, some)).astype(np.float32), bits
+            )
 
         outputs, inputs = self.checkpoint.shape(name)
         return Quantized(name, inputs, outputs, bits, BLOCK, self.dtype, read)

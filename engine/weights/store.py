@@ -29,7 +29,7 @@ from engine.weights.matrix import Derived, numbers
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 2
+_FORMAT = 3
 _ALIGNMENT = 64
 _CHECKSUM = xxhash.xxh3_64().digest_size
 
@@ -40,6 +40,10 @@ class Store:
     label: str
     """Tells this entry from the others of the same sources."""
     sources: Sequence[Path]
+    identity: str = ""
+    """What else the tensors depend on."""
+    homes: Sequence[Path] = ()
+    """Where that lies. An entry replaces the older ones of the same sources and homes."""
 
     def graph(self, model: ir.Model) -> Graph:
         values = [value for graph in model.graphs() for value in graph.initializers.values()]
@@ -62,9 +66,11 @@ class Store:
             if tensor.key not in offsets and tensor.nbytes:
                 offsets[tensor.key], layout[size] = size, tensor
                 size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        homes = hashlib.sha256(json.dumps([str(file.absolute()) for file in self.sources]).encode()).hexdigest()
+        homes = hashlib.sha256(
+            json.dumps([str(file.absolute()) for file in (*self.sources, *self.homes)]).encode()
+        ).hexdigest()
         stem = f"{self.label}-{homes[:16]}"
-        path = self.cache_dir / "weights" / f"{stem}.{stamp(self.sources, _FORMAT, offsets)[:16]}.data"
+        path = self.cache_dir / "weights" / f"{stem}.{stamp(self.sources, _FORMAT, self.identity, offsets)[:16]}.data"
         for value, tensor in tensors.items():
             place = path.name, offsets.get(tensor.key, 0), tensor.nbytes
             value.const_value = ir.ExternalTensor(

@@ -41,3 +41,34 @@ def sample(pixels):
     """About 2,000 values, spread over all tiles, channels, rows and columns."""
     flat = np.ravel(pixels)
     return flat[:: len(flat) // 2000 | 1]
+
+
+GEMMA4_PROMPTS = {
+    # Raw, since Google's template is not ours to keep. The text is longer than the sliding window.
+    "text": "<bos><|turn>user\nWhat is 3 plus 4? Count to 50. What is this? Say it again.<turn|>\n<|turn>model\n",
+    "image": "<bos><|turn>user\n<|image|> and <|image|>What is this?<turn|>\n<|turn>model\n",
+    "audio": "<bos><|turn>user\nHear<|audio|><|audio|><turn|>\n<|turn>model\n",
+    "video": "<bos><|turn>user\n<|video|>What is this?<turn|>\n<|turn>model\n",
+}
+GEMMA4_PICTURES = (70, 50), (33, 90)
+ADAPTERS = {
+    # Each one's base, and the cases that are recorded.
+    "lora": ("gemma4-e2b", ("text", "image", "audio")),
+    "dora": ("gemma4-e2b", ("text", "image")),
+    "text-only": ("gemma4-text", ("text",)),
+    "gemma3": ("gemma3", ("images",)),
+    "tables": ("llama-tied", ("text",)),
+    "tokens": ("llama-tied", ("text",)),
+}
+
+
+def sounds():
+    """Several chunks of attention, and less than one."""
+    random = np.random.default_rng(0)
+    sweeps = [np.sin(np.arange(count) ** 2 / 3e4) * 0.3 + random.normal(0, 0.05, count) for count in (17777, 3000)]
+    return [sweep.astype(np.float32) for sweep in sweeps]
+
+
+def frames():
+    """Of a size that needs no resizing, which transformers does otherwise for videos than for pictures."""
+    return [np.roll(np.asarray(picture(480, 336)), shift, axis=1) for shift in (0, 99)]

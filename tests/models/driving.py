@@ -11,6 +11,7 @@ from engine import Chat, Engine, EngineConfig, Media, Message, Options, Request,
 from engine.core.sequence import Job, Sequence
 from engine.runner.base import Rehearsal
 from tests.models.cases import RECORDED, TAIL, picture
+from tests.support.paths import POCKET
 
 
 def options(model, cache_dir, config=None, **more):
@@ -68,3 +69,11 @@ def changed(name, folder, file="config.json", section=None, **settings):
     (content[section] if section else content).update(settings)
     (copy / file).write_text(json.dumps(content))
     return copy
+
+
+def gemma4_folder(name, root):
+    """A recorded Gemma 4, with the pocket model's tokenizer. Like many fine-tunes, it has no processor's settings."""
+    folder = shutil.copytree(RECORDED / name, root / name)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(POCKET / "model" / file, folder)
+    return folder

@@ -98,7 +98,8 @@ def run(model, processor, chat, **options):
         result["pixels"] = sample(inputs["pixel_values"].numpy())
     if model:
         with torch.no_grad():
-            result["logits"] = model(**inputs).logits[0, -TAIL:, :: 1 + model.lm_head.out_features // 1000].numpy()
+            logits = model(**inputs).logits[0, -TAIL:]
+        result["logits"] = logits[:, :: 1 + logits.shape[1] // 1000].numpy()
     return result
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.models.cases import RECORDED
+from tests.models.driving import gemma4_folder
 from tests.models.test_gemma4_layouts import LIKE_E4B, write
 from tests.runtime.mock_gpu import build
 from tests.support.paths import POCKET, ROOT
@@ -41,11 +42,13 @@ def exercise(tmp_path_factory, cache_dir):
 @pytest.mark.parametrize("sm", [75, 86, 90, 120])
 def test_every_family_loads_and_runs_wholly_on_the_gpu(exercise, tmp_path, sm):
     write(tmp_path, LIKE_E4B, "q4f16")
+    checkpoint = gemma4_folder("gemma4-e2b", tmp_path)
     expected = {
         (POCKET / "model", "q4f16"): ALL,
         (POCKET / "model", "q4"): ALL,
         (tmp_path, "q4f16-blind"): ALL,
         **{(RECORDED / "llama-tied", precision): ALL for precision in ("fp16", "q4f16", "quantized")},
+        **{(checkpoint, precision): ALL for precision in ("q8f16", "quantized")},
         (RECORDED / "llama-tied", "fp32"): ALL[2:],
         (RECORDED / "gemma3", "q4"): ALL[2:],
         **({(RECORDED / "gemma3", "bf16"): ALL[2:], (RECORDED / "gemma3", "bf16-blind"): ALL} if sm >= 80 else {}),
@@ -72,7 +75,6 @@ def test_so_does_smolvlm(exercise, smolvlm):
 def test_at_full_size_it_fits_or_says_so_and_a_token_is_one_graph_launch(exercise, sm, gigabytes):
     (result,) = exercise(sm, ("E2B", "q4f16"), gigabytes=gigabytes)
     step = result["backends"]["CUDA graphs"]
-    print(step, result["peak"])
     assert (step["graph_launches"], step["launches"]) == (1, 0) and step["copied"] <= 64_000
     assert step["in_graph"] <= (1021 if sm == 75 else 993)  # Turing has no FlashAttention.
     assert step["context"] >= 16384 and (step["context"] == 131072) == (gigabytes == 24)

@@ -11,16 +11,19 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from engine import StartupError
+from engine import Options, StartupError
 from engine.layers.model import ModelBuilder
+from engine.models.registry import open_family
 from engine.runtime.graph import Target
 from engine.runtime.session import Session
 from engine.weights import matrix, store
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import Converted
+from engine.weights.quantize import quantize
 from engine.weights.store import Store
+from tests.models.driving import gemma4_folder
 
 NAMES = [f"matrix.{index}.weight" for index in range(16)]
 
@@ -82,7 +85,7 @@ def test_an_interrupted_one_starts_again(source, monkeypatch, failure):
 )
 def test_a_damaged_entry_is_made_again_whatever_its_date(source, damage):
     path, expected = source
-    (file,) = stored(path).files
+    (file,) = {extent.file for extent in stored(path).extents}
     before = file.stat()
     file.write_bytes(damage(file.read_bytes()))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -91,9 +94,9 @@ def test_a_damaged_entry_is_made_again_whatever_its_date(source, damage):
 
 def test_a_whole_entry_needs_no_lock_and_so_no_writable_disk(source, monkeypatch):
     path, _ = source
-    files = stored(path).files
+    extents = stored(path).extents
     monkeypatch.setattr(store, "FileLock", None)
-    assert stored(path).files == files
+    assert stored(path).extents == extents
 
 
 @pytest.mark.parametrize("disk", ["full", "filling", "unwritable"])
@@ -137,3 +140,50 @@ def test_a_truncated_checkpoint_is_named(source):
     path.write_bytes(path.read_bytes()[:-10])
     with pytest.raises(StartupError, match="truncated"):
         Checkpoint([path])
+
+
+def restored(weights, bits):
+    codes, scales, zeros = quantize(weights, bits)
+    if bits == 4:
+        codes, zeros = (np.stack([x & 15, x >> 4], -1).reshape(*x.shape[:-1], -1) for x in (codes, zeros))
+    levels = codes.astype(np.float32) - zeros[:, : scales.shape[1], None]
+    return (levels * scales[..., None]).reshape(len(weights), -1)[:, : weights.shape[1]]
+
+
+def trained_on_a_grid(rows, width):
+    """As GGUF's Q4_0 leaves it, but the largest of a block is any number of steps, of either sign."""
+    random, shape = np.random.default_rng(0), (rows, width // 32, 1)
+    most = random.integers(1, 9, shape)
+    levels = random.integers(-most, np.minimum(most, 7) + 1, (*shape[:2], 32))
+    steps = random.uniform(0.002, 0.02, shape) * random.choice([-1, 1], shape)
+    return (levels * steps).reshape(rows, width).astype(ml_dtypes.bfloat16)
+
+
+def test_a_grid_is_recovered_to_within_bfloat16s_rounding():
+    weights = trained_on_a_grid(40, 512).astype(np.float32)
+    np.testing.assert_allclose(restored(weights, 4), weights, rtol=2**-7)
+
+
+def test_the_search_beats_rounding_each_block_over_its_range():
+    weights = np.random.default_rng(0).standard_normal((300, 500), np.float32)
+    weights[0], weights[1, 32:] = 0, 1
+    blocks = weights[2:, :480].reshape(-1, 32)
+    steps = np.ptp(blocks, axis=1, keepdims=True) / 15
+    zeros = np.rint(-blocks.min(axis=1, keepdims=True) / steps)
+    plain = ((np.rint(blocks / steps) + zeros).clip(0, 15) - zeros) * steps - blocks
+    errors = restored(weights, 4) - weights
+    assert (errors[2:, :480] ** 2).mean() < 0.92 * (plain**2).mean()  # No scales and zero points get below 0.89.
+    assert not errors[0].any() and np.abs(errors[1, 32:]).max() < 1e-3
+
+
+@pytest.mark.parametrize(("grid", "precision"), [(True, "q4"), (False, "quantized")])
+def test_a_checkpoint_on_a_grid_defaults_to_4_bits(tmp_path, grid, precision):
+    folder = gemma4_folder("gemma4-text", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    names = [name for name in tensors if name.endswith("_proj.weight")]
+    for name in names if grid else names[:-1]:
+        tensors[name] = trained_on_a_grid(len(tensors[name]), 128)[:, : tensors[name].shape[1]].copy()
+    save_file(tensors, folder / "model.safetensors")
+    family = open_family(Options(str(folder)))
+    assert family.precision("decoder", "cpu") == precision
+    assert family.precision("decoder", "gpu") == ("q4f16" if grid else "q8f16")

@@ -17,11 +17,9 @@ from engine.models.gemma3.decoder import Gemma3TextConfig, build
 from engine.models.gemma3.square import Square
 from engine.models.siglip import Siglip
 from engine.runtime.graph import Target
-from engine.weights.converted import Converted
 
 # The names in the hub's files come first, and then those of newer versions of transformers.
 _TEXT = "language_model.model.", "model.", "model.language_model."
-_HEAD = "language_model.", ""
 _TOWER = "vision_tower.vision_model.", "model.vision_tower.vision_model.", "vision_tower.", "model.vision_tower."
 _PROJECTOR = "multi_modal_projector.", "model.multi_modal_projector."
 
@@ -35,30 +33,23 @@ class Gemma3Text(CheckpointFamily):
         super().__init__(files, config, options)
         self.text = Gemma3TextConfig.read(config.get("text_config", config))
         self.text.layers()  # Refuse before downloading.
-        self.embedding_scale, self._tied = math.sqrt(self.text.hidden_size), config.get("tie_word_embeddings", True)
+        self.embedding_scale, self.tied = math.sqrt(self.text.hidden_size), config.get("tie_word_embeddings", True)
 
     @property
     def prefix(self) -> str:
         return self.checkpoint.prefix("embed_tokens.weight", *_TEXT)
-
-    @property
-    def embedding_name(self) -> str:
-        return f"{self.prefix}embed_tokens.weight"
 
     def default_precision(self, component: Component, device: Device) -> str:
         return "bf16" if device == "gpu" else super().default_precision(component, device)
 
     def precision(self, component: Component, device: Device) -> str:
         precision = super().precision(component, device)
-        if component == "decoder" and precision in ("fp16", "q4f16"):
+        if component == "decoder" and precision in ("fp16", "q8f16", "q4f16"):
             raise StartupError(f"Gemma 3's activations overflow in {precision}. Choose bf16, quantized, q4 or fp32.")
         return precision
 
     def tuned(self, target: Target) -> DecoderBuilder:
-        head = (
-            self.embedding_name if self._tied else self.checkpoint.prefix("lm_head.weight", *_HEAD) + "lm_head.weight"
-        )
-        return build(self.text, Converted(self.checkpoint, target.precision), target, self.prefix, head)
+        return build(self.text, self.weights(target), target, self.prefix, self.head)
 
 
 class _VisionConfig(Siglip):
@@ -84,8 +75,9 @@ class Gemma3(Gemma3Text):
             if size and size != {"height": siglip.image_size, "width": siglip.image_size}:
                 raise Unimplemented("size", size, IMAGE_SETTINGS)
 
-    def image_features(self, weights: Converted, target: Target) -> tuple[Builder, Value]:
+    def encoder(self, component: Component, target: Target) -> tuple[Builder, Value]:
         """The projector averages each square of patches, norms it and projects it."""
+        weights = self.weights(target)
         siglip, prefix = self._siglip, self.checkpoint.prefix("mm_input_projection_weight", *_PROJECTOR)
         b = ModelBuilder(target, weights, "", siglip.layer_norm_eps, gain_offset=1)
         x = siglip.build(b, weights, self.checkpoint.prefix("post_layernorm.weight", *_TOWER))

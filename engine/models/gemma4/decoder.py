@@ -1,13 +1,15 @@
 """Gemma 4's text model."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
 
 from engine.layers.attention.backend import Attention
 from engine.layers.builder import Value
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.model import Activation
 from engine.layers.rotary import RopeConfig
-from engine.model_config import TextConfig
+from engine.model_config import TextConfig, Unimplemented
 from engine.runtime.graph import Target
 from engine.weights.matrix import Weights, numbers
 
@@ -17,7 +19,7 @@ LayerType = Literal["full_attention", "sliding_attention"]
 
 class Gemma4TextConfig(TextConfig):
     hidden_size: int
-    hidden_size_per_layer_input: int
+    hidden_size_per_layer_input: int = Field(gt=0)
     layer_types: tuple[LayerType, ...]
     num_kv_shared_layers: int = 0
     num_attention_heads: int
@@ -34,6 +36,23 @@ class Gemma4TextConfig(TextConfig):
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     use_bidirectional_attention: Literal[False] = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _either_spelling(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """transformers saves each full layer's head size in `per_layer_config`, in place of `global_head_dim`."""
+        if (layers := given.get("per_layer_config")) is None:
+            return given
+        usual = {"head_dim": given.get("head_dim")}
+        stated = {int(index): usual | layer for index, layer in layers.items()}
+        kinds = {(kind, *stated.get(n, usual).values()) for n, kind in enumerate(given.get("layer_types", ()))}
+        sizes = {kind[0]: kind[1] for kind in kinds if len(kind) == 2}
+        if len(sizes) != len(kinds):
+            raise Unimplemented("per_layer_config", layers)
+        return given | {
+            "head_dim": sizes.get("sliding_attention", 2),
+            "global_head_dim": sizes.get("full_attention", 2),
+        }
+
     def attention(self, name: LayerType) -> Attention:
         size, window = (
             (self.head_dim, self.sliding_window) if name == "sliding_attention" else (self.global_head_dim, 0)
@@ -42,9 +61,12 @@ class Gemma4TextConfig(TextConfig):
         return Attention(name, self.num_attention_heads, self.num_key_value_heads, size, 1.0, rotation, window)
 
 
-def build(config: Gemma4TextConfig, weights: Weights, target: Target) -> DecoderBuilder:
+def build(
+    config: Gemma4TextConfig, weights: Weights, target: Target, prefix: str = PREFIX, head: str = "lm_head.weight"
+) -> DecoderBuilder:
+    """`prefix` leads the layers' tensor names, and `head` is the name of the output matrix."""
     kinds = [config.attention(name) for name in config.layer_types]
-    b = DecoderBuilder(target, weights, PREFIX, config.rms_norm_eps, kinds)
+    b = DecoderBuilder(target, weights, prefix, config.rms_norm_eps, kinds)
     last = len(kinds) - config.num_kv_shared_layers - 1  # Later layers write no cache, and share those before them.
     x = embeddings = b.activations("inputs_embeds", config.hidden_size)
     given = b.activations("per_layer_inputs", len(kinds), config.hidden_size_per_layer_input)
@@ -68,10 +90,10 @@ def build(config: Gemma4TextConfig, weights: Weights, target: Target) -> Decoder
         y = b.linear(x, f"{layer}.per_layer_input_gate", activation=Activation.GELU, multiplier=per_layer[i])
         y, scale = (
             b.linear(y, f"{layer}.per_layer_projection"),
-            numbers(weights.vector(f"{PREFIX}{layer}.layer_scalar")),
+            numbers(weights.vector(f"{prefix}{layer}.layer_scalar")),
         )
         x = b.norm(y, b.gain(f"{layer}.post_per_layer_input_norm"), residual=x, scale=scale.item())
-    b.logits(x, "norm", "lm_head.weight", config.final_logit_softcapping)
+    b.logits(x, "norm", head, config.final_logit_softcapping)
     return b
 
 

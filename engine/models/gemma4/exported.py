@@ -1,15 +1,71 @@
-"""The published export's decoder weights, under the names that they have in Google's checkpoint."""
+"""Gemma 4's ONNX export."""
 
 import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
-from engine.models.gemma4.decoder import PREFIX
-from engine.weights.export import Export
+from engine.config import Component, Device, Options
+from engine.errors import StartupError
+from engine.layers.decoder import DecoderBuilder
+from engine.layers.published import swap_products
+from engine.model_config import Unimplemented
+from engine.models.files import ModelFiles
+from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
+from engine.models.gemma4.family import Gemma4
+from engine.runtime.graph import Target
+from engine.weights.export import Export, UnknownLayout
 from engine.weights.matrix import Matrix, Tensor
 
 
+class Gemma4Export(Gemma4):
+    """Four graphs, each in several precisions."""
+
+    has_published_decoder = True
+
+    def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
+        super().__init__(files, config, options)
+        self._text_config, self._exports = config["text_config"], dict[Path, Export]()
+
+    def default_precision(self, component: Component, device: Device) -> str:
+        return "q4f16" if device == "gpu" else "q4"
+
+    def sources(self, component: Component, precision: str) -> list[Path]:
+        return self._export(component, precision).files
+
+    def model(self, component: Component, target: Target) -> ir.Model:
+        model = self._export(component, target.precision).model(target, all_ones_mask=component == "decoder")
+        if target.kernels:
+            swap_products(model, target.kernels)
+        return model
+
+    def tuned(self, target: Target) -> DecoderBuilder:
+        """What it cannot build, the published decoder may still run."""
+        export = self._export("decoder", target.precision)
+        try:
+            config = Gemma4TextConfig.read(self._text_config)
+            return build(config, ExportedWeights(export, len(config.layer_types)), target)
+        except Unimplemented as error:
+            raise UnknownLayout(error.option) from error
+        except UnknownLayout:
+            raise
+        except (StartupError, KeyError, TypeError, ValueError) as error:
+            raise UnknownLayout(f"a weight or a key of config.json is not as expected ({error!r})") from error
+
+    def _export(self, component: Component, precision: str) -> Export:
+        stem = "decoder_model_merged" if component == "decoder" else component
+        (path,) = self.files.fetch([f"onnx/{stem}{'' if precision == 'fp32' else '_' + precision}.onnx"])
+        if path not in self._exports:
+            self._exports[path] = Export(path)
+            self.files.fetch([f"onnx/{name}" for name in self._exports[path].weight_files])
+        return self._exports[path]
+
+
 class ExportedWeights:
+    """The decoder's, under the names that they have in Google's checkpoint."""
+
     def __init__(self, export: Export, layers: int) -> None:
         self._export, self._layers = export, layers
 

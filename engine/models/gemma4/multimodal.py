@@ -87,7 +87,7 @@ class Gemma4MultiModalProcessor:
         self._vision = Vision(vision) if vision else None
         path = folder / "processor_config.json"
         try:
-            processor = json.loads(path.read_bytes()) if vision or audio else {}
+            processor = json.loads(path.read_bytes()) if path.exists() else {}  # Many fine-tunes leave it out.
             self._stills = Patches.read(processor.get("image_processor", {}), 280)
             self._frames = Patches.read(processor.get("video_processor", {}), 70)
             self._most_frames = int(processor.get("video_processor", {}).get("num_frames", 32))

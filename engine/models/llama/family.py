@@ -7,7 +7,6 @@ from engine.models.checkpoint_family import CheckpointFamily
 from engine.models.files import ModelFiles
 from engine.models.llama.decoder import LlamaConfig, build
 from engine.runtime.graph import Target
-from engine.weights.converted import Converted
 
 
 class Llama(CheckpointFamily):
@@ -18,11 +17,7 @@ class Llama(CheckpointFamily):
         super().__init__(files, config, options)
         self.text = LlamaConfig.read(config.get("text_config", config))
         self.text.attention()  # Refuse before downloading.
-        self._head = self.embedding_name if config.get("tie_word_embeddings") else "lm_head.weight"
-
-    @property
-    def embedding_name(self) -> str:
-        return f"{self.prefix}embed_tokens.weight"
+        self.tied = bool(config.get("tie_word_embeddings"))
 
     def tuned(self, target: Target) -> DecoderBuilder:
-        return build(self.text, Converted(self.checkpoint, target.precision), target, self.prefix, self._head)
+        return build(self.text, self.weights(target), target, self.prefix, self.head)

@@ -14,7 +14,6 @@ from engine.models.llama.family import Llama
 from engine.models.siglip import Siglip
 from engine.models.smolvlm.tiles import Tiles
 from engine.runtime.graph import Target
-from engine.weights.converted import Converted
 
 
 class _VisionConfig(Siglip):
@@ -42,8 +41,9 @@ class SmolVLM(Llama):
         ):
             raise Unimplemented("max_image_size", size, IMAGE_SETTINGS)
 
-    def image_features(self, weights: Converted, target: Target) -> tuple[Builder, Value]:
+    def encoder(self, component: Component, target: Target) -> tuple[Builder, Value]:
         """The connector joins each square of patches into one row, and projects that."""
+        weights = self.weights(target)
         b = ModelBuilder(target, weights, "", self._siglip.layer_norm_eps)
         squares = self._siglip.squares(b, self._siglip.build(b, weights, "model.vision_model."), self._shuffle)
         return b, b.linear(b.reshape(squares, 0, 0, -1), "model.connector.modality_projection.proj")
