@@ -74,13 +74,9 @@ def error_body(path: str, status: int, message: str, param: str | None = None, c
         return AnthropicError(error=AnthropicErrorDetail(type=kind, message=message))
     if path.startswith("/api/"):
         return OllamaError(error=message)
-    code = (
-        "invalid_api_key"
-        if status == 401
-        else "context_length_exceeded"
-        if isinstance(cause, ContextExceeded)
-        else None
-    )
+    code = "invalid_api_key" if status == 401 else None
+    if isinstance(cause, ContextExceeded):
+        code = "context_length_exceeded"
     if isinstance(cause, Lost):
         kind, code = "invalid_request_error", cause.code
     return OpenAIError(error=OpenAIErrorDetail(message=message, type=kind, param=param, code=code))

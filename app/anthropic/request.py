@@ -10,7 +10,7 @@ from pydantic.config import JsonDict
 
 from app.anthropic.tools import ToolChange, ToolDefinition, Tools, ToolUseChoice
 from app.media_fields import MediaFields
-from app.openai.messages import Detail, with_detail
+from app.openai.messages import Detail, as_data_uri, with_detail
 from app.openai.options import THINKS
 from app.wire import Body, Integer, Items, JsonObject, Number, prefilled, required, stop_strings, unsupported
 from engine import Chat, Guide, Media, Message, Request, Sampling, ToolCall
@@ -88,7 +88,8 @@ def _block_parts(block: PlainBlock | ContentBlock, where: str) -> list[Part]:
         return [Media(block.type, data, where)]
     if source.type == "text":
         return [preface + data]
-    return [block.context, with_detail(Document(data, block.title, where), block.detail)]
+    document = Document(data if source.type == "url" else as_data_uri(data), block.title, where)
+    return [block.context, with_detail(document, block.detail)]
 
 
 def _parts(content: str | list[PlainBlock], where: str) -> str | tuple[Part, ...]:
@@ -99,7 +100,7 @@ def _parts(content: str | list[PlainBlock], where: str) -> str | tuple[Part, ...
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[ContentBlock]
+    content: str | Items[ContentBlock] | None = Field(None, description="Only a system turn may lack it.")
     clear_at: Literal["next_user_message", "never"] = Field("never", description="When a system turn's text expires.")
 
     def translate(self, where: str, tools: Tools) -> Iterator[Message]:
@@ -107,8 +108,9 @@ class Turn(Body):
         if isinstance(self.content, str):
             yield Message(self.role, self.content)
             return
+        blocks = (self.content or []) if self.role == "system" else required(self.content, f"{where}.content")
         parts, thoughts, calls, results = [], [], [], []
-        for index, block in enumerate(self.content):
+        for index, block in enumerate(blocks):
             place = f"{where}.content[{index}]"
             if block.type in ("thinking", "tool_use") and self.role != "assistant":
                 raise unsupported(place, f"only an assistant's turn can hold a {block.type} block")

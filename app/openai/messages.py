@@ -12,6 +12,7 @@ from engine.request import Document, Part, file_part
 
 Detail = Literal["auto", "low", "high", "original"]
 DETAIL_TOKENS: dict[Detail, int | None] = {"auto": None, "low": 70, "high": 560, "original": 1120}
+_UNLABELED = "data:application/octet-stream"
 
 
 class MediaSource(Body):
@@ -87,11 +88,17 @@ class ContentPart(File):
 
     def _file(self, where: str) -> Media | Document:
         file = self.file or self
-        source = required(first(file.file_data, file.file_url), f"{where}{'.file' * bool(self.file)}.file_data")
-        label = source[5:64] if source.startswith("data:") else ""
+        source = required(file.file_url or file.file_data, f"{where}{'.file' * bool(self.file)}.file_data")
         name = file.filename or (source.partition("?")[0].rpartition("/")[2][:1024] if file.file_url else "")
+        source = source if file.file_url else as_data_uri(source)
+        label = source[5:64] if source.startswith("data:") and not source.startswith(_UNLABELED) else None
         part = file_part(source, label or mimetypes.guess_type(name)[0] or "", name, where)
         return with_detail(part, file.detail or self.detail, self.visual_token_budget)
+
+
+def as_data_uri(data: str) -> str:
+    """Bare, the base64 of a short text file could be taken for a path."""
+    return data if data.startswith("data:") else f"{_UNLABELED};base64,{data}"
 
 
 def with_detail(part: Media | Document, detail: Detail | None, tokens: int | None = None) -> Media | Document:

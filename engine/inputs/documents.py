@@ -89,7 +89,7 @@ def _text(file: IO[bytes], encoding: str, most_characters: int) -> str:
         raise InvalidRequest(unknown) from error
     if "\0" in text:
         raise InvalidRequest(unknown)
-    return text.rstrip("\n")
+    return text.removesuffix("\n")
 
 
 def _run(arguments: list[object], data: bytes, lease: Lease) -> dict[str, Any]:

@@ -29,7 +29,10 @@ def read(data: bytes, pictures: str, most_pages: int, most_pictures: int, most_c
         return {"fault": "encrypted" if locked else "damaged"}
     if len(document) > most_pages:
         return {"fault": "pages", "count": len(document)}
-    document.init_forms()  # Or a picture would lack what was typed into a form.
+    document.init_forms()
+    for page in document if document.formenv else ():
+        page.flatten()  # What was typed into a form becomes part of the page's text.
+        page.close()
     pages, characters = [], 0
     for page in document:
         pages.append(_described(page))

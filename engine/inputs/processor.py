@@ -26,6 +26,7 @@ _CHARACTERS_A_TOKEN = 32
 _UNCHECKED_BYTES = 1 << 19
 """A byte is at most one token, and a token takes 200 bytes while the tokenizer works."""
 _TOKENS_A_MESSAGE = 5
+_TOO_LONG = "The prompt is too long"  # LangChain and LiteLLM know the error by these words.
 
 
 @dataclass
@@ -142,7 +143,7 @@ class InputProcessor:
         characters, allowed = sum(map(len, texts)), _CHARACTERS_A_TOKEN * self.context
         if characters > allowed:
             raise ContextExceeded(
-                f"The prompt has {characters} characters. The context of {self.context} tokens takes at most "
+                f"{_TOO_LONG}: it has {characters} characters. The context of {self.context} tokens takes at most "
                 f"{allowed}. Shorten it.",
                 tokens=max(self.context, self.tokenizer.estimate(texts, self.context)),
                 most=self.context - 1,
@@ -154,8 +155,8 @@ class InputProcessor:
             return
         surely_over = most + most // 16  # The estimate cuts the text up, which adds a few tokens.
         if (tokens := self.tokenizer.estimate(texts, surely_over)) > surely_over:
-            message = f"The prompt has about {tokens} tokens, but this server's context holds {self.context}."
-            raise ContextExceeded(f"{message} Shorten the prompt.", tokens=tokens, most=self.context - 1)
+            message = f"{_TOO_LONG}: it has about {tokens} tokens, but this server's context holds {self.context}."
+            raise ContextExceeded(f"{message} Shorten it.", tokens=tokens, most=self.context - 1)
 
     def _read(self, message: Message, work: _Work, notices: list[str]) -> Message:
         """With each document's contents in its place."""
@@ -198,7 +199,7 @@ class InputProcessor:
             try:
                 work.media[media] = self.multimodal.expand(media, work.options, room, work.lease)
             except ContextExceeded as error:  # Decoding stopped early, so all that is known is that it is over.
-                raise ContextExceeded(str(error), error.param, self.context, self.context - 1) from error
+                raise ContextExceeded(f"{error} {_TOO_LONG}.", error.param, self.context, self.context - 1) from error
         return work.media[media]
 
     def _raw(self, prompt: RawPrompt) -> list[Piece]:
@@ -238,7 +239,7 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
     if room < (least := max(1, sampling.min_tokens)):
         raise ContextExceeded(
             f"The prompt has {prompt_tokens} tokens and the reply needs at least {least}, but this server's context "
-            f"holds {context}. Shorten the prompt.",
+            f"holds {context}. {_TOO_LONG}: shorten it.",
             tokens=prompt_tokens,
             most=context - least,
         )

@@ -20,7 +20,7 @@ def test_openai_clients_get_the_code_that_they_know(client):
     ):
         with pytest.raises(openai.BadRequestError) as caught:
             ask()
-        assert caught.value.code == "context_length_exceeded"
+        assert caught.value.code == "context_length_exceeded" and "prompt is too long" in caught.value.message
 
 
 def test_anthropic_clients_get_the_words_that_they_know(anthropic_client):

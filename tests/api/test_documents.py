@@ -13,7 +13,7 @@ from engine.inputs.documents import DocumentReader
 from engine.media import Sources
 from engine.media.lease import Lease
 from engine.request import Document
-from tests.api.samples import user
+from tests.api.samples import RED, user
 from tests.support.text import TOKENIZER
 
 PROSE = "Tides follow the moon, and twice a month the sun pulls the same way. " * 2
@@ -24,14 +24,18 @@ def written(text):
     return f"BT /F 12 Tf 10 100 Td ({text}) Tj ET"
 
 
-def pdf(*pages, trailer=""):
-    """Each page is a content stream."""
+def pdf(*pages, trailer="", typed=""):
+    """Each page is a content stream. What is `typed` stands in a form's field on the first."""
+    field = f"[{3 + 2 * len(pages)} 0 R]" if typed else "[]"
+    form = f"/AcroForm <</Fields {field}>>" if typed else ""
     font = "<</Font <</F <</Type /Font /Subtype /Type1 /BaseFont /Helvetica>>>>>>"
     kids = " ".join(f"{3 + 2 * at} 0 R" for at in range(len(pages)))
-    objects = ["<</Type /Catalog /Pages 2 0 R>>", f"<</Type /Pages /Kids [{kids}] /Count {len(pages)}>>"]
+    objects = [f"<</Type /Catalog /Pages 2 0 R {form}>>", f"<</Type /Pages /Kids [{kids}] /Count {len(pages)}>>"]
     for page in pages:
-        box = f"/MediaBox [0 0 900 600] /Resources {font} /Contents {len(objects) + 2} 0 R"
+        box = f"/MediaBox [0 0 900 600] /Resources {font} /Annots {field} /Contents {len(objects) + 2} 0 R"
         objects += [f"<</Type /Page /Parent 2 0 R {box}>>", f"<</Length {len(page)}>>\nstream\n{page}\nendstream"]
+    widget = "/Type /Annot /Subtype /Widget /FT /Tx /T (name) /F 4 /Rect [10 300 400 330] /DA (/Helv 12 Tf)"
+    objects.append(f"<<{widget} /V ({typed})>>")
     body, table = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
     for number, text in enumerate(objects, 1):
         table += f"{len(body):010} 00000 n \n"
@@ -78,6 +82,10 @@ def test_a_request_can_ask_for_every_picture(server):
     assert TOKENIZER.decode(prompt(server, uri(pdf(written(PROSE))), detail="high")).count("<|image>") == 1
 
 
+def test_what_was_typed_into_a_form_is_read():
+    assert "Marigold" in "".join(read(pdf(written(PROSE), typed="Marigold")).parts)
+
+
 def test_a_picture_shows_its_page():
     [picture] = [part for part in read(pdf(RED_BOX)).parts if isinstance(part, Media)]
     image = Image.open(io.BytesIO(base64.b64decode(picture.source))).resize((9, 6))
@@ -92,7 +100,9 @@ def test_a_text_file_as_people_save_it(server, encoding, newline):
     assert "<document>\ncity,rain\nCórdoba,3\n</document>" in TOKENIZER.decode(prompt(server, uri(data, "text/csv")))
 
 
-def test_typescript_is_no_video(server):
+def test_a_files_kind_is_told_despite_its_label(server):
+    assert "\nrain\n" in TOKENIZER.decode(prompt(server, base64.b64encode(b"rain").decode()))
+    assert "<|image>" in TOKENIZER.decode(prompt(server, uri(base64.b64decode(RED)), filename="red.png"))
     assert "let a = 1" in TOKENIZER.decode(prompt(server, uri(b"let a = 1", "video/mp2t"), filename="main.ts"))
 
 
