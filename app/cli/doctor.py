@@ -12,7 +12,7 @@ from pathlib import Path
 
 from app.factory import version
 from app.probes import probes
-from app.settings import Settings
+from app.settings import Settings, as_variables
 from engine import Engine, EngineError, hardware
 
 Write = Callable[[str], None]
@@ -22,7 +22,7 @@ def examine(read_settings: Callable[[], Settings], write: Write) -> bool:
     """Write the report as it goes, so that a crash in a native library leaves all that came before. True if all ran."""
 
     def say(text: str) -> None:
-        home = Path.home()
+        home, text = Path.home(), as_variables(text)
         write(text.replace(str(home), "~") if home.name else text)  # It names the user.
 
     say(f"## gemma-server {version()}\n")

@@ -52,9 +52,9 @@ async def model_info(exchange: CurrentExchange) -> ServedModel:
     """The loaded model. Also at /get_model_info."""
     info = exchange.engine.info
     return ServedModel(
-        model_path=info.name,
+        model_path=exchange.engine.options.model,
         served_model_name=info.name,
-        tokenizer_path=info.name,
+        tokenizer_path=exchange.engine.options.model,
         has_image_understanding="image" in info.modalities,
         has_audio_understanding="audio" in info.modalities,
         model_type=info.architecture,

@@ -62,6 +62,7 @@ class SamplingParams(Body):
     def sampling(self, logprobs: int | None) -> Sampling:
         return Sampling(
             max_tokens=self.max_new_tokens,
+            max_tokens_must_fit=False,
             min_tokens=self.min_new_tokens,
             temperature=self.temperature,
             top_k=self.top_k,

@@ -34,7 +34,9 @@ def _photo() -> bytes:
 
 
 def _sound(seconds: int) -> bytes:
-    soundfile.write(file := io.BytesIO(), np.random.default_rng().uniform(-0.3, 0.3, seconds * _RATE), _RATE, format="WAV")
+    soundfile.write(
+        file := io.BytesIO(), np.random.default_rng().uniform(-0.3, 0.3, seconds * _RATE), _RATE, format="WAV"
+    )
     return file.getvalue()
 
 

@@ -86,6 +86,9 @@ class Sequence:
         self.ids += tokens
         self.prefix.keys += tokens
         self.job.generated += len(tokens)
+        if tokens and self.job.first_token is None:  # The prompt is computed, so its media leave their budget.
+            for place in self.job.prompt.placeholders:
+                place.item.discard()
         for token in tokens:
             self.proposer.append(token)
             self.job.first_token = self.job.first_token or time.monotonic()

@@ -1,6 +1,9 @@
 import contextlib
+import io
+import json
 import logging
 import os
+import re
 import shutil
 import signal
 import socket
@@ -8,16 +11,23 @@ import subprocess
 import sys
 import time
 from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
 
+import filelock
 import httpx
 import pytest
+from openai.types.chat import ChatCompletion
 from typer.testing import CliRunner
 
-from engine import Engine, GenerationFailed
-from tests.support.paths import POCKET, ROOT
+from app.cli import batch
+from app.cli.connection import Connection
+from app.cli.run import Conversation, chat, show
+from engine import Engine, GenerationFailed, Overloaded
+from tests.support.paths import CACHE, POCKET, ROOT
 from tests.support.server import free_port
 
-MODEL = str(POCKET / "model")
+MODEL, MEDIA = str(POCKET / "model"), POCKET / "media"
 
 
 @pytest.fixture
@@ -26,7 +36,11 @@ def run(clean_folder, monkeypatch):
     for name in ("app", "engine"):  # The command sets logging up; other tests must not inherit that.
         monkeypatch.setattr(logging.getLogger(name), "handlers", [logging.NullHandler()])
     (script,) = metadata.entry_points(group="console_scripts", name="gemma-server")
-    return lambda *arguments, **env: CliRunner().invoke(script.load(), arguments, env=env, catch_exceptions=False)
+
+    def invoke(*arguments, input=None, **env):
+        return CliRunner().invoke(script.load(), list(map(str, arguments)), input, env, catch_exceptions=False)
+
+    return invoke
 
 
 def test_version(run):
@@ -110,3 +124,203 @@ def test_serve_listens_on_loopback_and_a_second_ctrl_c_does_not_wait(clean_folde
     finally:
         process.kill()
         process.communicate()
+
+
+def test_the_gpu_report_is_written_to_a_file_or_its_failure_is_one_message(run, monkeypatch, clean_folder):
+    monkeypatch.setattr("engine.runtime.cuda.inspect", lambda: SimpleNamespace(works=False, detail="no driver"))
+    result = run("doctor", "--gpu-report")
+    assert (result.exit_code, result.stderr) == (1, "There is no GPU to report on: no driver.\n")
+    monkeypatch.setattr(sys.modules["app.cli"], "write_gpu_report", Path.touch)
+    assert Path(run("doctor", "--gpu-report").stdout.strip()).samefile(clean_folder / "gpu-report.json")
+
+
+@pytest.fixture
+def ask(run, server):
+    return lambda *arguments, **more: run("run", "--url", f"{server.url}/v1/", "--temperature", 0, *arguments, **more)
+
+
+def test_run_loads_the_model_and_writes_only_the_answer(run):
+    arguments = "run", "--model", MODEL, "--temperature", 0, "--think", "Say hello", "in Japanese."
+    result = run(*arguments, GEMMA_CACHE_DIR=str(CACHE))
+    assert (result.exit_code, result.stdout, result.stderr.strip()[-9:]) == (0, "こんにちは 🙂\n", "Use kana.")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_run_reads_piped_text(ask, encoding):
+    assert ask(input="What is 3 plus 4?\r\n".encode(encoding)).stdout == "The sum is 7.\n"
+
+
+def test_run_tells_files_by_their_content(ask):
+    shutil.copy(MEDIA / "red-top.png", "picture.txt")
+    shutil.copy(MEDIA / "low-high.wav", "sound.mp4")
+    assert ask("-f", "picture.txt", "-f", MEDIA / "blue-left.png", "What colors are these?").stdout == "red then blue\n"
+    assert ask("-f", "sound.mp4", "What is this?").stdout == "low high\n"
+    assert ask("What color is this?", input=(MEDIA / "blue-left.png").read_bytes()).stdout == "blue\n"
+
+
+def test_files_piped_text_and_the_prompt_reach_the_model_in_that_order(run, host, pocket, monkeypatch):
+    prompts, submit = [], pocket.asubmit
+    monkeypatch.setattr(pocket, "asubmit", lambda request: prompts.append(request.prompt) or submit(request))
+    Path("code.ts").write_text("let filed;", encoding="utf-16")
+    result = run("run", "--url", host(), "--max-tokens", 1, "-s", "Be brief.", "-f", "code.ts", "Why?", input="piped\n")
+    assert re.search(r"Be brief\..*let filed;.*piped\n\nWhy\?", pocket.detokenize(pocket.tokenize(prompts[0])), re.S)
+    assert "cut short" in result.stderr
+
+
+def test_run_names_the_cause_of_a_failure(run, ask, host):
+    Path("cut.png").write_bytes((MEDIA / "red-top.png").read_bytes()[:60])
+    locked = host(api_key="plum")
+    for result, cause in [
+        (ask("-f", MEDIA / "red-top.png", "-f", "cut.png", "Hi"), "cut.png: "),
+        (ask("-f", "missing.png", "Hi"), "Cannot read missing.png"),
+        (ask(input=""), "nothing to answer"),
+        (ask(input=b"caf\xe9 noir"), "not UTF-8"),
+        (ask("--model", MODEL, "Hi"), "--model does not go with --url"),
+        (run("run", "--url", "ftp://localhost", "Hi"), "Give the server's address"),
+        (run("run", "--url", locked, "Hi"), "Set GEMMA_API_KEY"),
+    ]:
+        assert (result.exit_code, result.stdout) == (1, "")
+        assert cause in result.stderr
+    assert run("run", "--url", locked.removeprefix("http://"), "Hi", GEMMA_API_KEY="plum").exit_code == 0
+
+
+def test_a_chat_remembers_and_outlives_a_refused_file(server, clean_folder, monkeypatch, capsys):
+    Path("bad file").write_bytes(b"\0" * 100)
+    shutil.copy(MEDIA / "red-top.png", "a b.png")
+    typed = ["My name is Chen.", "/file 'bad file'", "What is this?", '"""', "What is my name?", '"""', "/clear"]
+    typed += [r"/file a\ b.png", "What color is this?"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(typed)))
+    conversation = Conversation(Connection(httpx.URL(server.url), None), {"temperature": 0})
+    chat(conversation, [])
+    out, err = capsys.readouterr()
+    assert re.sub(r">>> |\.\.\. ", "", out).split("\n\n") == ["Hello, Chen.", "Your name is Chen.", "red", ""]
+    assert "bad file: " in err
+    assert len(conversation.turns) == 1
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_reply_cannot_drive_the_terminal_and_a_pipe_gets_it_exactly(terminal, capsysbinary, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
+    show(text := "a\x1b[2J\x9b\tb\r\n")
+    assert capsysbinary.readouterr().out.decode() == ("a\ufffd[2J\ufffd\tb\n" if terminal else text)
+
+
+@pytest.mark.parametrize("format", ["text", "srt", "vtt", "verbose_json"])
+def test_transcribe_writes_what_the_route_does(run, server, format):
+    sound = (MEDIA / "low-high.wav").read_bytes()
+    reply = server.http.post("/v1/audio/transcriptions", files={"file": sound}, data={"response_format": format})
+    source = "-" if format == "text" else MEDIA / "low-high.wav"
+    result = run("transcribe", source, "--format", format, "--url", server.url, input=sound)
+    assert result.stdout.strip() == reply.text.strip()
+    assert "low high" in result.stdout
+
+
+def test_transcribe_names_a_file_that_it_cannot_hear(run, server):
+    result = run("transcribe", MEDIA / "red-top.png", "--url", server.url)
+    assert (result.exit_code, result.stdout, result.stderr[:13]) == (1, "", "red-top.png: ")
+
+
+def line(name, question, **more):
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, **more}
+    return json.dumps({"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body})
+
+
+def sums(count):
+    return "".join(line(f"{n}", f"What is {n % 10} plus 0?") + "\n" for n in range(count))
+
+
+def results():
+    return [json.loads(text) for text in Path("out").read_text().splitlines()]
+
+
+def answers():
+    good = [result for result in results() if not result["error"]]
+    replies = [ChatCompletion.model_validate(result["response"]["body"]) for result in good]
+    return sorted(
+        (int(one["custom_id"]), got.choices[0].message.content) for one, got in zip(good, replies, strict=True)
+    )
+
+
+def right(count):
+    return [(n, f"The sum is {n % 10}.") for n in range(count)]
+
+
+def test_every_line_of_a_batch_gets_one_result_however_often_it_runs(run, server):
+    bad = {
+        "{not json": "not valid JSON",
+        "[1]": "should be an object",
+        line("0", "Again"): "Line 1 has the same custom_id",
+        line("a", "Hi", stream=True): "cannot stream",
+        line("b", "Hi", temperature=9): "temperature",
+        line("c", "Hi").replace("/v1/chat/completions", "/flush_cache"): "url",
+        line("d", "café").replace(r"\u00e9", "\udce9"): "not UTF-8",
+    }
+    Path("in").write_bytes((sums(2) + "\n" + "\n".join(bad)).encode(errors="surrogateescape"))
+    for _ in range(2):
+        result = run("batch", "in", "out", "--url", server.url)
+        assert (result.exit_code, result.stderr, answers()) == (1, "out: 2 answered, 7 failed.\n", right(2))
+        errors = sorted((one["error"]["line"], one["error"]["message"]) for one in results() if one["error"])
+        assert [number for number, _ in errors] == list(range(4, 11))
+        assert all(cause in message for cause, (_, message) in zip(bad.values(), errors, strict=True))
+
+
+def test_a_batch_resumes_after_a_torn_line_and_an_edit_of_its_requests(run, server, clean_folder):
+    Path("in").write_text(sums(3))
+    run("batch", "in", "out", "--url", server.url)
+    before = results()
+    Path("out").write_bytes(Path("out").read_bytes()[:-40])
+    Path("in").write_text(sums(4).replace('": ', '":'), encoding="utf-16", newline="\r\n")
+    assert run("batch", "in", "out", "--url", server.url).exit_code == 0
+    assert (results()[:2], answers()) == (before[:2], right(4))
+    assert run("batch", "in", "out", "--model", "./never-loaded").exit_code == 0
+    assert sorted(path.name for path in clean_folder.iterdir()) == ["in", "out"]
+
+
+def test_a_batch_leaves_alone_a_file_that_is_not_its_own(run, server):
+    def refusal():
+        before = Path("out").read_bytes()
+        result = run("batch", "in", "out", "--url", server.url)
+        assert (result.exit_code, Path("out").read_bytes()) == (1, before)
+        return result.stderr
+
+    Path("in").write_text(sums(1))
+    run("batch", "in", "out", "--url", server.url)
+    with filelock.FileLock("out.lock"):
+        assert "Another batch" in refusal()
+    Path("in").write_text(line("0", "Another question"))
+    assert "has since changed" in refusal()
+    for text in (sums(1), "My only notes"):
+        Path("out").write_text(text)
+        assert "is not a result" in refusal()
+
+
+def test_a_batch_waits_for_a_full_server_and_stops_for_a_wrong_key(run, host, pocket, monkeypatch):
+    refusals, submit = [Overloaded("Full.")] * 3, pocket.asubmit
+
+    async def crowded(request):
+        if refusals:
+            raise refusals.pop()
+        return await submit(request)
+
+    monkeypatch.setattr(pocket, "asubmit", crowded)
+    monkeypatch.setattr(batch, "RETRY_SECONDS", 0)
+    Path("in").write_text(sums(2))
+    url = host(api_key="plum")
+    assert "Set GEMMA_API_KEY" in run("batch", "in", "out", "--url", url).stderr
+    assert not results()
+    assert run("batch", "in", "out", "--url", url, GEMMA_API_KEY="plum").exit_code == 0
+    assert (refusals, answers()) == ([], right(2))
+
+
+def test_a_killed_batch_loses_and_repeats_nothing(run, server):
+    Path("in").write_text(sums(40))
+    command = [sys.executable, "-c", "from app.cli import cli; cli()", "batch", "in", "out", "--concurrency", "1"]
+    with subprocess.Popen([*command, "--url", server.url], env=os.environ | {"PYTHONPATH": str(ROOT)}) as process:
+        while not Path("out").exists() or Path("out").read_bytes().count(b"\n") < 3:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.kill()
+    before = results()
+    assert len(before) < 40
+    assert run("batch", "in", "out", "--url", server.url).exit_code == 0
+    assert (results()[: len(before)], answers()) == (before, right(40))

@@ -1,0 +1,203 @@
+"""`gemma-server batch`: a file of requests to a file of results, both in OpenAI's batch format.
+
+The results are the only state. Each one's id is the hash of its request, which is how a later run knows what is left.
+"""
+
+import asyncio
+import codecs
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import filelock
+import httpx
+from pydantic import BaseModel, Field, ValidationError, field_validator
+from tqdm import tqdm
+
+from app.cli.connection import CommandError, Connection
+from app.cli.files import read
+from app.errors import RETRY_SECONDS, invalid
+from app.exchange import NOTICE_HEADER
+from app.wire import parse_json
+
+ATTEMPTS = 120
+"""For one request, while the server says that it is full."""
+_BUSY = (429, 503)
+_ID = "batch_req_"
+_OPENING = b'{"id": "' + _ID.encode()
+
+
+class _Request(BaseModel):
+    custom_id: str = Field(min_length=1)
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"]
+    body: dict[str, Any]
+
+    @field_validator("body")
+    @classmethod
+    def _whole(cls, body: dict[str, Any]) -> dict[str, Any]:
+        if body.get("stream"):
+            raise ValueError("a batch cannot stream. Leave stream out")
+        return body
+
+
+@dataclass(frozen=True, slots=True)
+class _Line:
+    number: int
+    id: str
+    custom_id: str | None
+    text: bytes
+    """It is parsed again when its turn comes, since objects take many times the memory."""
+    fault: str | None = None
+
+
+class Batch:
+    """Bad lines get their results at once. `send` gets those of the pending ones."""
+
+    def __init__(self, lines: list[_Line], done: set[str], results: IO[bytes]) -> None:
+        self._results, self.total, self.failed = results, len(lines), 0
+        self.pending = [line for line in lines if not line.fault and line.id not in done]
+        for line in lines:
+            if line.fault:
+                self._write(line, None, ("invalid_request", line.fault))
+
+    def send(self, connection: Connection, concurrency: int) -> None:
+        with tqdm(total=self.total, initial=self.total - len(self.pending), unit="line", disable=None) as bar:
+            try:
+                asyncio.run(self._send(connection, concurrency, bar))
+            except* CommandError as errors:
+                raise CommandError(f"{errors.exceptions[0]} Then run this command again, and it resumes.") from None
+
+    async def _send(self, connection: Connection, concurrency: int, bar: "tqdm[Any]") -> None:
+        lines = iter(self.pending)
+
+        async def work() -> None:
+            for line in lines:
+                with connection.reaching():
+                    reply = await _post(connection, http, _Request.model_validate(parse_json(line.text)))
+                self._record(connection, line, reply)
+                bar.set_postfix(failed=self.failed, refresh=False)
+                bar.update()
+
+        async with httpx.AsyncClient(**connection.client_options) as http, asyncio.TaskGroup() as tasks:
+            for _ in range(concurrency):
+                tasks.create_task(work())
+
+    def _record(self, connection: Connection, line: _Line, reply: httpx.Response) -> None:
+        try:
+            body = reply.json()
+        except ValueError:  # A proxy's page.
+            body = None
+        response = {"status_code": reply.status_code, "request_id": reply.headers.get("x-request-id"), "body": body}
+        if notice := reply.headers.get(NOTICE_HEADER):
+            response["notice"] = notice
+        good = reply.is_success and body is not None
+        self._write(line, response, None if good else ("request_failed", str(connection.refusal(reply))))
+
+    def _write(self, line: _Line, response: dict[str, Any] | None, fault: tuple[str, str] | None) -> None:
+        error = fault and {"code": fault[0], "message": fault[1], "line": line.number}
+        result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+        self._results.write(json.dumps(result).encode() + b"\n")
+        self._results.flush()
+        self.failed += bool(fault)
+
+
+@contextlib.contextmanager
+def open_batch(source: Path, target: Path) -> Iterator[Batch]:
+    lines = list(_lines(source))
+    if not lines:
+        raise CommandError(f"{source} holds no requests.")
+    if target.exists() and not target.is_file():
+        raise CommandError(f"{target} is not a plain file. The results need one, so that a batch can resume.")
+    target = target.resolve()
+    lock = target.with_name(f"{target.name}.lock")
+    try:
+        with filelock.FileLock(lock, blocking=False), contextlib.ExitStack() as stack:
+            if os.name != "nt":  # There filelock removes it.
+                stack.callback(lock.unlink, missing_ok=True)
+            done = _resume(target, {line.id for line in lines if not line.fault}) if target.exists() else set()
+            with target.open("ab") as results:
+                yield Batch(lines, done, results)
+    except filelock.Timeout:
+        raise CommandError(f"Another batch is writing {target}. Wait for it, or name another file.") from None
+    except OSError as error:
+        raise CommandError(f"Cannot write {target}: {error.strerror}.") from error
+
+
+def _lines(source: Path) -> Iterator[_Line]:
+    data = read(source)
+    try:
+        if (encoding := json.detect_encoding(data)) not in ("utf-8", "utf-8-sig"):
+            data = data.decode(encoding).encode()
+    except UnicodeError as error:
+        raise CommandError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8. ({error})") from error
+    first_use: dict[str, int] = {}
+    for number, raw in enumerate(data.splitlines(), 1):
+        if not (text := raw.removeprefix(codecs.BOM_UTF8).strip()):
+            continue
+        value, fault = None, None
+        try:
+            request = _Request.model_validate(value := parse_json(text.decode()))
+            if (first := first_use.setdefault(request.custom_id, number)) != number:
+                fault = f"Line {first} has the same custom_id. Give each request its own."
+        except ValidationError as error:
+            fault = str(invalid(error.errors())).replace("The body:", "The line:")
+        except UnicodeError:
+            fault = "The line is not UTF-8. Save the file as UTF-8."
+        except ValueError as error:
+            fault = f"The line is {error}. Write each request as one object on one line."
+        # What is hashed is the meaning, so that a file may be saved again with other spacing, or with more lines.
+        id = _ID + hashlib.sha256(json.dumps(number if fault else value).encode()).hexdigest()[:32]
+        custom_id = value.get("custom_id") if isinstance(value, dict) else None
+        yield _Line(number, id, custom_id if isinstance(custom_id, str) else None, text, fault)
+
+
+def _resume(target: Path, asked: set[str]) -> set[str]:
+    """The ids that have an answer. Failures go, to be tried again, and so does a line that a kill cut short."""
+    done: set[str] = set()
+    kept = target.with_name(f"{target.name}.kept")
+    try:
+        with target.open("rb") as old, kept.open("wb") as new:
+            for number, text in enumerate(old, 1):
+                try:
+                    result = json.loads(text)
+                    id, custom_id, failed = str(result["id"]), result["custom_id"], result["error"]
+                except (ValueError, LookupError, TypeError):
+                    torn = not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)])
+                    if torn or not text.strip():
+                        continue
+                    raise CommandError(f"Line {number} of {target} is not a result. Name another file.") from None
+                if not failed and id not in asked:
+                    raise CommandError(
+                        f"Line {number} of {target} answers a request, {custom_id!r}, that has since changed or gone. "
+                        "Delete that line, or name another file."
+                    )
+                if not failed and id not in done:
+                    done.add(id)
+                    new.write(text.rstrip() + b"\n")
+            new.flush()
+            os.fsync(new.fileno())
+        kept.chmod(target.stat().st_mode)
+        kept.replace(target)
+    finally:
+        kept.unlink(missing_ok=True)
+    return done
+
+
+async def _post(connection: Connection, http: httpx.AsyncClient, request: _Request) -> httpx.Response:
+    """Raises for a fault that every other line would meet too."""
+    for _ in range(ATTEMPTS):
+        reply = await http.post(request.url, content=json.dumps(request.body))
+        if reply.status_code in (401, 403, 405) or reply.is_redirect:
+            raise connection.refusal(reply)
+        if (reply.status_code == 404 or reply.is_server_error) and not (await http.get("/health")).is_success:
+            raise CommandError(f"{connection.url} is not a working server. Check --url, or restart it.")
+        if reply.status_code not in _BUSY:
+            break
+        await asyncio.sleep(RETRY_SECONDS)
+    return reply

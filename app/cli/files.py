@@ -1,0 +1,102 @@
+"""The user's files and standard input, as parts of a message."""
+
+import base64
+import codecs
+import contextlib
+import io
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+
+from app.cli.connection import CommandError
+
+MOST_BYTES = 2 << 30
+STDIN = Path("-")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    """What an error calls it."""
+    body: dict[str, str]
+    """As the Responses API spells it."""
+
+
+def read(path: Path) -> bytes:
+    with opened(path) as file:
+        data = file.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise CommandError(f"{path} is over {MOST_BYTES >> 30} GiB. Split it.")
+    return data
+
+
+def opened(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
+    try:
+        return contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
+    except OSError as error:
+        raise CommandError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def text_part(text: str) -> Part:
+    return Part("the prompt", {"type": "input_text", "text": text})
+
+
+def file_part(path: Path) -> Part:
+    return _attachment(path.name, read(path))
+
+
+def piped_part(data: bytes) -> Part:
+    """Text becomes a part of the prompt itself."""
+    if _document_type(data) != "text/plain":
+        return _attachment("standard input", data)
+    try:
+        return text_part(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().rstrip())
+    except UnicodeError as error:
+        raise CommandError(f"Standard input is not UTF-8 or UTF-16 text. Convert it first. ({error})") from error
+
+
+def duration(file: IO[bytes]) -> float | None:
+    """Of a recording, in seconds. For some formats it is a guess."""
+    with _probed(file) as container:
+        return container.duration / av.time_base if container and container.duration else None
+
+
+def _attachment(name: str, data: bytes) -> Part:
+    """The content decides, since names mislead: a .ts is code or a film, and a .webm may hold only sound."""
+    if not data:
+        raise CommandError(f"{name} is empty.")
+    media_type = _document_type(data)
+    uri = f"data:{media_type or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"
+    if media_type:
+        return Part(name, {"type": "input_file", "filename": name, "file_data": uri})
+    kind = "image"  # Whatever else it may be, the server says what is wrong with it.
+    with _probed(io.BytesIO(data)) as container:
+        if container and container.streams.audio:
+            filmed = any(Disposition.attached_pic not in stream.disposition for stream in container.streams.video)
+            kind = "video" if filmed else "audio"
+    return Part(name, {"type": f"input_{kind}", "url": uri})  # The server itself tells a silent film from a picture.
+
+
+def _document_type(data: bytes) -> str | None:
+    if data.startswith(b"%PDF-"):
+        return "application/pdf"
+    is_text = b"\0" not in data[:8192] or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "text/plain" if is_text else None
+
+
+@contextlib.contextmanager
+def _probed(file: IO[bytes]) -> Iterator[InputContainer | None]:
+    with contextlib.ExitStack() as stack:
+        try:  # With no protocol, a playlist cannot make FFmpeg open what it names.
+            container = av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="replace")
+        except (av.FFmpegError, OSError, ValueError):
+            yield None
+        else:
+            yield stack.enter_context(container)

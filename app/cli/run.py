@@ -1,0 +1,120 @@
+"""`gemma-server run`: one answer, or a chat in the terminal."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from app.cli.connection import CommandError, Connection, printable, remark
+from app.cli.files import Part, file_part, text_part
+
+_FENCE = '"""'
+_HELP = f"""/file PATH  attach a file to the next message
+/clear      start again
+/bye        leave, as Ctrl+D does
+{_FENCE}         begin and end a message of several lines
+Ctrl+C stops a reply."""
+
+
+def show(text: str) -> None:
+    """A pipe gets the text exactly, in UTF-8 whatever the locale."""
+    data = printable(text).encode(sys.stdout.encoding, "replace") if sys.stdout.isatty() else text.encode()
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+class Conversation:
+    def __init__(self, connection: Connection, options: dict[str, Any]) -> None:
+        """`options` are fields of the Responses API."""
+        self._connection, self._options = connection, options
+        self.turns: list[tuple[Sequence[Part], str]] = []
+
+    def ask(self, parts: Sequence[Part]) -> None:
+        """Stream the answer to standard output. What arrived before a Ctrl+C stays in the history."""
+        answer, thinking, end = "", False, None
+        try:
+            for event in self._connection.events("/v1/responses", content=json.dumps(self._body(parts))):
+                if event["type"] == "response.reasoning_text.delta":
+                    print(printable(event["delta"]), end="", file=sys.stderr, flush=True)
+                    thinking = True
+                elif event["type"] == "response.output_text.delta":
+                    if thinking:
+                        remark("\n")
+                    answer, thinking = answer + event["delta"], False
+                    show(event["delta"])
+                elif event["type"] in ("response.completed", "response.incomplete"):
+                    end = event["response"]["status"]
+        except CommandError as error:
+            raise CommandError(self._with_names(str(error), parts)) from error
+        finally:
+            if thinking:
+                remark("")
+            if answer:
+                self.turns.append((parts, answer))
+                show("" if answer.endswith("\n") else "\n")
+        if end == "incomplete":
+            remark("The reply was cut short by --max-tokens or by the end of the context.")
+        elif end != "completed":
+            raise CommandError("The server broke the reply off.")
+
+    def _body(self, parts: Sequence[Part]) -> dict[str, Any]:
+        items: list[dict[str, Any]] = []
+        for asked, answer in [*self.turns, (parts, "")]:
+            items.append({"role": "user", "content": [part.body for part in asked]})
+            items += [{"role": "assistant", "content": answer}] if answer else []
+        truncation = "auto" if self.turns else "disabled"
+        return {**self._options, "input": items, "stream": True, "store": False, "truncation": truncation}
+
+    def _with_names(self, message: str, parts: Sequence[Part]) -> str:
+        """The server names a part by its place in the request."""
+        place = rf"input\[{2 * len(self.turns)}\]\.content\[(\d+)\][\w.]*"
+        message = re.sub(place, lambda found: parts[int(found[1])].name, message)
+        return message.replace("max_output_tokens", "--max-tokens")
+
+
+def chat(conversation: Conversation, attached: list[Part]) -> None:
+    with contextlib.suppress(ImportError):  # It gives `input` editing and history. Windows has its own.
+        import readline  # noqa: F401
+
+    remark("Type a message, or /help.")
+    while True:
+        try:
+            text = _typed()
+            command, _, argument = text.partition(" ")
+            if text in ("/bye", "/exit", "/quit"):
+                return
+            if text == "/clear":
+                conversation.turns, attached = [], []
+            elif command == "/file" and argument:
+                attached.append(file_part(_pasted_path(argument)))
+            elif re.fullmatch(r"/(\w*|\?)", text):
+                remark(_HELP)
+            elif text:
+                parts, attached = [*attached, text_part(text)], []  # A refused file must not spoil the next message.
+                conversation.ask(parts)
+                show("\n")
+        except CommandError as error:
+            remark(str(error))
+        except KeyboardInterrupt:
+            remark("")
+        except EOFError:
+            remark("")
+            return
+
+
+def _typed() -> str:
+    text = input(">>> ").strip()
+    if not text.startswith(_FENCE):
+        return text
+    text = text.removeprefix(_FENCE)
+    while not text.rstrip().endswith(_FENCE):
+        text += "\n" + input("... ")
+    return text.rstrip().removesuffix(_FENCE).strip("\n")
+
+
+def _pasted_path(text: str) -> Path:
+    """A file that is dragged into a terminal arrives in quotes, or with its spaces escaped."""
+    return Path(re.sub(r"^~(?=[/\\])", lambda _: str(Path.home()), text.strip(" \"'").replace("\\ ", " ")))
