@@ -5,6 +5,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
+from app.wire import Omitted
 from engine import Component, Device
 
 router = APIRouter(tags=["Operations"])
@@ -13,6 +14,7 @@ router = APIRouter(tags=["Operations"])
 class ComponentHealth(BaseModel):
     device: Device = Field(description="Where it really runs.")
     precision: str = Field(examples=["q4"])
+    model: Omitted[str] = Field(None, description="For `embedding` and `rerank`, which are models of their own.")
 
 
 class Health(BaseModel):
@@ -30,6 +32,7 @@ class Health(BaseModel):
 async def health(request: Request, response: Response) -> Health:
     """What is loaded, where it runs and how busy it is. It needs no key."""
     info, stats = request.app.state.engine.info, request.app.state.engine.stats()
+    names = {component: model.name for component, model in info.pooling.items()}
     response.status_code = 200 if stats.healthy else 503
     return Health(
         status="ok" if stats.healthy else "error",
@@ -37,7 +40,7 @@ async def health(request: Request, response: Response) -> Health:
         decoder=info.decoder,
         kernels=info.kernels,
         components={
-            name: ComponentHealth(device=placed.device, precision=placed.precision)
+            name: ComponentHealth(device=placed.device, precision=placed.precision, model=names.get(name))
             for name, placed in info.components.items()
         },
         running=stats.running,

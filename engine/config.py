@@ -13,7 +13,7 @@ from engine.errors import StartupError
 DEFAULT_MODEL = "onnx-community/gemma-4-E2B-it-ONNX"
 
 Device = Literal["cpu", "gpu"]
-Component = Literal["embed_tokens", "decoder", "vision_encoder", "audio_encoder"]
+Component = Literal["embed_tokens", "decoder", "vision_encoder", "audio_encoder", "embedding", "rerank"]
 KernelVariant = Literal["stock", "avx2", "avx-vnni", "avx512-vnni", "neon-dotprod", "portable"]
 Precision = Literal["auto", "q4", "q4f16", "quantized", "fp16", "bf16", "fp32", "q2f16", "q8f16"]
 
@@ -42,6 +42,8 @@ class EngineConfig(BaseModel):
     embed: _Device | None = None
     image: _Device | None = None
     audio: _Device | None = None
+    embedding: _Device | None = None
+    rerank: _Device | None = None
     precision: dict[Component, Annotated[Precision, BeforeValidator(_lowered)]] = {}
 
     gpu_mem_gb: _Amount | None = Field(default=None, gt=0, le=1e6)
@@ -71,6 +73,8 @@ class EngineConfig(BaseModel):
             "decoder": self.text,
             "vision_encoder": self.image,
             "audio_encoder": self.audio,
+            "embedding": self.embedding,
+            "rerank": self.rerank,
         }[component]
 
     @classmethod
@@ -79,7 +83,7 @@ class EngineConfig(BaseModel):
             # Given bytes, json tells UTF-8 from UTF-16 (PowerShell's default) and skips a byte order mark.
             return cls.model_validate(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
         except OSError as error:
-            raise StartupError(f"Cannot read {path}: {error.strerror}. Check GEMMA_ENGINE_CONFIG.") from error
+            raise StartupError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         except ValidationError as error:
             raise StartupError(f"{path}: " + " ".join(_complaint(item) for item in error.errors())) from error
         except (ValueError, RecursionError) as error:

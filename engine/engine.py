@@ -3,29 +3,35 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar, overload
 
-from engine.config import Options
+from engine.bulk import in_order
+from engine.config import Component, Options
 from engine.core.engine_core import STOPPING, EngineCore
 from engine.core.intake import Intake
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
-from engine.errors import InvalidRequest, Overloaded
+from engine.errors import EngineError, InvalidRequest, Overloaded
+from engine.events import Reply
 from engine.generation import Generation
 from engine.inputs.processor import has_media
 from engine.loading.load import Model, download, load
 from engine.media.lease import Lease, MediaBudget
-from engine.request import Chat, MediaOptions, RawPrompt, Request
+from engine.pooling.load import PoolingModel, download_pooling, load_pooling
+from engine.pooling.service import Embeddings, PoolingService, Ranking
+from engine.pooling.source import EXAMPLES
+from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
 from engine.runner.encoder_runner import EncoderRunner
-from engine.status import Report, Stats
+from engine.status import Report, Stats, public_name
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Prompt = str | Sequence[Message | Mapping[str, Any]] | Chat | RawPrompt
 
 MOST_CHOICES = 16
 _PREPARING_THREADS = 8
@@ -34,8 +40,14 @@ _PREPARING_THREADS = 8
 class Engine:
     """Make one with `Engine.load`, and close it, or use it in a `with` block."""
 
-    def __init__(self, model: Model, options: Options) -> None:
-        self.info, self.options, self._model = model.info, options, model
+    def __init__(self, model: Model, options: Options, pooling: Mapping[Component, PoolingModel] | None = None) -> None:
+        self.options, self._model, pooling = options, model, pooling or {}
+        self.info = replace(
+            model.info,
+            name=options.served_name or public_name(options.model),
+            components={**model.info.components, **{name: each.placement for name, each in pooling.items()}},
+            pooling={name: each.info for name, each in pooling.items()},
+        )
         config = options.config
         self._intake = Intake(config.max_running + config.max_waiting)
         self._media_budget = MediaBudget(int(config.media_memory_mb * 1e6))
@@ -47,26 +59,64 @@ class Engine:
         self._encoder_runner = EncoderRunner(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
         # Two pools, so that slow URLs and long videos never hold up a text request.
         self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
+        self._pooling = {name: PoolingService(each, config, self._core.crash) for name, each in pooling.items()}
+        self._intakes = self._intake, *(service.intake for service in self._pooling.values())
 
     @classmethod
     def load(cls, options: Options | None = None) -> "Engine":
         """Fetch, check, load and warm up a model. Raises StartupError."""
         options = options or Options()
-        return cls(load(options), options)
+        pooling = load_pooling(options)  # First, since the KV cache takes what memory is left.
+        return cls(load(options, {name: each.runner.session for name, each in pooling.items()}), options, pooling)
 
     @staticmethod
     def download(options: Options) -> Path:
         """Only fetch the files, and return their folder. Raises StartupError."""
+        download_pooling(options)
         return download(options)
 
-    def submit(self, request: Request) -> Generation:
+    def generate(self, request: Request | Prompt, sampling: Sampling | None = None) -> Reply:
+        """Answer one request, and wait for the whole reply. `sampling` is for a bare prompt."""
+        if (request := _request(request, sampling)).n > 1:
+            raise InvalidRequest(f"n is {request.n}, and generate gives one reply. Use submit(request).result().", "n")
+        return self._submit_in_turn(request).result()[0]
+
+    @overload
+    def generate_all(
+        self,
+        requests: Iterable[Request | Prompt],
+        sampling: Sampling | None = None,
+        *,
+        return_errors: Literal[False] = False,
+    ) -> Iterator[Reply]: ...
+
+    @overload
+    def generate_all(
+        self, requests: Iterable[Request | Prompt], sampling: Sampling | None = None, *, return_errors: bool
+    ) -> Iterator[Reply | EngineError]: ...
+
+    def generate_all(
+        self, requests: Iterable[Request | Prompt], sampling: Sampling | None = None, *, return_errors: bool = False
+    ) -> Iterator[Reply | EngineError]:
+        """Answer any number of requests, many at a time, and yield each one's `n` replies in order.
+
+        A request's error is raised in its turn or, with `return_errors`, yielded once in place of its replies.
+        """
+        if isinstance(requests, str | Mapping | Request):
+            raise InvalidRequest("generate_all takes a list of requests. For one, use generate.")
+        at_once = 2 * self.options.config.max_running  # So that the next is prepared when one ends.
+        return in_order(lambda each: self._submit_in_turn(_request(each, sampling)), requests, at_once, return_errors)
+
+    def submit(self, request: Request | Prompt) -> Generation:
         """Check a request, decode its media and queue it. Raises InvalidRequest or Overloaded."""
-        self._enter(request)
+        request = _request(request)
+        self._intake.enter(len(self._scheduler.paused))
         return self._admit(request, self._media_budget.lease(), time.monotonic())
 
-    async def asubmit(self, request: Request) -> Generation:
+    async def asubmit(self, request: Request | Prompt) -> Generation:
         """`submit`, off the event loop. Cancelling the call cancels the request."""
-        self._enter(request)
+        request = _request(request)
+        self._intake.enter(len(self._scheduler.paused))
         lease = self._media_budget.lease()
         future = self._off_loop(request.prompt, partial(self._admit, request, lease, time.monotonic()))
         try:
@@ -76,13 +126,53 @@ class Engine:
             future.add_done_callback(_cancel_unclaimed)
             raise
 
-    def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Embeddings:
+        """A vector for each of any number of texts. One that is too long is refused, or with `truncate` cut."""
+        service = self._service("embedding")
+        return service.run(service.embedding(texts, prompt_name, dimensions, truncate))
+
+    async def aembed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Embeddings:
+        """`embed`, off the event loop. Cancelling the call drops what is left."""
+        service = self._service("embedding")
+        return await service.arun(service.embedding(texts, prompt_name, dimensions, truncate))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False, max_tokens_per_doc: int | None = None
+    ) -> Ranking:
+        """The documents by their relevance. A pair that is too long is refused, or with `truncate` cut."""
+        service = self._service("rerank")
+        return service.run(service.reranking(query, documents, truncate, max_tokens_per_doc))
+
+    async def arerank(
+        self, query: str, documents: Iterable[str], *, truncate: bool = False, max_tokens_per_doc: int | None = None
+    ) -> Ranking:
+        """`rerank`, off the event loop. Cancelling the call drops what is left."""
+        service = self._service("rerank")
+        return await service.arun(service.reranking(query, documents, truncate, max_tokens_per_doc))
+
+    def tokenize(self, prompt: Prompt, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
+        prompt = _request(prompt).prompt
         with self._media_budget.lease() as lease:
             return self._model.input_processor.process(prompt, media or MediaOptions(), lease).ids
 
-    async def atokenize(self, prompt: Chat | RawPrompt, media: MediaOptions | None = None) -> list[int]:
+    async def atokenize(self, prompt: Prompt, media: MediaOptions | None = None) -> list[int]:
         """`tokenize`, off the event loop. It decodes media, so it takes a place in the queue like a request."""
+        prompt = _request(prompt).prompt
 
         def counted() -> list[int]:
             try:
@@ -96,10 +186,7 @@ class Engine:
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
-        self._model.input_processor.check_text(len(text))
-        tokenizer = self._model.input_processor.tokenizer
-        pieces = tokenizer.split(text) if special else [text]
-        return [id for piece in pieces for id in ([piece] if isinstance(piece, int) else tokenizer.encode(piece))]
+        return self._model.input_processor.encode(text, special)
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         self._model.input_processor.check_ids(list(ids))
@@ -142,13 +229,17 @@ class Engine:
 
     def drain(self) -> None:
         """Refuse new requests, and give those held `shutdown_seconds` to finish. It returns at once."""
-        self._intake.closed = True
+        for intake in self._intakes:
+            intake.closed = True
         self._core.deadline = min(self._core.deadline, time.monotonic() + self.options.config.shutdown_seconds)
 
     def close(self) -> None:
         """Drain, and wait for the end."""
         self.drain()
-        self._intake.wait_until_empty(max(0, self._core.deadline - time.monotonic()))
+        for intake in self._intakes:
+            intake.wait_until_empty(max(0, self._core.deadline - time.monotonic()))
+        for service in self._pooling.values():
+            service.close()
         self._core.stop()
         self._encoder_runner.close()
         for pool in self._preparers.values():
@@ -160,10 +251,17 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _enter(self, request: Request) -> None:
-        if not 1 <= request.n <= MOST_CHOICES:
-            raise InvalidRequest(f"n is {request.n}. Use 1 to {MOST_CHOICES}.", "n")
-        self._intake.enter(len(self._scheduler.paused))
+    def _service(self, component: Component) -> PoolingService:
+        if component not in self._pooling:
+            raise InvalidRequest(
+                f"No {component} model is loaded. Set Options.{component}_model, for example to "
+                f"{EXAMPLES[component]}, and start again."
+            )
+        return self._pooling[component]
+
+    def _submit_in_turn(self, request: Request) -> Generation:
+        self._intake.wait_to_enter()
+        return self._admit(request, self._media_budget.lease(), time.monotonic())
 
     def _off_loop(self, prompt: Chat | RawPrompt, work: Callable[[], T]) -> Future[T]:
         """Hand the caller's place in the intake to `work`, or give it up if `work` never runs."""
@@ -209,6 +307,15 @@ class Engine:
                 observer(report)
             except Exception:
                 log.exception("An observer failed")
+
+
+def _request(given: Request | Prompt, sampling: Sampling | None = None) -> Request:
+    if isinstance(given, Request) and sampling:
+        raise InvalidRequest("A Request has its own sampling. Pass `sampling` only beside bare prompts.", "sampling")
+    request = given if isinstance(given, Request) else Request(given, sampling or Sampling())
+    if not 1 <= request.n <= MOST_CHOICES:
+        raise InvalidRequest(f"n is {request.n}. Use 1 to {MOST_CHOICES}.", "n")
+    return request
 
 
 def _cancel_unclaimed(future: Future[Generation]) -> None:

@@ -1,13 +1,25 @@
 """What an engine says about itself."""
 
+import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from engine.config import Component, Device
 from engine.request import Modality, Sampling
 
 DecoderKind = Literal["tuned", "published", "genai"]
+
+
+def public_name(model: str) -> str:
+    """A hub id as it is, or a folder's own name: clients need not know where on the disk it lies."""
+    if not (folder := Path(model).expanduser()).is_dir():
+        return model
+    folder = Path(os.path.normpath(folder.absolute()))
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", folder.as_posix())
+    return cached[1].replace("--", "/") if cached else folder.name or model
 
 
 @dataclass(frozen=True)
@@ -20,8 +32,20 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class PoolingInfo:
+    """An embedding or reranking model."""
+
+    name: str
+    architecture: str
+    context: int
+    """The most tokens in one text, or in a query and a document together."""
+    dimensions: int
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     name: str
+    """The one that clients see."""
     architecture: str
     """`model_type` in its config.json."""
     decoder: DecoderKind
@@ -38,6 +62,8 @@ class ModelInfo:
     """What the decoder check found, one line for each candidate that it tried."""
     kernels: str = "stock"
     """The CPU kernels of the decoder or, if that is on a GPU, of the first encoder that is not."""
+    pooling: Mapping[Component, PoolingInfo] = field(default_factory=dict)
+    """`embedding` and `rerank`, if they are loaded. `components` says where."""
 
 
 @dataclass(frozen=True)

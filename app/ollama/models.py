@@ -8,7 +8,8 @@ from app.errors import OllamaError
 from app.exchange import CurrentExchange
 from app.routing import protocol_router
 from app.wire import EPOCH, Body
-from engine import ModelInfo
+from engine import ModelInfo, Placement
+from engine.status import PoolingInfo
 
 router = protocol_router("Ollama", OllamaError)
 
@@ -40,7 +41,7 @@ class ListedModels(BaseModel):
 class ShowRequest(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"model": "gemma4"}]})
 
-    model: str | None = Field(None, description="Any name is served by the loaded model.")
+    model: str | None = Field(None, description="Any name but the embedding model's means the chat model.")
 
 
 class ShownModel(BaseModel):
@@ -57,34 +58,53 @@ class Version(BaseModel):
     version: str = Field(default="0.12.11", description="An Ollama version, because clients switch features on by it.")
 
 
-def _details(info: ModelInfo) -> ModelDetails:
-    precision = info.components["decoder"].precision
-    return ModelDetails(family=info.architecture, families=[info.architecture], quantization_level=precision)
+def _listed(model: ModelInfo | PoolingInfo, parts: list[Placement], precision: str) -> ListedModel:
+    return ListedModel(
+        name=model.name,
+        model=model.name,
+        size=sum(part.bytes for part in parts),
+        size_vram=sum(part.bytes for part in parts if part.device == "gpu"),
+        digest=hashlib.sha256(f"{model.name} {precision}".encode()).hexdigest(),
+        context_length=model.context,
+        details=_details(model, precision),
+    )
+
+
+def _details(model: ModelInfo | PoolingInfo, precision: str) -> ModelDetails:
+    return ModelDetails(family=model.architecture, families=[model.architecture], quantization_level=precision)
+
+
+def _described(model: ModelInfo | PoolingInfo) -> dict[str, str | int]:
+    return {"general.architecture": model.architecture, f"{model.architecture}.context_length": model.context}
 
 
 @router.get("/api/ps", include_in_schema=False)
 @router.get("/api/tags")
 async def ollama_tags(exchange: CurrentExchange) -> ListedModels:
-    """The one model, which is always loaded. Also at /api/ps."""
+    """The chat model and the embedding model, which are always loaded. Also at /api/ps."""
     info = exchange.engine.info
-    details, parts = _details(info), info.components.values()
-    model = ListedModel(
-        name=info.name,
-        model=info.name,
-        size=sum(part.bytes for part in parts),
-        size_vram=sum(part.bytes for part in parts if part.device == "gpu"),
-        digest=hashlib.sha256(f"{info.name} {details.quantization_level}".encode()).hexdigest(),
-        context_length=info.context,
-        details=details,
-    )
-    return ListedModels(models=[model])
+    parts = [part for name, part in info.components.items() if name not in info.pooling]
+    models = [_listed(info, parts, info.components["decoder"].precision)]
+    if embedding := info.pooling.get("embedding"):
+        models.append(_listed(embedding, [part := info.components["embedding"]], part.precision))
+    return ListedModels(models=models)
 
 
 @router.post("/api/show")
 async def ollama_show(body: ShowRequest, exchange: CurrentExchange) -> ShownModel:
     """What the model can do here."""
     info = exchange.engine.info
-    defaults = {name: getattr(info.defaults, name) for name in ("temperature", "top_k", "top_p")}
+    embedding = info.pooling.get("embedding")
+    if embedding and body.model in (embedding.name, f"{embedding.name}:latest") and embedding.name != info.name:
+        return ShownModel(
+            parameters="",
+            details=_details(embedding, info.components["embedding"].precision),
+            model_info=_described(embedding) | {f"{embedding.architecture}.embedding_length": embedding.dimensions},
+            capabilities=["embedding"],
+        )
+    defaults = {"num_ctx": info.context} | {
+        name: getattr(info.defaults, name) for name in ("temperature", "top_k", "top_p")
+    }
     abilities = {
         "completion": True,
         "vision": "image" in info.modalities,
@@ -94,8 +114,8 @@ async def ollama_show(body: ShowRequest, exchange: CurrentExchange) -> ShownMode
     }
     return ShownModel(
         parameters="\n".join(f"{name} {value}" for name, value in defaults.items() if value is not None),
-        details=_details(info),
-        model_info={"general.architecture": info.architecture, f"{info.architecture}.context_length": info.context},
+        details=_details(info, info.components["decoder"].precision),
+        model_info=_described(info),
         capabilities=[name for name, able in abilities.items() if able],
     )
 

@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field
 from app.exchange import CurrentExchange
 from app.routing import protocol_router
 from app.wire import EPOCH
+from engine import ModelInfo
+from engine.status import PoolingInfo
 
 router = protocol_router("OpenAI")
 
@@ -29,14 +31,19 @@ class ModelList(BaseModel):
     has_more: bool = False
 
 
+def _cards(info: ModelInfo) -> list[ModelCard]:
+    models: list[ModelInfo | PoolingInfo] = [info, *info.pooling.values()]
+    return [ModelCard(id=model.name, display_name=model.name, max_model_len=model.context) for model in models]
+
+
 @router.get("/v1/models")
 async def list_models(exchange: CurrentExchange) -> ModelList:
-    """The one model that is loaded."""
-    return ModelList(data=[await retrieve_model(exchange.engine.info.name, exchange)])
+    """The chat model, and then the embedding and reranking models if they are loaded."""
+    return ModelList(data=_cards(exchange.engine.info))
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, exchange: CurrentExchange) -> ModelCard:
-    """The loaded model, which serves any name."""
-    info = exchange.engine.info
-    return ModelCard(id=info.name, display_name=info.name, max_model_len=info.context)
+    """The model of this name, or else the chat model, which serves any name."""
+    cards = _cards(exchange.engine.info)
+    return next((card for card in cards if card.id == name), cards[0])

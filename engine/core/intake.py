@@ -13,7 +13,7 @@ class Intake:
         self.count = 0
         self.closed = False
 
-    def enter(self, excused: int) -> None:
+    def enter(self, excused: int = 0) -> None:
         """`excused` of those held wait on their own readers. Up to the limit again, they keep nobody else out."""
         with self._changed:
             if self.closed:
@@ -24,6 +24,11 @@ class Intake:
                     "engine_config.json."
                 )
             self.count += 1
+
+    def wait_to_enter(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.closed or self.count < self._limit)
+            self.enter()
 
     def leave(self) -> None:
         with self._changed:

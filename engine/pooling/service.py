@@ -1,0 +1,130 @@
+"""A loaded pooling model's requests: each is admitted, tokenized and handed to the batcher."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from engine.config import Device, EngineConfig
+from engine.core.intake import Intake
+from engine.errors import InvalidRequest
+from engine.pooling.batcher import Batcher
+from engine.pooling.load import PoolingModel
+from engine.pooling.pooler import Vectors, normalized
+from engine.pooling.tokenizer import Input
+from engine.runtime.session import DeviceLost
+
+T = TypeVar("T")
+
+_RUN_TOKENS: Mapping[Device, int] = {"cpu": 512, "gpu": 4096}
+"""Enough to keep the device busy. A longer input runs alone."""
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    vectors: Vectors
+    """[texts, dimensions]"""
+    prompt_tokens: int
+    truncated: tuple[int, ...]
+    """The indices of the texts that were cut."""
+
+
+class Ranked(NamedTuple):
+    document: int
+    """Its index among those given."""
+    score: float
+    """From 0 to 1: the sigmoid of the model's logit."""
+
+
+@dataclass(frozen=True)
+class Ranking:
+    results: tuple[Ranked, ...]
+    """The most relevant first."""
+    prompt_tokens: int
+    truncated: tuple[int, ...]
+    """The indices of the documents that were cut, or beside which the query was."""
+
+
+@dataclass(frozen=True)
+class _Task(Generic[T]):
+    prepare: Callable[[], list[Input]]
+    finish: Callable[[Vectors, int, tuple[int, ...]], T]
+    """Given the rows, the count of tokens, and the indices of the inputs that were cut."""
+
+
+class PoolingService:
+    """It has a queue of its own, so that a burst of embeddings keeps no chat out."""
+
+    def __init__(self, model: PoolingModel, config: EngineConfig, on_lost: Callable[[DeviceLost], None]) -> None:
+        self.intake, self._model = Intake(config.max_running + config.max_waiting), model
+        self._batcher = Batcher(model.runner, _RUN_TOKENS[model.placement.device], on_lost)
+        self._no_rows = np.zeros((0, model.info.dimensions), np.float32)
+
+    def embedding(
+        self, texts: str | Iterable[str], prompt_name: str | None, dimensions: int | None, truncate: bool
+    ) -> _Task[Embeddings]:
+        model, given = self._model, _strings([texts] if isinstance(texts, str) else texts, "input")
+        if dimensions is not None and not 1 <= dimensions <= model.info.dimensions:
+            raise InvalidRequest(f"dimensions is {dimensions}. Use 1 to {model.info.dimensions}.", "dimensions")
+
+        def finish(rows: Vectors, tokens: int, cut: tuple[int, ...]) -> Embeddings:
+            rows = rows[:, :dimensions]
+            return Embeddings(normalized(rows) if model.runner.pooler.normalize else rows, tokens, cut)
+
+        return _Task(lambda: model.tokenizer.texts(given, prompt_name, truncate), finish)
+
+    def reranking(
+        self, query: str, documents: Iterable[str], truncate: bool, max_tokens_per_doc: int | None
+    ) -> _Task[Ranking]:
+        if not isinstance(query, str) or isinstance(documents, str):
+            raise InvalidRequest("Give the query as a string, and the documents as a list of them.")
+        if max_tokens_per_doc is not None and max_tokens_per_doc < 1:
+            raise InvalidRequest(f"max_tokens_per_doc is {max_tokens_per_doc}. Use 1 or more.", "max_tokens_per_doc")
+        given = _strings(documents, "documents")
+
+        def finish(rows: Vectors, tokens: int, cut: tuple[int, ...]) -> Ranking:
+            logits = rows[:, 0].astype(np.float64)
+            scores = np.exp(-np.logaddexp(0, -logits))
+            order = np.argsort(-logits, kind="stable").tolist()
+            return Ranking(tuple(Ranked(index, float(scores[index])) for index in order), tokens, cut)
+
+        return _Task(lambda: self._model.tokenizer.pairs(query, given, truncate, max_tokens_per_doc), finish)
+
+    def run(self, task: _Task[T]) -> T:
+        self.intake.enter()
+        try:
+            if not (inputs := task.prepare()):
+                return _finished(task, inputs, self._no_rows)
+            future = self._batcher.submit(inputs)
+            try:
+                return _finished(task, inputs, future.result())
+            finally:
+                future.cancel()  # After Ctrl+C.
+        finally:
+            self.intake.leave()
+
+    async def arun(self, task: _Task[T]) -> T:
+        self.intake.enter()
+        try:
+            inputs = await asyncio.to_thread(task.prepare)
+            rows = await asyncio.wrap_future(self._batcher.submit(inputs)) if inputs else self._no_rows
+            return _finished(task, inputs, rows)
+        finally:
+            self.intake.leave()
+
+    def close(self) -> None:
+        self._batcher.close()
+
+
+def _finished(task: _Task[T], inputs: list[Input], rows: Vectors) -> T:
+    return task.finish(rows, sum(map(len, inputs)), tuple(index for index, input in enumerate(inputs) if input.cut))
+
+
+def _strings(texts: Iterable[str], where: str) -> list[str]:
+    given = list(texts)
+    for index, text in enumerate(given):
+        if not isinstance(text, str):
+            raise InvalidRequest(f"{where}[{index}] is {type(text).__name__}. Give a string.", f"{where}[{index}]")
+    return given

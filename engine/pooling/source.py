@@ -1,0 +1,177 @@
+"""Where a pooling model's graph comes from: our BERT over its weights, or its ONNX export."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from engine.config import Component
+from engine.errors import StartupError
+from engine.kernels import DOMAIN
+from engine.layers.builder import FLOAT, Builder
+from engine.layers.published import swap_products
+from engine.pooling.bert import BERT_TYPES, PREFIXES, WORDS, Bert, converted
+from engine.pooling.files import PoolingFiles
+from engine.runtime.graph import Graph, Target
+from engine.weights.checkpoint import Checkpoint
+from engine.weights.export import Export, UnknownLayout
+from engine.weights.matrix import Tensor, numbers
+from engine.weights.packing import packed
+from engine.weights.store import Store
+
+FULL = Target("cpu", "fp32")
+EXAMPLES = {"embedding": "sentence-transformers/all-MiniLM-L6-v2", "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2"}
+_SAFETENSORS = "model.safetensors"
+_OUTPUTS = {
+    "embedding": ("sentence_embedding", "last_hidden_state", "token_embeddings"),
+    "rerank": ("logits",),
+}
+
+
+class _ExportedWeights(Checkpoint):
+    """A float32 export's weights, read as the checkpoint that it was made from."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._tensors: dict[str, tuple[Tensor, bool]] = {}
+        for name, value in model.graph.initializers.items():
+            if (tensor := value.const_value) is not None and tensor.dtype == FLOAT:
+                self._tensors[name] = tensor, False
+        self.products = [node for node in model.graph if self._is_product(node)]
+        for node in self.products:
+            # An export transposes a product's weight and drops its name, but the bias that follows keeps its own.
+            weight = _name(node.inputs[1])
+            self._tensors[weight] = self._tensors[weight][0], True
+            added = (_name(value) for after in node.successors() if after.op_type == "Add" for value in after.inputs)
+            for bias in (name for name in added if name.endswith(".bias")):
+                self._tensors[f"{bias.removesuffix('bias')}weight"] = self._tensors[weight]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self:
+            raise UnknownLayout(f"the export has no tensor {name}")
+        tensor, transposed = self._tensors[name]
+        return tuple(tensor.shape.numpy())[:: -1 if transposed else 1]
+
+    def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
+        tensor, transposed = self._tensors[name]
+        whole = numbers(tensor).T if transposed else numbers(tensor)
+        return np.ascontiguousarray(whole if rows is None else whole[rows.start : rows.stop])
+
+    def _is_product(self, node: ir.Node) -> bool:
+        return node.op_type == "MatMul" and (name := _name(node.inputs[1])) in self and len(self.shape(name)) == 2
+
+
+class Source:
+    def __init__(self, component: Component, files: PoolingFiles, cache_dir: Path) -> None:
+        self.component, self.files, self._cache_dir = component, files, cache_dir
+        self._config = files.read_json("config.json")
+        self.architecture = str(self._config.get("model_type"))
+        self._in_safetensors = self.architecture in BERT_TYPES and files.offers(_SAFETENSORS)
+        self._exports: dict[str, Export] = {}
+        if component == "embedding" and "ForSequenceClassification" in str(self._config.get("architectures")):
+            raise self._wrong_kind()
+
+    @cached_property
+    def is_bert(self) -> bool:
+        """Whether we write its graph. An export that pools by itself may hold layers that no file tells us of."""
+        if self._in_safetensors or self.architecture not in BERT_TYPES or not self._export_name("fp32"):
+            return self._in_safetensors
+        model = self._export("fp32").model(FULL)
+        weights = _ExportedWeights(model)
+        named = (WORDS, "encoder.layer.0.output.dense.weight")
+        return not _pools(model) and all(weights.prefix(name, *PREFIXES) + name in weights for name in named)
+
+    def converts(self, target: Target) -> bool:
+        """Whether the target's weights are made here from the full ones, and not published as they are."""
+        ours = target.precision == "quantized" and target.kernels and self._export_name("fp32")
+        return self._in_safetensors or (target.precision != "fp32" and (self.is_bert or bool(ours)))
+
+    def paths(self, target: Target) -> list[Path]:
+        """The files that the target's graph is made from, downloaded if need be."""
+        if self._in_safetensors:
+            return self.files.fetch([_SAFETENSORS])
+        return self._export_for(target).files
+
+    def pools(self, target: Target) -> bool:
+        """Whether the graph gives one row for a whole text."""
+        exported = not self._in_safetensors and _pools(self._export_for(target).model(target))
+        return exported or self.component == "rerank"
+
+    def graph(self, target: Target) -> Graph:
+        model = self._model(target)
+        kernels = target.kernels if DOMAIN in model.opset_imports else None
+        label = f"{self.component}-{target.precision}{'-packed' * bool(kernels)}"
+        return replace(Store(self._cache_dir, label, self.paths(target)).graph(model), kernels=kernels)
+
+    def _model(self, target: Target) -> ir.Model:
+        scores, converts = self.component == "rerank", self.converts(target)
+        if self._in_safetensors:
+            checkpoint = Checkpoint(self.paths(target))
+            if scores and not any(f"classifier.{name}" in checkpoint for name in ("weight", "out_proj.weight")):
+                raise self._wrong_kind()
+            return Bert.read(self._config).build(checkpoint, target, scores)
+        model = self._export_for(target).model(target)
+        outputs = {output.name: output for output in model.graph.outputs}
+        if not (wanted := [outputs[name] for name in _OUTPUTS[self.component] if name in outputs]):
+            raise self._wrong_kind()
+        if converts and self.is_bert:
+            return Bert.read(self._config).build(_ExportedWeights(model), target, scores)
+        model.graph.outputs.clear()
+        model.graph.outputs.append(wanted[0])
+        if target.kernels:
+            if converts:
+                _quantize_products(model, target)
+            swap_products(model, target.kernels)  # It also sorts the nodes, and drops the weights that are left over.
+        return model
+
+    def _export_name(self, precision: str) -> str | None:
+        stem = "model" if precision == "fp32" else f"model_{precision}"
+        return next(filter(self.files.offers, (f"onnx/{stem}.onnx", f"{stem}.onnx")), None)
+
+    def _export_for(self, target: Target) -> Export:
+        return self._export("fp32" if self.converts(target) else target.precision)
+
+    def _export(self, precision: str) -> Export:
+        if precision not in self._exports:
+            if not (name := self._export_name(precision)):
+                raise StartupError(
+                    f"{self.files.name} has no ONNX export in {precision}, nor is it a model of the types "
+                    f"{', '.join(BERT_TYPES)} with a {_SAFETENSORS}. Choose an export of it, or set "
+                    f"precision.{self.component} in engine_config.json to one that it has."
+                )
+            export = self._exports[precision] = Export(self.files.fetch([name])[0])
+            self.files.fetch([str(PurePosixPath(name).with_name(file)) for file in export.weight_files])
+        return self._exports[precision]
+
+    def _wrong_kind(self) -> StartupError:
+        return StartupError(
+            f"{self.files.name} is not made for {self.files.variable}. Choose a model like {EXAMPLES[self.component]}."
+        )
+
+
+def _quantize_products(model: ir.Model, target: Target) -> None:
+    """Give our kernels each float32 product with a stored weight, in 8 bits."""
+    b, weights = Builder(FLOAT, target.kernels, model), _ExportedWeights(model)
+    for node in weights.products:
+        matrix, (old,) = converted(weights, target).matrix(_name(node.inputs[1])), node.outputs
+        tiles = packed(matrix)
+        assert tiles
+        (y,) = b.kernel("Linear", node.inputs[0], None, None, None, b.weight(tiles), bits=8, widths=[matrix.outputs])
+        y.type, y.shape = old.type, old.shape
+        old.replace_all_uses_with(y, replace_graph_outputs=True)
+        model.graph.remove(node, safe=True)
+        y.name = old.name
+
+
+def _pools(model: ir.Model) -> bool:
+    return any(output.name == "sentence_embedding" for output in model.graph.outputs)
+
+
+def _name(value: ir.Value | None) -> str:
+    return (value and value.name) or ""

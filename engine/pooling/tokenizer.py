@@ -1,0 +1,120 @@
+"""Texts, and pairs of them, to the ids that a pooling model takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from engine.errors import InvalidRequest, StartupError
+from engine.inputs.tokenizer import require_unicode
+from engine.pooling.files import PoolingFiles, TextSettings
+
+CHARACTERS_A_TOKEN = 32
+"""A text is read up to this many characters for each token that the model takes, so that a book costs no more."""
+_AT_ONCE = 256  # The tokenizer's results take a hundred times the memory of their text.
+_SAME_PROMPTS = {"query": ("query",), "document": ("document", "passage", "corpus")}
+
+
+@dataclass(frozen=True)
+class Input:
+    ids: NDArray[np.int32]
+    types: NDArray[np.int32]
+    """Which text of a pair each token belongs to."""
+    cut: bool
+    prompt: int = 0
+    """How many of the first tokens come before the caller's own text."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class _Frame:
+    """The control tokens that the model wants around one text or two."""
+
+    def __init__(self, example: tokenizers.Encoding) -> None:
+        self._steps: list[tuple[int | None, int, int]] = []
+        for text, id, kind in zip(example.sequence_ids, example.ids, example.type_ids, strict=True):
+            if text is None or text not in (step[0] for step in self._steps):
+                self._steps.append((text, id, kind))
+        self.size = example.sequence_ids.count(None)
+        self.opening = example.sequence_ids.index(0)
+
+    def around(self, *texts: list[int], cut: bool, prompt: int = 0) -> Input:
+        parts = [[id] if text is None else texts[text] for text, id, _ in self._steps]
+        types = np.repeat(np.array([kind for *_, kind in self._steps], np.int32), [len(part) for part in parts])
+        return Input(np.array([id for part in parts for id in part], np.int32), types, cut, prompt)
+
+
+class PoolingTokenizer:
+    """It never changes once built, so threads may share it."""
+
+    def __init__(self, files: PoolingFiles) -> None:
+        self.settings, path = TextSettings.read(files), files.folder / "tokenizer.json"
+        try:
+            self._backend = backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # The library raises nothing narrower.
+            raise StartupError(f"Cannot read {path}: {error}. Download the file again.") from error
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # Despite the name: a text that spells [SEP] stays text.
+        self._single, self._pair = _Frame(backend.encode("a")), _Frame(backend.encode("a", "a"))
+
+    def texts(self, texts: Sequence[str], prompt_name: str | None, truncate: bool) -> list[Input]:
+        prompt, room = self._prompt(prompt_name), self.settings.max_tokens - self._single.size
+        before = self._single.opening + len(next(self._encode([prompt]))[0]) if prompt else 0
+        inputs: list[Input] = []
+        for index, (ids, unread) in enumerate(self._encode(texts, prompt)):
+            if (cut := unread or len(ids) > room) and not truncate:
+                raise self._too_long(f"input[{index}]", len(ids) + self._single.size, unread)
+            length = min(len(ids), room) + self._single.size
+            if not length:
+                raise InvalidRequest(f"input[{index}] is empty. Leave it out.", f"input[{index}]")
+            inputs.append(self._single.around(ids[:room], cut=cut, prompt=min(before, length - 1)))
+        return inputs
+
+    def pairs(self, query: str, documents: Sequence[str], truncate: bool, document_tokens: int | None) -> list[Input]:
+        """The longer of a pair is cut first. `document_tokens` cuts the documents whatever `truncate` says."""
+        room, inputs = self.settings.max_tokens - self._pair.size, []
+        asked, query_unread = next(self._encode([query], self._prompt(None)))
+        for index, (whole, unread) in enumerate(self._encode(documents)):
+            ids = whole[:document_tokens]
+            lost = query_unread or (unread and len(ids) == len(whole))
+            if (over := lost or len(asked) + len(ids) > room) and not truncate:
+                size = len(asked) + len(ids) + self._pair.size
+                raise self._too_long(f"documents[{index}]", size, lost, " with the query")
+            half = (room + (len(asked) > len(ids))) // 2
+            kept = asked[: max(half, room - len(ids))]
+            inputs.append(self._pair.around(kept, ids[: room - len(kept)], cut=over or len(ids) < len(whole)))
+        return inputs
+
+    def _prompt(self, name: str | None) -> str:
+        """Any model may be told that a text is a query or a document, though not all have a prompt for it."""
+        prompts = self.settings.prompts
+        if name is None:
+            return prompts.get(self.settings.default_prompt or "", "")
+        if name not in prompts and name not in _SAME_PROMPTS:
+            known = ", ".join(_SAME_PROMPTS | dict(prompts))
+            raise InvalidRequest(f"prompt_name is {name[:64]!r}. This model's prompts are {known}.", "prompt_name")
+        found = [prompts[same] for same in _SAME_PROMPTS.get(name, (name,)) if same in prompts]
+        return next(filter(None, found), "") if found else self._prompt(None)
+
+    def _encode(self, texts: Sequence[str], prompt: str = "") -> Iterator[tuple[list[int], bool]]:
+        """Each text's ids, and whether its end was left unread."""
+        limit = CHARACTERS_A_TOKEN * self.settings.max_tokens
+        for start in range(0, len(texts), _AT_ONCE):
+            some = texts[start : start + _AT_ONCE]
+            read = [prompt + text[:limit] for text in some]
+            require_unicode("".join(read))
+            read = [text.lower() for text in read] if self.settings.lowercase else read
+            encodings = self._backend.encode_batch_fast(read, add_special_tokens=False)
+            yield from ((encoding.ids, len(text) > limit) for encoding, text in zip(encodings, some, strict=True))
+
+    def _too_long(self, where: str, tokens: int, unread: bool, beside: str = "") -> InvalidRequest:
+        most = self.settings.max_tokens
+        size = f"over {CHARACTERS_A_TOKEN * most:,} characters" if unread else f"{tokens:,} tokens"
+        return InvalidRequest(
+            f"{where}{beside} has {size}, and the model takes {most:,} tokens. Split it, or set truncate to true.",
+            where,
+        )

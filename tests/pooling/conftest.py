@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from engine import EngineConfig, Options
+from engine.loading import isolation
+from engine.pooling.load import load_pooling
+from engine.pooling.service import PoolingService
+from tests.pooling.cases import RECORDED
+
+
+@pytest.fixture(scope="session")
+def expected():
+    """What sentence-transformers gave."""
+    return dict(np.load(RECORDED / "expected.npz"))
+
+
+@pytest.fixture
+def open_model(cache_dir, monkeypatch):
+    """A pooling model with no chat model beside it. Its check runs in this process, which saves seconds."""
+    monkeypatch.setattr(isolation, "run_apart", lambda probe, *_: probe())
+    services = []
+
+    def open_model(component, model, precision="auto", options=None, **config):
+        model = RECORDED / model if (RECORDED / model).is_dir() else model
+        config = EngineConfig(precision={component: precision}, **config)
+        given = {"cache_dir": cache_dir, f"{component}_model": str(model)} | (options or {})
+        loaded = load_pooling(Options(config=config, **given))[component]
+        services.append(service := PoolingService(loaded, config, print))
+        service.model = loaded
+        service.embed = lambda texts, prompt=None: service.run(service.embedding(texts, prompt, None, True)).vectors
+        service.rerank = lambda query, documents: service.run(service.reranking(query, documents, True, None)).results
+        return service
+
+    yield open_model
+    for service in services:
+        service.close()

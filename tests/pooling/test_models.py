@@ -1,0 +1,158 @@
+"""Vectors and scores against sentence-transformers', and how a model is chosen, checked and refused."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import snapshot_download
+
+from engine import StartupError, kernels
+from engine.loading import isolation
+from engine.runtime import cuda, session
+from tests.pooling.cases import BESIDE_IT, EMBEDDERS, EXPORT, LONG_QUERY, QUERY, RECORDED, RERANKER, TEXTS
+
+FAST = "quantized" if kernels.choose("auto") else "fp32"
+
+
+def cosine(a, b):
+    """The worst of the rows'."""
+    return min((a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
+
+
+def logits(results):
+    scores = np.array([score for _, score in sorted(results)])
+    return np.log(scores / (1 - scores))
+
+
+def changed(tmp_path, model, file, **changes):
+    folder = shutil.copytree(RECORDED / model, tmp_path / model)
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_bytes()) | changes))
+    return folder
+
+
+def downloaded(name, weights="model.safetensors"):
+    try:
+        snapshot_download(name, allow_patterns=["*.json", weights])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return name
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "bert-export", "gemma-export"])
+def test_tiny_embedders_give_the_reference(open_model, expected, name):
+    exact, fast, key = open_model("embedding", name, "fp32"), open_model("embedding", name), name.split("-")[0]
+    np.testing.assert_allclose(exact.embed(TEXTS), expected[key], atol=2e-5)
+    if name != "bert-export":  # No file of it names a prompt.
+        np.testing.assert_allclose(exact.embed(QUERY, "query"), expected[f"{key}:query"], atol=2e-5)
+        np.testing.assert_allclose(exact.embed(TEXTS, "document"), expected[f"{key}:document"], atol=2e-5)
+    assert fast.model.placement.precision == FAST
+    assert fast.model.runner.pads == (name == "gemma-export" or FAST == "fp32")
+    assert cosine(fast.embed(TEXTS), expected[key]) > 0.995
+
+
+@pytest.mark.parametrize("name", ["bert-rerank", "roberta-rerank"])
+def test_tiny_rerankers_give_the_reference(open_model, expected, name):
+    exact = open_model("rerank", name, "fp32")
+    np.testing.assert_allclose(logits(exact.rerank(QUERY, TEXTS)), expected[name], atol=2e-5)
+    np.testing.assert_allclose(logits(exact.rerank(LONG_QUERY, BESIDE_IT)), expected[f"{name}:long"], atol=2e-5)
+    fast = open_model("rerank", name, "quantized")
+    assert fast.model.runner.pads == (FAST == "fp32")
+    assert cosine(logits(fast.rerank(QUERY, TEXTS))[None], expected[name][None]) > 0.995
+
+
+def test_the_stock_kernels_serve_every_precision(open_model, expected):
+    for precision, chosen in {"auto": "fp32", "quantized": "quantized", "fp16": "fp16"}.items():
+        service = open_model("embedding", "bert", precision, kernels="stock")
+        assert (service.model.placement.precision, service.model.runner.pads) == (chosen, True)
+        assert cosine(service.embed(TEXTS), expected["bert"]) > 0.999
+
+
+def test_only_fp32_carries_over_from_the_chat_model(open_model):
+    for asked, chosen in {"q4": FAST, "fp32": "fp32"}.items():
+        assert open_model("embedding", "bert", options={"precision": asked}).model.placement.precision == chosen
+
+
+@pytest.mark.skipif(FAST == "fp32", reason="it needs our kernels")
+def test_on_our_kernels_a_text_has_the_same_vector_in_any_batch(open_model):
+    service = open_model("embedding", "bert")
+    np.testing.assert_array_equal(service.embed(TEXTS * 9)[:8], [service.embed(text)[0] for text in TEXTS])
+
+
+def test_an_export_that_also_takes_media_is_given_none(open_model, expected, tmp_path):
+    folder = changed(tmp_path, "gemma-export", "config.json", model_type="embedding_gemma2")
+    model = onnx.load(path := folder / "onnx" / "model.onnx", load_external_data=False)
+    model.graph.input.append(
+        onnx.helper.make_tensor_value_info("image_features", onnx.TensorProto.FLOAT, ["rows", 512])
+    )
+    onnx.save(model, path)
+    assert cosine(open_model("embedding", folder, "fp32").embed(QUERY, "query"), expected["gemma:query"]) > 0.99999
+
+
+@pytest.mark.skipif(FAST == "fp32", reason="it needs our kernels")
+def test_a_fast_path_that_is_wrong_gives_way(open_model, expected, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(isolation, "run_apart", lambda probe, *_: probe()[::-1])
+    service = open_model("embedding", "bert", options={"cache_dir": tmp_path})
+    assert service.model.placement.precision == "fp32"
+    assert "Passed over the embedding model on the CPU (quantized" in caplog.text
+
+
+def test_a_gpu_runs_fp16_or_gives_way(open_model, expected, tmp_path, monkeypatch):
+    monkeypatch.setitem(session.BACKENDS, "gpu", session.BACKENDS["cpu"])
+    monkeypatch.setattr(cuda, "inspect", lambda: type("Found", (), {"works": True, "detail": "A GPU"}))
+    service = open_model("embedding", "bert-export", options={"cache_dir": tmp_path / "sound"})
+    assert (service.model.placement.device, service.model.placement.precision) == ("gpu", "fp16")
+    assert cosine(service.embed(TEXTS), expected["bert"]) > 0.9999
+    assert open_model("embedding", "bert", embedding="cpu").model.placement.device == "cpu"
+
+    monkeypatch.setattr(isolation, "run_apart", lambda probe, device, *_: probe() * (np.nan if device == "gpu" else 1))
+    assert open_model("rerank", "bert-rerank", options={"cache_dir": tmp_path}).model.placement.device == "cpu"
+    with pytest.raises(StartupError, match=r"not finite[\s\S]*require_gpu"):
+        open_model("rerank", "bert-rerank", options={"cache_dir": tmp_path, "require_gpu": True})
+
+
+@pytest.mark.parametrize(
+    ("component", "model", "file", "changes", "message"),
+    [
+        ("rerank", "bert", "config.json", {}, "not made for Options.rerank_model"),
+        ("rerank", "bert-export", "config.json", {}, "not made for Options.rerank_model"),
+        ("embedding", "bert-rerank", "config.json", {}, "not made for Options.embedding_model"),
+        ("embedding", "bert", "config.json", {"model_type": "mpnet"}, "has no ONNX export"),
+        ("embedding", "bert", "config.json", {"position_embedding_type": "alibi"}, "'alibi' in config.json is not"),
+        ("embedding", "bert", "1_Pooling/config.json", {"pooling_mode": "median"}, "'median' in 1_Pooling"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(open_model, tmp_path, component, model, file, changes, message):
+    with pytest.raises(StartupError, match=message):
+        open_model(component, changed(tmp_path, model, file, **changes))
+
+
+def test_a_text_that_spells_a_control_token_stays_text(open_model):
+    (found,) = open_model("embedding", "bert", "fp32").model.tokenizer.texts(["a [SEP] b"], None, False)
+    assert list(found.ids).count(2) == 1
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("name", "key"), [*zip(EMBEDDERS.values(), EMBEDDERS, strict=True), (EXPORT, "minilm")])
+def test_real_embedders_give_the_reference_and_its_ranking(open_model, expected, name, key):
+    downloaded(name, "onnx/model.onnx" if name == EXPORT else "model.safetensors")
+    texts = TEXTS[:-1] if name == EXPORT else TEXTS  # The export's files let it read twice as far.
+    reference = expected[key][: len(texts)]
+    for precision, least, tie in (("auto", 0.995, 0.005), ("fp32", 0.99999, 0)):
+        service = open_model("embedding", name, precision)
+        assert service.model.placement.precision == (FAST if precision == "auto" else precision)
+        found, query = service.embed(texts), service.embed(QUERY, "query")[0]
+        assert cosine(found, reference) > least
+        in_our_order = (reference @ expected[f"{key}:query"][0])[np.argsort(found @ query)]
+        assert np.diff(in_our_order).min() > -tie  # Rounding may swap two that are all but tied.
+
+
+@pytest.mark.hub
+def test_a_real_reranker_gives_the_reference_and_its_ranking(open_model, expected):
+    for precision, error in {"auto": 0.2, "fp32": 1e-3}.items():
+        service = open_model("rerank", downloaded(RERANKER), precision)
+        assert service.model.placement.precision == (FAST if precision == "auto" else precision)
+        results = service.rerank(QUERY, TEXTS)
+        np.testing.assert_allclose(logits(results), expected["marco"], atol=error)
+        assert [index for index, _ in results] == list(np.argsort(-expected["marco"]))
