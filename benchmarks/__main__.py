@@ -23,7 +23,7 @@ from engine import EngineConfig, Options, Precision, StartupError
 from engine.runtime import host
 from tests.support.paths import SMOLLM
 
-_OWN_MODEL = frozenset({"speculation", "genai", "soak", "media", "photo", "toggles"})
+_OWN_MODEL = frozenset({"speculation", "genai", "soak", "media", "photo", "toggles", "embeddings"})
 """Sections that have no use for the stand-in."""
 
 
@@ -59,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=_positive, help="for every contestant; by default the config's, or the physical cores")
     add("--cache-dir", type=Path, default=Options().cache_dir, help="the servers' GEMMA_CACHE_DIR")
     add("--llama-python", type=_existing, help="the Python of an environment that holds llama-cpp-python")
+    add("--search-python", type=_existing, help="the same for sentence-transformers and fastembed")
     add("--gguf", type=_existing, help="llama.cpp's model; by default MODEL.gguf")
     add("--small-model", type=_model, default=SMOLLM, help="real weights, for speculation and genai")
     add("--genai-folder", type=_existing, help="the small model, exported by onnxruntime-genai's builder")
@@ -104,12 +105,13 @@ def _plan(given: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
         small_model=given.small_model,
         media_model=given.media_model,
         llama_python=given.llama_python,
+        search_python=given.search_python,
         genai_folder=given.genai_folder,
         bandwidth=given.bandwidth,
     )
     if plan.url and not plan.model:
         with connect(plan) as client:
-            plan = replace(plan, model=client.health()["model"])
+            plan = replace(plan, model=client.call("/model_info").json()["model_path"])
     elif not plan.model and set(given.sections) <= _OWN_MODEL:
         plan = replace(plan, model=POCKET_MODEL)
     elif not plan.model:

@@ -17,12 +17,12 @@ from benchmarks.plan import BenchmarkError
 
 Messages = Sequence[Mapping[str, Any]]
 
-_WORDS = (
+WORDS = (
     *("river", "stone", "light", "paper", "north", "glass", "horse", "bread", "cloud", "field", "night", "water"),
     *("the", "of", "and", "over", "under", "with", "from", "near", "old", "new", "small", "green"),
     *("runs", "holds", "finds", "turns", "keeps", "opens", "makes", "sees", "road", "door", "ship", "town"),
 )
-_MOST_TOKENS_A_WORD = 1 + max(map(len, _WORDS))
+_MOST_TOKENS_A_WORD = 1 + max(map(len, WORDS))
 _TEMPLATE_TOKENS = 48
 """The most that a chat template may put before the user's first word. Those tokens can come from the cache."""
 
@@ -106,12 +106,12 @@ class Client:
 
     def prompt(self, tokens: int) -> list[dict[str, Any]]:
         """A new chat of random words that is `tokens` long, template included."""
-        words = self._random.choices(_WORDS, k=3)
+        words = self._random.choices(WORDS, k=3)
         while True:
             room = tokens - self.call("/tokenize", {"messages": [said(" ".join(words))]}).json()["count"]
             if room < _MOST_TOKENS_A_WORD:
                 return [said(" ".join(words + ["a"] * room))]
-            words += self._random.choices(_WORDS, k=room // _MOST_TOKENS_A_WORD)
+            words += self._random.choices(WORDS, k=room // _MOST_TOKENS_A_WORD)
 
     def follow(self, messages: Messages, **fields: Any) -> Generator[Timing, None, None]:
         """Yield the growing Timing after each chunk that brings tokens. Closing the iterator hangs up."""

@@ -38,6 +38,7 @@ class Sizes:
     task_reply: int = 192
     mixed_requests: int = 32
     soak_requests: int = 10_000
+    passages: int = 1000
 
 
 QUICK = Sizes(
@@ -51,6 +52,7 @@ QUICK = Sizes(
     task_reply=64,
     mixed_requests=6,
     soak_requests=500,
+    passages=100,
 )
 
 
@@ -69,6 +71,7 @@ class Plan:
     media_model: str | None = None
     gguf: Path | None = None
     llama_python: Path | None = None
+    search_python: Path | None = None
     genai_folder: Path | None = None
     bandwidth: float | None = None
     """The decoder's memory, in GB/s. None measures the host's."""

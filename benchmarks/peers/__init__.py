@@ -25,7 +25,10 @@ class Peer:
         self.version: str = self._read()["version"]
 
     def run(self, prompt: int, reply: int, streams: int = 1) -> dict[str, float]:
-        print(json.dumps({"prompt": prompt, "reply": reply, "streams": streams}), file=self._process.stdin, flush=True)
+        return self.ask({"prompt": prompt, "reply": reply, "streams": streams})
+
+    def ask(self, job: dict[str, Any]) -> dict[str, Any]:
+        print(json.dumps(job), file=self._process.stdin, flush=True)
         return self._read()
 
     def resident_bytes(self) -> int:
@@ -57,6 +60,11 @@ def llama(plan: Plan, streams: int, context: int) -> contextlib.AbstractContextM
     if not (plan.llama_python and plan.gguf):
         return contextlib.nullcontext()
     return _peer(plan.llama_python, "llama_loop.py", plan.gguf, plan.threads, streams, context)
+
+
+def embedder(plan: Plan, library: str, model: str) -> contextlib.AbstractContextManager[Peer]:
+    assert plan.search_python
+    return _peer(plan.search_python, "embedding_loop.py", library, model, plan.threads)
 
 
 def genai(folder: Path, threads: int) -> contextlib.AbstractContextManager[Peer]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
-from benchmarks.sections import flood, kernels, load, media, overhead, sharing, small, soak, speed, startup
+from benchmarks.sections import flood, kernels, load, media, overhead, search, sharing, small, soak, speed, startup
 
 Section = Callable[[Plan], Iterator[Figure | str]]
 
@@ -27,5 +27,7 @@ SECTIONS: Mapping[str, Section] = {
     "photo": media.photo_beside_stock,
     "toggles": media.toggles,
     "flood": flood.flood,
+    "embeddings": search.embeddings,
+    "bulk": search.bulk,
     "soak": soak.soak,
 }
