@@ -1,6 +1,7 @@
 """A session's items, as the client sees them and as the model reads them."""
 
 import base64
+import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,10 @@ from engine import InvalidRequest, Media, Message, TooLarge, ToolCall
 MAX_BYTES = 64 << 20
 """Of one conversation: about 17 minutes of speech."""
 MAX_ITEMS = 2048
+MAX_MEDIA = 256
 MAX_AUDIO_SECONDS = 300
+RETENTION = 0.7
+"""The share that stays of what is full. Dropping turns costs the whole prefix cache, so it must be rare."""
 
 
 @dataclass(eq=False)
@@ -109,12 +113,12 @@ class Conversation:
             raise InvalidRequest(f"No call before this output has the call_id {answered}.", "item.call_id")
         self.items.insert(at, item)
         self.announce("added", item)
-        size, oldest = sum(each.nbytes for each in self.items), sorted(self.items, key=_stays)
-        for each in (each for each in oldest if each is not item):
-            if size <= MAX_BYTES and len(self.items) <= MAX_ITEMS:
-                break
-            size -= each.nbytes
-            self.delete([each])
+        if _fullness(self.items) > 1:
+            places = [*cuts(self.items), len(self.items) - 1]
+            enough = bisect.bisect(places, False, key=lambda cut: _fullness(after_cut(self.items, cut)) <= RETENTION)
+            kept = after_cut(self.items, places[min(enough, len(places) - 1)])
+            kept = [item] if _fullness(kept) > 1 else [*kept, item]  # System items alone can fill it.
+            self.delete([each for each in self.items if each not in kept])
 
     def announce(self, what: str, item: Item) -> None:
         if item in self.items:
@@ -131,6 +135,12 @@ class Conversation:
 
 def _stays(item: Item) -> bool:
     return item.message.role == "system"
+
+
+def _fullness(items: Sequence[Item]) -> float:
+    """The largest share of any limit."""
+    media = sum(isinstance(part, Media) for item in items for part in item.message.parts)
+    return max(sum(item.nbytes for item in items) / MAX_BYTES, len(items) / MAX_ITEMS, media / MAX_MEDIA)
 
 
 def cuts(items: Sequence[Item]) -> list[int]:

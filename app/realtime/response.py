@@ -42,6 +42,7 @@ class Response:
         thinks = effort not in ("none", "minimal")
         self._template = options.with_tools(Chat((), thinking=("auto" if thinks else False) if effort else None))
         self._output: list[Item] = []
+        self._follows = shared.conversation.items[-1:]
         self._writing: Item | None = None
         self._text, self._tokens = "", 0
         self._generation: Generation | None = None
@@ -150,8 +151,10 @@ class Response:
         item.shown["status"] = "in_progress"
         self._send("response.output_item.added", response_id=self.id, output_index=len(self._output), item=item.shown)
         self._output.append(item)
-        if self.in_conversation:
-            self._shared.conversation.add(item)
+        if self.in_conversation:  # Ahead of what the user has added since it began.
+            conversation = self._shared.conversation
+            conversation.add(item, next((each.id for each in self._follows if each in conversation.items), None))
+            self._follows = [item]
 
     def _close(self, item: Item, status: str) -> None:
         item.shown["status"] = status

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from app.errors import invalid
 from app.logs import Tally
 from app.openai.audio import logprobs, transcript
-from app.realtime.conversation import MAX_AUDIO_SECONDS, Conversation, Item, audio_bytes
+from app.realtime.conversation import MAX_AUDIO_SECONDS, RETENTION, Conversation, Item, audio_bytes
 from app.realtime.events import (
     ClientEvent,
     InputTranscription,
@@ -30,7 +30,6 @@ from engine.media.voice import Listener, Utterance
 MAX_RESPONSES = 4
 _LEAST_COMMIT_SECONDS = 0.1
 _LONGEST_TURN = {"realtime": 120, "transcription": 20}  # Seconds, after which a shorter pause ends it.
-_RETENTION = 0.7  # Dropping turns costs the whole prefix cache, so it should not happen at every turn.
 _INLINE_SECONDS = 1  # Less sound than this is not worth the hop to a thread.
 
 M = TypeVar("M", bound=BaseModel)
@@ -217,7 +216,7 @@ class Session:
                 for at, new in enumerate(options.input)
             ]
         truncation = self._options.truncation
-        retention = {"auto": _RETENTION}.get(truncation) if isinstance(truncation, str) else truncation.retention_ratio
+        retention = {"auto": RETENTION}.get(truncation) if isinstance(truncation, str) else truncation.retention_ratio
         self.responses.append(Response(self._shared, options, items, retention, self._done))
 
     def _done(self, response: Response) -> None:

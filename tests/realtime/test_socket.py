@@ -3,6 +3,7 @@
 import base64
 import contextlib
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 from fastapi.testclient import TestClient
@@ -106,6 +107,18 @@ def test_events_the_buffer_and_the_conversation_are_bounded(keyless, monkeypatch
         append(socket, pcm(HIGH))
         socket.send_json({"type": "input_audio_buffer.commit"})
         assert until(socket, "conversation.item.deleted")["item_id"] == first
+
+
+def test_a_full_conversation_makes_room_for_several_turns_at_once(keyless, monkeypatch):
+    monkeypatch.setattr(conversation, "MAX_ITEMS", 10)
+    with keyless.websocket_connect(PATH) as socket:
+        for number in range(13):
+            item = typed("a", "user" if number else "system", id=str(number))
+            socket.send_json({"type": "conversation.item.create", "item": item})
+        socket.send_json({"type": "input_audio_buffer.clear"})
+        events = iter(socket.receive_json, None)
+        seen = takewhile(lambda event: event["type"] != "input_audio_buffer.cleared", events)
+        assert [event["item_id"] for event in seen if "item_id" in event] == ["1", "2", "3", "4"]
 
 
 @pytest.fixture
