@@ -25,6 +25,7 @@ SECTIONS: Mapping[str, Section] = {
     "genai": small.beside_genai,
     "media": media.latency,
     "photo": media.photo_beside_stock,
+    "encoders": media.encoders_beside_stock,
     "toggles": media.toggles,
     "flood": flood.flood,
     "embeddings": search.embeddings,

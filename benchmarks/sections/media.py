@@ -86,9 +86,11 @@ def latency(plan: Plan) -> Iterator[Figure | str]:
                 yield Figure(f"{name}: {stage}", "ms", scaled(seconds, 1e3))
 
 
-def _stages(client: Client, kind: str, media_type: str, encoder: str, make: Callable[[], bytes]) -> dict[str, float]:
+def _stages(
+    client: Client, kind: str, media_type: str, encoder: str, make: Callable[[], bytes], **detail: str
+) -> dict[str, float]:
     url = f"data:{media_type};base64,{base64.b64encode(make()).decode()}"
-    parts = [{"type": f"{kind}_url", f"{kind}_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
+    parts = [{"type": f"{kind}_url", f"{kind}_url": {"url": url, **detail}}, {"type": "text", "text": "What is this?"}]
     before, timing = client.metrics(), client.cold([said(parts)], 1)
     deadline = time.monotonic() + 5
     # A request is counted just after its last event is sent.
@@ -118,6 +120,28 @@ def photo_beside_stock(plan: Plan) -> Iterator[Figure | str]:
         seconds = {key: found["first token"] for key, found in interleave(trials, plan.sizes.slow_rounds).items()}
     yield from (Figure(f"{name}, first token: {key}", "ms", scaled(values, 1e3)) for key, values in seconds.items())
     yield Figure(f"{name}, first token: stock / ours", "x", ratios(seconds["stock"], seconds["ours"]), at_least=1.6)
+
+
+def encoders_beside_stock(plan: Plan) -> Iterator[Figure | str]:
+    """Time to first token for a photo at two budgets and for two lengths of speech, against the stock kernels."""
+    plan, photo, sound = _with_encoders(plan), _SAMPLES[0][1:], _SAMPLES[1][1:4]
+    samples: dict[str, Callable[[Client], dict[str, float]]] = {
+        "Photo, 70 tokens": lambda client: _stages(client, *photo, detail="low"),
+        "Photo, 280 tokens": lambda client: _stages(client, *photo),
+        "Speech, 10 s": lambda client: _stages(client, *sound, partial(_sound, 10)),
+        "Speech, 30 s": lambda client: _stages(client, *sound, partial(_sound, 30)),
+    }
+    with start(plan, None, **_BOTH_ON) as ours, start(plan, {"kernels": "stock"}, **_BOTH_ON) as stock:
+        if "audio_encoder" not in ours.client.health()["components"]:
+            raise Skipped("It needs a Gemma 4 with both encoders as --media-model.")
+        yield f"{describe(ours.client)}."
+        for name, sample in samples.items():
+            trials = {"ours": partial(sample, ours.client), "stock": partial(sample, stock.client)}
+            found = interleave(trials, plan.sizes.slow_rounds)
+            for stage in ("decode and prepare", "encoder", "prefill", "HTTP and the rest", "first token"):
+                yield from (Figure(f"{name}, {stage}: {key}", "ms", scaled(found[key][stage], 1e3)) for key in found)
+            gain = ratios(found["stock"]["first token"], found["ours"]["first token"])
+            yield Figure(f"{name}, first token: stock / ours", "x", gain, at_least=1.8)
 
 
 def toggles(plan: Plan) -> Iterator[Figure | str]:
