@@ -12,8 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
 from app.settings import as_variables
-from engine import EngineError, InvalidRequest, OutOfMemory, Overloaded, TooLarge
-from engine.errors import ContextExceeded
+from engine import ContextExceeded, EngineError, InvalidRequest, OutOfMemory, Overloaded, TooLarge
 
 RETRY_SECONDS = 1
 UNEXPECTED = "The server failed unexpectedly. Its log has the cause, under this response's request id."

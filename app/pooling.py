@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema
 
 from app.exchange import NOTICE_HEADER, Exchange
 from app.wire import Body, Integer
-from engine.pooling.service import Embeddings, Ranking
+from engine import Embeddings, Ranking
 
 Result = TypeVar("Result", Embeddings, Ranking)
 

@@ -9,8 +9,7 @@ from app.exchange import CurrentExchange, Exchange
 from app.pooling import cut_notice, respond
 from app.routing import protocol_router
 from app.wire import Body, Integer, Items, JsonObject, Omitted, unsupported
-from engine import InvalidRequest
-from engine.pooling.service import Ranking
+from engine import InvalidRequest, Ranking
 
 router = protocol_router("Reranking")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from benchmarks import machine
+from benchmarks.chart import chart
 from benchmarks.figures import Figure, table
 from benchmarks.plan import POCKET_MODEL, QUICK, BenchmarkError, Plan, Sizes, Skipped
 from benchmarks.sections import SECTIONS
@@ -23,7 +24,7 @@ from engine import EngineConfig, Options, Precision, StartupError
 from engine.runtime import host
 from tests.support.paths import SMOLLM
 
-_OWN_MODEL = frozenset({"speculation", "genai", "soak", "media", "photo", "toggles", "embeddings"})
+_OWN_MODEL = frozenset({"speculation", "genai", "soak", "media", "photo", "encoders", "toggles", "embeddings"})
 """Sections that have no use for the stand-in."""
 
 
@@ -67,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--bandwidth", type=_positive, metavar="GB/S", help="of the decoder's memory; the host's is measured")
     add("--quick", action="store_true", help="short prompts and few rounds; the targets are not set for these")
     add("--rounds", type=_positive, help="repeats of every measurement")
+    add("--chart", type=Path, help="an SVG file for the speeds beside llama.cpp's")
     add("--json", type=Path, metavar="FILE", help="also write every sample here")
     return parser
 
@@ -166,7 +168,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             whole = {"hardware": hardware, "plan": asdict(plan), "sections": results}
             given.json.write_text(json.dumps(whole, indent=1, default=str), encoding="utf-8")
 
-    verdicts = [row["met"] for result in results.values() for row in result["figures"]]
+    rows = [row for result in results.values() for row in result["figures"]]
+    speeds = {row["name"]: row["median"] for row in rows if row["unit"] == "tokens/s"}
+    title = (
+        f"Tokens a second on {plan.threads} threads: {Path(plan.model).name if given.model else 'a stand-in of E2B'}"
+    )
+    if given.chart and (drawn := chart(speeds, title)):
+        given.chart.write_text(drawn, encoding="utf-8")
+    verdicts = [row["met"] for row in rows]
     failed = [name for name, result in results.items() if result["status"] == "failed"]
     print(f"\nTargets: {verdicts.count(True)} met, {verdicts.count(False)} missed.")
     if failed:

@@ -22,7 +22,10 @@ def chart(speeds: Mapping[str, float], title: str) -> str | None:
         parts.append(_text(12, top + 21, name))
         for n, (speed, color) in enumerate(zip(pair, (_OURS, _THEIRS), strict=True)):
             length, y = round(_BARS * speed / max(pair)), top + 17 * n
-            parts += [_bar(_LEFT, y, length, color), _text(_LEFT + length + 6, y + 12, f"{speed:.3g}" if speed < 100 else f"{speed:,.0f}")]
+            parts += [
+                _bar(_LEFT, y, length, color),
+                _text(_LEFT + length + 6, y + 12, f"{speed:.3g}" if speed < 100 else f"{speed:,.0f}"),
+            ]
     style = 'font-family="sans-serif" font-size="13" fill="#222"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {style}>'
     return "\n".join([opening, *parts, "</svg>\n"])

@@ -14,6 +14,10 @@ from engine.errors import (
 )
 from engine.events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from engine.generation import Generation
+from engine.loading.gpu_report import write_gpu_report
+from engine.media.pcm import PcmStream
+from engine.media.voice import Listener, Utterance, VoiceDetection
+from engine.pooling.service import Embeddings, Ranked, Ranking
 from engine.request import (
     Chat,
     Document,
@@ -32,7 +36,7 @@ from engine.request import (
     file_part,
 )
 from engine.runtime.report import hardware
-from engine.status import ModelInfo, Placement, Report, Stats
+from engine.status import ModelInfo, Placement, PoolingInfo, Report, Stats
 from engine.transcription import Segment, Speech, Transcription
 
 __all__ = [
@@ -43,6 +47,7 @@ __all__ = [
     "Delta",
     "Device",
     "Document",
+    "Embeddings",
     "Engine",
     "EngineConfig",
     "EngineError",
@@ -53,6 +58,7 @@ __all__ = [
     "GenerationFailed",
     "Guide",
     "InvalidRequest",
+    "Listener",
     "Media",
     "MediaOptions",
     "Message",
@@ -62,8 +68,12 @@ __all__ = [
     "OutOfMemory",
     "Overloaded",
     "Part",
+    "PcmStream",
     "Placement",
+    "PoolingInfo",
     "Precision",
+    "Ranked",
+    "Ranking",
     "RawPrompt",
     "Reply",
     "Report",
@@ -79,7 +89,10 @@ __all__ = [
     "Tool",
     "ToolCall",
     "Transcription",
+    "Utterance",
+    "VoiceDetection",
     "file_part",
     "hardware",
     "replies",
+    "write_gpu_report",
 ]

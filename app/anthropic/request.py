@@ -13,8 +13,7 @@ from app.media_fields import MediaFields
 from app.openai.messages import Detail, as_data_uri, with_detail
 from app.openai.options import THINKS
 from app.wire import Body, Integer, Items, JsonObject, Number, prefilled, required, stop_strings, unsupported
-from engine import Chat, Guide, Media, Message, Request, Sampling, ToolCall
-from engine.request import Document, Part
+from engine import Chat, Document, Guide, Media, Message, Part, Request, Sampling, ToolCall
 
 
 class Source(Body):

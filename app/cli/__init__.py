@@ -21,8 +21,7 @@ from app.cli.transcribe import recording, transcribe
 from app.factory import create_app, version
 from app.logs import show_logs
 from app.settings import Settings, as_variables
-from engine import Engine, StartupError
-from engine.loading.gpu_report import write_gpu_report
+from engine import Engine, StartupError, write_gpu_report
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

@@ -11,7 +11,7 @@ from app.exchange import CurrentExchange
 from app.pooling import EmbeddingFields, Vector, respond
 from app.routing import protocol_router
 from app.wire import Items
-from engine.pooling.service import Embeddings
+from engine import Embeddings
 
 router = protocol_router("Ollama", OllamaError)
 

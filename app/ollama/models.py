@@ -8,8 +8,7 @@ from app.errors import OllamaError
 from app.exchange import CurrentExchange
 from app.routing import protocol_router
 from app.wire import EPOCH, Body
-from engine import ModelInfo, Placement
-from engine.status import PoolingInfo
+from engine import ModelInfo, Placement, PoolingInfo
 
 router = protocol_router("Ollama", OllamaError)
 

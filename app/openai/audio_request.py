@@ -8,8 +8,7 @@ from starlette.datastructures import FormData
 
 from app.errors import invalid
 from app.wire import Body, Integer, Number, parse_json, unsupported
-from engine import InvalidRequest, Speech
-from engine.media.voice import VoiceDetection
+from engine import InvalidRequest, Speech, VoiceDetection
 
 _NO_TIMES = "the model gives no word times. verbose_json, srt and vtt have the start and end of each phrase"
 _NO_SPEAKERS = "the model does not tell speakers apart"

@@ -10,8 +10,7 @@ from app.exchange import CurrentExchange
 from app.pooling import EmbeddingFields, Vector, respond
 from app.routing import protocol_router
 from app.wire import Items
-from engine import InvalidRequest
-from engine.pooling.service import Embeddings
+from engine import Embeddings, InvalidRequest
 
 router = protocol_router("OpenAI")
 

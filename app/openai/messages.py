@@ -7,8 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from app.wire import MODALITIES, Arguments, Body, Integer, Items, first, required
-from engine import InvalidRequest, Media, Message, Role, ToolCall
-from engine.request import Document, Part, file_part
+from engine import Document, InvalidRequest, Media, Message, Part, Role, ToolCall, file_part
 
 Detail = Literal["auto", "low", "high", "original"]
 DETAIL_TOKENS: dict[Detail, int | None] = {"auto": None, "low": 70, "high": 560, "original": 1120}

@@ -7,8 +7,7 @@ from pydantic import BaseModel, Field
 from app.exchange import CurrentExchange
 from app.routing import protocol_router
 from app.wire import EPOCH
-from engine import ModelInfo
-from engine.status import PoolingInfo
+from engine import ModelInfo, PoolingInfo
 
 router = protocol_router("OpenAI")
 

@@ -9,8 +9,7 @@ from pydantic import Field
 from app.openai.messages import Content, ContentPart, translate_content, translate_role
 from app.openai.tools import FunctionTool, Toolbox, qualified
 from app.wire import Arguments, Body, Integer, Items, JsonObject, required
-from engine import Message, ToolCall
-from engine.request import Part
+from engine import Message, Part, ToolCall
 
 
 class ThoughtPart(Body):

@@ -14,9 +14,7 @@ from app.openai.messages import Detail
 from app.openai.tools import ToolOptions
 from app.settings import as_variables
 from app.wire import Body, Integer, Items, Number, unsupported
-from engine import EngineError, InvalidRequest, Speech
-from engine.errors import ContextExceeded
-from engine.media.pcm import PcmStream
+from engine import ContextExceeded, EngineError, InvalidRequest, PcmStream, Speech
 
 logger = logging.getLogger(__name__)
 

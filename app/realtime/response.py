@@ -9,8 +9,7 @@ from app.logs import Tally
 from app.realtime.conversation import Conversation, Item, after_cut, cuts, messages
 from app.realtime.events import Json, Outbox, ResponseOptions, described, new_id
 from app.wire import arguments_text
-from engine import Chat, Delta, Engine, Finished, Generation, Message, Request, Sampling, ToolCall
-from engine.errors import ContextExceeded
+from engine import Chat, ContextExceeded, Delta, Engine, Finished, Generation, Message, Request, Sampling, ToolCall
 
 
 @dataclass(frozen=True)

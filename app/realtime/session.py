@@ -24,8 +24,19 @@ from app.realtime.events import (
 )
 from app.realtime.response import Response, Shared
 from app.wire import Allowance, required, unsupported
-from engine import Chat, Engine, InvalidRequest, Media, Message, Segment, Speech, TooLarge, Transcription
-from engine.media.voice import Listener, Utterance
+from engine import (
+    Chat,
+    Engine,
+    InvalidRequest,
+    Listener,
+    Media,
+    Message,
+    Segment,
+    Speech,
+    TooLarge,
+    Transcription,
+    Utterance,
+)
 
 MAX_RESPONSES = 4
 _LEAST_COMMIT_SECONDS = 0.1

@@ -69,10 +69,6 @@ def _limit(plan: Plan, client: Client, decode: list[float]) -> Iterator[Figure]:
     else:
         return
     weights = client.metrics()["gemma_component_weight_bytes/decoder"]
-    if client.health()["kernels"] == "stock" and (family := plan.family()).has_published_decoder:
-        # The export's files also hold the rotary tables, of which a step reads one row.
-        text, item = family.files.read_json("config.json")["text_config"], 2 if "16" in decoder["precision"] else 4
-        weights -= text["max_position_embeddings"] * (text["head_dim"] + text["global_head_dim"]) * item
     limit = scaled(bandwidth, 1 / weights)
     yield Figure("Memory bandwidth", "GB/s", scaled(bandwidth, 1e-9))
     yield Figure(f"Decode: limit for {weights / 1e9:.3g} GB a step", "tokens/s", limit)

@@ -81,4 +81,5 @@ class Check:
         return within(self._logits(built), expected, limit)
 
     def _logits(self, built: Built) -> Logits:
-        return isolation.try_out(partial(self._probe().run, built), built.graph, built.candidate.target.device)
+        probe = partial(self._probe().run, built, at_once=built.candidate == self._reference)
+        return isolation.try_out(probe, built.graph, built.candidate.target.device)

@@ -49,14 +49,15 @@ class Probe:
         ids = itertools.chain(start, itertools.cycle(tokenizer.encode(_TEXT)))
         return cls(list(itertools.islice(ids, length)), embedder, threads, family.longest_item > 0)
 
-    def run(self, decoder: Built) -> Logits:
+    def run(self, decoder: Built, at_once: bool = False) -> Logits:
         """[positions, vocabulary], from steps of every shape.
 
         A long prompt comes in chunks, and two short ones beside its last. Then all three decode twice, first with a
         draft among them, and then one decodes alone, which replays one CUDA graph with changing inputs.
+        `at_once` gives the same logits from one step, for a reference that unpacks all its weights in each.
         """
         embedder, total = Session("embed_tokens", self.embedder, "cpu", self.threads), len(self.ids)
-        limits = Limits(2**62, total, _CHUNK, running=3)
+        limits = Limits(2**62, total, total if at_once else _CHUNK, running=3)
         runner = decoder.runner(decoder.session(self.threads), embedder, limits)
         if isinstance(runner, ModelRunner):
             runner.capture()
@@ -76,7 +77,7 @@ class Probe:
             [row(n, 1, 1) for n in range(3)],
             *([row(0, 1, 1)] for _ in range(_ALONE)),
         ]
-        return np.concatenate([rehearsal.run(rows) for rows in steps])
+        return np.concatenate([rehearsal.run(rows) for rows in ([list(itertools.chain(*steps))] if at_once else steps)])
 
 
 def try_embedder(session: Session, graph: Graph, vocab_size: int) -> None:

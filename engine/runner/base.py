@@ -44,7 +44,9 @@ class Rehearsal:
         return BlockTable({window: [] for window in self._manager.pools})
 
     def step(self, rows: Sequence[Row]) -> Sequence[Result]:
-        if not all(self._manager.extend(row.table, row.start, row.end) for row in rows):
+        """The tuned and the published decoder also take several rows of one sequence, in order."""
+        starts, ends = {row.table: row.start for row in reversed(rows)}, {row.table: row.end for row in rows}
+        if not all(self._manager.extend(table, starts[table], end) for table, end in ends.items()):
             raise ValueError("The cache is too small for these rows.")
         return self._runner.execute(Batch(rows))
 

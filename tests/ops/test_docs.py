@@ -6,7 +6,14 @@ from fastapi.testclient import TestClient
 from app import create_app
 from app.settings import Settings
 from engine import DEFAULT_MODEL
+from tests.pooling.cases import EMBEDDERS, RECORDED, RERANKER
 from tests.support.paths import POCKET, ROOT
+
+STAND_INS = {
+    DEFAULT_MODEL: POCKET / "model",
+    EMBEDDERS["minilm"]: RECORDED / "bert",
+    RERANKER: RECORDED / "bert-rerank",
+}
 
 
 def test_the_library_examples_run(clean_folder, capsys, monkeypatch):
@@ -17,9 +24,17 @@ def test_the_library_examples_run(clean_folder, capsys, monkeypatch):
     printed = []
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         assert DEFAULT_MODEL in example
-        exec(example.replace(DEFAULT_MODEL, (POCKET / "model").as_posix()), {})
+        for name, folder in STAND_INS.items():
+            example = example.replace(name, folder.as_posix())
+        exec(example, {})
         printed.append(capsys.readouterr().out)
-    assert printed == ["red\nこんにちは 🙂", "['The sum is 4.', 'The sum is 5.', 'The sum is 6.']\n", "0 s: low high\n"]
+    assert re.fullmatch(r"((Knead the dough|The ferry leaves at seven)\.\s){2}", printed.pop(3))
+    assert printed == [
+        "The sum is 7.\n",
+        "red\nこんにちは 🙂",
+        "['The sum is 4.', 'The sum is 5.', 'The sum is 6.']\n",
+        "0 s: low high\n",
+    ]
 
 
 def test_the_deployment_page_lists_exactly_the_metrics_that_there_are(pocket):
