@@ -16,6 +16,8 @@ class Token:
     """Its spelling, which may be part of a character."""
     logprob: float | None = None
     top: tuple["Token", ...] = ()
+    rank: int | None = None
+    """For a token of the prompt: 1 if no other was likelier."""
 
     @property
     def text(self) -> str:
@@ -59,6 +61,7 @@ class Reply:
     tool_calls: tuple[ToolCall, ...]
     tokens: tuple[Token, ...]
     finished: Finished
+    prompt_logprobs: tuple[Token, ...] = ()
 
 
 def replies(events: Iterable[Event]) -> list[Reply]:

@@ -7,10 +7,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Literal, TypeVar
 
 from engine.errors import EngineError
-from engine.events import Event, Reply, replies
+from engine.events import Event, Reply, Token, replies
 
 T = TypeVar("T")
 
@@ -26,6 +27,8 @@ class Generation:
         self.prompt_tokens = prompt_tokens
         self.cached_tokens = 0
         """Prompt tokens taken from the prefix cache; final once the first event is out."""
+        self.prompt_logprobs: list[Token] = []
+        """The prompt's tokens from `prompt_logprobs_start` on, if asked for; final once the first event is out."""
         self.notices = notices
         """ASCII sentences about input that was left out, such as a video's soundtrack."""
         self.cancelled = False
@@ -47,12 +50,15 @@ class Generation:
     def result(self) -> list[Reply]:
         events = iter(self)  # Before the `with`, so that a second reader does not cancel the first.
         with self:
-            return replies(events)
+            return self._replies(events)
 
     async def aresult(self) -> list[Reply]:
         events = aiter(self)
         with self:
-            return replies([event async for event in events])
+            return self._replies([event async for event in events])
+
+    def _replies(self, events: Iterable[Event]) -> list[Reply]:
+        return [replace(reply, prompt_logprobs=tuple(self.prompt_logprobs)) for reply in replies(events)]
 
     def __enter__(self) -> "Generation":
         return self

@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Literal
 
 from fastapi import Response
@@ -13,6 +15,7 @@ from app.exchange import CurrentExchange, Exchange
 from app.openai.guides import GuideOptions
 from app.openai.options import SamplingOptions
 from app.openai.usage import Tally, Usage
+from app.prompt_logprobs import PromptLogprobs, Scored, ranked
 from app.routing import protocol_router, streams
 from app.wire import Integer, Items, Omitted, TokenIds, logprob, only_guide, raw_prompts, unsupported
 from engine import Delta, Event, Finished, FinishReason, RawPrompt, Reply, Request, Token, replies
@@ -27,17 +30,24 @@ class CompletionRequest(GuideOptions, SamplingOptions):
     prompt: str | Items[str] | TokenIds | Items[TokenIds] = Field(
         description="Text or ids, or a batch of either. No template is applied, and control tokens count."
     )
-    max_tokens: Integer = 16
+    max_tokens: Integer = Field(16, description="0 only reads the prompt.")
     n: Integer = 1
     best_of: Integer | None = Field(None, description="It may only equal `n`.")
     logprobs: Integer | None = Field(None, description="How many of the likeliest tokens to list at each position.")
-    echo: bool = Field(False, description="Put the prompt before the text. Not with `logprobs`.")
+    echo: bool = Field(False, description="Put the prompt before the text. With `logprobs`, its tokens are scored too.")
+    prompt_logprobs: Integer | None = Field(None, ge=0, description="Score the prompt, with so many of the likeliest.")
+
+    def translate(self, prompt: str | tuple[int, ...], scored: Scored, id: str) -> Request:
+        counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
+        sampling = self.sampling(self.max_tokens, self.logprobs)
+        sampling = replace(sampling, prompt_logprobs=max(counts, default=None), prompt_logprobs_start=scored.first)
+        return Request(RawPrompt(prompt), sampling, only_guide(list(self.guides())), n=self.n, id=id)
 
 
 class CompletionLogprobs(BaseModel):
     tokens: list[str]
-    token_logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
+    token_logprobs: list[float | None] = Field(description="Null for the first token of an echoed prompt.")
+    top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
@@ -47,6 +57,7 @@ class CompletionChoice(BaseModel):
     logprobs: CompletionLogprobs | None = None
     finish_reason: FinishReason | None = None
     reasoning_content: Omitted[str] = Field(default=None, description="A thought, unless skip_special_tokens is false.")
+    prompt_logprobs: Omitted[PromptLogprobs] = Field(default=None, description="In a stream, in the first piece.")
 
 
 class Completion(BaseModel):
@@ -67,24 +78,23 @@ async def create_completion(body: CompletionRequest, exchange: CurrentExchange) 
     """Continue a finished prompt."""
     if body.best_of not in (None, body.n):
         raise unsupported("best_of", "ask for n choices with logprobs, and pick among them")
-    if body.echo and body.logprobs is not None:
-        raise unsupported("echo", "with logprobs it would score the prompt's positions, which the server does not do")
     prompts = raw_prompts(body.prompt, "prompt")
-    sampling, guide = body.sampling(body.max_tokens, body.logprobs), only_guide(list(body.guides()))
-    batch = zip(prompts, exchange.batch_ids(len(prompts)), strict=True)
-    await exchange.submit(*(Request(RawPrompt(prompt), sampling, guide, n=body.n, id=id) for prompt, id in batch))
+    ids = exchange.batch_ids(len(prompts))
+    scored = [Scored.of(exchange.engine, prompt) for prompt in prompts]
+    await exchange.submit(*map(body.translate, prompts, scored, ids))
     echoes = [
         prompt if isinstance(prompt, str) else await run_in_threadpool(exchange.engine.detokenize, prompt)
         for prompt in (prompts if body.echo else [""] * len(prompts))
     ]
-    writer = _Writer(body, exchange, echoes)
+    writer = _Writer(body, exchange, echoes, scored)
     return exchange.stream(writer.chunks()) if body.stream else await exchange.whole(writer.completion)
 
 
 class _Writer:
-    def __init__(self, body: CompletionRequest, exchange: Exchange, echoes: list[str]) -> None:
+    def __init__(self, body: CompletionRequest, exchange: Exchange, echoes: list[str], scored: list[Scored]) -> None:
         self._body, self._exchange, self._created = body, exchange, int(time.time())
-        self._echoes = dict(enumerate(echo for echo in echoes for _ in range(body.n)))
+        prompts = zip(echoes, scored, exchange.generations, strict=True)
+        self._unopened = dict(enumerate(prompt for prompt in prompts for _ in range(body.n)))
         self._offsets: Counter[int] = Counter()
 
     def completion(self, events: list[Event]) -> Completion:
@@ -108,25 +118,47 @@ class _Writer:
         return Completion(id=id, created=self._created, model=model, choices=choices, usage=usage)
 
     def _choice(self, index: int, source: Reply | Delta, reason: FinishReason | None = None) -> CompletionChoice:
+        body, echo, prompt, vllm = self._body, "", list[Token](), None
+        if opening := self._unopened.pop(index, None):
+            echo, scored, generation = opening
+            prompt, self._offsets[index] = scored.tokens(generation), len(echo)
+            vllm = None if body.prompt_logprobs is None else ranked(prompt, body.prompt_logprobs)
+        logprobs = None
+        if body.logprobs is not None:
+            echoed = prompt if body.echo else []
+            *offsets, self._offsets[index] = _offsets(source.tokens, self._offsets[index])
+            logprobs = _logprobs([*echoed, *source.tokens], _echo_offsets(echoed, echo) + offsets, body.logprobs)
         return CompletionChoice(
             index=index,
-            text=self._echoes.pop(index, "") + source.text,
-            logprobs=None if self._body.logprobs is None else self._logprobs(index, source.tokens),
+            text=echo + source.text,
+            logprobs=logprobs,
             finish_reason=reason,
             reasoning_content=source.reasoning or None,
+            prompt_logprobs=vllm,
         )
 
-    def _logprobs(self, index: int, tokens: tuple[Token, ...]) -> CompletionLogprobs:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in token.bytes)  # Characters that start in it.
-        return CompletionLogprobs(
-            tokens=[_spelling(token) for token in tokens],
-            token_logprobs=[logprob(token) for token in tokens],
-            top_logprobs=[{_spelling(top): logprob(top) for top in (*token.top, token)} for token in tokens],
-            text_offset=offsets,
-        )
+
+def _logprobs(tokens: Sequence[Token], offsets: list[int], top: int) -> CompletionLogprobs:
+    return CompletionLogprobs(
+        tokens=[_spelling(token) for token in tokens],
+        token_logprobs=[None if token.logprob is None else logprob(token) for token in tokens],
+        top_logprobs=[
+            None if token.logprob is None else {_spelling(one): logprob(one) for one in (*token.top[:top], token)}
+            for token in tokens
+        ],
+        text_offset=offsets,
+    )
+
+
+def _offsets(tokens: Sequence[Token], start: int) -> list[int]:
+    """Where each begins, and where the last ends. A character counts for the token in which it starts."""
+    return list(accumulate((sum(byte & 0xC0 != 0x80 for byte in token.bytes) for token in tokens), initial=start))
+
+
+def _echo_offsets(tokens: Sequence[Token], echo: str) -> list[int]:
+    """A BOS that the engine added is not in the text."""
+    added = len(tokens[0].bytes) if tokens and not echo.encode().startswith(tokens[0].bytes) else 0
+    return [max(offset, 0) for offset in _offsets(tokens, -added)[:-1]]
 
 
 def _spelling(token: Token) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
+from functools import cached_property
 from typing import Literal
 
 from fastapi import Response
@@ -9,6 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, RootModel
 
 from app.exchange import CurrentExchange
+from app.prompt_logprobs import Scored
 from app.routing import protocol_router, streams
 from app.sglang.request import GenerateRequest
 from app.wire import Omitted, logprob
@@ -25,7 +27,7 @@ _FIELDS = {
 _ENTRIES_PER_TOKEN = 4096
 """Events are cumulative, so their cost grows with the reply. Each new token pays for resending this many entries."""
 
-Logprob = tuple[float, int, str]
+Logprob = tuple[float | None, int, str]
 
 
 class FinishReason(BaseModel):
@@ -45,6 +47,8 @@ class MetaInfo(BaseModel):
     reasoning: Omitted[str] = Field(description="The thought, unless skip_special_tokens is false.")
     output_token_logprobs: Omitted[list[Logprob]] = Field(description="Each is [logprob, id, text].")
     output_top_logprobs: Omitted[list[list[Logprob]]]
+    input_token_logprobs: Omitted[list[Logprob]] = Field(description="From logprob_start_len on. The first is null.")
+    input_top_logprobs: Omitted[list[list[Logprob] | None]]
 
 
 class GenerateReply(BaseModel):
@@ -63,12 +67,14 @@ class GenerateReply(BaseModel):
 async def generate(body: GenerateRequest, exchange: CurrentExchange) -> Response:
     """Continue finished prompts. The caller has applied the template, so control tokens count."""
     began, prompts = time.monotonic(), body.prompts()
-    requests = await run_in_threadpool(body.translate, prompts, exchange.batch_ids(len(prompts)))
+    ids = exchange.batch_ids(len(prompts))
+    scored = body.scored(exchange.engine, prompts)
+    requests = await run_in_threadpool(body.translate, prompts, ids, scored)
     await exchange.submit(*requests, fields=_FIELDS)
     several = body.is_batch or requests[0].n > 1
     choices = [
-        _Choice(request, generation, began)
-        for request, generation in zip(requests, exchange.generations, strict=True)
+        _Choice(request, generation, began, part)
+        for request, generation, part in zip(requests, exchange.generations, scored, strict=True)
         for _ in range(request.n)
     ]
 
@@ -86,14 +92,14 @@ async def generate(body: GenerateRequest, exchange: CurrentExchange) -> Response
 
 
 class _Choice:
-    def __init__(self, request: Request, generation: Generation, began: float) -> None:
+    def __init__(self, request: Request, generation: Generation, began: float, scored: Scored | None) -> None:
         self._generation, self._began, self._top = generation, began, request.sampling.logprobs
         self._text = self._reasoning = ""
         self._ids: list[int] = []
         self._logprobs: list[Logprob] = []
         self._top_logprobs: list[list[Logprob]] = []
         self._reason: FinishReason | None = None
-        self._sent = 0
+        self._scored, self._sent = scored, 0
 
     def add(self, event: Event) -> bool:
         """Returns whether the reply so far is worth an event."""
@@ -106,8 +112,13 @@ class _Choice:
         if self._top is not None:
             self._logprobs += [_entry(token) for token in event.tokens]
             self._top_logprobs += [[_entry(top) for top in token.top] for token in event.tokens]
-        entries = len(self._ids) * (1 if self._top is None else 2 + self._top)
+        entries = (len(self._ids) + len(self._generation.prompt_logprobs)) * (1 if self._top is None else 2 + self._top)
         return (len(self._ids) - self._sent) * _ENTRIES_PER_TOKEN >= entries
+
+    @cached_property
+    def _prompt(self) -> tuple[list[Logprob], list[list[Logprob] | None]]:
+        tokens = self._scored.tokens(self._generation) if self._scored else []
+        return [_entry(token) for token in tokens], [[_entry(top) for top in token.top] or None for token in tokens]
 
     def reply(self, index: int | None) -> GenerateReply:
         self._sent = len(self._ids)
@@ -121,12 +132,14 @@ class _Choice:
             reasoning=self._reasoning or None,
             output_token_logprobs=None if self._top is None else self._logprobs,
             output_top_logprobs=self._top_logprobs if self._top else None,
+            input_token_logprobs=self._prompt[0] if self._scored else None,
+            input_top_logprobs=self._prompt[1] if self._scored and self._top else None,
         )
         return GenerateReply.model_construct(text=self._text, output_ids=self._ids, meta_info=meta_info, index=index)
 
 
 def _entry(token: Token) -> Logprob:
-    return logprob(token), token.id, token.text
+    return None if token.logprob is None else logprob(token), token.id, token.text
 
 
 def _finish_reason(end: Finished) -> FinishReason:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import ConfigDict, Field
 
 from app.media_fields import MediaFields
+from app.prompt_logprobs import Scored
 from app.wire import (
     MODALITIES,
     Body,
@@ -18,9 +19,8 @@ from app.wire import (
     only_guide,
     raw_prompts,
     stop_strings,
-    unsupported,
 )
-from engine import Guide, InvalidRequest, Media, Modality, RawPrompt, Request, Sampling
+from engine import Engine, Guide, InvalidRequest, Media, Modality, RawPrompt, Request, Sampling
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class SamplingParams(Body):
     seed: Integer | None = Field(None, description="The same as sampling_seed.")
     logit_bias: LogitBias = {}
 
-    def sampling(self, logprobs: int | None) -> Sampling:
+    def sampling(self, logprobs: int | None, scored: Scored | None) -> Sampling:
         return Sampling(
             max_tokens=self.max_new_tokens,
             max_tokens_must_fit=False,
@@ -79,6 +79,8 @@ class SamplingParams(Body):
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             logprobs=logprobs,
+            prompt_logprobs=logprobs if scored else None,
+            prompt_logprobs_start=scored.first if scored else 0,
         )
 
     def guide(self) -> Guide | None:
@@ -111,7 +113,9 @@ class GenerateRequest(MediaFields):
     stream: bool = False
     return_logprob: bool | Items[bool] = False
     top_logprobs_num: Integer | Items[Integer] = 0
-    logprob_start_len: Integer | Items[Integer] = Field(-1, description="Only -1: the prompt is not scored.")
+    logprob_start_len: Integer | Items[Integer] = Field(
+        -1, description="With return_logprob, the prompt is scored from this position on. -1 scores none of it."
+    )
 
     @property
     def is_batch(self) -> bool:
@@ -124,7 +128,18 @@ class GenerateRequest(MediaFields):
             return raw_prompts(self.input_ids, "input_ids")
         raise InvalidRequest("Send either text or input_ids.", "text")
 
-    def translate(self, prompts: list[str | tuple[int, ...]], ids: list[str]) -> list[Request]:
+    def scored(self, engine: Engine, prompts: list[str | tuple[int, ...]]) -> list[Scored | None]:
+        starts = _each(self.logprob_start_len, len(prompts), "logprob_start_len")
+        if min(starts) < -1:
+            raise InvalidRequest("logprob_start_len must be a position in the prompt, or -1.", "logprob_start_len")
+        return [
+            None if start == -1 or top is None else Scored.of(engine, prompt, start)
+            for prompt, start, top in zip(prompts, starts, self._logprobs(len(prompts)), strict=True)
+        ]
+
+    def translate(
+        self, prompts: list[str | tuple[int, ...]], ids: list[str], scored: list[Scored | None]
+    ) -> list[Request]:
         count = len(prompts)
         if isinstance(self.rid, str) and self.is_batch:
             ids = [f"{self.rid}_{index}" for index in range(count)]
@@ -133,17 +148,16 @@ class GenerateRequest(MediaFields):
         settings = _each(self.sampling_params, count, "sampling_params")
         if len({params.n for params in settings}) > 1:
             raise InvalidRequest("sampling_params.n must be the same for every prompt of a batch.", "sampling_params")
+        samplings = map(SamplingParams.sampling, settings, self._logprobs(count), scored)
         return [
-            Request(RawPrompt(prompt, media), params.sampling(logprobs), params.guide(), self.media(), params.n, id)
-            for prompt, media, params, logprobs, id in zip(
-                prompts, self._attached(count), settings, self._logprobs(count), ids, strict=True
+            Request(RawPrompt(prompt, media), sampling, params.guide(), self.media(), params.n, id)
+            for prompt, media, params, sampling, id in zip(
+                prompts, self._attached(count), settings, samplings, ids, strict=True
             )
         ]
 
     def _logprobs(self, count: int) -> list[int | None]:
         wanted = _each(self.return_logprob, count, "return_logprob")
-        if any(wanted) and max(_each(self.logprob_start_len, count, "logprob_start_len")) >= 0:
-            raise unsupported("logprob_start_len", "the prompt's positions are not scored, so leave it at -1")
         tops = _each(self.top_logprobs_num, count, "top_logprobs_num")
         return [top if on else None for on, top in zip(wanted, tops, strict=True)]
 

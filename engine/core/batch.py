@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.events import Event
+from engine.events import Event, Token
 from engine.kv_cache.manager import BlockTable, Copy
 
 
@@ -20,11 +20,13 @@ class Row:
     """The position of `ids[0]`. Whatever the blocks hold from there on is overwritten."""
     ids: Sequence[int]
     wanted: int
-    """How many of the last positions need logits. Over 1, the last `wanted - 1` ids are a draft."""
+    """How many of the last positions need logits. Over 1, and without `targets`, the last ids are a draft."""
     embeddings: Sequence[tuple[int, NDArray[np.float32]]] = ()
     """Encoder rows that stand in for tokens, each run with its offset in `ids`."""
     bidirectional: bool = False
     """Whether each of `ids` also sees those after it. Such a row may be longer than a chunk."""
+    targets: Sequence[int] = ()
+    """The prompt's tokens that the first wanted positions predict. They are scored, not sampled."""
 
     @property
     def end(self) -> int:
@@ -32,10 +34,10 @@ class Row:
 
     @property
     def draft(self) -> Sequence[int]:
-        return self.ids[len(self.ids) + 1 - self.wanted :]
+        return self.ids[len(self.ids) + 1 - self.wanted + len(self.targets) :]
 
     def part(self, start: int, end: int) -> "Row":
-        """Some of its positions."""
+        """Some of its positions, for a runner: it has no targets."""
         first, last = start - self.start, end - self.start
         embeddings = [
             (max(offset - first, 0), rows[max(first - offset, 0) : last - offset])
@@ -58,3 +60,5 @@ class Sampled(NamedTuple):
 
     tokens: list[int]
     events: list[Event]
+    scores: list[Token]
+    """One for each of the row's targets."""

@@ -49,11 +49,12 @@ def _sample(choice: Choice, row: Row, logits: Result | Exception) -> Sampled | E
     """Each token comes from the model's own logits. A draft only decides how many of them are of use."""
     if isinstance(logits, Exception):
         return logits
-    sampled = Sampled([], [])
+    sampled = Sampled([], [], [])
     try:
-        for at, guess in enumerate([*row.draft, None][: len(logits)]):
+        sampled.scores.extend(choice.score(id, logits[at]) for at, id in enumerate(row.targets))
+        for at, guess in zip(range(len(row.targets), len(logits)), [*row.draft, None], strict=False):
             token, events = choice.advance(logits[at])
-            sampled.tokens.append(token)
+            sampled.tokens.extend([] if token is None else [token])
             sampled.events.extend(events)
             if choice.finished or token != guess:
                 break

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from engine.config import EngineConfig
 from engine.core.batch import Batch, Row, Sampled
+from engine.core.prompt_scores import PromptScores
 from engine.core.sequence import Job, Sequence, as_failure
 from engine.errors import EngineError, GenerationFailed
 from engine.events import Event
@@ -24,6 +25,8 @@ _OLDEST_TURN = 4
 """The shortest prompt goes first, but for every so many steps, when the oldest does."""
 _WORTH_SHARING = 16
 """Fewer tokens than this are quicker to compute again than to wait for."""
+_SCORED = 64
+"""The most positions of prompts that a step scores. Each has a row of logits: 1 MB, with Gemma's vocabulary."""
 _BEFORE_MARK = 64
 """A prompt that parts from an earlier one within so many tokens of a mark still finds the sliding layers' window."""
 
@@ -42,6 +45,8 @@ class Scheduler:
         self.steps = self.preemptions = self.drafted = self.accepted = 0
 
     def add(self, job: Job) -> None:
+        if (first := job.choices[0].first_scored) is not None:
+            job.scores = PromptScores(job.prompt, first, job.choices[0], job.generation.prompt_logprobs)
         self.jobs[job] = [Sequence(next(self._ranks), job, choice) for choice in job.choices]
         self.waiting += self.jobs[job]
 
@@ -70,6 +75,8 @@ class Scheduler:
             accepted = max(len(outcome.tokens) - 1, 0)
             self.drafted, self.accepted = self.drafted + len(row.draft), self.accepted + accepted
             sequence.advance(row.end - len(row.draft) + accepted, outcome.tokens)
+            if sequence.job.scores and outcome.scores:
+                sequence.job.scores.add(outcome.scores)
             if sequence.choice.finished:
                 self._retire(sequence, outcome.events)
                 continue
@@ -109,13 +116,15 @@ class Scheduler:
     def _admit(self) -> None:
         most = self._config.max_running
         for sequence in list(self.waiting):
-            job, reusable = sequence.job, len(sequence.ids) - 1  # The last position is computed for its logits.
+            job = sequence.job
             if len(self.running) >= most:
                 return
             # One request's choices take at most half of the places, however long they run.
             if not job.encoded or 2 * sum(other.job is job for other in self.running.values()) >= most:
                 continue
-            match = self.cache.match(sequence.prefix, reusable)
+            if job.unscored and sequence.choice is not job.choices[0]:  # The first scores the prompt for all.
+                continue
+            match = self.cache.match(sequence.prefix, sequence.reusable)
             if self._follows_another(sequence, match.length):
                 continue
             if not (table := self.cache.open(match, len(sequence.ids))):
@@ -131,7 +140,7 @@ class Scheduler:
         """Whether a running sequence is about to compute this one's beginning. If so, it is asked to publish it."""
         for leader in self.running.values() if self.cache.reuses else ():
             if leader.pending > 1:
-                shared = min(shared_length(sequence.prefix.keys, leader.prefix.keys), len(sequence.ids) - 1)
+                shared = min(shared_length(sequence.prefix.keys, leader.prefix.keys), sequence.reusable)
                 promised = leader.job is sequence.job or shared in leader.marks
                 if shared > leader.computed and shared - cached >= (1 if promised else _WORTH_SHARING):
                     leader.marks.add(shared)
@@ -145,10 +154,14 @@ class Scheduler:
             prompts.sort(key=lambda sequence: sequence.pending)
         budget = max(self._chunk - len(streams), 1)
         share = long_budget = max(self._chunk // _SHARED_CHUNK, 1) if streams else budget
+        scores = 1 if self.cache.config.capacity else _SCORED  # Such a runner gives only a row's last logits.
         for sequence in prompts:
+            if sequence.job.unscored and scores < 1:
+                continue
             cost, long = 1 + sequence.computed // _DEEP, sequence.pending > share
             if sequence.table and (allowed := min(budget, long_budget) if long else budget) > 0:
-                yield (row := sequence.row(max(allowed // cost, 1)))
+                yield (row := sequence.row(max(allowed // cost, 1), scores))
+                scores -= len(row.targets) if sequence.table else 0
                 spent = len(row.ids) * cost if sequence.table else 0  # It may have had to give way itself.
                 budget, long_budget = budget - spent, long_budget - spent * long
 

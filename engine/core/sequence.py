@@ -2,12 +2,13 @@
 
 import logging
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.core.batch import Row
+from engine.core.prompt_scores import PromptScores
 from engine.errors import EngineError, GenerationFailed
 from engine.generation import Generation
 from engine.inputs.prompt import Prompt
@@ -33,6 +34,11 @@ class Job:
     """The encoder rows of the prompt's placeholders so far. Only the encoder's thread appends."""
     error: EngineError | None = None
     """Set by any thread. The core then ends the job with it."""
+    scores: PromptScores | None = None
+
+    @property
+    def unscored(self) -> range:
+        return self.scores.due if self.scores else range(0)
 
     @property
     def encoded(self) -> bool:
@@ -81,6 +87,12 @@ class Sequence:
     def generated(self) -> int:
         return len(self.ids) - len(self.job.prompt.ids)
 
+    @property
+    def reusable(self) -> int:
+        """The positions before the first whose logits are needed. The cache holds no logits."""
+        due = self.job.unscored
+        return (due.start if due else len(self.ids)) - 1
+
     def advance(self, computed: int, tokens: list[int]) -> None:
         self.computed = computed
         self.ids += tokens
@@ -93,10 +105,13 @@ class Sequence:
             self.proposer.append(token)
             self.job.first_token = self.job.first_token or time.monotonic()
 
-    def row(self, most: int) -> Row:
+    def row(self, most: int, most_wanted: int = 1) -> Row:
         """Its next `most` positions or fewer. What is left of a bidirectional item is a row to itself, and whole."""
         assert self.table
         start, end, bidirectional = self.computed, self.computed + min(most, self.pending), False
+        if due := self.job.unscored:
+            # Only a row's last positions get logits, so it ends where the run of scores does.
+            end = min(end, self.reusable + most_wanted, due.stop - (due.stop < len(self.ids)))
         for place in self.job.prompt.placeholders:
             if place.item.bidirectional and place.start < end and start < place.end:
                 bidirectional = place.start <= start
@@ -105,7 +120,8 @@ class Sequence:
         embeddings = [
             (place.start, rows) for place, rows in zip(self.job.prompt.placeholders, self.job.features, strict=True)
         ]
-        return Row(self.table, 0, self.ids, 1, embeddings, bidirectional).part(start, end)
+        row = Row(self.table, 0, self.ids, len(self.ids) - self.reusable, embeddings, bidirectional).part(start, end)
+        return replace(row, targets=self.ids[due.start : end + 1]) if due else row
 
 
 def as_failure(error: Exception) -> GenerationFailed:

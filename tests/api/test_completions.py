@@ -43,7 +43,7 @@ def test_logprobs_point_into_the_text(client):
     assert [len(top) for top in scores.top_logprobs] == [2] * 5
 
 
-@pytest.mark.parametrize("fields", [{"suffix": "x"}, {"best_of": 3}, {"echo": True, "logprobs": 0}])
+@pytest.mark.parametrize("fields", [{"suffix": "x"}, {"best_of": 3}, {"logprobs": 21, "echo": True}])
 def test_what_cannot_be_honored_is_refused(client, fields):
     with pytest.raises(openai.BadRequestError, match=next(iter(fields))):
         complete(client, "Rain is", **fields)

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from tests.api.samples import BLUE, COLOR, RED, RED_URI, SUM, TONES, VERDICT, VERDICTS, events, turn, video
+from tests.support.paths import POCKET
 
 
 @pytest.fixture
@@ -121,7 +122,7 @@ def test_a_thought_is_set_apart_unless_special_tokens_are_kept(generate, referen
         ({"sampling_params": {"regex": "a", "ebnf": 'root ::= "a"'}}, "only one"),
         ({"sampling_params": {"json_schema": "{"}}, "sampling_params.json_schema"),
         ({"sampling_params": {"max_new_tokens": "many"}}, "sampling_params.max_new_tokens"),
-        ({"return_logprob": True, "logprob_start_len": 0}, "logprob_start_len"),
+        ({"return_logprob": True, "logprob_start_len": -2}, "logprob_start_len"),
         *(
             ({name: "x"}, name)
             for name in ("input_embeds", "lora_path", "custom_logit_processor", "return_hidden_states")
@@ -157,6 +158,7 @@ def test_flush_empties_the_prefix_cache(server, generate):
 def test_info_routes(server):
     model, limits = (server.http.get(f"/{name}_info").json() for name in ("model", "server"))
     assert [server.http.get(f"/get_{name}_info").json() for name in ("model", "server")] == [model, limits]
-    assert model["model_path"] == server.http.get("/health").json()["model"]
+    assert model["served_model_name"] == server.http.get("/health").json()["model"]
+    assert model["model_path"] == model["tokenizer_path"] == str(POCKET / "model")
     assert (model["is_generation"], model["has_image_understanding"], limits["context_length"]) == (True, True, 4096)
     assert server.http.get("/health_generate").json() == {"success": True}

@@ -71,8 +71,13 @@ class ScriptedRunner:
 
 
 class Greedy:
-    def __init__(self, index, count):
+    def __init__(self, index, count, first_scored=None):
         self.index, self.count, self.made, self.finished = index, count, 0, None
+        self.first_scored = first_scored
+
+    def score(self, id, logits):
+        """The rank stands for what the model predicted there."""
+        return Token(id, b"", rank=None if logits is None else int(logits.argmax()))
 
     def advance(self, logits):
         assert not self.finished
@@ -89,9 +94,10 @@ class Greedy:
         return [self.finished]
 
 
-def job(ids, count, n=1, **prompt):
+def job(ids, count, n=1, first_scored=None, **prompt):
     generation = Generation("id", len(ids), (), lambda: None)
-    return Job(generation, Prompt(list(ids), **prompt), [Greedy(index, count) for index in range(n)], count, 0, 0)
+    choices = [Greedy(index, count, first_scored) for index in range(n)]
+    return Job(generation, Prompt(list(ids), **prompt), choices, count, 0, 0)
 
 
 def tokens(job):

@@ -15,7 +15,7 @@ from engine.inputs.prompt import MultiModalItem, PlaceholderRange
 from engine.kv_cache.block_pool import shared_length
 from engine.kv_cache.manager import PASSED
 from engine.spec_decode.ngram_proposer import NgramProposer
-from tests.core.scripted import ScriptedRunner, job, lone_reply, tokens
+from tests.core.scripted import ScriptedRunner, job, lone_reply, successor, tokens
 
 
 class Core:
@@ -62,10 +62,19 @@ def assert_blocks_add_up(core):
     assert core.cache.used_bytes <= limits.budget and core.cache.prefix_bytes <= limits.prefix_bytes
 
 
+def predictions(job):
+    return [(token.id, token.rank) for token in job.generation.prompt_logprobs]
+
+
+def lone_predictions(ids):
+    return [(id, successor(ids[:at]) if at else None) for at, id in enumerate(ids)]
+
+
 STEMS = [[], [0] * 20, [0] * 18 + [1, 2, 1]]
 prompts = st.builds(list.__add__, st.sampled_from(STEMS), st.lists(st.integers(0, 2), min_size=1, max_size=12))
+first_scored = st.none() | st.integers(0, 30)
 actions = st.one_of(
-    st.tuples(st.just("arrive"), st.tuples(prompts, st.integers(1, 25), st.integers(1, 3))),
+    st.tuples(st.just("arrive"), st.tuples(prompts, st.integers(1, 25), st.integers(1, 3), first_scored)),
     st.tuples(st.just("step"), st.integers(1, 6)),
     st.tuples(st.just("cancel"), st.integers(0, 50)),
     st.tuples(st.just("fault"), st.integers(1, 3)),
@@ -113,6 +122,9 @@ def test_every_request_ends_once_with_its_own_answer_and_no_block_leaks(core, sc
         cancelled, expected, replies = one.generation.cancelled, lone_reply(one.prompt.ids, one.max_tokens), tokens(one)
         assert len(replies) == len(one.choices)
         assert all(reply == (expected[: len(reply)] if cancelled else expected) for reply in replies)
+        scores, first = predictions(one), one.choices[0].first_scored
+        expected = [] if first is None else lone_predictions(one.prompt.ids)[first:]
+        assert scores == (expected[: len(scores)] if cancelled and not any(replies) else expected)
     assert_blocks_add_up(core)
     core.cache.flush()
     assert (core.cache.used_bytes, core.scheduler.waiting, core.scheduler.jobs) == (0, [], {})
@@ -312,3 +324,40 @@ def test_a_reader_that_never_returns_is_given_up(monkeypatch):
     core.step()
     with pytest.raises(GenerationFailed, match="stopped reading"):
         slow.generation.result()
+
+
+def test_a_step_scores_a_bounded_number_of_positions_however_many_prompts_ask():
+    core = Core(chunk=256)
+    core.finish(*(jobs := [job([n] * 150, 1, n=2, first_scored=0) for n in range(3)]))
+    assert max(sum(len(row.targets) for row in rows) for rows in core.runner.runs) == 64
+    assert sum(row.wanted for rows in core.runner.runs for row in rows) == 3 * (149 + 2)
+    assert [predictions(one) for one in jobs] == [lone_predictions(one.prompt.ids) for one in jobs]
+
+
+def test_the_cache_serves_only_what_lies_before_the_first_score():
+    core = Core()
+    core.cached([1] * 50)
+    for first, cached in [(0, 0), (30, 29), (50, 49)]:
+        core.finish(one := job([1] * 50, 1, first_scored=first))
+        assert (one.generation.cached_tokens, predictions(one)) == (cached, lone_predictions([1] * 50)[first:])
+
+
+def test_a_prompt_that_gives_way_half_scored_goes_on_where_it_was():
+    core = Core({"draft_tokens": 0}, budget=52, chunk=4, prefix_bytes=0)
+    core.add(job([0], 45))
+    core.finish(one := job([1, 2] * 20, 1, first_scored=0))
+    rows = [row for rows in core.runner.runs for row in rows if row.start == 0 and row.ids[0] == 1]
+    assert [bool(row.targets) for row in rows] == [True, False]
+    assert predictions(one) == lone_predictions(one.prompt.ids)
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("first", [0, 3, 50])
+def test_a_mediums_positions_get_no_score_and_no_logits(bidirectional, first):
+    item, ids = MultiModalItem(bytes(32), 0, 100, None, bidirectional), [1, 2, 1] + [0] * 100 + [2, 1]
+    one = job(ids, 1, first_scored=first, placeholders=(PlaceholderRange(3, item),))
+    one.features.append(np.zeros((100, 1), int))
+    (core := Core(longest_item=100)).finish(one)
+    expected = [(id, None if 3 <= at < 103 else rank) for at, (id, rank) in enumerate(lone_predictions(ids))]
+    assert predictions(one) == expected[first:]
+    assert sum(row.wanted for rows in core.runner.runs for row in rows) == (5 if first == 0 else 3)
