@@ -89,7 +89,7 @@ def _text(file: IO[bytes], encoding: str, most_characters: int) -> str:
         raise InvalidRequest(unknown) from error
     if "\0" in text:
         raise InvalidRequest(unknown)
-    return text.removesuffix("\n")
+    return text if len(text) > most_characters else text.rstrip()  # One that was cut must stay too long to pass.
 
 
 def _run(arguments: list[object], data: bytes, lease: Lease) -> dict[str, Any]:
