@@ -74,10 +74,6 @@ class InputProcessor:
         pieces = self.tokenizer.split(text) if special else [text]
         return [id for piece in pieces for id in ([piece] if isinstance(piece, int) else self.tokenizer.encode(piece))]
 
-    def check_text(self, characters: int) -> None:
-        if characters > _CHARACTERS_A_TOKEN * self.context:
-            raise ContextExceeded("The prompt has too many characters. Shorten it.")
-
     def check_ids(self, ids: list[int]) -> None:
         if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
             raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {self.vocab_size - 1}.")

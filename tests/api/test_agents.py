@@ -204,6 +204,7 @@ def test_anthropics_tools_are_loaded_added_and_removed():
     call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "find", "input": {}}]}
     found = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference", "tool_name": "b"}]}
     assert declared(prompt(call, *user([found]), more=[tool("z")])) == ["find", "z", "b"]
+    assert "value:`Error: No.`" in prompt(call, *user([found | {"content": "No.", "is_error": True}]))
     changed = prompt(
         change("addition", type="tool_reference", name="a"),
         change("addition", type="tool_definition", definition=tool("c")),

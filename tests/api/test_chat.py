@@ -152,8 +152,13 @@ def test_every_thinking_switch(ask, fields, thinks):
 )
 def test_every_thinking_budget(ask, budget):
     message = ask(SUM, enable_thinking=True, **budget).choices[0].message
-    assert "4" not in (message.reasoning or "")
+    assert message.reasoning and "Add 3 and".startswith(message.reasoning)
     assert message.content
+
+
+def test_the_thought_can_be_hidden(ask):
+    reply = ask(SUM, enable_thinking=True, include_reasoning=False)
+    assert reply.usage.completion_tokens_details.reasoning_tokens and reply.choices[0].message.reasoning is None
 
 
 @pytest.mark.parametrize("thinking", [False, True])

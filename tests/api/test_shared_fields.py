@@ -2,6 +2,9 @@
 
 import pytest
 
+from app.anthropic.request import MessagesRequest
+from app.ollama.request import ModelOptions
+from app.openai.chat_request import ChatRequest
 from tests.api.samples import SUM, turn, user, video
 
 VIDEO, QUESTION = video("red", "blue"), "What colors are these?"
@@ -39,3 +42,15 @@ def test_an_empty_string_is_no_guide(server):
     chat = server.http.post("/v1/chat/completions", json={"messages": user(SUM), "temperature": 0, **empty}).json()
     native = server.http.post("/generate", json={"text": turn(SUM), "sampling_params": {"temperature": 0, **empty}})
     assert chat["choices"][0]["message"]["content"] == native.json()["text"] == "The sum is 7."
+
+
+def test_no_sampling_field_is_lost_on_the_way():
+    """The pocket model is too sure of itself for most of these to change its answer."""
+    few = {"temperature": 0.3, "top_k": 7, "top_p": 0.8}
+    many = few | {"min_p": 0.1, "seed": 5, "presence_penalty": 0.4, "frequency_penalty": 0.6}
+    ours = many | {"repetition_penalty": 1.2, "skip_special_tokens": False}
+    body = {"messages": user(SUM), "max_tokens": 9, "thinking": {"type": "enabled", "budget_tokens": 3}}
+    anthropic = MessagesRequest.model_validate(body | few).translate("id")
+    assert vars(anthropic.sampling).items() >= few.items() and anthropic.prompt.thinking_budget == 3
+    assert vars(ModelOptions.model_validate(many).sampling(None)).items() >= many.items()
+    assert vars(ChatRequest.model_validate(body | ours).translate("id").sampling).items() >= ours.items()
