@@ -235,7 +235,7 @@ class Sampling:
     """None means the model's default, from its generation_config.json."""
 
     max_tokens: int | None = None
-    """None runs to the end of the context."""
+    """None runs to the end of the context. 0, for a raw prompt or with `prompt_logprobs`, only reads the prompt."""
     max_tokens_must_fit: bool = True
     """False: a `max_tokens` past the end of the context is not refused, and the reply ends there at the latest."""
     min_tokens: int = 0

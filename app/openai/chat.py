@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from app.exchange import CurrentExchange, Exchange
 from app.openai.chat_request import ChatRequest
 from app.openai.usage import Tally, TokenLogprob, Usage, token_logprobs
+from app.prompt_logprobs import PromptLogprobs, ranked
 from app.routing import protocol_router, streams
 from app.wire import Omitted, arguments_text
 from engine import Delta, Event, Finished, FinishReason, Reply, Token, ToolCall, replies
@@ -78,6 +79,7 @@ class ChatCompletion(BaseModel):
     model: str
     choices: list[ChatChoice]
     usage: Usage
+    prompt_logprobs: Omitted[PromptLogprobs] = None
 
 
 class ChatChunk(BaseModel):
@@ -112,7 +114,10 @@ class _Writer:
     def completion(self, events: list[Event]) -> ChatCompletion:
         choices = [self._choice(reply) for reply in replies(events)]
         usage = Tally(self._exchange, events).usage()
-        return ChatCompletion(id=self._id, created=self._created, model=self._model, choices=choices, usage=usage)
+        reply = ChatCompletion(id=self._id, created=self._created, model=self._model, choices=choices, usage=usage)
+        if (top := self._body.prompt_logprobs) is not None:
+            reply.prompt_logprobs = ranked(self._exchange.generations[0].prompt_logprobs, top)
+        return reply
 
     def _choice(self, reply: Reply) -> ChatChoice:
         message = AssistantMessage(

@@ -1,5 +1,6 @@
 """The body of a chat completion."""
 
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import ConfigDict, Field
@@ -52,6 +53,7 @@ class ChatRequest(GuideOptions, SamplingOptions, Conversation):
     n: Integer = 1
     logprobs: bool = False
     top_logprobs: Integer | None = None
+    prompt_logprobs: Integer | None = Field(None, description="Score the prompt, with so many of the likeliest.")
     modalities: Items[Literal["text"]] = ["text"]
     include_reasoning: bool = Field(True, description="False leaves the thought out of the reply.")
     separate_reasoning: Literal[True] = True
@@ -59,4 +61,7 @@ class ChatRequest(GuideOptions, SamplingOptions, Conversation):
     def translate(self, id: str) -> Request:
         logprobs = logprob_count(self.logprobs, self.top_logprobs)
         sampling = self.sampling(first(self.max_completion_tokens, self.max_tokens), logprobs)
+        if self.stream and self.prompt_logprobs is not None:
+            raise unsupported("prompt_logprobs", "a chat's stream has no place for them, so leave stream out")
+        sampling = replace(sampling, prompt_logprobs=self.prompt_logprobs)
         return Request(self.chat(), sampling, only_guide(list(self.guides())), self.media(), self.n, id)

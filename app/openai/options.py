@@ -24,7 +24,6 @@ class SamplingOptions(Body):
 
     refused = {
         "use_beam_search": "there is no beam search",
-        "prompt_logprobs": "the prompt's positions are not scored",
         "truncate_prompt_tokens": "a prompt is never cut, so shorten it first",
         "bad_words": "use logit_bias or a grammar",
         "allowed_token_ids": "use logit_bias or a grammar",

@@ -232,7 +232,7 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
     if not prompt_tokens:
         raise InvalidRequest("The prompt is empty. Send some text.")
     room, sampling = context - prompt_tokens, request.sampling
-    if room < (least := max(1, sampling.min_tokens)):
+    if room < (least := max(int(sampling.max_tokens != 0), sampling.min_tokens)):
         raise ContextExceeded(
             f"The prompt has {prompt_tokens} tokens and the reply needs at least {least}, but this server's context "
             f"holds {context}. {_TOO_LONG}: shorten it.",
@@ -245,7 +245,7 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
             f"holds {context}. Lower max_tokens to {room} or less, leave it out, or shorten the prompt.",
             "max_tokens",
         )
-    return min(room, sampling.max_tokens or room)
+    return room if sampling.max_tokens is None else min(room, sampling.max_tokens)
 
 
 def has_media(prompt: Chat | RawPrompt) -> bool:

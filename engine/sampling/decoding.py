@@ -41,6 +41,8 @@ class Decoding:
         check_sampling(request.sampling, self._size)
         if isinstance(request.prompt, Chat):
             check_chat(request.prompt)
+            if request.sampling.max_tokens == 0 and request.sampling.prompt_logprobs is None:
+                raise InvalidRequest("max_tokens must be a whole number of 1 or more, not 0.", "max_tokens")
         if request.sampling.min_tokens and len({*request.sampling.stop_token_ids, *self._ends}) >= self._size:
             raise InvalidRequest("Every token is a stop token, so min_tokens cannot be met.", "stop_token_ids")
 

@@ -22,13 +22,26 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 10),
     "top_k": (-1, 2**31 - 1),
-    "max_tokens": (1, 2**63 - 1),
+    "max_tokens": (0, 2**63 - 1),
     "min_tokens": (0, 2**63 - 1),
     "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs_start": (0, 2**64),
     "penalty_window": (1, 2**63 - 1),
     "seed": (-(2**63), 2**64 - 1),
 }
-_WHOLE = frozenset(("top_k", "max_tokens", "min_tokens", "logprobs", "penalty_window", "seed"))
+_WHOLE = frozenset(
+    (
+        "top_k",
+        "max_tokens",
+        "min_tokens",
+        "logprobs",
+        "prompt_logprobs",
+        "prompt_logprobs_start",
+        "penalty_window",
+        "seed",
+    )
+)
 _NEUTRAL: Mapping[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 

@@ -130,6 +130,10 @@ def test_the_documented_examples_work(server):
         if media := operation.get("requestBody", {}).get("content", {}).get("application/json"):
             assert "422" not in operation["responses"]
             [example] = spec["components"]["schemas"][media["schema"]["$ref"].rpartition("/")[2]]["examples"]
-            assert server.http.post(path, json=example).status_code == 200, path
+            response = server.http.post(path, json=example)
+            if needed := next((name for name in ("EMBEDDING", "RERANK") if name[:5].lower() in path), None):
+                assert f"GEMMA_{needed}_MODEL" in response.text, path  # The body was taken, and the model is off.
+            else:
+                assert response.status_code == 200, path
             tried.append(path)
     assert set(tried) >= set(BODIES)
