@@ -98,11 +98,11 @@ def probed(monkeypatch):
     class Log(list):
         fails = staticmethod(lambda candidate: None)
 
-    def run(probe, built, real=Probe.run):
+    def run(probe, built, at_once, real=Probe.run):
         log.append(built.candidate)
         if error := log.fails(built.candidate):
             raise error
-        return real(probe, built)
+        return real(probe, built, at_once)
 
     log = Log()
     monkeypatch.setattr(Probe, "run", run)
