@@ -4,19 +4,17 @@
 #include <immintrin.h>
 
 typedef __m256i Register;
-enum { LANES = 8, GROUP = 4, SIGNED = 1, SEVENS = 1, HELD = 6 };
+enum { LANES = 8, GROUP = 4, SIGNED = 1, HELD = 6 };
 
 INLINE Register finish(Register sums, int bits) {
-    return bits == 4 ? _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) : sums;
+    return bits == 8 ? sums : _mm256_madd_epi16(sums, _mm256_set1_epi16(1));
 }
 
 INLINE Register add_products(Register sums, Register codes, Register inputs, int bits, int rows) {
-    if (bits == 4) {
-        // 16 products of a 4-bit code and an input fit 16 bits, so a block is widened only when it is finished.
+    if (bits != 8) {
+        // 16 products of a 4-bit code and an input fit 16 bits, as do those of a 7-bit code and a bounded input. So a
+        // block is widened only when it is finished.
         sums = _mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, inputs));
-    } else if (bits == 7) {
-        // At 7 bits only two do.
-        sums = _mm256_add_epi32(sums, finish(_mm256_maddubs_epi16(codes, inputs), 4));
     } else {
         // Two products of an unsigned 8-bit code would not, so it is centered and its sign moves to the input.
         Register pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));

@@ -18,9 +18,10 @@ typedef uint16_t Half;
 //           nibbles hold inputs 8g to 8g + 3, and its high nibbles the next four.
 //   scales  TILE float16
 //   zeros   TILE bytes, or at 4 bits outputs 0 to 7 in the low nibbles and 8 to 15 in the high ones
-// A weight is (code - zero) * scale * factor.
-static inline int64_t code_bytes(int bits) { return TILE * BLOCK * bits / 8; }
-static inline int64_t block_bytes(int bits) { return code_bytes(bits) + TILE * 2 + TILE * bits / 8; }
+// A weight is (code - zero) * scale * factor. 7 bits are stored as 8.
+static inline int stored(int bits) { return bits == 4 ? 4 : 8; }
+static inline int64_t code_bytes(int bits) { return TILE * BLOCK * stored(bits) / 8; }
+static inline int64_t block_bytes(int bits) { return code_bytes(bits) + TILE * 2 + TILE * stored(bits) / 8; }
 static inline int64_t tile_bytes(int bits, int64_t blocks) { return TILE * 4 + blocks * block_bytes(bits); }
 
 // One block of one row, rounded to -127..127.
@@ -28,6 +29,12 @@ typedef struct {
     int8_t codes[BLOCK];
     float scale, sum; // `sum` is that of the codes: times a zero point, it corrects the block's dot product.
 } Inputs;
+
+// For 7-bit weights a block is `bounded`: rounded more coarsely if need be, so that any sum of its products within one
+// half fits 16 bits. A half is inputs 4g and 4g + 1, or the other 16. Its positive codes, and its negative ones, must
+// add up to at most 32767 / 127 = 258, of which rounding may add 8. The larger of those two sums is half of
+// sum(|x|) + |sum(x)|, and that times this is the least that the block's peak may be taken to be.
+#define BOUND (127.f / 2 / 249)
 
 typedef enum { IDENTITY, GELU, SILU, SOFTCAP } Activation;
 
@@ -82,7 +89,8 @@ typedef struct {
 typedef struct {
     const char *name;
     // Rounds x * factor * gain. `gain` may be null. Block b goes to inputs[b * stride].
-    void (*round)(const float *x, float factor, const float *gain, int64_t size, Inputs *inputs, int64_t stride);
+    void (*round)(const float *x, float factor, const float *gain, int64_t size, bool bounded, Inputs *inputs,
+                  int64_t stride);
     void (*multiply)(const Product *);
     // To a padded size. Values past float16's range become its largest.
     void (*narrow)(const float *x, int64_t size, Half *halves);

@@ -23,7 +23,7 @@ static void round_rows(void *data, size_t task) {
     for (int64_t row = task * ROUNDED_TOGETHER; row < least((task + 1) * ROUNDED_TOGETHER, job->rows); row++) {
         const float *x = (const float *)job->call->inputs[X].data + row * job->size;
         int64_t first = row / ROWS * ROWS;
-        a->variant->round(x, gain ? inverse_rms(x, job->size, a->epsilon) : 1, gain, job->size,
+        a->variant->round(x, gain ? inverse_rms(x, job->size, a->epsilon) : 1, gain, job->size, a->bits == 7,
                           job->inputs + first * job->blocks + row - first, least(ROWS, job->rows - first));
     }
 }
@@ -64,7 +64,7 @@ static const char *run(Call *call) {
     const Attributes *a = &call->attributes;
     const Tensor *in = call->inputs;
     Job job = {.call = call, .rows = height(in + X), .size = width(in + X), .blocks = pieces(width(in + X), BLOCK)};
-    REQUIRE(job.size > 0 && (a->bits == 4 || a->bits == 8));
+    REQUIRE(job.size > 0 && (a->bits == 4 || a->bits == 7 || a->bits == 8));
     REQUIRE(absent_or(in + GAIN, job.size) && absent_or(in + MULTIPLIER, job.rows * a->widths[0]));
     REQUIRE(absent_or(in + RESIDUAL, job.rows * a->widths[0]));
     REQUIRE(!a->gated || (a->widths[0] == a->widths[1] && !a->widths[2]));

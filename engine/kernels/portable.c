@@ -8,13 +8,17 @@ static float widen(const void *from) {
     return half;
 }
 
-static void round_row(const float *x, float factor, const float *gain, int64_t size, Inputs *inputs, int64_t stride) {
+static void round_row(const float *x, float factor, const float *gain, int64_t size, bool bounded, Inputs *inputs,
+                      int64_t stride) {
     for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
-        float v[BLOCK] = {0}, peak = 0;
+        float v[BLOCK] = {0}, peak = 0, sums[2] = {0}, sizes[2] = {0};
         for (int64_t i = 0; i < least(BLOCK, size - at); i++) {
             v[i] = gain ? x[at + i] * factor * gain[at + i] : x[at + i];
             if (fabsf(v[i]) > peak || isnan(v[i])) peak = fabsf(v[i]);
+            sums[i / 2 % 2] += v[i], sizes[i / 2 % 2] += fabsf(v[i]);
         }
+        float lowest = fmaxf(sizes[0] + fabsf(sums[0]), sizes[1] + fabsf(sums[1])) * BOUND;
+        if (bounded && lowest > peak) peak = lowest;
         *inputs = (Inputs){.scale = peak / 127};
         for (int i = 0; i < BLOCK && peak > LEAST_PEAK && isfinite(peak); i++) {
             inputs->codes[i] = (int8_t)rint((double)v[i] * (127 / peak));
@@ -38,11 +42,11 @@ static void multiply(const Product *p) {
         for (int64_t b = 0; b < p->blocks; b++) {
             const uint8_t *codes = p->tile + tile_bytes(p->bits, b), *scales = codes + code_bytes(p->bits);
             const uint8_t *zeros = scales + TILE * sizeof(Half);
-            int zero = p->bits == 8 ? zeros[n] : zeros[n % 8] >> n / 8 * 4 & 15;
+            int zero = p->bits != 4 ? zeros[n] : zeros[n % 8] >> n / 8 * 4 & 15;
             int16_t weights[BLOCK];
             for (int i = 0; i < BLOCK; i++) {
-                int byte = codes[i / (32 / p->bits) * 64 + 4 * n + i % 4];
-                weights[i] = (p->bits == 8 ? byte : byte >> (i & 4) & 15) - zero;
+                int byte = codes[i / (32 / stored(p->bits)) * 64 + 4 * n + i % 4];
+                weights[i] = (p->bits != 4 ? byte : byte >> (i & 4) & 15) - zero;
             }
             float scale = widen(scales + n * sizeof(Half));
             for (int64_t r = 0; r < p->rows; r++) {

@@ -2,7 +2,6 @@
 //   Register, LANES   an integer register, and its number of 32-bit lanes
 //   GROUP             how many rows' sums its registers hold, 4 or 8
 //   SIGNED            whether `add_products` wants 8-bit codes less 128
-//   SEVENS            whether it is faster on 8-bit codes that are all below 128, which it then gets as they are
 //   add_products      adds to each lane the products of its four codes with four inputs
 //   finish            turns those sums into 32-bit integers
 enum { PARTS = TILE / LANES };
@@ -19,7 +18,13 @@ typedef struct {
 
 INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)choose(b > a, (Floats)b, (Floats)a); }
 
-KERNEL void round_row(const float *x, float factor, const float *gain, int64_t size, Inputs *inputs, int64_t stride) {
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
+
+// Each lane gets the sum over its half of a block.
+INLINE Floats by_halves(Floats v) { return v += SWAP(v, 8), v += SWAP(v, 4), v + SWAP(v, 1); }
+
+KERNEL void round_row(const float *x, float factor, const float *gain, int64_t size, bool bounded, Inputs *inputs,
+                      int64_t stride) {
     for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
         Floats v[2], sum = {0};
         Ints top = {0}; // Compared as integers, so that NaN is the largest, and reaches the scale.
@@ -27,7 +32,11 @@ KERNEL void round_row(const float *x, float factor, const float *gain, int64_t s
             int64_t start = least(at + i * TILE, size);
             v[i] = load(x + start, size - start);
             if (gain) v[i] = v[i] * factor * load(gain + start, size - start);
-            top = larger_ints(top, (Ints)v[i] & INT32_MAX);
+            top = larger_ints(top, (Ints)magnitude(v[i]));
+        }
+        if (bounded) {
+            Floats sizes = by_halves(magnitude(v[0]) + magnitude(v[1]));
+            top = larger_ints(top, (Ints)((sizes + magnitude(by_halves(v[0] + v[1]))) * BOUND));
         }
         float peak = ((Floats)(Ints){FOLD(larger_ints, top)})[0], inverse = peak > LEAST_PEAK ? 127 / peak : 0;
         UNROLLED for (int i = 0; i < 2; i++) {
@@ -52,18 +61,16 @@ INLINE Floats zero_points(const uint8_t *zeros, int bits) {
     return __builtin_convertvector(whole - (bits == 8 && SIGNED ? 128 : 0), Floats);
 }
 
-// `bits` is 7 for a block of 8-bit codes whose top bits are all clear.
 INLINE void unpack(const uint8_t *block, int bits, Unpacked *to) {
-    int stored = bits == 4 ? 4 : 8;
     // The hardware's own prefetcher stops at each page. The address may lie past the matrix, which is harmless.
-    UNROLLED for (int at = 0; at < block_bytes(stored); at += 64)
+    UNROLLED for (int at = 0; at < block_bytes(bits); at += 64)
         __builtin_prefetch((const void *)((uintptr_t)block + 2048 + at));
-    to->scales.whole = widen(block + code_bytes(stored));
-    to->zeros.whole = zero_points(block + code_bytes(stored) + sizeof(Halves), bits);
-    UNROLLED for (int line = 0; line < stored; line++) UNROLLED for (int part = 0; part < PARTS; part++) {
+    to->scales.whole = widen(block + code_bytes(bits));
+    to->zeros.whole = zero_points(block + code_bytes(bits) + sizeof(Halves), bits);
+    UNROLLED for (int line = 0; line < stored(bits); line++) UNROLLED for (int part = 0; part < PARTS; part++) {
         VECTOR(uint8_t, 4 * LANES) packed;
         memcpy(&packed, block + 64 * line + part * sizeof packed, sizeof packed);
-        if (stored == 8) to->codes[line][part] = (Register)(bits == 8 && SIGNED ? packed ^ 128 : packed);
+        if (bits != 4) to->codes[line][part] = (Register)(bits == 8 && SIGNED ? packed ^ 128 : packed);
         else
             to->codes[2 * line][part] = (Register)(packed & 15),
                           to->codes[2 * line + 1][part] = (Register)(packed >> 4);
@@ -90,34 +97,22 @@ INLINE void add_block(int rows, int bits, const Unpacked *w, const Inputs *input
     }
 }
 
-INLINE void add_rows(const uint8_t *block, int bits, int64_t rows, const Inputs *inputs, Outputs *sums) {
-    Unpacked w;
-    unpack(block, bits, &w);
-    int64_t r = 0;
-    for (; r + GROUP <= rows; r += GROUP) {
-        __asm__("" ::"r"(&w) : "memory"); // Or the compiler tries to keep all of w in registers.
-        add_block(GROUP, bits, &w, inputs + r, sums + r);
-    }
-    if (GROUP > 4 && rows & 4) add_block(4, bits, &w, inputs + r, sums + r), r += 4;
-    if (rows % 4 == 3) add_block(3, bits, &w, inputs + r, sums + r);
-    else if (rows % 4 == 2) add_block(2, bits, &w, inputs + r, sums + r);
-    else if (rows % 4 == 1) add_block(1, bits, &w, inputs + r, sums + r);
-}
-
-INLINE bool has_seven_bits(const uint8_t *block) {
-    VECTOR(uint64_t, 4) any = {0}, some;
-    UNROLLED for (int at = 0; at < code_bytes(8); at += sizeof some) memcpy(&some, block + at, sizeof some),
-        any |= some;
-    return !((any[0] | any[1] | any[2] | any[3]) & 0x8080808080808080);
-}
-
-// Either way a block's dot products are exact, so the choice changes no result.
 INLINE void accumulate(const Product *p, int bits, int64_t rows, Outputs *sums) {
     const uint8_t *block = p->tile + sizeof(Floats);
     const Inputs *inputs = p->inputs;
-    for (int64_t b = p->blocks; b; b--, block += block_bytes(bits), inputs += rows)
-        if (SEVENS && bits == 8 && rows >= GROUP && has_seven_bits(block)) add_rows(block, 7, rows, inputs, sums);
-        else add_rows(block, bits, rows, inputs, sums);
+    for (int64_t b = p->blocks; b; b--, block += block_bytes(bits), inputs += rows) {
+        Unpacked w;
+        unpack(block, bits, &w);
+        int64_t r = 0;
+        for (; r + GROUP <= rows; r += GROUP) {
+            __asm__("" ::"r"(&w) : "memory"); // Or the compiler tries to keep all of w in registers.
+            add_block(GROUP, bits, &w, inputs + r, sums + r);
+        }
+        if (GROUP > 4 && rows & 4) add_block(4, bits, &w, inputs + r, sums + r), r += 4;
+        if (rows % 4 == 3) add_block(3, bits, &w, inputs + r, sums + r);
+        else if (rows % 4 == 2) add_block(2, bits, &w, inputs + r, sums + r);
+        else if (rows % 4 == 1) add_block(1, bits, &w, inputs + r, sums + r);
+    }
 }
 
 INLINE Floats activate(Floats x, Activation activation, float cap) {
@@ -152,4 +147,7 @@ INLINE void multiply_bits(const Product *p, int bits) {
     }
 }
 
-KERNEL void multiply(const Product *p) { p->bits == 4 ? multiply_bits(p, 4) : multiply_bits(p, 8); }
+KERNEL void multiply(const Product *p) {
+    if (p->bits == 7) multiply_rows(p, 7, p->rows); // It is for encoders, which have many rows.
+    else p->bits == 4 ? multiply_bits(p, 4) : multiply_bits(p, 8);
+}

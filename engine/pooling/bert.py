@@ -5,7 +5,6 @@ of an export: [texts, the longest's length], and a mask.
 """
 
 import math
-from dataclasses import replace
 from typing import Literal
 
 import onnx_ir as ir
@@ -17,8 +16,7 @@ from engine.model_config import Config, Unimplemented
 from engine.pooling.files import ROBERTA_TYPES
 from engine.runtime.graph import Target
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.converted import Change, Converted
-from engine.weights.matrix import Matrix, Quantized
+from engine.weights.converted import Converted
 from engine.weights.packing import TILE
 
 BERT_TYPES = ("bert", *ROBERTA_TYPES)
@@ -33,14 +31,9 @@ class _SevenBits(Converted):
         super().__init__(checkpoint, precision)
         self._bits = 7
 
-    def matrix(self, name: str, change: Change | None = None) -> Matrix:
-        matrix = super().matrix(name, change)
-        assert isinstance(matrix, Quantized)
-        return replace(matrix, key=f"{name}:7", bits=8)
-
 
 def converted(checkpoint: Checkpoint, target: Target) -> Converted:
-    """These models are bound by arithmetic, and AVX2 multiplies a third faster if each weight's eighth bit is clear."""
+    """These models are bound by arithmetic, and AVX2 multiplies 7-bit weights as fast as 4-bit ones."""
     narrow = target.precision == "quantized" and target.kernels and target.kernels.variant == "avx2"
     return (_SevenBits if narrow else Converted)(checkpoint, target.precision)
 

@@ -19,7 +19,7 @@ from engine.pooling.files import PoolingFiles
 from engine.runtime.graph import Graph, Target
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.export import Export, UnknownLayout
-from engine.weights.matrix import Tensor, numbers
+from engine.weights.matrix import Quantized, Tensor, numbers
 from engine.weights.packing import packed
 from engine.weights.store import Store
 
@@ -156,13 +156,15 @@ class Source:
 
 
 def _quantize_products(model: ir.Model, target: Target) -> None:
-    """Give our kernels each float32 product with a stored weight, in 8 bits."""
+    """Give our kernels each float32 product with a stored weight, quantized."""
     b, weights = Builder(FLOAT, target.kernels, model), _ExportedWeights(model)
     for node in weights.products:
         matrix, (old,) = converted(weights, target).matrix(_name(node.inputs[1])), node.outputs
         tiles = packed(matrix)
-        assert tiles
-        (y,) = b.kernel("Linear", node.inputs[0], None, None, None, b.weight(tiles), bits=8, widths=[matrix.outputs])
+        assert tiles and isinstance(matrix, Quantized)
+        (y,) = b.kernel(
+            "Linear", node.inputs[0], None, None, None, b.weight(tiles), bits=matrix.bits, widths=[matrix.outputs]
+        )
         y.type, y.shape = old.type, old.shape
         old.replace_all_uses_with(y, replace_graph_outputs=True)
         model.graph.remove(node, safe=True)

@@ -19,16 +19,15 @@ def packed(matrix: Matrix) -> Derived | None:
     if (
         not isinstance(matrix, Quantized)
         or not (read := matrix.read)
-        or matrix.bits not in (4, 8)
+        or matrix.bits not in (4, 7, 8)
         or matrix.block % BLOCK
     ):
         return None
-    bits, blocks, shared = matrix.bits, math.ceil(matrix.inputs / BLOCK), matrix.block // BLOCK
+    bits, blocks, shared = 4 if matrix.bits == 4 else 8, math.ceil(matrix.inputs / BLOCK), matrix.block // BLOCK
     shape = math.ceil(matrix.outputs / TILE), 4 * TILE + blocks * TILE * ((BLOCK + 1) * bits + 16) // 8
     ranges = list(row_ranges(matrix.outputs, matrix.inputs, TILE))
-    return Derived(
-        f"{matrix.key}:tiles", shape, ir.DataType.UINT8, lambda: (_pack(read(r), bits, blocks, shared) for r in ranges)
-    )
+    key = f"{matrix.key}:tiles{matrix.bits}"
+    return Derived(key, shape, ir.DataType.UINT8, lambda: (_pack(read(r), bits, blocks, shared) for r in ranges))
 
 
 def _pack(operands: Operands, bits: int, blocks: int, shared: int) -> NDArray[np.uint8]:

@@ -64,13 +64,16 @@ def test_odd_sizes_and_zero_rows(run, portable, bits):
         np.testing.assert_allclose(y, x @ weights, atol=0.02)
 
 
-def test_blocks_of_seven_bits_take_their_own_path_to_the_same_result(run):
-    codes = np.random.default_rng(2).integers(0, 128, (48, 3, 32), np.uint8)
-    codes[:16, 0], codes[31, 1, 30:], codes[32, 2, :2] = 127, 255, 255  # The largest that fit, and two that do not.
-    x, (tiles, weights) = np.vstack([np.ones((1, 96), np.float32), normal(6, 96)]), matrix(96, 48, 8, codes=codes)
-    y = product(run, x, tiles, weights, 8)
-    np.testing.assert_allclose(y, rounded(x) @ weights, atol=3e-6)
-    np.testing.assert_array_equal(y[:2], product(run, x[:2], tiles, weights, 8))
+def test_seven_bit_sums_fit_whatever_the_inputs(run, portable):
+    codes = np.random.default_rng(2).integers(0, 128, (40, 3, 32), np.uint8)
+    codes[:16], codes[16] = 127, [127, 0] * 16
+    tiles, weights = matrix(90, 40, 8, codes=codes, zeros=64)
+    worst = [np.resize(each, 90) for each in ([1], [-1], [1, -1], [0, 0, 1, 1], [1, 0.125])]
+    x = (np.vstack([*worst, normal(6, 90)]) * 64).round().astype(np.float32) / 64  # Any order of sums is exact.
+    y = product(run, x, tiles, weights, 7)
+    np.testing.assert_allclose(y, product(portable, x, tiles, weights, 7), atol=3e-6)
+    np.testing.assert_allclose(y, x @ weights, rtol=0.04, atol=0.02)  # Sixteen like inputs get only 16 levels each.
+    np.testing.assert_array_equal(y[:2], product(run, x[:2], tiles, weights, 7))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
