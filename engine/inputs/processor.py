@@ -112,7 +112,9 @@ class InputProcessor:
             kept = truncation.kept(cut)
             prompt = self._process(replace(chat, messages=kept), work, self.context)
             dropped = len(chat.messages) - len(kept)
-            notice = f"The oldest {dropped} messages were left out, to fit the context of {self.context} tokens."
+            notice = (
+                f"The oldest messages, {dropped} in all, were left out to fit the context of {self.context} tokens."
+            )
             return replace(prompt, notices=(notice, *prompt.notices)) if dropped else prompt
 
         shortest = after(truncation.most)

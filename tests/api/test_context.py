@@ -7,7 +7,7 @@ import ollama
 import openai
 import pytest
 
-from tests.api.samples import SUM, user
+from tests.api.samples import BLUE, COLOR, RED, SUM, user
 
 LONG = "7 " * 3000
 
@@ -44,7 +44,17 @@ def test_ollama_and_truncation_auto_drop_old_turns_with_a_notice(server, ollama_
     assert ollama_client.chat("any", messages, options={"temperature": 0}).message.content == "The sum is 7."
     response = server.http.post("/v1/responses", json={"input": messages, "truncation": "auto", "temperature": 0})
     assert response.json()["output"][0]["content"][0]["text"] == "The sum is 7."
-    assert re.match("The oldest 2 messages were left out", response.headers["x-gemma-notice"])
+    assert re.match("The oldest messages, 2 in all, were left out", response.headers["x-gemma-notice"])
     assert server.http.post("/api/chat", json={"messages": messages, "truncate": False}).status_code == 400
     with pytest.raises(ollama.ResponseError, match="context holds 4096"):
         ollama_client.chat("any", user(LONG))
+
+
+def test_pictures_count_and_those_that_are_dropped_are_never_decoded(server):
+    def turn(image):
+        return [{"role": "user", "content": COLOR, "images": [image]}, {"role": "assistant", "content": "red"}]
+
+    messages = [*turn("no image"), *turn(RED) * 20, turn(BLUE)[0]]
+    body = {"messages": messages, "stream": False, "options": {"num_predict": 1}}
+    response = server.http.post("/api/chat", json=body)
+    assert 2000 < response.json()["prompt_eval_count"] < 4096 and "left out" in response.headers["x-gemma-notice"]

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 import time
 
 import pytest
@@ -11,7 +12,7 @@ from engine import InvalidRequest, Media, TooLarge
 from engine.inputs import documents
 from engine.inputs.documents import DocumentReader
 from engine.media import Sources
-from engine.media.lease import Lease
+from engine.media.lease import Abandoned, Lease
 from engine.request import Document
 from tests.api.samples import RED, user
 from tests.support.text import TOKENIZER
@@ -158,6 +159,14 @@ def test_a_reader_that_dies_or_hangs_fails_only_its_request(tmp_path, monkeypatc
     with pytest.raises(InvalidRequest, match=complaint):
         read(pdf(""))
     assert time.monotonic() - started < 30, "the child was waited for, not ended"
+
+
+def test_a_reader_is_ended_when_its_caller_leaves(tmp_path, monkeypatch):
+    (tmp_path / "reader.py").write_text("import time; time.sleep(60)")
+    monkeypatch.setattr(documents, "_SCRIPT", tmp_path / "reader.py")
+    threading.Timer(0.3, (lease := Lease()).release).start()
+    with pytest.raises(Abandoned):
+        DocumentReader(Sources(None, False), True).read(Document(pdf("")), 10_000, lease)
 
 
 def test_the_limit_on_size():
