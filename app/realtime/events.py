@@ -11,10 +11,9 @@ from pydantic import AfterValidator, Field, model_validator
 from app.errors import explain
 from app.openai.audio_request import ServerVad
 from app.openai.messages import Detail
-from app.openai.tools import ToolOptions
 from app.settings import as_variables
-from app.wire import Body, Integer, Items, Number, unsupported
-from engine import ContextExceeded, EngineError, InvalidRequest, PcmStream, Speech
+from app.wire import Body, Integer, Items, JsonObject, Number, unsupported
+from engine import Chat, ContextExceeded, EngineError, InvalidRequest, PcmStream, Speech, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -138,12 +137,25 @@ def _only_text(modalities: list[str]) -> list[str]:
     return modalities
 
 
-class ReplyOptions(ToolOptions):
+class Function(Body):
+    type: Literal["function"] = "function"
+    name: str
+
+
+class FunctionTool(Function):
+    description: str = ""
+    parameters: JsonObject = {}
+
+
+class ReplyOptions(Body):
     """A session has them, and a response may have its own."""
 
     refused = {"prompt": "the server stores no prompts, so use instructions"}
 
     instructions: str = ""
+    tools: Items[FunctionTool] = []
+    tool_choice: Literal["auto", "none", "required"] | Function = "auto"
+    parallel_tool_calls: bool = True
     output_modalities: Annotated[Items[str], AfterValidator(_only_text)] = ["text"]
     max_output_tokens: Annotated[Integer, Field(ge=1)] | Literal["inf"] = "inf"
     reasoning: Reasoning | None = None
@@ -156,6 +168,19 @@ class ReplyOptions(ToolOptions):
             if isinstance(data, dict) and name in data:
                 raise unsupported(name, f"it belongs to the protocol's beta. Use {instead}")
         return data
+
+    def chat(self) -> Chat:
+        """Without messages."""
+        effort, choice = self.reasoning and self.reasoning.effort, self.tool_choice
+        thinks = effort not in ("none", "minimal")
+        return Chat(
+            (),
+            tuple(Tool(tool.name, tool.description, tool.parameters) for tool in self.tools),
+            choice if isinstance(choice, str) else "required",
+            None if isinstance(choice, str) else choice.name,
+            self.parallel_tool_calls,
+            thinking=("auto" if thinks else False) if effort else None,
+        )
 
 
 class Retention(Body):

@@ -37,9 +37,6 @@ class Response:
         self.begun = asyncio.Event()
         """Set at its first token, or at its end."""
         self._shared, self._options, self._retention, self._on_done = shared, options, retention, on_done
-        effort = options.reasoning and options.reasoning.effort
-        thinks = effort not in ("none", "minimal")
-        self._template = options.with_tools(Chat((), thinking=("auto" if thinks else False) if effort else None))
         self._output: list[Item] = []
         self._follows = shared.conversation.items[-1:]
         self._writing: Item | None = None
@@ -72,7 +69,7 @@ class Response:
 
     def _chat(self, items: list[Item]) -> Chat:
         system = [Message("system", self._options.instructions)] if self._options.instructions else []
-        return replace(self._template, messages=[*system, *messages(items)])
+        return replace(self._options.chat(), messages=[*system, *messages(items)])
 
     async def _admit(self, items: list[Item]) -> Generation:
         engine, most = self._shared.engine, self._options.max_output_tokens

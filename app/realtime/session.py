@@ -111,7 +111,6 @@ class Session:
         old = before.model_dump()
         merged = old | {name: _merged(old.get(name), value) for name, value in changes.items()}
         options = validated(SessionOptions, merged, "session")
-        options.with_tools(Chat(()))
         if speech := _speech(options):
             speech.check()
         if options.audio.input.format != before.audio.input.format:

@@ -13,7 +13,7 @@ from engine.media.images import Resize
 from engine.media.lease import Lease
 from engine.media.sources import Sources, check_file
 from engine.media.timeline import Pace
-from engine.media.video import Frame
+from engine.media.video import Frame, NoPicture
 from engine.media.visuals import Moving, Still, open_visual
 from engine.media.warm import warm_up_sound, warm_up_visuals
 
@@ -21,6 +21,7 @@ __all__ = [
     "Frame",
     "Lease",
     "Moving",
+    "NoPicture",
     "NoSamples",
     "Pace",
     "Resize",

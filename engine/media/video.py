@@ -39,6 +39,10 @@ _ORIENTATIONS = {
 }
 
 
+class NoPicture(InvalidRequest):
+    """Browsers label a recording in WebM or MP4 as a video."""
+
+
 @dataclass(frozen=True)
 class Frame:
     seconds: float
@@ -215,7 +219,7 @@ def _picture_stream(container: InputContainer) -> VideoStream:
     cover = av.stream.Disposition.attached_pic
     streams = [stream for stream in container.streams.video if not stream.disposition & cover]
     if not streams:
-        raise InvalidRequest("the file has no picture or video stream. If it is a recording, send it as audio.")
+        raise NoPicture("the file has no picture or video stream. If it is a recording, send it as audio.")
     for stream in streams:
         if stream.codec_context is not None:
             return stream

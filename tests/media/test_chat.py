@@ -287,3 +287,9 @@ def test_bad_input_names_its_part_and_why(server, kind, data, why):
 def test_too_many_parts_are_refused_before_any_is_read(server):
     message = refusal(post(server, turn(COLOR, *[part("image", b"junk")] * (limits.PARTS + 1))))
     assert str(limits.PARTS) in message
+
+
+@pytest.mark.parametrize(("format", "codec"), [("webm", "libopus"), ("mp4", "aac")])
+def test_a_video_that_holds_only_sound_is_heard(server, format, codec):
+    memo = recording(tones(LOW, HIGH, rate=48000), 48000, format, codec)
+    assert ask(server, HEAR, part("video", memo)) == "low high"

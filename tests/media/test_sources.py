@@ -249,10 +249,12 @@ def test_a_slow_drip_is_cut_off(site, part):
 
 
 def test_the_time_limit_is_for_all_of_a_requests_urls(site):
-    fetcher, lease = Fetcher(lambda _: True, seconds=0.5), Lease()
-    with pytest.raises(InvalidRequest, match="downloads took over"):
-        for _ in range(6):
-            fetcher.fetch(f"http://127.0.0.1:{site.port}/drip/brief", io.BytesIO(), lease)
+    fetcher, lease, url = Fetcher(lambda _: True, seconds=60), Lease(), f"http://127.0.0.1:{site.port}/drip/brief"
+    fetcher.fetch(url, io.BytesIO(), lease)
+    assert lease.fetch_seconds >= 0.1
+    lease.fetch_seconds = 59.95
+    with pytest.raises(InvalidRequest, match="downloads took over 60"):
+        fetcher.fetch(url, io.BytesIO(), lease)
 
 
 def test_a_download_stops_when_its_caller_leaves(site):

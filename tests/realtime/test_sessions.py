@@ -59,6 +59,9 @@ def test_tools(server):
         done = talk.of("response.function_call_arguments.done")
         assert [(event.call_id, event.output_index) for event in done] == [(calls[0].call_id, 0), (calls[1].call_id, 1)]
     with talking(server.url, tools=[WEATHER]) as talk:
+        forced = {"tool_choice": {"type": "function", "name": "get_weather"}, "parallel_tool_calls": False}
+        aside = talk.respond(conversation="none", input=[typed("What is the weather in Tokyo and Paris?")], **forced)
+        assert [item.name for item in aside.output] == ["get_weather"]
         (call,) = talk.ask("What is the weather in Lima?").output
         talk.add({"type": "function_call_output", "call_id": call.call_id, "output": "windy"})
         assert said(talk.respond()) == "It is windy in Lima."
@@ -150,7 +153,7 @@ def test_a_bad_event_gets_an_error_and_changes_nothing(server):
         (update(audio={"input": {"transcription": {"language": "xx"}}}), "ISO 639-1"),
         (update(audio={"input": {"turn_detection": {"threshold": 2}}}), "session.audio.input.turn_detection.threshold"),
         (update(type="other"), "session.type"),
-        (update(tools=[{"type": "mcp"}]), "session.tools[0]"),
+        (update(tools=[{"type": "mcp", "name": "a"}]), "session.tools[0].type"),
         ({"type": "input_audio_buffer.append", "audio": "é*"}, "base64"),
         ({"type": "input_audio_buffer.commit"}, "holds 0 ms"),
         ({"type": "response.cancel"}, "no such response"),

@@ -173,8 +173,9 @@ def test_speech_that_may_not_interrupt_is_answered_afterwards(rambling):
     until(socket, "response.created")
 
 
-def test_a_client_that_leaves_stops_its_reply(rambling):
-    socket, generations = rambling
+def test_a_client_that_leaves_stops_its_reply(rambling, pocket):
+    (socket, generations), reports = rambling, []
+    pocket.observe(reports.append)
     socket.close()
-    eventually(lambda: generations[0].cancelled)
-    assert generations[0].backlog < 1000
+    (report,) = eventually(lambda: [report for report in reports if report.id == generations[0].id])
+    assert report.outcome == "abort"

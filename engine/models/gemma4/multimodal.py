@@ -18,6 +18,7 @@ from engine.inputs.prompt import Expansion, MultiModalItem
 from engine.inputs.vision import VISION_OFF, Pieces, charged, check_room, length, picture_bytes, picture_key, watch
 from engine.media import (
     Moving,
+    NoPicture,
     NoSamples,
     Pace,
     Samples,
@@ -38,6 +39,7 @@ from engine.models.gemma4.vision import Patches, Vision
 from engine.request import Media, MediaOptions, Modality
 
 _SOUNDTRACK_SECONDS = 60
+_TOO_LONG = "Send long recordings to /v1/audio/transcriptions"
 _AUDIO_OFF = "audio is switched off (Options.audio)"
 
 
@@ -129,7 +131,13 @@ class Gemma4MultiModalProcessor:
         if budget is not None and budget not in self._vision.budgets:
             raise InvalidRequest(f"the image token budget is {budget}. Use {_listed(self._vision.budgets)}.")
         pace = Pace.of(options, self._most_frames)
-        with self._sources.open(media, lease) as file, open_visual(file, pace, lease) as seen:
+        with self._sources.open(media, lease) as file, contextlib.ExitStack() as stack:
+            try:
+                seen = stack.enter_context(open_visual(file, pace, lease))
+            except NoPicture:
+                if media.kind != "video" or self._audio is None or options.use_audio_in_video is False:
+                    raise
+                return Expansion(self._listen(file, room, _TOO_LONG, lease))
             if isinstance(seen, Still):
                 budget = budget or self._budget
                 pieces = self._picture(self._stills, budget, self._image, seen.render(self._stills.resize(budget)))
@@ -170,14 +178,13 @@ class Gemma4MultiModalProcessor:
     def _hear(self, media: Media, room: int, lease: Lease) -> Pieces:
         if self._audio is None:
             raise InvalidRequest("audio is switched off. Set Options.audio to true.")
-        mend = "Send long recordings to /v1/audio/transcriptions"
         if not isinstance(media.source, np.ndarray):
             with self._sources.open(media, lease) as file:
-                return self._listen(file, room, mend, lease)
+                return self._listen(file, room, _TOO_LONG, lease)
         if media.source.ndim != 1 or media.source.dtype.kind != "f" or not len(media.source):
             raise InvalidRequest(f"samples must be a flat, non-empty array of floats at {self._features.rate} Hz.")
         check_samples(media.source)
-        return self._clips([media.source.astype(np.float32, copy=False)], room, mend, lease)
+        return self._clips([media.source.astype(np.float32, copy=False)], room, _TOO_LONG, lease)
 
     def _listen(self, file: IO[bytes], room: int, mend: str, lease: Lease) -> Pieces:
         with open_sound(file, self._features.rate, lease) as sound:
