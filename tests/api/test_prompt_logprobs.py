@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.api.samples import COLOR, RED, SUM, turn
+from tests.api.samples import COLOR, RED, SUM, turn, user
 
 
 @pytest.fixture
@@ -62,3 +62,52 @@ def test_an_images_positions_have_no_score(post):
     assert len(entries) == reply["meta_info"]["prompt_tokens"]
     assert all((value is None) == (text in ("<bos>", "<|image|>")) for value, _, text in entries)
     assert entries[-1][0] > -0.1
+
+
+def test_max_tokens_0_only_scores(post, reference):
+    ids = reference["sum"]["prompt_ids"]
+    reply = post(prompt=turn(SUM), echo=True, logprobs=0, max_tokens=0, n=2)
+    assert reply["usage"]["completion_tokens"] == 0
+    for choice in reply["choices"]:
+        assert (choice["text"], choice["finish_reason"]) == (turn(SUM), "length")
+        assert len(choice["logprobs"]["token_logprobs"]) == len(ids)
+    fields = {"return_logprob": True, "logprob_start_len": 0, "stream": True}
+    (event,) = post("/generate", input_ids=ids, sampling_params={"max_new_tokens": 0}, **fields)
+    assert (event["output_ids"], len(event["meta_info"]["input_token_logprobs"])) == ([], len(ids))
+
+
+def test_a_prompt_may_fill_the_context_only_if_nothing_is_generated(post, reference):
+    ids = reference["sum"]["prompt_ids"][:1] + [300] * 4095
+    fields = {"return_logprob": True, "logprob_start_len": 4090, "sampling_params": {"max_new_tokens": 0}}
+    assert len(post("/generate", input_ids=ids, **fields)["meta_info"]["input_token_logprobs"]) == 6
+    for prompt, count in [(ids, 1), ([*ids, 300], 0)]:
+        assert post(status=400, prompt=prompt, max_tokens=count)["error"]["code"] == "context_length_exceeded"
+    assert post(prompt=ids[:-2], max_tokens=10**6, ignore_eos=True)["usage"]["completion_tokens"] == 2
+
+
+@pytest.mark.parametrize("top", [0, 3])
+def test_vllms_spelling(post, reference, top):
+    ids = reference["sum"]["prompt_ids"]
+    (choice,) = post(prompt=ids, prompt_logprobs=top, echo=True, logprobs=1, max_tokens=0)["choices"]
+    first, *entries = choice["prompt_logprobs"]
+    own = [entry[str(id)] for entry, id in zip(entries, ids[1:], strict=True)]
+    assert [first, *(one["logprob"] for one in own)] == choice["logprobs"]["token_logprobs"]
+    assert [one["decoded_token"] for one in own] == choice["logprobs"]["tokens"][1:]
+    for entry, one in zip(entries, own, strict=True):
+        assert {other["rank"] for other in entry.values()} == {*range(1, top + 1), one["rank"]}
+    assert max(map(len, choice["logprobs"]["top_logprobs"][1:])) <= 2
+    chat = post("/v1/chat/completions", messages=user(SUM), prompt_logprobs=top, max_tokens=1)
+    assert chat["prompt_logprobs"] == choice["prompt_logprobs"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "a", "prompt_logprobs": 21}),
+        ("/v1/completions", {"prompt": "a", "prompt_logprobs": -1}),
+        ("/v1/chat/completions", {"messages": user("a"), "prompt_logprobs": 0, "stream": True}),
+        ("/v1/responses", {"input": "a", "prompt_logprobs": 1}),
+    ],
+)
+def test_what_cannot_be_scored_is_refused(post, path, body):
+    assert post(path, 400, **body)["error"]["param"] == "prompt_logprobs"
