@@ -51,6 +51,7 @@ async def config(request: Request) -> dict[str, object]:
         "model": info.name,
         "device": info.components["decoder"].device,
         "modalities": sorted(info.modalities),
+        "context": info.context,
         "can_think": info.thinking,
         "thinks": info.thinking and engine.options.thinking,
         "defaults": {name: getattr(info.defaults, name) for name in ("temperature", "top_p", "top_k")},

@@ -51,7 +51,7 @@ def browser():
         pytest.skip("neither Chromium nor Chrome is installed")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=8_000)
     arguments = [
         "--use-fake-device-for-media-stream",
         "--use-fake-ui-for-media-stream",

@@ -1,15 +1,16 @@
 """The chat page in headless Chromium, against the pocket model."""
 
 import base64
-import json
+import io
 import re
 from dataclasses import replace
 
 import av
 import numpy as np
+from PIL import Image
 from playwright.sync_api import expect
 
-from tests.ops.chatting import CHAT, STOP, button, last_reply, say, script_reply, visit
+from tests.ops.chatting import STOP, attach, button, field, hold_reply, last_reply, say, script_reply, sent, visit
 from tests.support.paths import POCKET
 
 MEDIA = POCKET / "media"
@@ -31,10 +32,10 @@ def test_a_chat_with_settings_a_thought_and_a_reload(page, server):
     page.on("request", lambda request: requests.append(request))
     visit(page, server.url)
     expect(say(page, "My name is Ada.").locator(".answer")).to_have_text("Hello, Ada.")
-    page.get_by_label("Message").fill("A draft")
+    field(page).fill("A draft")
     page.reload()
     expect(page.locator(".answer")).to_have_text("Hello, Ada.")
-    expect(page.get_by_label("Message")).to_have_value("A draft")
+    expect(field(page)).to_have_value("A draft")
     expect(say(page, "What is my name?").locator(".answer")).to_have_text("Your name is Ada.")
 
     button(page, "New chat").click()
@@ -53,8 +54,8 @@ def test_a_chat_with_settings_a_thought_and_a_reload(page, server):
     button(page, "Save").click()
     expect(page.locator("body")).to_have_css("background-color", "rgb(23, 24, 28)")
     expect(say(page, "Count to 50.")).to_contain_text("Cut off at the token limit.")
-    sent = requests[-1].post_data_json
-    assert (sent["messages"][0], sent["top_k"], sent["top_p"]) == ({"role": "system", "content": "Be brief."}, 3, 0.5)
+    body = sent(page)
+    assert (body["messages"][0], body["top_k"], body["top_p"]) == ({"role": "system", "content": "Be brief."}, 3, 0.5)
 
     button(page, "My name is Ada.").click()
     expect(page.locator(".answer")).to_have_text(["Hello, Ada.", "Your name is Ada."])
@@ -63,26 +64,23 @@ def test_a_chat_with_settings_a_thought_and_a_reload(page, server):
 
 def test_stop_regenerate_and_edit_by_keyboard(page, server):
     visit(page, server.url)
-    endless = {"ignore_eos": True, "max_tokens": 4000}
-    page.route(
-        CHAT, lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | endless)), times=1
-    )
-    page.keyboard.type("Count to 50.\n")
+    hold_reply(page, lambda: page.keyboard.type("Count to 50.\n"))("1 2 3")
     expect(page.locator("[aria-busy=true] .answer")).to_contain_text("1 2 3")
     page.keyboard.press("Escape")
     expect(last_reply(page)).to_contain_text("Stopped.")
 
     button(page, "Regenerate").press("Enter")
     expect(page.locator(".answer")).to_have_text(" ".join(map(str, range(1, 51))))
+    last_reply(page)
     button(page, "Edit").press("Enter")
-    expect(page.get_by_label("Message")).to_be_focused()
+    expect(field(page)).to_be_focused()
     say(page, "Say hello in Japanese.")
     expect(page.locator(".bubble, .answer")).to_have_text(["Say hello in Japanese.", "こんにちは 🙂"])
 
     page.keyboard.type("one")
     page.keyboard.press("Shift+Enter")
-    page.get_by_label("Message").dispatch_event("keydown", {"key": "Enter", "isComposing": True})
-    expect(page.get_by_label("Message")).to_have_value("one\n")
+    field(page).dispatch_event("keydown", {"key": "Enter", "isComposing": True})
+    expect(field(page)).to_have_value("one\n")
 
 
 def test_media_by_button_paste_drop_and_microphone(page, server, tmp_path):
@@ -118,36 +116,31 @@ def test_media_by_button_paste_drop_and_microphone(page, server, tmp_path):
 def test_only_modalities_that_are_on_are_offered(page, host, pocket, monkeypatch):
     monkeypatch.setattr(pocket, "info", replace(pocket.info, modalities=frozenset({"image"}), thinking=False))
     visit(page, host(max_body_mb=0.01))
-    assert page.locator("#files").get_attribute("accept").count("/*") == 1
     for name in ("Record audio", "Think"):
         expect(button(page, name)).to_be_hidden()
-    for name, size, reason in [("a.wav", 9, "takes no audio"), ("a.pdf", 9, "not an image"), ("a.png", 9000, "MB")]:
-        hand_over(page, "drop", name, "", b"x" * size)
+    for name, size, reason in [("a.wav", 9, "takes no audio"), ("a.zip", 9, "not an image"), ("a.png", 9000, "MB")]:
+        hand_over(page, "drop", name, "", bytes(size))
         expect(page.locator("#notices")).to_have_text(re.compile(f"{name} was not attached.*{reason}"))
     expect(page.locator("#pending li")).to_have_count(0)
 
 
-def test_errors_are_shown_and_lose_nothing(page, server):
+def test_documents(page, server):
+    pdf = io.BytesIO()
+    Image.open(MEDIA / "red-top.png").save(pdf, "PDF")
+    files = {"scan.pdf": pdf.getvalue(), "sum.ts": b"let sum = 7;\r\n", "Makefile": "all: café".encode("utf-16")}
     visit(page, server.url)
-    hand_over(page, "drop", "broken.png", "image/png", b"These bytes are not a picture of anything at all.")
-    expect(say(page, "What is 3 plus 4?").locator(".failure")).to_contain_text("messages[0].content[0]")
-    with page.expect_request(CHAT) as request:
-        say(page, "Why?")
-    (question,) = request.value.post_data_json["messages"]
-    assert question["content"][1]["text"] == "What is 3 plus 4?\n\nWhy?"
-    button(page, "Edit").first.click()
-    button(page, "Remove broken.png").click()
-    expect(say(page, "What is 3 plus 4?").locator(".answer")).to_have_text("The sum is 7.")
+    for name, data in files.items():
+        attach(page, name, data, "video/mp2t" if name == "sum.ts" else "")
+    expect(say(page, "What is this?").locator(".stats")).to_be_visible()
+    *parts, _ = sent(page)["messages"][0]["content"]
+    assert {
+        part["file"]["filename"]: base64.b64decode(part["file"]["file_data"].split(",")[1]) for part in parts
+    } == files
+    expect(page.locator(".user .file")).to_have_text(list(files))
 
-    page.route(CHAT, lambda route: route.abort(), times=1)
-    button(page, "Regenerate").click()
-    expect(page.locator("#notices")).to_contain_text("cannot be reached")
-    expect(last_reply(page).locator(".answer")).to_have_text("The sum is 7.")
-
-    script_reply(page, "Half", {"error": {"message": "Out of memory."}})
-    expect(say(page, "More.").locator(".answer, .failure")).to_have_text(["Half", "Out of memory."])
-    script_reply(page, "Half")
-    expect(say(page, "More.").locator(".failure")).to_contain_text("connection was lost")
+    attach(page, "cut.pdf", pdf.getvalue()[:100])
+    say(page, "And this?")
+    expect(page.locator("#notices")).to_contain_text("cut.pdf was refused")
 
 
 def test_the_page_asks_for_the_key(page, host):

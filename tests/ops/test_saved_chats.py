@@ -1,4 +1,4 @@
-"""Saved chats outlive releases. Never edit chat-v1.json: it is what version 1 left in people's browsers."""
+"""Saved chats outlive releases. Never edit a chat-v*.json: it is what that version left in people's browsers."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.ops.chatting import CHAT, STOP, button, say, script_reply, visit
+from tests.ops.chatting import STOP, button, field, hold_reply, last_reply, reload, say, script_reply, sent, talk, visit
 
 V1_PATH = Path(__file__).parent / "chat-v1.json"
 V1 = json.loads(V1_PATH.read_text())
@@ -30,9 +30,10 @@ def stored(page, *records):
 
 @pytest.fixture
 def open_with(page, server):
-    def start(*records):
+    def start(*records, draft=""):
         page.goto(f"{server.url}/static/icon.svg")
         stored(page, *records)
+        page.evaluate("(text) => (sessionStorage['gemma-server.draft'] = text)", json.dumps(draft))
         visit(page, server.url)
 
     return start
@@ -44,26 +45,42 @@ def downloaded(page, click):
     return json.loads(download.value.path().read_text(encoding="utf-8"))
 
 
-def test_version_1_opens_goes_on_and_keeps_unknown_fields(page, open_with):
-    open_with(V1 | {"pinned": True})
-    button(page, V1["title"]).click()
+def expect_the_fixture(page):
     expect(page.get_by_alt_text("red.png")).to_have_js_property("naturalWidth", 48)
     expect(page.locator(".answer strong")).to_have_text("red")
     for text in ("Look.", "A notice from the server.", "41.5 tokens/s", "1 2 3", "The server is stopping."):
         expect(page.locator("#messages")).to_contain_text(text)
 
-    with page.expect_request(CHAT) as request:
-        expect(say(page, "What is 3 plus 4?").locator(".stats")).to_be_visible()
-    sent = request.value.post_data_json
-    assert [sent[name] for name in ("temperature", "top_p", "top_k", "max_tokens", "seed")] == [0, 0.9, 40, 20, 5]
-    assert sent["messages"][0]["content"] == "Be brief."
-    assert sent["messages"][1]["content"][0]["image_url"]["url"] == V1["messages"][0]["attachments"][0]["data"]
-    (saved,) = stored(page).values()
-    assert (saved["messages"][:4], len(saved["messages"]), saved["pinned"]) == (V1["messages"], 6, True)
+
+def as_version_1(message):
+    kept = {name: value for name, value in message.items() if name not in ("id", "parent")}
+    return kept | ({"attachments": list(map(as_version_1, kept["attachments"]))} if "attachments" in kept else {})
+
+
+def test_version_1_opens_goes_on_and_is_upgraded_whole(page, open_with):
+    open_with(V1 | {"pinned": True}, draft="Unsent")
+    expect(field(page)).to_have_value("Unsent")
+    field(page).clear()
+    button(page, V1["title"]).click()
+    expect_the_fixture(page)
+    assert stored(page)[V1["title"]] == V1 | {"pinned": True}  # Only a change upgrades it.
+
+    expect(say(page, "What is 3 plus 4?").locator(".stats")).to_be_visible()
+    body = sent(page)
+    assert [body[name] for name in ("temperature", "top_p", "top_k", "max_tokens", "seed")] == [0, 0.9, 40, 20, 5]
+    assert body["messages"][0]["content"] == "Be brief."
+    assert body["messages"][1]["content"][0]["image_url"]["url"] == V1["messages"][0]["attachments"][0]["data"]
+    reload(page)
+    expect_the_fixture(page)
+    button(page, V1["title"]).hover()
+    saved = downloaded(page, button(page, f"Download {V1['title']}"))
+    assert list(map(as_version_1, saved["messages"][:4])) == V1["messages"]
+    assert (len(saved["messages"]), saved["pinned"], saved["settings"]) == (6, True, V1["settings"])
+    assert stored(page)[V1["title"]]["version"] == 2
 
 
 def test_chats_that_cannot_be_read_are_listed_and_left_alone(page, open_with):
-    newer = {"id": "a", "version": 2, "title": "Newer", "turns": ["kept"]}
+    newer = {"id": "a", "version": 3, "title": "Newer", "turns": ["kept"]}
     damaged = V1 | {"title": "Damaged", "messages": [None]}
     open_with(newer, damaged)
     expect(page.locator("#chats small")).to_have_text(["It is damaged", "A newer release saved it"])
@@ -78,16 +95,32 @@ def test_chats_that_cannot_be_read_are_listed_and_left_alone(page, open_with):
     assert (records["Newer"], records["Damaged"], len(records)) == (newer, damaged, 3)
 
 
-def test_what_another_tab_saved_is_not_overwritten(page, open_with):
+def test_two_tabs_agree(page, open_with, server):
     open_with(V1)
     button(page, V1["title"]).click()
-    expect(page.locator(".answer")).to_have_count(2)
-    theirs = V1 | {"revision": 8, "messages": V1["messages"][:2]}
-    stored(page, theirs)
-    say(page, "Hello.")
-    expect(page.locator("#notices")).to_contain_text("another tab")
-    records = stored(page)
-    assert (records[V1["title"]], len(records[f"{V1['title']} (copy)"]["messages"]), len(records)) == (theirs, 6, 2)
+    expect(talk(page)).to_have_count(4)
+    other = page.context.new_page()
+    visit(other, server.url)
+
+    # Both write at once, and each keeps the other's work.
+    answers = [hold_reply(tab, button(tab, "Regenerate").click) for tab in (page, other)]
+    for answer, text in zip(answers, ("Mine.", "Theirs."), strict=True):
+        answer(text, *STOP)
+    field(other).fill("A draft")
+    expect(field(page)).to_have_value("A draft")
+    for tab in (page, other):
+        expect(last_reply(tab).locator(".versions")).to_contain_text("/3")
+    assert {message["text"] for message in stored(page)[V1["title"]]["messages"][3:]} == {"1 2 3", "Mine.", "Theirs."}
+
+    hold_reply(other, lambda: field(other).press("Enter"))("Still writing")
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, V1["title"]).hover()
+    button(page, f"Delete {V1['title']}").click()
+    assert downloaded(other, button(other, "Download it"))["messages"][-1]["text"] == "Still writing"
+    reload(other)
+    for tab in (page, other):
+        expect(tab.locator("#chats li, .message")).to_have_count(0)
+    assert stored(page) == {}
 
 
 def test_a_full_disk_is_reported_and_the_chat_can_be_rescued(page, server):
@@ -100,8 +133,8 @@ def test_a_full_disk_is_reported_and_the_chat_can_be_rescued(page, server):
     button(page, "New chat").click()
     assert downloaded(page, button(page, "Download it"))["messages"][1]["text"] == "Worth keeping."
 
-    disk.send("Storage.overrideQuotaForOrigin", {"origin": server.url})
     page.get_by_text("Not saved", exact=True).click()
+    disk.send("Storage.overrideQuotaForOrigin", {"origin": server.url})
     expect(page.locator(".answer")).to_have_text("Worth keeping.")
     say(page, "Again.")
     expect(page.locator("#notices")).to_be_empty()
@@ -115,13 +148,21 @@ def test_import_never_replaces_and_delete_asks_first(page, open_with):
         page.locator("#import-file").set_input_files({"name": name, "mimeType": "text/plain", "buffer": text.encode()})
         expect(page.locator("#notices")).to_contain_text(f"{name} was not imported")
     page.locator("#import-file").set_input_files(V1_PATH)
-    expect(page.locator(".answer")).to_have_count(2)
+    expect_the_fixture(page)
 
     button(page, V1["title"]).hover()
-    assert downloaded(page, button(page, f"Download {V1['title']}"))["messages"] == V1["messages"]
     button(page, f"Delete {V1['title']}").click()  # Playwright declines the question.
     assert stored(page).keys() == {"Here first", V1["title"]}
     page.once("dialog", lambda dialog: dialog.accept())
     button(page, f"Delete {V1['title']}").click()
     expect(page.locator("#chats li")).to_have_text(["Here first"])
     assert stored(page).keys() == {"Here first"}
+
+    page.locator("#import-file").set_input_files(V1_PATH.with_name("chat-v2.json"))
+    expect(talk(page)).to_have_text(["What color is this?", "red"])
+    expect(page.get_by_alt_text("red.png")).to_have_js_property("naturalWidth", 48)
+    expect(page.locator(".versions")).to_have_text(["2/2", "1/2"])
+    expect(field(page)).to_have_value("Which color is this?")
+    button(page, "Cancel").click()
+    expect(field(page)).to_have_value("A draft")
+    expect(page.locator("#pending")).to_have_text("notes.txt")

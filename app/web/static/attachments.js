@@ -1,62 +1,59 @@
 // Files as attachments, and attachments on the screen.
 
 import { element } from "./dom.js";
-import { KINDS } from "./format.js";
-import { megabytes } from "./server.js";
+import { newId } from "./format.js";
 
 // Browsers give no type for a format that the system does not know. The server reads these all the same.
-export const EXTENSIONS = {
+const EXTENSIONS = {
   image: ["png", "jpg", "jpeg", "webp", "gif", "heic", "heif", "avif", "tif", "tiff", "bmp"],
   audio: ["wav", "mp3", "m4a", "aac", "flac", "ogg", "oga", "opus"],
   video: ["mp4", "webm", "mov", "mkv", "avi"],
 };
 
+export const isOffered = (kind, config) => kind === "document" || config.modalities.includes(kind);
+export const megabytes = (bytes) => `${(bytes / 2 ** 20).toLocaleString("en", { maximumSignificantDigits: 3 })} MB`;
+
 /** Throws, with the reason, for a file that the server would not take. */
 export async function readAttachment(file, config) {
-  const extension = file.name.split(".").pop().toLowerCase();
-  const kind =
-    KINDS.find((kind) => file.type.startsWith(`${kind}/`)) ?? KINDS.find((kind) => EXTENSIONS[kind].includes(extension));
-  if (!kind) throw new Error("it is not an image, a sound or a video.");
-  if (!config.modalities.includes(kind)) throw new Error(`this server takes no ${kind}.`);
   if (!file.size) throw new Error("it is empty.");
+  let { kind, type } = await classify(file);
+  if (kind === "video" && !isOffered(kind, config) && isOffered("audio", config)) kind = "audio"; // Its sound, then.
+  if (!isOffered(kind, config)) throw new Error(`this server takes no ${kind}.`);
   const room = config.max_body_bytes * 0.75; // Base64 adds a third.
   if (file.size > room) throw new Error(`it is ${megabytes(file.size)}, and the server takes ${megabytes(room)}.`);
-
-  const reader = new FileReader();
-  reader.readAsDataURL(new Blob([file], { type: file.type.split(";")[0] }));
-  await new Promise((resolve) => (reader.onloadend = resolve));
-  if (reader.error) throw reader.error;
-  return { kind, name: file.name, data: reader.result };
+  // A copy, since the file on the disk may change.
+  const blob = await new Response(file.stream()).blob();
+  return { id: newId(), kind, name: file.name, blob: blob.slice(0, blob.size, type) };
 }
 
-/** A picture or a player; or the file's name, where the browser cannot show its format. */
-export function preview({ kind, name, data }) {
-  const label = element("span", { className: "file" }, name);
-  const blob = decoded(data);
-  if (!blob) return label;
-  const shown = kind === "image" ? element("img", { alt: name }) : element(kind, { controls: true, ariaLabel: name });
-  shown.onerror = () => {
-    URL.revokeObjectURL(shown.src);
-    shown.replaceWith(label);
-  };
-  return Object.assign(shown, { title: name, src: URL.createObjectURL(blob) });
+async function classify(file) {
+  const [extension, type] = [file.name.split(".").pop().toLowerCase(), file.type.split(";")[0]];
+  if (extension === "pdf" || type === "application/pdf") return { kind: "document", type: "application/pdf" };
+  const kinds = Object.keys(EXTENSIONS);
+  const named = kinds.find((kind) => EXTENSIONS[kind].includes(extension));
+  // Source code has any name, and systems take TypeScript for a video. But only UTF-16, after its mark, has zero bytes.
+  const head = new Uint8Array(await file.slice(0, 4096).arrayBuffer());
+  if (!named && (!head.includes(0) || head[0] + head[1] === 0xff + 0xfe)) return { kind: "document", type: "text/plain" };
+  const kind = kinds.find((kind) => type.startsWith(`${kind}/`)) ?? named;
+  if (!kind) throw new Error("it is not an image, a sound, a video, a PDF or text.");
+  return { kind, type };
+}
+
+/** A list item with the file's name, which gives way to a picture or a player once the browser has read the format. */
+export function preview({ kind, name, blob, refused }, ...controls) {
+  const label = element("span", { className: "file" }, name, refused && element("small", {}, "Refused, so it is not sent"));
+  const item = element("li", {}, label, controls);
+  if (!blob || refused || kind === "document") return item;
+  // Opened in a tab of its own, an SVG or HTML blob would be a document of this origin.
+  const safe = /^(image(?!\/svg)|audio|video)\/[\w.-]+$/.test(blob.type);
+  const src = (item.dataset.src = URL.createObjectURL(safe ? blob : blob.slice(0, blob.size, "application/octet-stream")));
+  const player = (tag) => element(tag, { controls: true, preload: "metadata", ariaLabel: name, title: name, src });
+  const shown = kind === "image" ? element("img", { alt: name, title: name, src }) : player(kind);
+  shown.onload = shown.onloadedmetadata = () => label.replaceWith(shown.videoWidth === 0 ? player("audio") : shown);
+  return item;
 }
 
 /** Free the previews inside an element that is about to go. */
 export function release(container) {
-  for (const shown of container.querySelectorAll("[src^='blob:']")) URL.revokeObjectURL(shown.src);
-}
-
-function decoded(uri) {
-  const comma = uri.indexOf(",");
-  // Opened in a tab of its own, an SVG or HTML blob would be a document of this origin.
-  const type = /^data:((?:image(?!\/svg)|audio|video)\/[\w.-]+);/.exec(uri.slice(0, comma))?.[1];
-  try {
-    const text = atob(uri.slice(comma + 1));
-    const bytes = new Uint8Array(text.length);
-    for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
-    return new Blob([bytes], { type: type ?? "application/octet-stream" });
-  } catch {
-    return null;
-  }
+  for (const item of container.querySelectorAll("[data-src]")) URL.revokeObjectURL(item.dataset.src);
 }

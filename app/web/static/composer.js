@@ -1,27 +1,30 @@
-// The message being written, and its attachments: by button, paste, drop or microphone.
+// The open chat's draft on the screen, and attaching to it: by button, paste, drop or microphone.
 
-import { EXTENSIONS, preview, readAttachment, release } from "./attachments.js";
-import { byId, dismiss, element, iconButton, notify } from "./dom.js";
-import { recall, remember } from "./preferences.js";
+import { preview, readAttachment, release } from "./attachments.js";
+import { byId, dismiss, iconButton, notify } from "./dom.js";
 import { Recorder } from "./recorder.js";
 
 export class Composer {
   #field = byId("prompt");
-  #attachments = [];
-  #reading = Promise.resolve();
-  #recorder = new Recorder((file) => this.#attach([file]));
+  #chat = null;
   #config = null;
-  /** The earlier message that is being edited, if any, and the draft that was set aside for it. */
-  editing = null;
-  #aside = null;
+  #drawn = null;
+  #reading = Promise.resolve();
+  #recorder = new Recorder(() => {
+    const chat = this.#chat;
+    return (file) => this.#attach([file], chat);
+  });
 
-  /** `send` is called when the user asks to send; it calls `take` if it can. */
+  /** `send` is given the chat whose draft the user wants sent. */
   constructor(send) {
     byId("composer").onsubmit = async (event) => {
       event.preventDefault();
+      const chat = this.#chat;
+      this.focus();
       await this.#recorder.finish();
       await this.#reading;
-      send();
+      if (chat.live) byId("hint").hidden = !chat.writing.text && !chat.writing.attachments.length;
+      else send(chat);
     };
     this.#field.onkeydown = (event) => {
       // A touch keyboard has no Shift+Enter, and an input method uses Enter to pick a word (in Safari, as key 229).
@@ -31,10 +34,12 @@ export class Composer {
       event.preventDefault();
       byId("composer").requestSubmit();
     };
-    this.#field.oninput = () => this.#typed();
-    byId("cancel-edit").onclick = () => this.cancelEdit();
+    this.#field.oninput = () => {
+      this.#chat.write({ text: this.#field.value }, { hurry: false });
+      this.#resize();
+    };
+    byId("cancel-edit").onclick = () => this.#chat.change({ edit: null });
     this.#listenForFiles();
-    this.#fill({ text: this.#field.value || (recall("draft") ?? "") });
   }
 
   #listenForFiles() {
@@ -60,91 +65,61 @@ export class Composer {
     }
   }
 
-  /** Offer only what the server has switched on. */
   configure(config) {
     this.#config = config;
-    const accepted = config.modalities.flatMap((kind) => [`${kind}/*`, ...EXTENSIONS[kind].map((name) => `.${name}`)]);
-    byId("files").accept = accepted.join(",");
-    byId("attach").hidden = !accepted.length;
     byId("record").hidden = !config.modalities.includes("audio");
   }
 
-  set busy(busy) {
-    if (["send", "stop"].includes(document.activeElement?.id)) this.focus();
-    byId("send").hidden = busy;
-    byId("stop").hidden = !busy;
+  show(chat) {
+    if (chat !== this.#chat) this.#recorder.finish(); // It goes to the chat in which it began.
+    if (chat !== this.#chat || !chat.live) byId("hint").hidden = true;
+    if (!chat.live && document.activeElement.id === "stop") this.focus();
+    this.#chat = chat;
+    byId("stop").hidden = !chat.live;
+    byId("editing").hidden = !chat.record.edit;
+
+    const { text, attachments } = chat.writing;
+    if (this.#field.value !== text) {
+      this.#field.value = text;
+      this.#resize();
+    }
+    const drawn = JSON.stringify([chat.id, attachments]);
+    if (drawn === this.#drawn) return;
+    this.#drawn = drawn;
+    release(byId("pending"));
+    const remove = ({ id, name }) =>
+      iconButton("cross", `Remove ${name}`, () => {
+        chat.write({ attachments: chat.writing.attachments.filter((other) => other.id !== id) });
+        this.focus();
+      });
+    byId("pending").replaceChildren(...attachments.map((attachment) => preview(attachment, remove(attachment))));
   }
 
   focus() {
     if (!matchMedia("(pointer: coarse)").matches) this.#field.focus(); // There it would raise the keyboard.
   }
 
-  /** The message, which leaves the composer; null if there is nothing to send. */
-  take() {
-    const text = this.#field.value.trim() ? this.#field.value : "";
-    if (!text && !this.#attachments.length) return null;
-    const message = { role: "user", text, attachments: this.#attachments };
-    if (this.editing) this.cancelEdit();
-    else this.#fill({ text: "" });
-    dismiss("attachment");
-    return message;
-  }
-
-  edit(message) {
-    this.#aside ??= { text: this.#field.value, attachments: this.#attachments };
-    this.editing = message;
-    this.#fill(message);
-    this.#field.focus();
-  }
-
-  cancelEdit() {
-    const draft = this.#aside;
-    this.#aside = this.editing = null;
-    if (draft) this.#fill(draft);
-  }
-
-  #fill({ text, attachments = [] }) {
-    byId("editing").hidden = !this.editing;
-    this.#field.value = text;
-    this.#typed();
-    release(byId("pending"));
-    byId("pending").replaceChildren();
-    this.#attachments = [];
-    attachments.forEach((attachment) => this.#add(attachment));
-  }
-
-  #typed() {
-    if (!this.editing) remember("draft", this.#field.value, { beyondThisTab: false });
+  #resize() {
     this.#field.style.height = "auto";
     this.#field.style.height = `${this.#field.scrollHeight}px`;
   }
 
-  #attach(files) {
+  #attach(files, chat = this.#chat) {
     this.#reading = this.#reading.then(async () => {
-      const refusals = [];
+      const notices = [];
       for (const file of files) {
         try {
           if (!this.#config) throw new Error("the page is not connected to the server.");
-          this.#add(await readAttachment(file, this.#config));
+          const attachment = await readAttachment(file, this.#config);
+          chat.write({ attachments: [...chat.writing.attachments, attachment] });
+          if (attachment.kind === "audio" && file.type.startsWith("video/")) notices.push(`This server takes no video, so ${file.name} is attached as sound.`);
         } catch (error) {
-          refusals.push(`${file.name} was not attached: ${error.message}`);
+          notices.push(`${file.name} was not attached: ${error.message}`);
         }
       }
-      if (refusals.length) notify("attachment", refusals.join(" "));
+      if (notices.length) notify("attachment", notices.join(" "));
       else dismiss("attachment");
       this.focus();
     });
-  }
-
-  #add(attachment) {
-    const remove = () => {
-      this.#attachments.splice(this.#attachments.indexOf(attachment), 1);
-      release(item);
-      item.remove();
-      this.focus();
-    };
-    const item = element("li", {}, preview(attachment), iconButton("cross", `Remove ${attachment.name}`, remove));
-    this.#attachments.push(attachment);
-    byId("pending").append(item);
   }
 }

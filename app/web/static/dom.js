@@ -8,6 +8,16 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
+/** Children that are unchanged stay, and with them a selection, the keyboard's focus or a click that has begun. */
+export function patchChildren(container, fresh) {
+  fresh.forEach((child, index) => {
+    const old = container.children[index];
+    if (!old) container.append(child);
+    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  });
+  while (container.children.length > fresh.length) container.lastChild.remove();
+}
+
 export function iconButton(icon, label, onclick) {
   const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
   use.setAttribute("href", `#${icon}`);
@@ -41,7 +51,7 @@ export function notify(topic, text, action = null) {
     "div",
     { className: "notice" },
     element("span", {}, text),
-    action && element("button", { onclick: action.run }, action.label),
+    action && element("button", { onclick: () => action.run() }, action.label),
     iconButton("cross", "Dismiss", () => dismiss(topic)),
   );
   notice.dataset.topic = topic;
@@ -52,8 +62,8 @@ export function dismiss(topic) {
   for (const notice of [...byId("notices").children]) if (notice.dataset.topic === topic) notice.remove();
 }
 
-export function download(name, text) {
-  const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
+export function download(name, blob) {
+  const href = URL.createObjectURL(blob);
   element("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

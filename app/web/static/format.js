@@ -1,12 +1,12 @@
-// The saved form of a chat, in the browser's database and in exported files. docs/chat-page.md describes it.
+// The saved form of a chat, in the browser's database and in downloaded files. docs/chat-page.md describes it.
 //
-// Every later release must open version 1. To change the form, raise VERSION, upgrade older records in `readChat`, and
-// add a fixture beside tests/ops/chat-v1.json. Fields that this release does not know are kept as they are.
+// Messages are a tree: an edit or a second answer stands beside the first and replaces nothing. Records are never
+// changed in place. Every later release must open every version: raise VERSION, upgrade older records in `readChat`,
+// and add a fixture beside tests/ops/chat-v1.json. Fields that this release does not know are kept as they are.
 
-export const VERSION = 1;
-export const KINDS = ["image", "audio", "video"];
-
-export class Unreadable extends Error {}
+export const VERSION = 2;
+export const KINDS = ["image", "audio", "video", "document"];
+export const NO_DRAFT = Object.freeze({ text: "", attachments: Object.freeze([]) });
 
 export function newId() {
   // crypto.randomUUID is missing over plain HTTP.
@@ -14,30 +14,84 @@ export function newId() {
 }
 
 export function newChat(settings) {
-  return { version: VERSION, id: newId(), revision: 0, updated: Date.now(), title: "", settings, messages: [] };
+  return { version: VERSION, id: newId(), updated: Date.now(), title: "", settings, messages: [], current: null, draft: NO_DRAFT, edit: null };
 }
 
-/** The chat that `record` holds. Throws Unreadable, with the reason, unless all of it can be shown. */
+export const isEmpty = ({ text, attachments }) => !text.trim() && !attachments.length;
+export const isBlank = ({ messages, draft }) => !messages.length && isEmpty(draft);
+
+/** The chat that `record` holds, in today's form. Throws, with the reason, unless all of it can be shown. */
 export function readChat(record) {
-  if (record?.version > VERSION) throw new Unreadable("A newer release saved it");
-  if (record?.version !== VERSION) throw new Unreadable("It is not a saved chat");
+  if (record?.version > VERSION) throw new Error("A newer release saved it");
+  if (![1, VERSION].includes(record?.version)) throw new Error("It is not a saved chat");
+  const chat = record.version === 1 && isListOf(record.messages, isMessage) ? fromVersion1(record) : record;
   const sound =
-    isText(record.id) &&
-    isText(record.title) &&
-    Number.isFinite(record.updated) &&
-    Number.isInteger(record.revision) &&
-    isSettings(record.settings) &&
-    isListOf(record.messages, isMessage);
-  if (!sound) throw new Unreadable("It is damaged");
-  return record;
+    isText(chat.id) &&
+    isText(chat.title) &&
+    Number.isFinite(chat.updated) &&
+    isSettings(chat.settings) &&
+    isListOf(chat.messages, isMessage) &&
+    isTree(chat.messages) &&
+    isDraft(chat.draft) &&
+    (chat.edit === null || isDraft(chat.edit)) &&
+    attachmentsOf(chat).every(({ id }) => isText(id));
+  if (!sound) throw new Error("It is damaged");
+  return chat;
+}
+
+/** Its messages were one list. The ids come from positions, so that every tab gives the same ones. */
+function fromVersion1({ revision, ...record }) {
+  const messages = record.messages.map((message, at) => ({
+    ...message,
+    id: `${at}`,
+    parent: at ? `${at - 1}` : null,
+    ...(message.attachments && { attachments: message.attachments.map((file, index) => ({ ...file, id: `${at}.${index}` })) }),
+  }));
+  return { ...record, version: VERSION, messages, current: null, draft: NO_DRAFT, edit: null };
+}
+
+export function attachmentsOf({ messages, draft, edit }) {
+  return [...messages, draft, edit].flatMap((holder) => holder?.attachments ?? []);
+}
+
+/** `record`, with `change` applied to each attachment. */
+export function mapAttachments(record, change) {
+  const mapped = (holder) => (holder?.attachments ? { ...holder, attachments: holder.attachments.map(change) } : holder);
+  return { ...record, messages: record.messages.map(mapped), draft: mapped(record.draft), edit: mapped(record.edit) };
+}
+
+export const withoutBytes = (record) => mapAttachments(record, ({ blob, data, ...attachment }) => attachment);
+
+/** In memory an attachment has a `blob`: its `data` decoded, or else one from `blobs`, by id. */
+export function withBlobs(record, blobs = new Map()) {
+  return mapAttachments(record, ({ data, ...attachment }) => ({ ...attachment, blob: blobs.get(attachment.id) ?? (data && decoded(data)) }));
+}
+
+function decoded(uri) {
+  const comma = uri.lastIndexOf(",");
+  try {
+    const text = atob(uri.slice(comma + 1));
+    const bytes = new Uint8Array(text.length);
+    for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+    return new Blob([bytes], { type: uri.slice("data:".length, comma).split(";")[0] });
+  } catch {
+    return new Blob([uri]); // Of no use to the model, but it is not ours to throw away.
+  }
 }
 
 const isText = (value) => typeof value === "string";
 const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
 const isListOf = (value, test) => Array.isArray(value) && value.every(test);
 const absentOr = (value, test) => value === undefined || test(value);
+const isDraft = (draft) => isText(draft?.text) && isListOf(draft.attachments, isAttachment);
 
 export const isSettings = (settings) => isObject(settings) && absentOr(settings.system, isText);
+
+/** Parents come first, so there is no cycle. */
+function isTree(messages) {
+  const seen = new Set([null]);
+  return messages.every(({ id, parent }) => isText(id) && !seen.has(id) && seen.has(parent) && seen.add(id));
+}
 
 function isMessage(message) {
   return (
@@ -49,7 +103,6 @@ function isMessage(message) {
   );
 }
 
-/** Only a data URI will do: the server would fetch a URL, or read a path, that an imported file had named. */
 function isAttachment(attachment) {
-  return KINDS.includes(attachment?.kind) && isText(attachment.name) && isText(attachment.data) && attachment.data.startsWith("data:");
+  return KINDS.includes(attachment?.kind) && isText(attachment.name) && absentOr(attachment.data, (data) => isText(data) && data.startsWith("data:"));
 }

@@ -1,16 +1,29 @@
-// The list of saved chats, and everything that the user is told about saving.
+// The chats: their list, their saving, and keeping them the same in every tab.
 
-import { byId, dismiss, download, element, iconButton, notify } from "./dom.js";
-import { newId, readChat } from "./format.js";
+import { Chat, titleOf } from "./chat.js";
+import { byId, dismiss, download, element, iconButton, notify, patchChildren } from "./dom.js";
+import { isBlank, mapAttachments, newId, readChat, withBlobs, withoutBytes } from "./format.js";
+import { jsonBlob } from "./json.js";
+import { recall, remember } from "./preferences.js";
 import { Store } from "./store.js";
+
+const SAVE_EVERY_MS = 1000;
 
 export class Library {
   #store = new Store();
+  #tabs = new BroadcastChannel("gemma-server");
+  /** The chats that this tab has opened, by id; and what the list shows of those in the database. */
+  #chats = new Map();
   #entries = new Map();
+  /** The database is used by one task at a time. These chats are waiting for their turn. */
+  #turns = Promise.resolve();
+  #waiting = new Set();
+  #failing = new Set();
+  #timer = null;
   #current = null;
   #actions;
 
-  /** `actions` has `open(id)`, and `forget(id)`, which is awaited before a chat is deleted. */
+  /** `actions` has `open(id)`, and `show(chat, hurry)` for a chat that has changed. */
   constructor(actions) {
     this.#actions = actions;
     byId("import").onclick = () => byId("import-file").click();
@@ -18,20 +31,24 @@ export class Library {
       for (const file of [...target.files]) await this.#import(file);
       target.value = "";
     };
-    addEventListener("beforeunload", (event) => this.#store.unsaved.size && event.preventDefault());
-    document.addEventListener("visibilitychange", () => document.hidden || this.refresh()); // Other tabs save too.
+    this.#tabs.onmessage = ({ data: id }) => (this.#chats.has(id) ? this.#sync(this.#chats.get(id)) : this.#list(id));
+    addEventListener("blur", () => this.#flush());
+    document.addEventListener("visibilitychange", () => (document.hidden ? this.#flush() : this.#list()));
+    addEventListener("beforeunload", (event) => (this.#failing.size || this.#unsaved.some((chat) => chat.hasUnsavedFiles)) && event.preventDefault());
+    // A page that is closing cannot wait for the database, so the next one in this tab finishes saving its text.
+    addEventListener("pagehide", () => {
+      const notes = this.#unsaved.map(({ record, stored, unsaved }) => ({ record: withoutBytes(record), stored, keys: [...unsaved.keys()] }));
+      remember("unsaved", notes, { beyondThisTab: false });
+    });
   }
 
-  async refresh() {
-    const entries = new Map();
-    try {
-      await this.#store.each((record) => entries.set(record.id, entryFor(record)));
-    } catch (error) {
-      notify("library", `Saved chats cannot be read in this browser: ${error.message}`);
+  async start() {
+    for (const { record, stored, keys } of recall("unsaved") ?? []) {
+      this.add(record, stored).unsaved = new Map(keys.map((key) => [key, Symbol()]));
     }
-    for (const chat of this.#store.unsaved.values()) entries.set(chat.id, entryFor(chat));
-    this.#entries = entries;
-    this.#draw();
+    this.#flush();
+    await this.#list();
+    remember("unsaved", null);
   }
 
   set current(id) {
@@ -39,43 +56,104 @@ export class Library {
     this.#draw();
   }
 
-  /** The chat, or null once the user has been told why not. */
-  async load(id) {
+  add(record, stored = false) {
+    const chat = new Chat(record, stored, (chat, hurry) => {
+      if (hurry) this.#sync(chat);
+      else this.#timer ??= setTimeout(() => this.#flush(), SAVE_EVERY_MS);
+      if (hurry) this.#draw();
+      this.#actions.show(chat, hurry);
+    });
+    this.#chats.set(chat.id, chat);
+    return chat;
+  }
+
+  /** The chat; or null, and if it is there but cannot be opened the user is told why. */
+  load(id) {
     dismiss("open");
-    try {
-      const record = await this.#store.get(id);
-      if (record) return readChat(record);
-      notify("open", "That chat is no longer in this browser.");
-    } catch (error) {
-      const text = `That chat cannot be opened. ${error.message.replace(/\.$/, "")}. It has been left as it is.`;
-      notify("open", text, { label: "Download it", run: () => this.#export(id) });
-    }
-    return null;
-  }
-
-  async save(chat) {
-    const id = chat.id;
-    try {
-      if (await this.#store.save(chat)) {
-        notify("conflict", "This chat had been changed in another tab, so this version is saved beside it as a copy.");
-        await this.refresh();
+    if (this.#chats.has(id)) return this.#chats.get(id);
+    return this.#inTurn(async () => {
+      try {
+        const { record, blobs } = await this.#store.get(id);
+        if (record) return this.#chats.get(id) ?? this.add(withBlobs(readChat(record), blobs), true);
+      } catch (error) {
+        const text = `That chat cannot be opened. ${error.message.replace(/\.$/, "")}. It has been left as it is.`;
+        notify("open", text, { label: "Download it", run: () => this.#export(id) });
       }
-      dismiss(`unsaved ${id}`);
-    } catch (error) {
-      const reason = error.name === "QuotaExceededError" ? "the browser's storage is full." : error.message;
-      const text = `“${chat.title}” is not saved, and will be lost when this tab closes: ${reason}`;
-      notify(`unsaved ${id}`, text, { label: "Download it", run: () => this.#export(id) });
-    }
-    this.#entries.set(chat.id, entryFor(chat));
-    this.#draw();
+      return null;
+    });
   }
 
-  async #export(id) {
+  get #unsaved() {
+    return [...this.#chats.values()].filter((chat) => chat.unsaved.size);
+  }
+
+  #flush() {
+    clearTimeout(this.#timer);
+    this.#timer = null;
+    for (const chat of this.#unsaved) this.#sync(chat);
+  }
+
+  #inTurn(task) {
+    const done = this.#turns.then(task);
+    this.#turns = done.catch(() => {});
+    return done;
+  }
+
+  /** Save this tab's changes to a chat, and take in those of other tabs. */
+  #sync(chat) {
+    if (this.#waiting.has(chat)) return;
+    this.#waiting.add(chat);
+    this.#inTurn(async () => {
+      this.#waiting.delete(chat);
+      if (chat.deleted) return;
+      const saving = new Map(chat.unsaved);
+      try {
+        const saved = await this.#store.sync(chat);
+        if (!saved) {
+          const action = { label: "Download it", run: () => this.#export(chat.id, chat) };
+          if (chat.id === this.#current || chat.live) notify("deleted", `“${chat.title}” was deleted in another tab.`, action);
+          return this.#forget(chat.id);
+        }
+        chat.synced(saved, saving);
+        if (saving.size) this.#tabs.postMessage(chat.id);
+        this.#failing.delete(chat.id);
+        dismiss(`unsaved ${chat.id}`);
+      } catch (error) {
+        const reason = error.name === "QuotaExceededError" ? "the browser's storage is full." : error.message;
+        const text = `“${chat.title}” is not saved, and will be lost when this tab closes: ${reason}`;
+        if (!this.#failing.has(chat.id)) notify(`unsaved ${chat.id}`, text, { label: "Download it", run: () => this.#export(chat.id) });
+        this.#failing.add(chat.id);
+      }
+      this.#draw();
+      this.#actions.show(chat, true);
+    });
+  }
+
+  /** Read the list again, or one chat's entry. */
+  #list(id = null) {
+    return this.#inTurn(async () => {
+      const entries = new Map(id ? this.#entries : []);
+      entries.delete(id);
+      try {
+        await this.#store.each((record) => entries.set(record.id, entryFor(record)), id);
+      } catch (error) {
+        notify("library", `Saved chats cannot be read in this browser: ${error.message}`);
+      }
+      this.#entries = entries;
+      this.#draw();
+    });
+  }
+
+  async #export(id, chat = this.#chats.get(id)) {
     try {
-      const record = await this.#store.get(id);
+      let { record, blobs } = chat ?? (await this.#store.get(id));
       if (!record) throw new Error("it is no longer in this browser.");
-      const name = entryFor(record).title.replace(/[^\p{L}\p{N}]+/gu, " ").trim().slice(0, 60);
-      download(`${name || "chat"}.json`, JSON.stringify(record, null, 1));
+      const { title, trouble } = entryFor(record);
+      if (!chat && !trouble) record = withBlobs(readChat(record), blobs);
+      if (!trouble) record = mapAttachments(record, ({ blob, ...attachment }) => ({ ...attachment, data: blob }));
+      else if (blobs?.size) record = { ...record, files: Object.fromEntries(blobs) };
+      const name = title.replace(/[^\p{L}\p{N}]+/gu, " ").trim().slice(0, 60);
+      download(`${name || "chat"}.json`, await jsonBlob(record, 1));
     } catch (error) {
       notify("library", `That chat cannot be downloaded: ${error.message}`);
     }
@@ -84,54 +162,70 @@ export class Library {
   async #import(file) {
     let chat;
     try {
-      chat = { ...readChat(JSON.parse(await file.text())), id: newId(), revision: 0 };
+      chat = this.add({ ...withBlobs(readChat(JSON.parse(await file.text()))), id: newId() });
     } catch (error) {
       const reason = error instanceof SyntaxError ? "It is not JSON" : error.message;
       return notify(`import ${file.name}`, `${file.name} was not imported. ${reason}.`);
     }
-    await this.save(chat);
+    chat.change({ title: chat.record.title });
     await this.#actions.open(chat.id);
   }
 
-  async #delete({ id, title }) {
+  #delete({ id, title }) {
     if (!confirm(`Delete “${title}” for good?`)) return;
-    await this.#actions.forget(id);
-    try {
-      await this.#store.delete(id);
-      dismiss(`unsaved ${id}`);
-    } catch (error) {
-      notify("library", `That chat cannot be deleted: ${error.message}`);
-    }
-    await this.refresh();
+    this.#inTurn(async () => {
+      try {
+        if (this.#chats.get(id)?.stored !== false) await this.#store.delete(id);
+      } catch (error) {
+        return notify("library", `That chat cannot be deleted: ${error.message}`);
+      }
+      this.#tabs.postMessage(id);
+      this.#forget(id);
+    });
+  }
+
+  #forget(id) {
+    const chat = this.#chats.get(id);
+    for (const collection of [this.#chats, this.#entries, this.#failing]) collection.delete(id);
+    dismiss(`unsaved ${id}`);
+    this.#draw();
+    if (!chat) return;
+    chat.deleted = true;
+    chat.live?.stop();
+    this.#actions.show(chat, true);
   }
 
   #draw() {
-    const entries = [...this.#entries.values()].sort((a, b) => b.updated - a.updated);
-    const rows = entries.map((entry) => this.#row(entry));
-    const list = byId("chats");
-    // Drawing the same again would take the keyboard's focus away, and a reply is saved every few seconds.
-    if (rows.length === list.children.length && rows.every((row, at) => row.isEqualNode(list.children[at]))) return;
-    list.replaceChildren(...rows);
+    const entries = new Map(this.#entries);
+    for (const [id, { record, live }] of this.#chats) {
+      if (isBlank(record)) entries.delete(id);
+      else entries.set(id, { ...describe(record), live, trouble: this.#failing.has(id) && "Not saved" });
+    }
+    const rows = [...entries.values()].sort((a, b) => b.updated - a.updated).map((entry) => this.#row(entry));
+    patchChildren(byId("chats"), rows);
   }
 
   #row(entry) {
-    const { id, title } = entry;
-    const trouble = entry.trouble ?? (this.#store.unsaved.has(id) && "Not saved");
-    const properties = { className: "title", title, value: id, onclick: () => this.#actions.open(id) };
-    const open = element("button", properties, title, trouble && element("small", {}, trouble));
+    const { id, title, trouble } = entry;
+    const state = entry.live ? "Answering…" : entry.unsent && "Draft";
+    const note = (trouble || state) && element("small", { className: trouble ? "trouble" : "" }, trouble || state);
+    const properties = { className: "title", title, ariaLabel: trouble ? null : title, value: id, onclick: () => this.#actions.open(id) };
+    const open = element("button", properties, title, note);
     if (id === this.#current) open.ariaCurrent = "true";
     const save = iconButton("down", `Download ${title}`, () => this.#export(id));
     return element("li", {}, open, save, iconButton("bin", `Delete ${title}`, () => this.#delete(entry)));
   }
 }
 
+function describe({ id, title, updated, messages, draft }) {
+  return { id, updated, title: (messages.length ? title : titleOf(draft)) || "Untitled", unsent: !messages.length };
+}
+
 function entryFor(record) {
-  const title = (typeof record.title === "string" && record.title) || "Untitled";
-  const entry = { id: record.id, title, updated: Number(record.updated) || 0 };
   try {
-    readChat(record);
+    return describe(readChat(record));
   } catch (error) {
-    entry.trouble = error.message;
+    const title = (typeof record.title === "string" && record.title) || "Untitled";
+    return { id: record.id, title, updated: Number(record.updated) || 0, trouble: error.message };
   }
-  return entry;
 }

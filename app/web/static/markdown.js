@@ -1,6 +1,6 @@
 // The blocks of the Markdown that models write. A reply is cut off anywhere while it streams, so nothing is an error.
 
-import { copyButton, element } from "./dom.js";
+import { copyButton, element, patchChildren } from "./dom.js";
 import { inline } from "./markdown-inline.js";
 
 const MAX_DEPTH = 12;
@@ -10,16 +10,9 @@ const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
 
-/** Bring `container` up to date with `text`. Unchanged blocks stay, and so does a selection inside them. */
+/** Bring `container` up to date with `text`. */
 export function renderMarkdown(container, text) {
-  const lines = text.split(/\r\n?|\n/);
-  const fresh = blocks(lines, 0);
-  fresh.forEach((block, index) => {
-    const old = container.children[index];
-    if (!old) container.append(block);
-    else if (!old.isEqualNode(block)) old.replaceWith(block);
-  });
-  while (container.children.length > fresh.length) container.lastChild.remove();
+  patchChildren(container, blocks(text.split(/\r\n?|\n/), 0));
 }
 
 function blocks(lines, depth) {

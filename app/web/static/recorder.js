@@ -2,18 +2,22 @@
 
 import { byId, dismiss, notify } from "./dom.js";
 
+export function openMicrophone() {
+  dismiss("microphone");
+  if (!navigator.mediaDevices) throw new Error("browsers allow it only on localhost or over HTTPS. Attach a file instead.");
+  return navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: true } });
+}
+
 export class Recorder {
   #button = byId("record");
   #recorder = null;
   #busy = null;
-  #deliver;
 
-  /** `deliver` is given each finished recording, as a file. */
-  constructor(deliver) {
-    this.#deliver = deliver;
+  /** `begin` is called as a recording starts, and gives the function that is to get it, as a file. */
+  constructor(begin) {
     this.#button.onclick = () => {
       if (this.#recorder) this.finish();
-      else this.#busy ??= this.#record().finally(() => (this.#busy = null));
+      else this.#busy ??= this.#record(begin()).finally(() => (this.#busy = null));
     };
   }
 
@@ -28,14 +32,10 @@ export class Recorder {
     await this.#busy;
   }
 
-  async #record() {
-    dismiss("microphone");
-    if (!navigator.mediaDevices) {
-      return notify("microphone", "Browsers allow the microphone only on localhost or over HTTPS. Attach a file instead.");
-    }
+  async #record(deliver) {
     let stream, clock;
     try {
-      stream = await navigator.mediaDevices.getUserMedia({ audio: true });
+      stream = await openMicrophone();
       const recorder = new MediaRecorder(stream);
       const pieces = [];
       recorder.ondataavailable = ({ data }) => pieces.push(data);
@@ -44,7 +44,7 @@ export class Recorder {
       this.#show(recorder, 0);
       clock = setInterval(() => this.#show(recorder, Math.floor((Date.now() - started) / 1000)), 250);
       await new Promise((resolve) => (recorder.onstop = resolve));
-      this.#deliver(new File(pieces, "Recording", { type: pieces[0]?.type || "audio/webm" }));
+      deliver(new File(pieces, "Recording", { type: pieces[0]?.type || "audio/webm" }));
     } catch (error) {
       notify("microphone", `The microphone cannot be used: ${error.message}`);
     } finally {

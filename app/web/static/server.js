@@ -3,27 +3,27 @@
 import { byId } from "./dom.js";
 import { recall, remember } from "./preferences.js";
 
-export const SAMPLING = ["temperature", "top_p", "top_k", "max_tokens", "seed"];
-
 export class Server {
   /** What /web/config said, once it has answered. */
   config = null;
   key = recall("key");
   #asking = null;
+  #connected;
 
-  async connect() {
-    this.config = await (await this.#fetch("web/config")).json();
+  /** `connected` is given each config. */
+  constructor(connected) {
+    this.#connected = connected;
   }
 
-  /** The chunks of the answer to `messages`. The first carries only the server's notice, if it has one. */
-  async *answer(messages, settings, signal) {
-    const body = JSON.stringify(this.#request(messages, settings));
-    const { size } = new Blob([body]);
-    if (size > this.config.max_body_bytes) {
-      // A browser reports a refusal in mid-upload as a lost connection.
-      const limit = megabytes(this.config.max_body_bytes);
-      throw new Error(`This chat is ${megabytes(size)}, and the server takes ${limit}. Send less, or start a new chat.`);
-    }
+  /** This comes before every request, since the server may have been restarted with another model or other limits. */
+  async connect(signal) {
+    this.config = await (await this.#fetch("web/config", { signal })).json();
+    this.#connected(this.config);
+    return this.config;
+  }
+
+  /** The chunks of the answer to a request. The first carries only the server's notice, if it has one. */
+  async *answer(body, signal) {
     const response = await this.#fetch("v1/chat/completions", { method: "POST", body, signal });
     yield { notice: response.headers.get("x-gemma-notice") };
     for await (const line of lines(response)) {
@@ -34,17 +34,6 @@ export class Server {
       yield chunk;
     }
     throw new Error("The connection was lost before the reply ended.");
-  }
-
-  #request(messages, settings) {
-    const turns = alternating(messages).map(turn);
-    return {
-      messages: settings.system?.trim() ? [{ role: "system", content: settings.system }, ...turns] : turns,
-      ...Object.fromEntries(SAMPLING.map((name) => [name, settings[name]])),
-      enable_thinking: this.config.can_think ? settings.thinking : undefined,
-      stream: true,
-      stream_options: { include_usage: true, continuous_usage_stats: true },
-    };
   }
 
   async #fetch(path, options = {}) {
@@ -60,6 +49,7 @@ export class Server {
       if (response.ok) return response;
       const body = await response.json().catch(() => null);
       const failure = new Error(body?.error?.message ?? `The server answered ${response.status} ${response.statusText}.`);
+      Object.assign(failure, { status: response.status, code: body?.error?.code, param: body?.error?.param });
       if (response.status !== 401 || !(await (this.#asking ??= this.#askForKey()))) throw failure;
     }
   }
@@ -77,28 +67,6 @@ export class Server {
     remember("key", this.key, { beyondThisTab: form.elements.remember.checked });
     return true;
   }
-}
-
-export const megabytes = (bytes) => `${(bytes / 2 ** 20).toLocaleString("en", { maximumSignificantDigits: 3 })} MB`;
-
-/** A reply that failed is left out. Some models' templates refuse two questions in a row, so those are joined. */
-function alternating(messages) {
-  const kept = [];
-  for (const { role, text, attachments = [] } of messages) {
-    if (role === "assistant" && !text) continue;
-    const joined = [kept.at(-1)?.role === role && kept.pop(), { text, attachments }].filter(Boolean);
-    const texts = joined.map((part) => part.text).filter(Boolean);
-    kept.push({ role, text: texts.join("\n\n"), attachments: joined.flatMap((part) => part.attachments) });
-  }
-  return kept;
-}
-
-function turn({ role, text, attachments }) {
-  if (!attachments.length) return { role, content: text };
-  const media = attachments.map(({ kind, data }) => ({ type: `${kind}_url`, [`${kind}_url`]: { url: data } }));
-  // Google advises images before the text and audio after it.
-  const [seen, heard] = [media.filter((part) => !part.audio_url), media.filter((part) => part.audio_url)];
-  return { role, content: [...seen, ...(text ? [{ type: "text", text }] : []), ...heard] };
 }
 
 /** A broken connection just ends them; the missing [DONE] tells. */

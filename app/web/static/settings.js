@@ -3,7 +3,7 @@
 import { byId } from "./dom.js";
 import { isSettings } from "./format.js";
 import { recall, remember } from "./preferences.js";
-import { SAMPLING } from "./server.js";
+import { SAMPLING } from "./request.js";
 
 export function applyTheme(theme = recall("theme")) {
   document.documentElement.dataset.theme = theme ?? "";
@@ -15,8 +15,20 @@ export function lastSettings() {
   return isSettings(settings) ? settings : {};
 }
 
-/** Show the dialog. If the user saves, `apply` gets the changes, with undefined for a default. */
-export function editSettings(settings, server, apply) {
+/** Only what was changed passes to new chats, not the rest of an old chat's settings. */
+export function configure(chat, changes) {
+  remember("settings", { ...lastSettings(), ...changes });
+  chat.change({ settings: { ...chat.record.settings, ...changes } });
+}
+
+/** The server has refused this value, so new chats do not start with it. */
+export function disown(name, value) {
+  const settings = lastSettings();
+  if (settings[name] === value) remember("settings", { ...settings, [name]: undefined });
+}
+
+export function editSettings(chat, server) {
+  const { settings } = chat.record;
   const dialog = byId("settings");
   const form = dialog.querySelector("form");
   const fields = form.elements;
@@ -34,7 +46,8 @@ export function editSettings(settings, server, apply) {
     remember("theme", fields.theme.value);
     applyTheme(fields.theme.value);
     const numbers = SAMPLING.map((name) => [name, fields[name].value === "" ? undefined : fields[name].valueAsNumber]);
-    apply({ system: fields.system.value, ...Object.fromEntries(numbers) });
+    const values = [["system", fields.system.value], ...numbers];
+    configure(chat, Object.fromEntries(values.filter(([name, value]) => (value ?? "") !== (settings[name] ?? ""))));
   };
   dialog.showModal();
 }

@@ -8,18 +8,18 @@ const ENDINGS = new Map([
   ["length", "Cut off at the token limit."],
   ["stopped", "Stopped."],
   ["abort", "The server stopped this reply."],
-  [undefined, "This reply was interrupted."],
+  [undefined, "This reply is unfinished."],
 ]);
 
 export class Transcript {
   #list = byId("messages");
   #scroller = byId("scroller");
-  /** Each message's element and the function that updates it. */
+  /** Each message's element and the function that updates it. Ids are unique only within a chat. */
   #views = new Map();
   #following = true;
   #actions;
 
-  /** `actions` has `edit(message)` and `regenerate()`. */
+  /** `actions` has `edit(message)`, `answer(id)` for a question, and `choose(id)` for a version. */
   constructor(actions) {
     this.#actions = actions;
     let last = 0;
@@ -45,35 +45,74 @@ export class Transcript {
     this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
-  /** Show `messages`, which only ever change at their end. `live` is the one being written, if any. */
-  show(messages, live = null) {
-    for (const [message, { article }] of this.#views) {
-      if (messages.includes(message)) continue;
+  /** Show a chat's thread. Two threads differ only from some message on, so new elements go at the end. */
+  show(chat) {
+    const { thread, live, record } = chat;
+    const keys = thread.map(({ id }) => `${chat.id} ${id}`);
+    const wanted = new Set(keys);
+    for (const [key, { article }] of this.#views) {
+      if (wanted.has(key)) continue;
       release(article);
       article.remove();
-      this.#views.delete(message);
+      this.#views.delete(key);
     }
-    for (const message of messages) {
-      if (!this.#views.has(message)) {
-        this.#views.set(message, message.role === "user" ? this.#question(message) : this.#reply(message));
-        this.#list.append(this.#views.get(message).article);
+    const children = Map.groupBy(record.messages, ({ parent }) => parent);
+    thread.forEach((message, at) => {
+      if (!this.#views.has(keys[at])) {
+        this.#views.set(keys[at], message.role === "user" ? this.#question(message) : this.#reply(message));
+        this.#list.append(this.#views.get(keys[at]).article);
       }
-      const changeable = !live && (message.role === "user" || message === messages.at(-1));
-      this.#views.get(message).update({ live: message === live, changeable });
-    }
+      this.#views.get(keys[at]).update(message, {
+        live: message === live?.message,
+        editable: !live && !record.edit,
+        last: !live && at === thread.length - 1,
+        answered: thread[at + 1]?.role === "assistant",
+        versions: live ? [] : children.get(message.parent).map(({ id }) => id),
+      });
+    });
+  }
+
+  /** The arrows that step through a message's versions. */
+  #stepper(id) {
+    let ids = [];
+    const arrow = (icon, label, step) =>
+      iconButton(icon, label, () => {
+        const place = [...this.#list.children].indexOf(box.closest("article"));
+        this.#following = false;
+        this.#actions.choose(ids[ids.indexOf(id) + step]);
+        const arrows = [...this.#list.children[place].querySelectorAll(".versions button:enabled")];
+        arrows.at(step < 0 ? 0 : -1).focus(); // This message's own have gone with it.
+      });
+    const [back, count, forth] = [arrow("left", "Previous version", -1), element("span"), arrow("right", "Next version", 1)];
+    const box = element("span", { className: "versions" }, back, count, forth);
+    const update = (versions) => {
+      ids = versions;
+      box.hidden = ids.length < 2;
+      [back.disabled, forth.disabled] = [ids[0] === id, ids.at(-1) === id];
+      say(count, `${ids.indexOf(id) + 1}/${ids.length}`);
+    };
+    return { box, update };
   }
 
   #question(message) {
     const edit = iconButton("pen", "Edit", () => this.#actions.edit(message));
-    const previews = (message.attachments ?? []).map((attachment) => element("li", {}, preview(attachment)));
+    const again = iconButton("again", "Answer", () => this.#actions.answer(message.id));
+    const [files, remark, stepper] = [element("ul", { className: "attachments" }), element("span", { className: "remark" }), this.#stepper(message.id)];
     const article = element(
       "article",
       { className: "message user", ariaLabel: "You" },
-      element("ul", { className: "attachments" }, previews),
+      files,
       message.text && element("div", { className: "bubble", dir: "auto" }, message.text),
-      element("footer", {}, edit),
+      element("footer", {}, remark, again, edit, stepper.box),
     );
-    return { article, update: ({ changeable }) => (edit.hidden = !changeable) };
+    const update = (latest, { editable, last, answered, versions }) => {
+      message = latest;
+      files.append(...(message.attachments ?? []).slice(files.children.length).map((attachment) => preview(attachment)));
+      [edit.hidden, again.hidden] = [!editable, !last];
+      say(remark, answered ? "" : last ? "Not answered." : "Not answered, so it is left out.");
+      stepper.update(versions);
+    };
+    return { article, update };
   }
 
   #reply(message) {
@@ -82,20 +121,22 @@ export class Transcript {
     const answer = element("div", { className: "answer markdown" });
     const [remark, failure] = ["remark", "failure"].map((className) => element("p", { className }));
     const copy = copyButton("Copy the reply", () => message.text);
-    const again = iconButton("again", "Regenerate", () => this.#actions.regenerate());
-    const stats = element("span", { className: "stats" });
-    const parts = [fold, answer, remark, failure, element("footer", {}, copy, again, stats)];
+    const again = iconButton("again", "Regenerate", () => this.#actions.answer(message.parent));
+    const [stats, stepper] = [element("span", { className: "stats" }), this.#stepper(message.id)];
+    const parts = [fold, answer, remark, failure, element("footer", {}, stepper.box, copy, again, stats)];
     const article = element("article", { className: "message assistant", ariaLabel: "Model" }, parts);
 
     let drawn = {};
-    const update = ({ live, changeable }) => {
+    const update = (latest, { live, last, versions }) => {
+      message = latest;
       if (drawn.text !== message.text) renderMarkdown(answer, message.text);
       if (drawn.reasoning !== message.reasoning) renderMarkdown(thought, message.reasoning ?? "");
-      drawn = { ...message };
+      drawn = message;
       article.ariaBusy = String(live);
       fold.hidden = !message.reasoning;
       copy.hidden = live || !message.text;
-      again.hidden = !changeable;
+      again.hidden = !last || message.parent === null;
+      stepper.update(versions);
       say(summary, live && !message.text ? "Thinking…" : "Thought");
       say(remark, [message.notice, !live && ENDINGS.get(message.ending)].filter(Boolean).join(" "));
       say(failure, message.error ?? "");
