@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from app.openai.messages import DETAIL_TOKENS
 from app.realtime.events import AudioFormat, Content, Json, NewItem, Outbox, Refusal, new_id
 from app.wire import required
-from engine import InvalidRequest, Media, Message, TooLarge, ToolCall
+from engine import Document, InvalidRequest, Media, Message, TooLarge, ToolCall, file_part
 
 MAX_BYTES = 64 << 20
 """Of one conversation: about 17 minutes of speech."""
@@ -23,7 +23,7 @@ RETENTION = 0.7
 @dataclass(eq=False)
 class Item:
     shown: Json
-    """In the protocol's form, without its sound or picture."""
+    """In the protocol's form, without its sound, picture or file."""
     message: Message
 
     @classmethod
@@ -48,7 +48,8 @@ class Item:
             part, seconds = _part(content, format, f"{where}.content[{at}]", room)
             parts.append(part)
             room -= seconds
-        shown = [content.model_dump(exclude={"audio", "image_url"}, exclude_none=True) for content in new.content]
+        bulky = {"audio", "image_url", "file_data"}
+        shown = [content.model_dump(exclude=bulky, exclude_none=True) for content in new.content]
         message = Message(required(new.role, f"{where}.role"), parts)
         return cls.of(message, new.type, new.id, role=new.role, content=shown)
 
@@ -58,7 +59,7 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        sources = (part.source if isinstance(part, Media) else str(part) for part in self.message.parts)
+        sources = (part if isinstance(part, str) else part.source for part in self.message.parts)
         sizes = (len(source) if isinstance(source, str | bytes) else source.nbytes for source in sources)
         return sum(sizes) + len(self.shown.get("arguments", ""))
 
@@ -70,13 +71,21 @@ def audio_bytes(text: str, where: str) -> bytes:
         raise InvalidRequest(f"{where} is not valid base64. Encode the samples' bytes again.", where) from None
 
 
-def _part(content: Content, format: AudioFormat, where: str, room: float) -> tuple[str | Media, float]:
+def _data_uri(given: str | None, where: str, field: str) -> str:
+    uri = required(given, f"{where}.{field}")
+    if not uri.startswith("data:"):  # Every turn would fetch it again, and fail once it was gone.
+        raise InvalidRequest(f"{where}.{field} must be a data URI.", where)
+    return uri
+
+
+def _part(content: Content, format: AudioFormat, where: str, room: float) -> tuple[str | Media | Document, float]:
     """With the seconds of sound that it holds."""
     if content.type == "input_image":
-        url = required(content.image_url, f"{where}.image_url")
-        if not url.startswith("data:"):  # Every turn would fetch it again, and fail once it was gone.
-            raise InvalidRequest(f"{where}.image_url must be a data URI.", where)
+        url = _data_uri(content.image_url, where, "image_url")
         return Media("image", url, where, DETAIL_TOKENS[content.detail or "auto"]), 0
+    if content.type == "input_file":
+        data_uri = _data_uri(content.file_data, where, "file_data")
+        return file_part(data_uri, data_uri[5:64], content.filename or "", where), 0
     if content.type == "input_audio" and content.audio:
         data, stream = audio_bytes(content.audio, f"{where}.audio"), format.stream()
         if stream.seconds(data) > room:
@@ -139,7 +148,7 @@ def _stays(item: Item) -> bool:
 
 def _fullness(items: Sequence[Item]) -> float:
     """The largest share of any limit."""
-    media = sum(isinstance(part, Media) for item in items for part in item.message.parts)
+    media = sum(not isinstance(part, str) for item in items for part in item.message.parts)
     return max(sum(item.nbytes for item in items) / MAX_BYTES, len(items) / MAX_ITEMS, media / MAX_MEDIA)
 
 

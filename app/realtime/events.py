@@ -198,12 +198,14 @@ class SessionOptions(ReplyOptions):
 
 
 class Content(Body):
-    type: Literal["input_text", "input_audio", "input_image", "output_text", "output_audio"]
+    type: Literal["input_text", "input_audio", "input_image", "input_file", "output_text", "output_audio"]
     text: str | None = None
     audio: str | None = None
     transcript: str | None = None
     image_url: str | None = None
     detail: Detail | None = None
+    file_data: str | None = None
+    filename: Annotated[str, Field(max_length=1024)] | None = None
 
 
 class NewItem(Body):

@@ -183,7 +183,7 @@ class Session:
         item = await asyncio.to_thread(
             Item.read, required(event.item, "item"), self._options.audio.input.format, "item"
         )
-        if media := [part for part in item.message.parts if isinstance(part, Media)]:
+        if media := [part for part in item.message.parts if not isinstance(part, str)]:
             await self._engine.atokenize(Chat([Message("user", media)]))  # A bad one would fail every later response.
         self._conversation.add(item, event.previous_item_id)
         self._conversation.announce("done", item)

@@ -120,6 +120,9 @@ def test_sound_and_pictures_in_items(server):
         assert said(talk.respond(conversation="none", input=[message(sound)])) == "middle"
         talk.connection.conversation.item.create(item=message({"type": "input_image", "image_url": uri(b"words")}))
         assert "item.content[0]" in talk.until("error").error.message
+        for data, fault in [("notes.txt", "must be a data URI"), (uri(b"%PDF-1.7 cut"), "cannot be read as a PDF")]:
+            talk.connection.conversation.item.create(item=message({"type": "input_file", "file_data": data}))
+            assert fault in talk.until("error").error.message
         image = {"type": "input_image", "image_url": uri(saved(picture("blue"))), "detail": "low"}
         talk.add(message(image, {"type": "input_text", "text": "What color is this?"}))
         assert said(talk.respond()) == "blue"
