@@ -71,6 +71,12 @@ def sent(page):
     return json.loads(page.evaluate("spy.bodies.at(-1).text()"))
 
 
+def downloaded(page, click):
+    with page.expect_download() as download:
+        click.click()
+    return json.loads(download.value.path().read_text(encoding="utf-8"))
+
+
 def script_reply(page, *events):
     """Answer the next request with these events: text for a chunk of content, None for [DONE], or a whole chunk."""
     page.route(CHAT, lambda route: route.fulfill(body=_stream(events), content_type="text/event-stream"), times=1)

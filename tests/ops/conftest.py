@@ -11,6 +11,7 @@ import uvicorn
 
 from app import create_app
 from app.settings import Settings
+from tests.support.paths import POCKET
 
 
 @pytest.fixture
@@ -42,9 +43,17 @@ def host(pocket):
         yield start
 
 
+@pytest.fixture(scope="module")
+def microphone(tmp_path_factory):
+    """A WAV file, which the browser plays over and over to a page that opens the microphone."""
+    path = tmp_path_factory.mktemp("microphone") / "sound.wav"
+    path.write_bytes((POCKET / "media" / "middle.wav").read_bytes())
+    return path
+
+
 # Not for the session: Playwright keeps an event loop running on this thread, which would break asyncio.run elsewhere.
 @pytest.fixture(scope="module")
-def browser():
+def browser(microphone):
     names = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
     program = next(filter(None, map(shutil.which, names)), None)
     if program is None:
@@ -55,6 +64,7 @@ def browser():
     arguments = [
         "--use-fake-device-for-media-stream",
         "--use-fake-ui-for-media-stream",
+        f"--use-file-for-fake-audio-capture={microphone}",
         "--no-proxy-server",
         "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # Nothing leaves loopback.
     ]

@@ -116,7 +116,7 @@ def test_media_by_button_paste_drop_and_microphone(page, server, tmp_path):
 def test_only_modalities_that_are_on_are_offered(page, host, pocket, monkeypatch):
     monkeypatch.setattr(pocket, "info", replace(pocket.info, modalities=frozenset({"image"}), thinking=False))
     visit(page, host(max_body_mb=0.01))
-    for name in ("Record audio", "Think"):
+    for name in ("Record audio", "Talk hands-free", "Think"):
         expect(button(page, name)).to_be_hidden()
     for name, size, reason in [("a.wav", 9, "takes no audio"), ("a.zip", 9, "not an image"), ("a.png", 9000, "MB")]:
         hand_over(page, "drop", name, "", bytes(size))
@@ -171,6 +171,8 @@ def test_a_real_browser_meets_the_origin_guard(page, host, logged):
     expect(say(page, "What is 3 plus 4?").locator(".answer")).to_have_text("The sum is 7.")
     button(page, "Record audio").click()
     expect(page.locator("#notices")).to_contain_text("only on localhost or over HTTPS")
+    button(page, "Talk hands-free").click()
+    expect(page.locator("#notices")).to_contain_text(re.compile("Hands-free mode has ended.*over HTTPS"))
 
 
 def test_replies_stay_text_and_fit_a_phone(page, server):

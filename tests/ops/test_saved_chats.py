@@ -6,7 +6,20 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.ops.chatting import STOP, button, field, hold_reply, last_reply, reload, say, script_reply, sent, talk, visit
+from tests.ops.chatting import (
+    STOP,
+    button,
+    downloaded,
+    field,
+    hold_reply,
+    last_reply,
+    reload,
+    say,
+    script_reply,
+    sent,
+    talk,
+    visit,
+)
 
 V1_PATH = Path(__file__).parent / "chat-v1.json"
 V1 = json.loads(V1_PATH.read_text())
@@ -37,12 +50,6 @@ def open_with(page, server):
         visit(page, server.url)
 
     return start
-
-
-def downloaded(page, click):
-    with page.expect_download() as download:
-        click.click()
-    return json.loads(download.value.path().read_text(encoding="utf-8"))
 
 
 def expect_the_fixture(page):

@@ -1,7 +1,7 @@
 // A chat in this tab. All that a person has typed or been told is in its record, the draft too, and only `change`
 // alters that: so whatever is on the screen is being saved, and no message is ever written over another.
 
-import { NO_DRAFT, attachmentsOf, isBlank, isEmpty, newId } from "./format.js";
+import { NO_DRAFT, attachmentsOf, inWriting, isBlank, isEmpty, newId } from "./format.js";
 
 export class Chat {
   record;
@@ -87,7 +87,8 @@ export class Chat {
     this.change({ [this.record.edit ? "edit" : "draft"]: { ...this.writing, ...changes } }, options);
   }
 
-  beginEdit({ id, text, attachments = [] }) {
+  beginEdit(message) {
+    const { id, text, attachments = [] } = inWriting(message);
     this.change({ edit: { of: id, text, attachments } });
   }
 
@@ -122,5 +123,5 @@ const fileIds = (record) => attachmentsOf(record).map(({ id }) => id);
 
 export function titleOf(message) {
   if (isEmpty(message)) return "";
-  return [...(message.text.trim() || message.attachments[0].name).slice(0, 400).replace(/\s+/g, " ")].slice(0, 80).join("");
+  return [...(inWriting(message).text.trim() || message.attachments[0].name).slice(0, 400).replace(/\s+/g, " ")].slice(0, 80).join("");
 }

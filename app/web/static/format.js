@@ -20,6 +20,14 @@ export function newChat(settings) {
 export const isEmpty = ({ text, attachments }) => !text.trim() && !attachments.length;
 export const isBlank = ({ messages, draft }) => !messages.length && isEmpty(draft);
 
+/** A message with the speech that has been written down as its text, in place of the sound. */
+export function inWriting(message) {
+  const { text, attachments = [] } = message;
+  const transcripts = attachments.map(({ transcript }) => transcript).filter(Boolean);
+  if (!transcripts.length) return message;
+  return { ...message, text: [text, ...transcripts].join(" ").trim(), attachments: attachments.filter(({ transcript }) => !transcript) };
+}
+
 /** The chat that `record` holds, in today's form. Throws, with the reason, unless all of it can be shown. */
 export function readChat(record) {
   if (record?.version > VERSION) throw new Error("A newer release saved it");
@@ -104,5 +112,6 @@ function isMessage(message) {
 }
 
 function isAttachment(attachment) {
-  return KINDS.includes(attachment?.kind) && isText(attachment.name) && absentOr(attachment.data, (data) => isText(data) && data.startsWith("data:"));
+  const isUri = (data) => isText(data) && data.startsWith("data:");
+  return KINDS.includes(attachment?.kind) && isText(attachment.name) && absentOr(attachment.transcript, isText) && absentOr(attachment.data, isUri);
 }

@@ -2,7 +2,8 @@
 
 import { Composer } from "./composer.js";
 import { byId, dismiss, notify } from "./dom.js";
-import { isEmpty, newChat } from "./format.js";
+import { inWriting, isEmpty, newChat } from "./format.js";
+import { HandsFree } from "./hands-free.js";
 import { Library } from "./library.js";
 import { recall, remember } from "./preferences.js";
 import { ask } from "./reply.js";
@@ -15,13 +16,17 @@ const narrow = matchMedia("(max-width: 50rem)");
 class Page {
   #server = new Server((config) => this.#connected(config));
   #composer = new Composer((chat) => this.#send(chat));
+  #handsFree = new HandsFree(this.#server);
   #transcript = new Transcript({
     edit: (message) => {
       this.#chat.beginEdit(message);
       byId("prompt").focus();
     },
-    answer: (id) => this.#ask(this.#chat, { question: this.#chat.path(id).at(-1) }),
-    choose: (id) => this.#chat.change({ current: id }),
+    answer: (id) => this.#ask(this.#chat, () => ({ question: this.#chat.path(id).at(-1) })),
+    choose: (id) => {
+      this.#handsFree.end();
+      this.#chat.change({ current: id });
+    },
   });
   #library = new Library({ open: (id) => this.#open(id), show: (chat, hurry) => this.#changed(chat, hurry) });
   #chat = null;
@@ -57,6 +62,7 @@ class Page {
     const { live, record } = this.#chat;
     if (narrow.matches && document.body.classList.contains("sidebar")) showSidebar(false);
     else if (live) live.stop();
+    else if (this.#handsFree.escape()) return;
     // An edit that has work in it is given up only by its button.
     else if (record.edit && isSame(record.edit, this.#chat.path(record.edit.of).at(-1))) this.#chat.change({ edit: null });
   }
@@ -79,6 +85,7 @@ class Page {
     byId("docs-link").hidden = Boolean(this.#server.key); // A link cannot carry the key.
     byId("think").hidden = !can_think;
     this.#composer.configure(config);
+    this.#handsFree.configure(config);
     this.#draw();
   }
 
@@ -105,12 +112,13 @@ class Page {
 
   #send(chat) {
     const { text, attachments } = chat.writing;
-    if (!isEmpty({ text, attachments: attachments.filter((file) => !file.refused) })) this.#ask(chat, chat.submit());
+    if (!isEmpty({ text, attachments: attachments.filter((file) => !file.refused) })) this.#ask(chat, () => chat.submit());
   }
 
-  #ask(chat, asked) {
+  #ask(chat, asking) {
     dismiss("attachment");
-    ask(this.#server, chat, asked);
+    this.#handsFree.end(); // Its session would not know of this turn. It may add one of its own, which comes first.
+    ask(this.#server, chat, asking());
     this.#transcript.follow();
     this.#composer.focus();
   }
@@ -127,6 +135,7 @@ class Page {
     const chat = this.#chat;
     this.#transcript.show(chat);
     this.#composer.show(chat);
+    this.#handsFree.show(chat);
     byId("think").ariaPressed = String(this.#thinks);
     document.title = chat.record.messages.length ? `${chat.title} · gemma-server` : "gemma-server";
   }
@@ -134,7 +143,7 @@ class Page {
 
 function isSame(edit, message) {
   const content = ({ text, attachments = [] } = {}) => JSON.stringify([text, attachments.map(({ id }) => id)]);
-  return content(edit) === content(message);
+  return content(edit) === content(message && inWriting(message));
 }
 
 function showSidebar(shown) {

@@ -1,12 +1,7 @@
 // The microphone button.
 
 import { byId, dismiss, notify } from "./dom.js";
-
-export function openMicrophone() {
-  dismiss("microphone");
-  if (!navigator.mediaDevices) throw new Error("browsers allow it only on localhost or over HTTPS. Attach a file instead.");
-  return navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: true } });
-}
+import { openMicrophone } from "./microphone.js";
 
 export class Recorder {
   #button = byId("record");
@@ -34,6 +29,7 @@ export class Recorder {
 
   async #record(deliver) {
     let stream, clock;
+    dismiss("microphone");
     try {
       stream = await openMicrophone();
       const recorder = new MediaRecorder(stream);

@@ -1,6 +1,7 @@
 // What is sent for a question. A chat is never too much for the server: older parts are left out, and the reply says so.
 
 import { isOffered, megabytes } from "./attachments.js";
+import { inWriting } from "./format.js";
 import { jsonSize } from "./json.js";
 
 export const SAMPLING = ["temperature", "top_p", "top_k", "max_tokens", "seed"];
@@ -21,7 +22,7 @@ export class ChatRequest {
 
   /** `thread` ends with the question. Starting where the last request did, at its `window`, spares the prefix cache. */
   constructor(thread, settings, config, window) {
-    this.#messages = [...answered(thread.slice(0, -1)), thread.at(-1)];
+    this.#messages = [...answered(thread.slice(0, -1)), thread.at(-1)].map(inWriting);
     [this.#settings, this.#config] = [settings, config];
     if (window?.context === config.context) this.#start = Math.max(0, this.#messages.findIndex(({ id }) => id === window.id));
     for (const file of this.#messages.flatMap((message) => this.#files(message))) {

@@ -36,6 +36,14 @@ export class Server {
     throw new Error("The connection was lost before the reply ended.");
   }
 
+  /** A socket can have no headers, so a subprotocol carries the key. */
+  realtime() {
+    const url = new URL("v1/realtime", location.href);
+    url.protocol = url.protocol.replace("http", "ws");
+    const key = this.key && btoa(this.key).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
+    return new WebSocket(url, key ? ["realtime", `api-key-base64url.${key}`] : ["realtime"]);
+  }
+
   async #fetch(path, options = {}) {
     for (;;) {
       let response;

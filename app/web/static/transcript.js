@@ -2,6 +2,7 @@
 
 import { preview, release } from "./attachments.js";
 import { byId, copyButton, element, iconButton } from "./dom.js";
+import { inWriting } from "./format.js";
 import { renderMarkdown } from "./markdown.js";
 
 const ENDINGS = new Map([
@@ -98,16 +99,13 @@ export class Transcript {
     const edit = iconButton("pen", "Edit", () => this.#actions.edit(message));
     const again = iconButton("again", "Answer", () => this.#actions.answer(message.id));
     const [files, remark, stepper] = [element("ul", { className: "attachments" }), element("span", { className: "remark" }), this.#stepper(message.id)];
-    const article = element(
-      "article",
-      { className: "message user", ariaLabel: "You" },
-      files,
-      message.text && element("div", { className: "bubble", dir: "auto" }, message.text),
-      element("footer", {}, remark, again, edit, stepper.box),
-    );
+    const bubble = element("div", { className: "bubble", dir: "auto" });
+    const article = element("article", { className: "message user", ariaLabel: "You" }, files, element("footer", {}, remark, again, edit, stepper.box));
     const update = (latest, { editable, last, answered, versions }) => {
       message = latest;
       files.append(...(message.attachments ?? []).slice(files.children.length).map((attachment) => preview(attachment)));
+      say(bubble, inWriting(message).text);
+      if (!bubble.hidden && !bubble.parentNode) files.after(bubble);
       [edit.hidden, again.hidden] = [!editable, !last];
       say(remark, answered ? "" : last ? "Not answered." : "Not answered, so it is left out.");
       stepper.update(versions);
