@@ -173,3 +173,5 @@ def test_import_never_replaces_and_delete_asks_first(page, open_with):
     button(page, "Cancel").click()
     expect(field(page)).to_have_value("A draft")
     expect(page.locator("#pending")).to_have_text("notes.txt")
+    button(page, "Previous version").first.click()
+    expect(talk(page)).to_have_text(["Hello."])
