@@ -138,7 +138,8 @@ def batch_command(
                 with connect(settings, url) as connection:
                     work.send(connection, concurrency)
     remark(f"{results}: {work.total - work.failed} answered, {work.failed} failed.")
-    if work.failed:
+    if work.first_fault:
+        remark("The first was line {}: {}".format(*work.first_fault))
         raise typer.Exit(1)
 
 

@@ -61,6 +61,8 @@ class Batch:
 
     def __init__(self, lines: list[_Line], done: set[str], results: IO[bytes]) -> None:
         self._results, self.total, self.failed = results, len(lines), 0
+        self.first_fault: tuple[int, str] | None = None
+        """A line's number, and what is wrong with it."""
         self.pending = [line for line in lines if not line.fault and line.id not in done]
         for line in lines:
             if line.fault:
@@ -104,7 +106,9 @@ class Batch:
         result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
         self._results.write(json.dumps(result).encode() + b"\n")
         self._results.flush()
-        self.failed += bool(fault)
+        if fault:
+            self.failed += 1
+            self.first_fault = min(filter(None, [self.first_fault, (line.number, fault[1])]))
 
 
 @contextlib.contextmanager
@@ -150,7 +154,8 @@ def _lines(source: Path) -> Iterator[_Line]:
         except UnicodeError:
             fault = "The line is not UTF-8. Save the file as UTF-8."
         except ValueError as error:
-            fault = f"The line is {error}. Write each request as one object on one line."
+            cause = str(error).replace("line 1 column", "column")
+            fault = f"The line is {cause}. Write each request as one object on one line."
         # What is hashed is the meaning, so that a file may be saved again with other spacing, or with more lines.
         id = _ID + hashlib.sha256(json.dumps(number if fault else value).encode()).hexdigest()[:32]
         custom_id = value.get("custom_id") if isinstance(value, dict) else None

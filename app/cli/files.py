@@ -74,14 +74,20 @@ def _attachment(name: str, data: bytes) -> Part:
         raise CommandError(f"{name} is empty.")
     media_type = _document_type(data)
     uri = f"data:{media_type or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"
-    if media_type:
-        return Part(name, {"type": "input_file", "filename": name, "file_data": uri})
-    kind = "image"  # Whatever else it may be, the server says what is wrong with it.
+    if not media_type and (kind := _medium(data)):
+        return Part(name, {"type": f"input_{kind}", "url": uri})
+    # If the content is of no known kind, the server goes by the name, and so says what is wrong with a DOCX or an MP4.
+    return Part(name, {"type": "input_file", "filename": name, "file_data": uri})
+
+
+def _medium(data: bytes) -> str | None:
     with _probed(io.BytesIO(data)) as container:
-        if container and container.streams.audio:
-            filmed = any(Disposition.attached_pic not in stream.disposition for stream in container.streams.video)
-            kind = "video" if filmed else "audio"
-    return Part(name, {"type": f"input_{kind}", "url": uri})  # The server itself tells a silent film from a picture.
+        if container is None:
+            return None
+        if not container.streams.audio:
+            return "image"  # The server itself tells a silent film from a picture.
+        filmed = any(Disposition.attached_pic not in stream.disposition for stream in container.streams.video)
+        return "video" if filmed else "audio"
 
 
 def _document_type(data: bytes) -> str | None:

@@ -18,12 +18,14 @@ import filelock
 import httpx
 import pytest
 from openai.types.chat import ChatCompletion
+from PIL import Image
 from typer.testing import CliRunner
 
 from app.cli import batch
 from app.cli.connection import Connection
 from app.cli.run import Conversation, chat, show
 from engine import Engine, GenerationFailed, Overloaded
+from tests.media.makers import saved
 from tests.support.paths import CACHE, POCKET, ROOT
 from tests.support.server import free_port
 
@@ -158,6 +160,12 @@ def test_run_tells_files_by_their_content(ask):
     assert ask("What color is this?", input=(MEDIA / "blue-left.png").read_bytes()).stdout == "blue\n"
 
 
+@pytest.mark.parametrize("format", ["JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIC"])
+def test_a_piped_picture_needs_no_name(ask, format):
+    picture = saved(Image.new("RGB", (96, 96), (30, 30, 220)), format)
+    assert ask("What color is this?", input=picture).stdout == "blue\n"
+
+
 def test_files_piped_text_and_the_prompt_reach_the_model_in_that_order(run, host, pocket, monkeypatch):
     prompts, submit = [], pocket.asubmit
     monkeypatch.setattr(pocket, "asubmit", lambda request: prompts.append(request.prompt) or submit(request))
@@ -169,9 +177,15 @@ def test_files_piped_text_and_the_prompt_reach_the_model_in_that_order(run, host
 
 def test_run_names_the_cause_of_a_failure(run, ask, host):
     Path("cut.png").write_bytes((MEDIA / "red-top.png").read_bytes()[:60])
+    Path("padded.txt").write_bytes(b"A fixed-width export\0\0\n")
+    Path("cut.mp4").write_bytes(b"\0\0\0\x10ftypisom\0\0\0\0")
+    shutil.make_archive("report", "zip", MEDIA)
     locked = host(api_key="plum")
     for result, cause in [
         (ask("-f", MEDIA / "red-top.png", "-f", "cut.png", "Hi"), "cut.png: "),
+        (ask("-f", "padded.txt", "Hi"), "padded.txt: it is neither a PDF nor Unicode text"),
+        (ask("-f", Path("report.zip").rename("a.docx"), "Hi"), "a.docx: it is neither a PDF nor Unicode text"),
+        (ask("-f", "cut.mp4", "Hi"), "cut.mp4: the file is truncated"),
         (ask("-f", "missing.png", "Hi"), "Cannot read missing.png"),
         (ask(input=""), "nothing to answer"),
         (ask(input=b"caf\xe9 noir"), "not UTF-8"),
@@ -256,9 +270,11 @@ def test_every_line_of_a_batch_gets_one_result_however_often_it_runs(run, server
         line("d", "café").replace(r"\u00e9", "\udce9"): "not UTF-8",
     }
     Path("in").write_bytes((sums(2) + "\n" + "\n".join(bad)).encode(errors="surrogateescape"))
+    summary = "out: 2 answered, 7 failed.\nThe first was line 4: The line is not valid JSON: key must be a string at "
+    summary += "column 2. Write each request as one object on one line.\n"
     for _ in range(2):
         result = run("batch", "in", "out", "--url", server.url)
-        assert (result.exit_code, result.stderr, answers()) == (1, "out: 2 answered, 7 failed.\n", right(2))
+        assert (result.exit_code, result.stderr, answers()) == (1, summary, right(2))
         errors = sorted((one["error"]["line"], one["error"]["message"]) for one in results() if one["error"])
         assert [number for number, _ in errors] == list(range(4, 11))
         assert all(cause in message for cause, (_, message) in zip(bad.values(), errors, strict=True))
