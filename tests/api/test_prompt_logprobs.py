@@ -40,6 +40,7 @@ def test_scores_line_up_with_the_ids_that_were_sent(post, reference, bos):
         assert [entry[1] for entry in entries] == ids[start:]
         assert [entry[0] for entry in entries[cut - start :]] == scores["token_logprobs"][cut:-1]
         assert (entries[0][0], tops[0], tops[-1][0], len(tops[-1])) == (None, None, entries[-1], 2)
+    assert info["cached_tokens"] == len(case["prompt_ids"]) - 2
 
 
 @pytest.mark.parametrize("bos", ["", "<bos>"])
