@@ -72,10 +72,15 @@ class ModelFiles:
 
     def read_json(self, name: str) -> dict[str, Any]:
         (path,) = self.fetch([name])
-        with contextlib.suppress(ValueError):
-            if isinstance(content := json.loads(path.read_bytes()), dict):
-                return content
-        raise StartupError(f"{path} is truncated or not a JSON object. Delete {path.resolve()} and download it again.")
+        # A folder may hold the only copy of a fine-tune.
+        mend = f"Delete {path.resolve()} and download it again." if self._on_hub else "Correct it, or copy it again."
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise StartupError(f"{path} is truncated or not valid JSON: {error}. {mend}") from error
+        if not isinstance(content, dict):
+            raise StartupError(f"{path} is not a JSON object. {mend}")
+        return content
 
     def _download(self, patterns: Sequence[str], needed: Sequence[str], enough: _Enough = all) -> Path:
         from huggingface_hub import snapshot_download  # Slow to import, and a folder does not need it.

@@ -167,6 +167,13 @@ def test_an_adapter_that_is_no_plain_sum_is_refused(change, complaint, tmp_path)
         engine_on(RECORDED / "llama-tied", tmp_path, adapter=str(copy_of("tokens", tmp_path, **change)))
 
 
+def test_a_slip_in_an_edited_adapter_config_is_located_and_the_only_copy_is_not_to_be_deleted(tmp_path):
+    adapter = copy_of("tokens", tmp_path)
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA",\n"r": 2,}')
+    with pytest.raises(StartupError, match=r"adapter_config\.json is .*not valid JSON: .*line 2 .*Correct it"):
+        engine_on(RECORDED / "llama-tied", tmp_path, adapter=str(adapter))
+
+
 def test_so_are_a_pickle_an_export_and_a_quantized_base(tmp_path):
     base = changed("llama-tied", tmp_path, quantization_config={"quant_method": "bitsandbytes"})
     adapter = copy_of("tokens", tmp_path, base_model_name_or_path=str(base))

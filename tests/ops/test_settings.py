@@ -62,6 +62,9 @@ def test_every_variable_reaches_the_engine(clean_folder):
 def test_the_config_file_is_found_in_the_working_folder_and_a_named_one_must_exist():
     Path("engine_config.json").write_text('{"max_running": 3}', encoding="utf-16")
     assert Settings.read({}).options().config.max_running == 3
+    Path("engine_config.json").write_text('{"max_running": 3}  // For the laptop.')
+    with pytest.raises(StartupError, match=r"line 1 column 21.*no comments"):
+        Settings.read({}).options()
     with pytest.raises(StartupError, match=r"gone\.json"):
         Settings.read({"GEMMA_ENGINE_CONFIG": "gone.json"}).options()
 
