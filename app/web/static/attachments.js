@@ -1,6 +1,6 @@
 // Files as attachments, and attachments on the screen.
 
-import { element } from "./dom.js";
+import { element, icon } from "./dom.js";
 import { newId } from "./format.js";
 
 // Browsers give no type for a format that the system does not know. The server reads these all the same.
@@ -41,7 +41,7 @@ async function classify(file) {
 
 /** A list item with the file's name, which gives way to a picture or a player once the browser has read the format. */
 export function preview({ kind, name, blob, refused }, ...controls) {
-  const label = element("span", { className: "file" }, name, refused && element("small", {}, "Refused, so it is not sent"));
+  const label = element("span", { className: "file" }, icon("clip"), name, refused && element("small", {}, "Refused, so it is not sent"));
   const item = element("li", {}, label, controls);
   if (!blob || refused || kind === "document") return item;
   // Opened in a tab of its own, an SVG or HTML blob would be a document of this origin.

@@ -18,11 +18,15 @@ export function patchChildren(container, fresh) {
   while (container.children.length > fresh.length) container.lastChild.remove();
 }
 
-export function iconButton(icon, label, onclick) {
+export function icon(name) {
   const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  use.setAttribute("href", `#${icon}`);
+  use.setAttribute("href", `#${name}`);
   svg.append(use);
-  return element("button", { type: "button", className: "icon", title: label, ariaLabel: label, onclick }, svg);
+  return svg;
+}
+
+export function iconButton(name, label, onclick) {
+  return element("button", { type: "button", className: "icon", title: label, ariaLabel: label, onclick }, icon(name));
 }
 
 export function copyButton(label, text) {

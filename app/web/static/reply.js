@@ -75,7 +75,7 @@ export async function ask(server, chat, { question, takeBack }) {
     reply.end({ ending: "error", error: error.message });
     if (reply.begun) return void (byId("spoken").textContent = error.message);
     if (error.setting) disown(error.setting, settings[error.setting]);
-    notify("reply", `“${chat.title}” got no reply. ${error.message}`);
+    notify("reply", `No reply came in the chat “${chat.title}”: ${error.message}`);
     takeBack?.(question.attachments.map((file) => (file.id === error.file?.id ? { ...file, refused: true } : file)));
   }
 }

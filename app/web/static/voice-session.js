@@ -253,7 +253,7 @@ export class VoiceSession {
         this.#send({ type: "conversation.item.delete", item_id });
       }
       this.#question = null;
-      if (error) notify("reply", `“${this.chat.title}” got no reply. ${error}`);
+      if (error) notify("reply", `No reply came in the chat “${this.chat.title}”: ${error}`);
       else if (status !== "cancelled") reply.add({ ending });
     }
     if (!this.#ended) this.#speaker.finish();
