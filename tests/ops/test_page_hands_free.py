@@ -33,9 +33,8 @@ WebSocket.prototype.send = function (text) {
         rig.quiet = loud ? 0 : rig.quiet + 1;
     }
 };
-navigator.mediaDevices.getUserMedia = async ({ audio }) => {
-    const plain = { ...audio, noiseSuppression: false, autoGainControl: false };  // Those take a tone for noise.
-    const stream = await open.call(navigator.mediaDevices, { audio: plain });
+navigator.mediaDevices.getUserMedia = async (wanted) => {
+    const stream = await open.call(navigator.mediaDevices, wanted);
     rig.tracks.push(...stream.getTracks());
     return stream;
 };
@@ -160,6 +159,7 @@ def test_a_spoken_chat_has_the_key_and_the_history_and_is_saved(tab, host, model
     samples, rate = soundfile.read(io.BytesIO(base64.b64decode(speech["data"].split(",")[1])))
     assert pitch(samples, rate) == HIGH
     assert np.abs(samples[: rate // 10]).max() < 0.01 and np.abs(samples[-rate // 10 :]).max() < 0.01  # It is whole.
+    assert abs(np.abs(samples).max() - 0.3) < 0.05  # The browser's gain control would have the server hear noise.
 
 
 def test_turns_without_an_answer_and_ways_out(tab, host, model):

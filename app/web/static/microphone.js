@@ -22,7 +22,8 @@ export class LiveMicrophone {
     await context.audioWorklet?.addModule(new URL("microphone-worklet.js", import.meta.url));
     if (!this.#context) return;
     // "all" covers the system's voices too. A browser that does not know it takes it for true.
-    this.#stream = await openMicrophone({ echoCancellation: "all" });
+    // Automatic gain and noise suppression make the room's noise swell and fade, which the server would take for speech.
+    this.#stream = await openMicrophone({ echoCancellation: "all", autoGainControl: false, noiseSuppression: false });
     this.#stream.getTracks()[0].onended = lost;
     const processorOptions = { rate: RATE, pieceLength: (RATE * PIECE_MS) / 1000 };
     const pcm = new AudioWorkletNode(context, "pcm", { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit", processorOptions });

@@ -151,7 +151,8 @@ export class VoiceSession {
       temperature: settings.temperature ?? null,
       max_output_tokens: settings.max_tokens ?? "inf",
       reasoning: can_think ? { effort: (settings.thinking ?? thinks) ? "medium" : "none" } : null,
-      audio: { input: { transcription: {} } },
+      // Above the default, since the speaker is near, and a noise taken for speech would cut a reply short.
+      audio: { input: { transcription: {}, turn_detection: { type: "server_vad", threshold: 0.8 } } },
     };
   }
 
