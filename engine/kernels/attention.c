@@ -13,6 +13,7 @@
 // A query's result is its segments' results, merged from first to last. Segments lie at fixed positions, so the sums
 // are the same whether one task or many compute them, and whichever other queries they compute.
 #include "operators.h"
+#include "vectors.h"
 #include <math.h>
 
 enum { Q, K, V, CACHE, SLOTS, SPANS, TABLE, COS, SIN, GAINS };
@@ -60,28 +61,21 @@ static int64_t place(const Job *job, const Task *task, int64_t r) {
     return ((token * job->heads + task->head) * job->group + row % job->group) * job->size;
 }
 
-// y = x * factor. The compiler vectorizes no loop by itself.
-static void scaled(const float *x, float factor, int64_t size, float *y) {
-    int64_t d = 0;
-    for (float four __attribute__((vector_size(16))); d + 4 <= size; d += 4)
-        memcpy(&four, x + d, sizeof four), four *= factor, memcpy(y + d, &four, sizeof four);
-    for (; d < size; d++) y[d] = x[d] * factor;
-}
-
 // One head of q, k or v: normed, rotated for the step's token of that number, and scaled.
 static void prepare(const Job *job, int which, int64_t from, int64_t token, float scale, float *restrict y) {
     const Tensor *in = job->call->inputs;
     const float *x = (const float *)in[which].data + from, *gain = in[GAINS + which].data;
     int64_t size = job->size, half = size / 2;
     if (gain) scale *= inverse_rms(x, size, job->call->attributes.epsilon);
-    scaled(x, scale, size, y);
-    for (int64_t d = 0; gain && d < size; d++) y[d] *= gain[d];
+    for (int64_t d = 0, left; (left = size - d) > 0; d += TILE)
+        store(y + d, load(x + d, left) * scale * (gain ? load(gain + d, left) : splat(1)), left);
     if (which == V || !given(in + COS)) return;
     const float *cosines = (const float *)in[COS].data + token * half,
                 *sines = (const float *)in[SIN].data + token * half;
-    for (int64_t d = 0; d < half; d++) {
-        float a = y[d], b = y[half + d];
-        y[d] = a * cosines[d] - b * sines[d], y[half + d] = b * cosines[d] + a * sines[d];
+    for (int64_t d = 0, left; (left = half - d) > 0; d += TILE) {
+        Floats a = load(y + d, left), b = load(y + half + d, left);
+        Floats cosine = load(cosines + d, left), sine = load(sines + d, left);
+        store(y + d, a * cosine - b * sine, left), store(y + half + d, b * cosine + a * sine, left);
     }
 }
 
@@ -114,9 +108,11 @@ static void merge(const Job *job, const Task *task, Softmax *so_far, const Softm
             float fade = expf(-fabsf(old.peak - new.peak));
             float a = old.peak < new.peak ? fade : 1, b = old.peak < new.peak ? 1 : fade;
             so_far[r] = (Softmax){fmaxf(old.peak, new.peak), old.total * a + new.total * b};
-            for (int64_t d = 0; d < size; d++) y[d] = y[d] * a + sums[d] * b;
+            for (int64_t d = 0; d < size; d += TILE)
+                store(y + d, load(y + d, size - d) * a + load(sums + d, TILE) * b, size - d);
         }
-        if (last) scaled(y, 1 / so_far[r].total, size, y);
+        for (int64_t d = 0; last && d < size; d += TILE)
+            store(y + d, load(y + d, size - d) * (1 / so_far[r].total), size - d);
     }
 }
 

@@ -9,6 +9,7 @@ enum {
     TILE = 16,  // Outputs that are computed side by side.
     BLOCK = 32, // Inputs that share a scale.
     ROWS = 32,  // The most rows that pass over a tile's weights at a time.
+    WIDEST = 2, // The most tiles that any variant takes at a time.
 };
 
 typedef uint16_t Half;
@@ -36,16 +37,21 @@ typedef struct {
 // sum(|x|) + |sum(x)|, and that times this is the least that the block's peak may be taken to be.
 #define BOUND (127.f / 2 / 249)
 
+typedef struct {
+    float low, high;
+} Limits;
+
 typedef enum { IDENTITY, GELU, SILU, SOFTCAP } Activation;
 
-// y = activation(inputs * tile + bias) * multiplier + residual, for one tile and some rows.
+// y = activation(clamp(inputs * tiles + bias)) * multiplier + residual, for neighboring tiles and some rows.
 typedef struct {
-    const uint8_t *tile;
+    const uint8_t *tiles;
     const Inputs *inputs; // [blocks, rows]
     int64_t blocks, rows;
     int bits;
     Activation activation;
     float cap;
+    const Limits *limits;                      // May be null.
     const float *bias, *multiplier, *residual; // Each may be null. The last two are laid out as y, and may be y.
     float *y;
     int64_t width, stride; // The outputs that are real, and the distance between y's rows.
@@ -88,9 +94,9 @@ typedef struct {
 // No function's result for a row depends on the other rows, which is what makes a reply the same in any batch.
 typedef struct {
     const char *name;
-    // Rounds x * factor * gain. `gain` may be null. Block b goes to inputs[b * stride].
-    void (*round)(const float *x, float factor, const float *gain, int64_t size, bool bounded, Inputs *inputs,
-                  int64_t stride);
+    // Rounds clamp(x * factor * gain). `gain` and `limits` may be null. Block b goes to inputs[b * stride].
+    void (*round)(const float *x, float factor, const float *gain, const Limits *limits, int64_t size, bool bounded,
+                  Inputs *inputs, int64_t stride);
     void (*multiply)(const Product *);
     // To a padded size. Values past float16's range become its largest.
     void (*narrow)(const float *x, int64_t size, Half *halves);

@@ -1,12 +1,13 @@
 // Linear: up to three products of one input, which is normed and rounded once.
 //
-//   x [..., K], gain [K]?, multiplier and residual [..., N]?, then each product's packed weights and bias [N]?
+//   x [..., K], gain [K]?, multiplier and residual [..., N]?, then each product's packed weights and bias [N]?,
+//   and limits [1 + products, 2]?, which clamp x after its norm, and each product before its activation
 //
 // With a gain, x is RMS-normed first. The activation, multiplier and residual belong to the first product. If `gated`,
 // the first product multiplies the second, and there is one result. `scale` is the cap of SOFTCAP.
 #include "operators.h"
 
-enum { X, GAIN, MULTIPLIER, RESIDUAL, WEIGHTS, BIAS };
+enum { X, GAIN, MULTIPLIER, RESIDUAL, WEIGHTS, BIAS, LIMITS = WEIGHTS + 2 * MATRICES };
 enum { TASK_BYTES = 32768, ROUNDED_TOGETHER = 4 };
 
 typedef struct {
@@ -23,8 +24,9 @@ static void round_rows(void *data, size_t task) {
     for (int64_t row = task * ROUNDED_TOGETHER; row < least((task + 1) * ROUNDED_TOGETHER, job->rows); row++) {
         const float *x = (const float *)job->call->inputs[X].data + row * job->size;
         int64_t first = row / ROWS * ROWS;
-        a->variant->round(x, gain ? inverse_rms(x, job->size, a->epsilon) : 1, gain, job->size, a->bits == 7,
-                          job->inputs + first * job->blocks + row - first, least(ROWS, job->rows - first));
+        a->variant->round(x, gain ? inverse_rms(x, job->size, a->epsilon) : 1, gain, job->call->inputs[LIMITS].data,
+                          job->size, a->bits == 7, job->inputs + first * job->blocks + row - first,
+                          least(ROWS, job->rows - first));
     }
 }
 
@@ -38,24 +40,26 @@ static void multiply_span(void *data, size_t task) {
         int64_t outputs = a->widths[m], tiles = pieces(outputs, TILE);
         const float *bias = inputs[BIAS + 2 * m].data, *residual = m ? NULL : inputs[RESIDUAL].data;
         const float *multiplier = !m ? inputs[MULTIPLIER].data : a->gated ? job->y[0] : NULL;
-        for (int64_t tile = most(start, 0); tile < least(start + job->span, tiles); tile++) {
-            int64_t at = row * outputs + tile * TILE;
+        int64_t first = most(start, 0) * TILE, end = least((start + job->span) * TILE, outputs);
+        int64_t at = row * outputs + first;
+        if (first < end)
             a->variant->multiply(&(Product){
-                .tile = (const uint8_t *)inputs[WEIGHTS + 2 * m].data + tile * tile_bytes(a->bits, job->blocks),
+                .tiles =
+                    (const uint8_t *)inputs[WEIGHTS + 2 * m].data + first / TILE * tile_bytes(a->bits, job->blocks),
                 .inputs = job->inputs + row * job->blocks,
                 .blocks = job->blocks,
                 .rows = least(ROWS, job->rows - row),
                 .bits = a->bits,
                 .activation = m ? IDENTITY : a->activation,
                 .cap = a->scale,
-                .bias = bias ? bias + tile * TILE : NULL,
+                .limits = given(inputs + LIMITS) ? (const Limits *)inputs[LIMITS].data + 1 + m : NULL,
+                .bias = bias ? bias + first : NULL,
                 .multiplier = multiplier ? multiplier + at : NULL,
                 .residual = residual ? residual + at : NULL,
                 .y = job->y[a->gated ? 0 : m] + at,
-                .width = least(TILE, outputs - tile * TILE),
+                .width = end - first,
                 .stride = outputs,
             });
-        }
         if (!a->gated) start -= tiles;
     }
 }
@@ -79,14 +83,15 @@ static const char *run(Call *call) {
         REQUIRE(make_output(call, 1 + m, &y));
         job.y[m] = y.data, tiles += height(weights);
     }
+    REQUIRE(absent_or(in + LIMITS, 2 + 2 * job.matrices));
     Tensor scratch = {.rank = 1, .shape = {job.rows * job.blocks * sizeof(Inputs)}};
     REQUIRE(make_output(call, 0, &scratch));
     job.inputs = scratch.data;
     // The pool gives a thread neighboring tasks, so small ones still read memory in long runs.
-    job.span = pieces(TASK_BYTES, bytes), job.spans = pieces(tiles, job.span);
+    job.span = pieces(TASK_BYTES, WIDEST * bytes) * WIDEST, job.spans = pieces(tiles, job.span);
     REQUIRE(in_parallel(call, round_rows, pieces(job.rows, ROUNDED_TOGETHER), &job));
     REQUIRE(in_parallel(call, multiply_span, pieces(job.rows, ROWS) * job.spans, &job));
     return NULL;
 }
 
-const Operator linear = {"Linear", "FFFFBFBFBF", "BFFF", run};
+const Operator linear = {"Linear", "FFFFBFBFBFF", "BFFF", run};

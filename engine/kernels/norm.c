@@ -5,19 +5,16 @@
 //
 // It is bound by memory, so all variants share this code.
 #include "operators.h"
+#include "vectors.h"
 #include <math.h>
 
 enum { X, GAIN, RESIDUAL };
 enum { TASK_FLOATS = 8192 };
 
 float inverse_rms(const float *x, int64_t size, float epsilon) {
-    float sums[TILE] = {0}, total = 0;
-    int64_t at = 0;
-    for (; at + TILE <= size; at += TILE)
-        for (int i = 0; i < TILE; i++) sums[i] += x[at + i] * x[at + i];
-    for (; at < size; at++) total += x[at] * x[at];
-    for (int i = 0; i < TILE; i++) total += sums[i];
-    return 1 / sqrtf(total / size + epsilon);
+    Floats sums = {0};
+    for (int64_t at = 0; at < size; at += TILE) sums += load(x + at, size - at) * load(x + at, size - at);
+    return 1 / sqrtf(FOLD(plus, sums) / size + epsilon);
 }
 
 typedef struct {
@@ -35,8 +32,10 @@ static void norm_heads(void *data, size_t task) {
     for (int64_t head = task * job->span; head < least((task + 1) * job->span, job->heads); head++) {
         const float *x = (const float *)in[X].data + head * size;
         float *restrict y = job->y + head * size, factor = inverse_rms(x, size, job->call->attributes.epsilon);
-        for (int64_t i = 0; i < size; i++)
-            y[i] = (x[i] * factor * gain[i] + (residual ? residual[head * size + i] : 0)) * scale;
+        for (int64_t at = 0, left; (left = size - at) > 0; at += TILE) {
+            Floats added = residual ? load(residual + head * size + at, left) : splat(0);
+            store(y + at, (load(x + at, left) * factor * load(gain + at, left) + added) * scale, left);
+        }
     }
 }
 

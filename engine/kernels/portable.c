@@ -8,12 +8,16 @@ static float widen(const void *from) {
     return half;
 }
 
-static void round_row(const float *x, float factor, const float *gain, int64_t size, bool bounded, Inputs *inputs,
-                      int64_t stride) {
+static float clamp(float x, const Limits *limits) {
+    return !limits ? x : x < limits->low ? limits->low : x > limits->high ? limits->high : x;
+}
+
+static void round_row(const float *x, float factor, const float *gain, const Limits *limits, int64_t size, bool bounded,
+                      Inputs *inputs, int64_t stride) {
     for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
         float v[BLOCK] = {0}, peak = 0, sums[2] = {0}, sizes[2] = {0};
         for (int64_t i = 0; i < least(BLOCK, size - at); i++) {
-            v[i] = gain ? x[at + i] * factor * gain[at + i] : x[at + i];
+            v[i] = clamp(gain ? x[at + i] * factor * gain[at + i] : x[at + i], limits);
             if (fabsf(v[i]) > peak || isnan(v[i])) peak = fabsf(v[i]);
             sums[i / 2 % 2] += v[i], sizes[i / 2 % 2] += fabsf(v[i]);
         }
@@ -37,10 +41,12 @@ static float activate(float x, Activation activation, float cap) {
 }
 
 static void multiply(const Product *p) {
-    for (int n = 0; n < p->width; n++) {
+    for (int64_t output = 0; output < p->width; output++) {
+        const uint8_t *tile = p->tiles + output / TILE * tile_bytes(p->bits, p->blocks);
+        int n = output % TILE;
         float sums[ROWS] = {0};
         for (int64_t b = 0; b < p->blocks; b++) {
-            const uint8_t *codes = p->tile + tile_bytes(p->bits, b), *scales = codes + code_bytes(p->bits);
+            const uint8_t *codes = tile + tile_bytes(p->bits, b), *scales = codes + code_bytes(p->bits);
             const uint8_t *zeros = scales + TILE * sizeof(Half);
             int zero = p->bits != 4 ? zeros[n] : zeros[n % 8] >> n / 8 * 4 & 15;
             int16_t weights[BLOCK];
@@ -57,9 +63,9 @@ static void multiply(const Product *p) {
             }
         }
         for (int64_t r = 0; r < p->rows; r++) {
-            float y = sums[r] * ((const float *)p->tile)[n] + (p->bias ? p->bias[n] : 0);
-            int64_t at = r * p->stride + n;
-            y = activate(y, p->activation, p->cap) * (p->multiplier ? p->multiplier[at] : 1);
+            float y = sums[r] * ((const float *)tile)[n] + (p->bias ? p->bias[output] : 0);
+            int64_t at = r * p->stride + output;
+            y = activate(clamp(y, p->limits), p->activation, p->cap) * (p->multiplier ? p->multiplier[at] : 1);
             p->y[at] = y + (p->residual ? p->residual[at] : 0);
         }
     }

@@ -1,5 +1,6 @@
-// Attention over one segment. The file that includes this defines HELD: how many Floats its registers can sum into.
-enum { SCORE_STRIDE = SEGMENT + TILE };
+// Attention over one segment. The file that includes this defines WIDE, and HELD: how many rows of
+// WIDE tiles its registers can sum into.
+enum { SCORE_STRIDE = SEGMENT + TILE }; // With room for a page past the end.
 
 KERNEL void narrow(const float *x, int64_t size, Half *halves) {
     for (int64_t at = 0; at < size; at += TILE) {
@@ -9,40 +10,56 @@ KERNEL void narrow(const float *x, int64_t size, Half *halves) {
     }
 }
 
-// sums[r] += a[r, k] * b[k], in the order of k. `ahead` is what will be read later, and is fetched meanwhile.
-INLINE void sum_products(int rows, Floats *sums, const float *a, int stride, const Half *b, int64_t count,
-                         const Half *ahead) {
+// sums[r] += a[r, k] * b[k], in the order of k. What lies `ahead` will be read later, and is fetched meanwhile.
+INLINE void sum_products(int rows, Floats (*sums)[WIDE], const float *a, int stride, const Half **b, int64_t count,
+                         const Half **ahead) {
     _Pragma("GCC unroll 1") for (int64_t k = 0; k < count; k++) { // Unrolled, it spills.
-        if (ahead) __builtin_prefetch(ahead + k * TILE, 0, 2);
-        Floats column = widen(b + k * TILE);
-        UNROLLED for (int r = 0; r < rows; r++) sums[r] += a[r * stride + k] * column;
+        Floats columns[WIDE];
+        UNROLLED for (int t = 0; t < WIDE; t++) {
+            if (ahead) __builtin_prefetch(ahead[t] + k * TILE, 0, 2);
+            columns[t] = widen(b[t] + k * TILE);
+        }
+        UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int t = 0; t < WIDE; t++) sums[r][t] +=
+            a[r * stride + k] * columns[t];
     }
 }
 
-INLINE void score(int rows, const float *queries, int64_t size, const Half *keys, const Half *ahead, float *scores) {
-    Floats sums[HELD] = {0};
-    sum_products(rows, sums, queries, QUERY_STRIDE, keys, size, ahead);
-    UNROLLED for (int r = 0; r < rows; r++) store(scores + r * SCORE_STRIDE, sums[r], TILE);
+// The last page stands in for any that would lie past the end, as does the last tile of a head below.
+INLINE const Page *page_at(const Segment *s, int64_t at) { return s->pages + least(at, s->high - 1) / PAGE; }
+
+INLINE void score(int rows, const Segment *s, int64_t row, int64_t at, float *scores) {
+    Floats sums[HELD][WIDE] = {0};
+    const Half *keys[WIDE], *ahead[WIDE];
+    UNROLLED for (int t = 0; t < WIDE; t++) {
+        const Page *page = page_at(s, at + t * PAGE);
+        keys[t] = page->keys, ahead[t] = row ? page->values : page_at(s, at + (WIDE + t) * PAGE)->keys;
+    }
+    sum_products(rows, sums, s->queries + row * QUERY_STRIDE, QUERY_STRIDE, keys, s->size, ahead);
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int t = 0; t < WIDE; t++)
+        store(scores + (row + r) * SCORE_STRIDE + at + t * PAGE, sums[r][t], TILE);
 }
 
-INLINE void weigh(int rows, const Segment *s, const float *weights, int64_t column, float *y) {
-    Floats sums[HELD] = {0};
+INLINE void weigh(int rows, const Segment *s, int64_t row, int64_t column, const float *weights) {
+    Floats sums[HELD][WIDE] = {0};
+    int64_t size = padded(s->size), columns[WIDE];
+    UNROLLED for (int t = 0; t < WIDE; t++) columns[t] = least(column + t * TILE, size - TILE);
     for (int64_t at = s->low, end; at < s->high; at = end) {
         end = least(at / PAGE * PAGE + PAGE, s->high);
-        const Half *values = s->pages[at / PAGE].values + value_at(at, column);
-        sum_products(rows, sums, weights + at, SCORE_STRIDE, values, end - at, NULL);
+        const Half *values[WIDE];
+        UNROLLED for (int t = 0; t < WIDE; t++) values[t] = s->pages[at / PAGE].values + value_at(at, columns[t]);
+        sum_products(rows, sums, weights + row * SCORE_STRIDE + at, SCORE_STRIDE, values, end - at, NULL);
     }
-    UNROLLED for (int r = 0; r < rows; r++) store(y + r * padded(s->size), sums[r], TILE);
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int t = 0; t < WIDE; t++)
+        store(s->sums + (row + r) * size + columns[t], sums[r][t], TILE);
 }
 
 // Scores become weights. A key that the row does not see gets exactly 0, and so changes no sum.
 INLINE Softmax soften(float *scores, int32_t first, int32_t end, int32_t low, int32_t high) {
-    const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     Floats peaks = splat(-3e38f), totals = {0};
     for (int32_t at = low; at < high; at += PAGE) {
         Floats x = load(scores + at, TILE);
         if (at < first || at + PAGE > end) {
-            x = choose((lanes + at >= first) & (lanes + at < end), x, splat(-__builtin_inff()));
+            x = choose((LANE_NUMBERS + at >= first) & (LANE_NUMBERS + at < end), x, splat(-__builtin_inff()));
             store(scores + at, x, TILE);
         }
         peaks = larger(peaks, x);
@@ -69,15 +86,12 @@ INLINE Softmax soften(float *scores, int32_t first, int32_t end, int32_t low, in
 KERNEL void attend(const Segment *s) {
     _Alignas(64) float scores[QUERIES * SCORE_STRIDE];
     int32_t low = s->low / PAGE * PAGE;
-    for (int32_t at = low; at < s->high; at += PAGE) {
-        const Page *page = s->pages + at / PAGE;
-        const Half *next = page[at + PAGE < s->high].keys;
-        IN_GROUPS(s->rows, score, s->queries + r * QUERY_STRIDE, s->size, page->keys, r ? page->values : next,
-                  scores + r * SCORE_STRIDE + at);
+    for (int32_t at = low; at < s->high; at += WIDE * PAGE) {
+        IN_GROUPS(s->rows, score, s, r, at, scores);
     }
     for (int64_t r = 0; r < s->rows; r++)
         s->softmax[r] = soften(scores + r * SCORE_STRIDE, s->first[r], s->end[r], low, s->high);
-    for (int64_t column = 0; column < s->size; column += TILE) {
-        IN_GROUPS(s->rows, weigh, s, scores + r * SCORE_STRIDE, column, s->sums + r * padded(s->size) + column);
+    for (int64_t column = 0; column < s->size; column += WIDE * TILE) {
+        IN_GROUPS(s->rows, weigh, s, r, column, scores);
     }
 }

@@ -1,13 +1,13 @@
 // Quantized products. The file that includes this defines:
 //   Register, LANES   an integer register, and its number of 32-bit lanes
-//   GROUP             how many rows' sums its registers hold, 4 or 8
+//   WIDE              how many tiles share each input that is loaded
 //   SIGNED            whether `add_products` wants 8-bit codes less 128
 //   add_products      adds to each lane the products of its four codes with four inputs
 //   finish            turns those sums into 32-bit integers
-enum { PARTS = TILE / LANES };
+enum { PARTS = WIDE * TILE / LANES, GROUP = 4 }; // The registers hold the sums of GROUP rows.
 typedef VECTOR(float, LANES) Part;
 typedef union {
-    Floats whole;
+    Floats tiles[WIDE];
     Part parts[PARTS];
 } Outputs;
 
@@ -20,11 +20,15 @@ INLINE Ints larger_ints(Ints a, Ints b) { return (Ints)choose(b > a, (Floats)b, 
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 
+INLINE Floats clamp(Floats x, const Limits *limits) {
+    return limits ? smaller(larger(x, splat(limits->low)), splat(limits->high)) : x;
+}
+
 // Each lane gets the sum over its half of a block.
 INLINE Floats by_halves(Floats v) { return v += SWAP(v, 8), v += SWAP(v, 4), v + SWAP(v, 1); }
 
-KERNEL void round_row(const float *x, float factor, const float *gain, int64_t size, bool bounded, Inputs *inputs,
-                      int64_t stride) {
+KERNEL void round_row(const float *x, float factor, const float *gain, const Limits *limits, int64_t size, bool bounded,
+                      Inputs *inputs, int64_t stride) {
     for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
         Floats v[2], sum = {0};
         Ints top = {0}; // Compared as integers, so that NaN is the largest, and reaches the scale.
@@ -32,6 +36,7 @@ KERNEL void round_row(const float *x, float factor, const float *gain, int64_t s
             int64_t start = least(at + i * TILE, size);
             v[i] = load(x + start, size - start);
             if (gain) v[i] = v[i] * factor * load(gain + start, size - start);
+            if (limits) v[i] = choose(LANE_NUMBERS < (int32_t)(size - start), clamp(v[i], limits), splat(0));
             top = larger_ints(top, (Ints)magnitude(v[i]));
         }
         if (bounded) {
@@ -61,15 +66,16 @@ INLINE Floats zero_points(const uint8_t *zeros, int bits) {
     return __builtin_convertvector(whole - (bits == 8 && SIGNED ? 128 : 0), Floats);
 }
 
-INLINE void unpack(const uint8_t *block, int bits, Unpacked *to) {
+INLINE void unpack(const uint8_t *block, int bits, int tile, Unpacked *to) {
     // The hardware's own prefetcher stops at each page. The address may lie past the matrix, which is harmless.
     UNROLLED for (int at = 0; at < block_bytes(bits); at += 64)
         __builtin_prefetch((const void *)((uintptr_t)block + 2048 + at));
-    to->scales.whole = widen(block + code_bytes(bits));
-    to->zeros.whole = zero_points(block + code_bytes(bits) + sizeof(Halves), bits);
-    UNROLLED for (int line = 0; line < stored(bits); line++) UNROLLED for (int part = 0; part < PARTS; part++) {
+    to->scales.tiles[tile] = widen(block + code_bytes(bits));
+    to->zeros.tiles[tile] = zero_points(block + code_bytes(bits) + sizeof(Halves), bits);
+    UNROLLED for (int line = 0; line < stored(bits); line++) UNROLLED for (int i = 0; i < TILE / LANES; i++) {
         VECTOR(uint8_t, 4 * LANES) packed;
-        memcpy(&packed, block + 64 * line + part * sizeof packed, sizeof packed);
+        memcpy(&packed, block + 64 * line + i * sizeof packed, sizeof packed);
+        int part = tile * TILE / LANES + i;
         if (bits != 4) to->codes[line][part] = (Register)(bits == 8 && SIGNED ? packed ^ 128 : packed);
         else
             to->codes[2 * line][part] = (Register)(packed & 15),
@@ -97,18 +103,16 @@ INLINE void add_block(int rows, int bits, const Unpacked *w, const Inputs *input
     }
 }
 
-INLINE void accumulate(const Product *p, int bits, int64_t rows, Outputs *sums) {
-    const uint8_t *block = p->tile + sizeof(Floats);
+INLINE void accumulate(const Product *p, const uint8_t **tiles, int bits, int64_t rows, Outputs *sums) {
     const Inputs *inputs = p->inputs;
-    for (int64_t b = p->blocks; b; b--, block += block_bytes(bits), inputs += rows) {
+    for (int64_t b = 0, blocks = p->blocks; b < blocks; b++, inputs += rows) {
         Unpacked w;
-        unpack(block, bits, &w);
+        UNROLLED for (int t = 0; t < WIDE; t++) unpack(tiles[t] + tile_bytes(bits, b), bits, t, &w);
         int64_t r = 0;
         for (; r + GROUP <= rows; r += GROUP) {
             __asm__("" ::"r"(&w) : "memory"); // Or the compiler tries to keep all of w in registers.
             add_block(GROUP, bits, &w, inputs + r, sums + r);
         }
-        if (GROUP > 4 && rows & 4) add_block(4, bits, &w, inputs + r, sums + r), r += 4;
         if (rows % 4 == 3) add_block(3, bits, &w, inputs + r, sums + r);
         else if (rows % 4 == 2) add_block(2, bits, &w, inputs + r, sums + r);
         else if (rows % 4 == 1) add_block(1, bits, &w, inputs + r, sums + r);
@@ -125,15 +129,22 @@ INLINE Floats activate(Floats x, Activation activation, float cap) {
 }
 
 INLINE void multiply_rows(const Product *p, int bits, int64_t rows) {
-    Outputs sums[ROWS];
-    for (int64_t r = 0; r < rows; r++) sums[r].whole = splat(0);
-    accumulate(p, bits, rows, sums);
-    Floats factors = load((const float *)p->tile, TILE), bias = load(p->bias, p->bias ? p->width : 0);
-    for (int64_t r = 0; r < rows; r++) {
-        Floats y = activate(sums[r].whole * factors + bias, p->activation, p->cap);
-        if (p->multiplier) y *= load(p->multiplier + r * p->stride, p->width);
-        if (p->residual) y += load(p->residual + r * p->stride, p->width);
-        store(p->y + r * p->stride, y, p->width);
+    for (int64_t start = 0; start < p->width; start += WIDE * TILE) {
+        const uint8_t *tiles[WIDE]; // The last stands in for any that would lie past the end.
+        for (int t = 0; t < WIDE; t++)
+            tiles[t] = p->tiles + least(start / TILE + t, (p->width - 1) / TILE) * tile_bytes(bits, p->blocks);
+        Outputs sums[ROWS];
+        for (int64_t r = 0; r < rows; r++) sums[r] = (Outputs){0};
+        accumulate(p, tiles, bits, rows, sums);
+        for (int64_t t = 0, at = start, left; t < WIDE && (left = p->width - at) > 0; t++, at += TILE) {
+            Floats factors = load((const float *)tiles[t], TILE), bias = p->bias ? load(p->bias + at, left) : splat(0);
+            for (int64_t r = 0; r < rows; r++) {
+                Floats y = activate(clamp(sums[r].tiles[t] * factors + bias, p->limits), p->activation, p->cap);
+                if (p->multiplier) y *= load(p->multiplier + r * p->stride + at, left);
+                if (p->residual) y += load(p->residual + r * p->stride + at, left);
+                store(p->y + r * p->stride + at, y, left);
+            }
+        }
     }
 }
 

@@ -1,8 +1,12 @@
-// Arithmetic on TILE floats, which the compiler maps onto one, two or four registers.
-// The file that includes this defines FEATURES, the instruction sets to compile for.
+// Arithmetic on TILE floats, which the compiler maps onto one, two or four registers. It vectorizes no loop by itself.
+// The file that includes this may define FEATURES, the instruction sets to compile for.
 #include "kernels.h"
 
+#ifdef FEATURES
 #define KERNEL static __attribute__((target(FEATURES)))
+#else
+#define KERNEL static
+#endif
 #define INLINE KERNEL inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define VECTOR(type, count) __typeof__(type __attribute__((vector_size((count) * sizeof(type)))))
@@ -11,6 +15,8 @@ typedef VECTOR(float, TILE) Floats;
 typedef VECTOR(uint32_t, TILE) Bits;
 typedef VECTOR(int32_t, TILE) Ints;
 typedef VECTOR(_Float16, TILE) Halves;
+
+#define LANE_NUMBERS ((Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 

@@ -11,12 +11,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from engine.layers.builder import FLOAT, MICROSOFT, Builder, Value
+from engine.layers.builder import FLOAT, FLOAT16, MICROSOFT, Builder, Value
 from engine.runtime.graph import INT8_ACTIVATIONS, Target
 from engine.weights.matrix import Dense, Derived, Matrix, Quantized, Weights, numbers
 from engine.weights.packing import packed
 
 _LARGEST_INLINE = 65536
+_LARGEST_HALF = 65504.0
+Limits = tuple[float, float]
+UNLIMITED = -np.inf, np.inf
 
 
 class Activation(IntEnum):
@@ -104,26 +107,37 @@ class ModelBuilder(Builder):
         residual: Value | None = None,
         cap: float = 0,
         gated: bool = False,
+        limits: Sequence[Limits] = (),
     ) -> list[Value]:
+        """`limits` clamp the normed input, and then each product before its activation."""
         matrices = [self.matrix(module) if isinstance(module, str) else module for module in modules]
         biases = [self.vector(f"{module}.bias") if bias else None for module in modules]
         gain, tiles = self.gain(norm) if norm else None, [t for m in matrices if self.kernels and (t := packed(m))]
         bits = {matrix.bits for matrix in matrices if isinstance(matrix, Quantized)}
         if len(tiles) == len(matrices) and len(bits) == 1:
             operands = [operand for pair in zip(map(self.weight, tiles), biases, strict=True) for operand in pair]
+            if any(each != UNLIMITED for each in limits):
+                operands += [*[None] * (6 - len(operands)), self.weight(ir.tensor(np.array(limits, np.float32)))]
             shape = {"bits": bits.pop(), "widths": [matrix.outputs for matrix in matrices], "gated": int(gated)}
             steps = {"epsilon": self.epsilon, "activation": int(activation), "scale": float(cap)}
             return self.kernel(
                 "Linear", x, gain, multiplier, residual, *operands, outputs=len(tiles) - gated, **shape, **steps
             )
-        x = x if gain is None else self.norm(x, gain)
+        before, *after = limits or [UNLIMITED] * (1 + len(matrices))
+        x = self._clamped(x if gain is None else self.norm(x, gain), before)
         first, *rest = (
-            y if added is None else self.add(y, added)
-            for y, added in zip((self._stock_product(x, matrix) for matrix in matrices), biases, strict=True)
+            self._clamped(y if added is None else self.add(y, added), each)
+            for y, added, each in zip((self._stock_product(x, m) for m in matrices), biases, after, strict=True)
         )
         first, multiplier = self._activated(first, activation, cap), rest.pop() if gated else multiplier
         first = first if multiplier is None else self.mul(first, multiplier)
         return [self._added(first, residual), *rest]
+
+    def _clamped(self, x: Value, limits: Limits) -> Value:
+        if limits == UNLIMITED:
+            return x
+        most = _LARGEST_HALF if self.dtype == FLOAT16 else np.inf
+        return self.op("Clip", x, *(self.constant(min(max(limit, -most), most)) for limit in limits))
 
     def _added(self, x: Value, residual: Value | None, scale: float = 1) -> Value:
         total = x if residual is None else self.add(x, residual)

@@ -143,6 +143,16 @@ def test_activations_gates_and_multipliers(run, activation, function):
     np.testing.assert_allclose(y / product(run, x, up, b, 8), activated, rtol=1e-6, atol=1e-5)
 
 
+def test_limits_clamp_the_normed_input_and_each_product(run):
+    x, gain, (gate, a), (up, b) = 9 * normal(7, 40), normal(40), matrix(40, 37, 8), matrix(40, 37, 8, seed=2)
+    limits = np.array([[0.125, 1], [-0.2, np.inf], [-0.1, 0.3]], np.float32)  # Padding must stay 0, not become 0.125.
+    fused = {"bits": 8, "widths": [37, 37], "gated": 1, "activation": SILU}
+    (y,) = run("Linear", x, gain, None, None, gate, None, up, None, None, None, limits, **fused)
+    inputs = rounded(rms_norm(x, gain, 0).clip(*limits[0]))
+    first, second = (inputs @ a).clip(*limits[1]), (inputs @ b).clip(*limits[2])
+    np.testing.assert_allclose(y, first / (1 + np.exp(-first)) * second, atol=3e-6)
+
+
 def test_a_residual_is_added(run):
     x, residual, (tiles, weights) = normal(35, 40), normal(35, 21), matrix(40, 21, 4)
     (y,) = run("Linear", x, None, None, residual, tiles, bits=4, widths=[21])

@@ -61,7 +61,7 @@ class AudioTower(Config):
         x = self._subsample(b)
         for layer in (f"layers.{i}" for i in range(self.num_hidden_layers)):
             x = self._feed_forward(b, x, f"{layer}.feed_forward1")
-            y = self._attend(b, b.norm(x, b.gain(f"{layer}.norm_pre_attn")), f"{layer}.self_attn")
+            y = self._attend(b, x, f"{layer}.norm_pre_attn", f"{layer}.self_attn")
             x = b.norm(y, b.gain(f"{layer}.norm_post_attn"), residual=x)
             x = b.add(x, self._convolve(b, x, f"{layer}.lconv1d"))
             x = b.norm(self._feed_forward(b, x, f"{layer}.feed_forward2"), b.gain(f"{layer}.norm_out"))
@@ -79,12 +79,12 @@ class AudioTower(Config):
         return b.linear(b.reshape(x, 0, 0, -1), f"{module}.input_proj_linear")
 
     def _feed_forward(self, b: EncoderBuilder, x: Value, module: str) -> Value:
-        (y,) = b.clipped(b.norm(x, b.gain(f"{module}.pre_layer_norm")), f"{module}.ffw_layer_1")
-        (y,) = b.clipped(b.activated(y, Activation.SILU), f"{module}.ffw_layer_2")
+        (y,) = b.clipped(x, f"{module}.ffw_layer_1", norm=f"{module}.pre_layer_norm", activation=Activation.SILU)
+        (y,) = b.clipped(y, f"{module}.ffw_layer_2")
         return b.norm(y, b.vector(f"{module}.post_layer_norm.weight", lambda w: w * self.residual_weight), residual=x)
 
     def _convolve(self, b: EncoderBuilder, x: Value, module: str) -> Value:
-        (x,) = b.clipped(b.norm(x, b.gain(f"{module}.pre_layer_norm")), f"{module}.linear_start")
+        (x,) = b.clipped(x, f"{module}.linear_start", norm=f"{module}.pre_layer_norm")
         x, gate = b.node("Split", x, outputs=2, axis=2, num_outputs=2)
         last = self.conv_kernel_size - 1
         x = b.op("Pad", b.mul(x, b.op("Sigmoid", gate)), b.constant([0, last, 0, 0, 0, 0]))
@@ -97,7 +97,7 @@ class AudioTower(Config):
             b.activated(b.norm(total, b.gain(f"{module}.conv_norm")), Activation.SILU), f"{module}.linear_end"
         )[0]
 
-    def _attend(self, b: EncoderBuilder, x: Value, module: str) -> Value:
+    def _attend(self, b: EncoderBuilder, x: Value, norm: str, module: str) -> Value:
         """In float32 and chunk by chunk: [chunks, heads, queries or keys, size]."""
         heads, size = self.num_attention_heads, self.hidden_size // self.num_attention_heads
         (queries, keys), cap, read = self.distances.shape, self.attention_logit_cap, b.weights.checkpoint.read
@@ -116,7 +116,7 @@ class AudioTower(Config):
         def floats(numbers: Any) -> Value:
             return b.weight(ir.tensor(np.array(numbers, np.float32)))
 
-        q, k, v = b.clipped(x, *(f"{module}.{which}_proj" for which in "qkv"))
+        q, k, v = b.clipped(x, *(f"{module}.{which}_proj" for which in "qkv"), norm=norm)
         scale = np.logaddexp(read(f"{_PREFIX}{module}.per_dim_scale").astype(np.float32), 0) / size**0.5 / math.log(2)
         q = b.mul(chunked(q, "queries", queries), floats(scale / cap))
         scores = b.op("FusedMatMul", q, chunked(k, "keys", keys), domain=MICROSOFT, transB=1, alpha=_KEY_SCALE)

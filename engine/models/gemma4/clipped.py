@@ -2,14 +2,10 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from engine.layers.builder import FLOAT16, Value
-from engine.layers.model import Activation, ModelBuilder
+from engine.layers.builder import Value
+from engine.layers.model import UNLIMITED, Activation, Limits, ModelBuilder
 from engine.runtime.graph import Target
 from engine.weights.converted import Change, Converted
-
-_LARGEST_HALF = 65504.0
 
 
 class EncoderBuilder(ModelBuilder):
@@ -19,14 +15,24 @@ class EncoderBuilder(ModelBuilder):
         super().__init__(target, weights, prefix, epsilon)
         self._clips = clips
 
-    def clipped(self, x: Value, *modules: str, changes: Mapping[str, Change] = {}) -> list[Value]:
-        """Up to three products of one input. Those with equal input bounds round it only once."""
+    def clipped(
+        self,
+        x: Value,
+        *modules: str,
+        norm: str | None = None,
+        changes: Mapping[str, Change] = {},
+        activation: Activation = Activation.NONE,
+        multiplier: Value | None = None,
+    ) -> list[Value]:
+        """Up to three products of one input, or one with the last two options. Equal input limits share a rounding."""
         results: dict[str, Value] = {}
-        for bounds in dict.fromkeys(self._bounds(module, "input") for module in modules):
-            some = [module for module in modules if self._bounds(module, "input") == bounds]
+        for before in dict.fromkeys(self._limits(module, "input") for module in modules):
+            some = [module for module in modules if self._limits(module, "input") == before]
             matrices = [self.weights.matrix(f"{self.prefix}{m}.linear.weight", changes.get(m)) for m in some]
-            results |= dict(zip(some, self.linears(self._clip(x, bounds), *matrices), strict=True))
-        return [self._clip(results[module], self._bounds(module, "output")) for module in modules]
+            limits = [before, *(self._limits(module, "output") for module in some)]
+            products = self._products(x, matrices, norm, False, activation, multiplier, limits=limits)
+            results |= dict(zip(some, products, strict=True))
+        return [results[module] for module in modules]
 
     def activated(self, x: Value, activation: Activation) -> Value:
         return self._activated(x, activation, 0)
@@ -36,15 +42,8 @@ class EncoderBuilder(ModelBuilder):
         x = self.norm(x, self.constant([1.0] * width))
         return self.linear(x, self.weights.matrix(f"{embedder}.embedding_projection.weight"))
 
-    def _bounds(self, module: str, side: str) -> tuple[float, ...]:
+    def _limits(self, module: str, side: str) -> Limits:
         if not self._clips:
-            return -np.inf, np.inf
-        return tuple(
-            float(self.weights.checkpoint.read(f"{self.prefix}{module}.{side}_{end}").item()) for end in ("min", "max")
-        )
-
-    def _clip(self, x: Value, bounds: tuple[float, ...]) -> Value:
-        if np.isinf(bounds).all():
-            return x
-        most = _LARGEST_HALF if self.dtype == FLOAT16 else np.inf
-        return self.op("Clip", x, *(self.constant(min(max(bound, -most), most)) for bound in bounds))
+            return UNLIMITED
+        low, high = (self.weights.checkpoint.read(f"{self.prefix}{module}.{side}_{end}") for end in ("min", "max"))
+        return float(low.item()), float(high.item())

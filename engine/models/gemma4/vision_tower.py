@@ -57,11 +57,12 @@ class VisionTower(Config):
         for axis in (0, 1):
             x = b.add(x, b.op("Gather", self._positions(b, axis), b.input(f"places.{axis}", INT64, [1, "patches"])))
         for layer in (f"encoder.layers.{i}" for i in range(self.num_hidden_layers)):
-            y = self._attend(b, b.norm(x, b.gain(f"{layer}.input_layernorm")), f"{layer}.self_attn")
+            y = self._attend(b, x, f"{layer}.input_layernorm", f"{layer}.self_attn")
             x = b.norm(y, b.gain(f"{layer}.post_attention_layernorm"), residual=x)
-            y = b.norm(x, b.gain(f"{layer}.pre_feedforward_layernorm"))
-            gate, up = b.clipped(y, f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")
-            (y,) = b.clipped(b.mul(b.activated(gate, Activation.GELU), up), f"{layer}.mlp.down_proj")
+            norm = f"{layer}.pre_feedforward_layernorm"
+            (gate,) = b.clipped(x, f"{layer}.mlp.gate_proj", norm=norm, activation=Activation.GELU)
+            (y,) = b.clipped(x, f"{layer}.mlp.up_proj", norm=norm, multiplier=gate)
+            (y,) = b.clipped(y, f"{layer}.mlp.down_proj")
             x = b.norm(y, b.gain(f"{layer}.post_feedforward_layernorm"), residual=x)
         pooled = self.pooling_kernel_size**2
         x = b.op("MatMul", b.constant([1 / pooled] * pooled), b.reshape(x, 1, -1, pooled, width))
@@ -76,7 +77,7 @@ class VisionTower(Config):
         )
         return b.made(f"{name}[{axis}]", shape, lambda: b.weights.checkpoint.read(name, range(axis, axis + 1)))
 
-    def _attend(self, b: EncoderBuilder, x: Value, module: str) -> Value:
+    def _attend(self, b: EncoderBuilder, x: Value, norm: str, module: str) -> Value:
         size, heads = self.head_dim, self.num_attention_heads
 
         def reordered(weight: NDArray[Any]) -> NDArray[Any]:
@@ -84,7 +85,7 @@ class VisionTower(Config):
             return weight.reshape(-1, 2, 2, size // 4, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
 
         names = [f"{module}.{which}_proj" for which in "qkv"]
-        qkv = b.clipped(x, *names, changes=dict.fromkeys(names[:2], reordered))
+        qkv = b.clipped(x, *names, norm=norm, changes=dict.fromkeys(names[:2], reordered))
         gains = [*(b.vector(f"{module}.{which}_norm.weight", reordered) for which in "qk"), b.constant([1.0] * size)]
         angles = [b.input(name, b.dtype, ["patches", size // 2]) for name in ("cos", "sin")]
         if b.kernels and size <= LARGEST_HEAD:
