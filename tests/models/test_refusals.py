@@ -72,7 +72,7 @@ def test_what_the_model_lacks_gets_a_400(gemma3, content, extra, complaint):
     assert complaint in reply.json()["error"]["message"]
 
 
-@pytest.mark.parametrize(("name", "complaint"), [("gemma3", "GEMMA_ENABLE_VISION"), ("gemma3-text", "text only")])
+@pytest.mark.parametrize(("name", "complaint"), [("gemma3", "Options.vision"), ("gemma3-text", "text only")])
 def test_an_image_without_an_encoder(name, complaint, cache_dir):
     with engine_on(RECORDED / name, cache_dir, vision=False) as engine:
         assert "vision_encoder" not in engine.info.components
