@@ -24,7 +24,9 @@ from engine import EngineConfig, Options, Precision, StartupError
 from engine.runtime import host
 from tests.support.paths import SMOLLM
 
-_OWN_MODEL = frozenset({"speculation", "genai", "soak", "media", "photo", "encoders", "toggles", "embeddings"})
+_OWN_MODEL = frozenset(
+    {"speculation", "genai", "soak", "media", "photo", "encoders", "voice", "toggles", "flood", "embeddings"}
+)
 """Sections that have no use for the stand-in."""
 
 

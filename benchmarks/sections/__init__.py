@@ -4,7 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
-from benchmarks.sections import flood, kernels, load, media, overhead, search, sharing, small, soak, speed, startup
+from benchmarks.sections import (
+    flood,
+    kernels,
+    load,
+    media,
+    overhead,
+    search,
+    sharing,
+    small,
+    soak,
+    speed,
+    startup,
+    voice,
+)
 
 Section = Callable[[Plan], Iterator[Figure | str]]
 
@@ -26,6 +39,7 @@ SECTIONS: Mapping[str, Section] = {
     "media": media.latency,
     "photo": media.photo_beside_stock,
     "encoders": media.encoders_beside_stock,
+    "voice": voice.latency,
     "toggles": media.toggles,
     "flood": flood.flood,
     "embeddings": search.embeddings,

@@ -49,11 +49,11 @@ def test_prompts_have_the_length_asked_for_and_a_cached_one_is_refused(server):
 
 
 def test_it_measures_a_running_server(server, tmp_path, capsys):
-    sections, path = ["speed", "overhead", "followup", "media", "startup"], tmp_path / "figures.json"
+    sections, path = ["speed", "overhead", "followup", "media", "voice", "startup"], tmp_path / "figures.json"
     assert main([*sections, "--url", server.url, "--quick", "--rounds", "1", "--json", str(path)]) == 0
 
     results = json.loads(path.read_text())["sections"]
-    assert [results[name]["status"] for name in sections] == ["done"] * 4 + ["skipped"]
+    assert [results[name]["status"] for name in sections] == ["done"] * 5 + ["skipped"]
     medians = {figure["name"]: figure["median"] for result in results.values() for figure in result["figures"]}
     assert min(medians[name] for name in ("Decode, 8 streams", "Decode step", "10 s WAV: encoder")) > 0
     assert medians["Tokens of the next turn that were not cached"] < 100
