@@ -17,9 +17,10 @@ _KEY = "GEMMA_API_KEY"
 _MEANT_FOR_US = re.compile(rf"^[^#=\n]*?\b{_OURS}\b", re.IGNORECASE | re.MULTILINE)
 # What `echo >>` makes of a file whose last line has no end: ours follows a value, or the last word of a comment.
 _JOINED = re.compile(
-    r"""(?: ^[^\#=\n]*=[ \t]* (?: "[^"\n]*" | '[^'\n]*' | (?![ \t"']) (?:(?![ \t]\#).)*? ) [ \t]*
-          | \#.*[^\s\#"'`(_] )
-        (?<!_) (GEMMA_\w+|HF_TOKEN)=""",
+    r"""(?: ^[^\#=\n]*=[ \t]* (?: "[^"\n]*" | '[^'\n]*' | (?![ \t"']) (?:(?![ \t]\#).)*? )
+            [ \t]* (?:export[ \t]+)?
+          | \#.* (?: [^\s\#"'`(_] | \w["'`] ) )
+        (GEMMA_\w+|HF_TOKEN|(?i:GEMMA_API_KEY)) [ \t]*=""",
     re.MULTILINE | re.VERBOSE,
 )
 

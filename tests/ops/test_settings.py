@@ -97,6 +97,7 @@ def test_lines_that_only_mention_a_key_set_none():
     lines = [
         "# GEMMA_API_KEY=off",
         "#GEMMA_API_KEY=off",
+        "# OLD_GEMMA_API_KEY=off",
         "OTHER=1 # or `GEMMA_API_KEY=x`, or GEMMA_API_KEY=y",
         "VITE_GEMMA_API_KEY=theirs",
         "GEMINI_API_KEY=theirs",
@@ -154,6 +155,10 @@ def test_a_folder_named_env_is_not_read():
         ('OTHER="unclosed\nGEMMA_API_KEY="hunter2"', "line 4"),
         ("HF_TOKEN=abcGEMMA_API_KEY=hunter2", "line 3: GEMMA_API_KEY is joined"),
         ("OTHER=GEMMA_API_KEY=hunter2", "is joined"),
+        ("HF_TOKEN=abc_GEMMA_API_KEY=hunter2", "is joined"),
+        ("OTHER=abcgemma_api_key = hunter2", "is joined"),
+        ("OTHER='a b'export GEMMA_API_KEY=hunter2", "is joined"),
+        ('# Or "tuned"GEMMA_API_KEY=hunter2', "is joined"),
         ("OTHER=a#b export GEMMA_API_KEY=hunter2", "is joined"),
         ('OTHER="a b"GEMMA_API_KEY=hunter2', "is joined"),
         ("# The end.GEMMA_API_KEY=hunter2", "is joined"),
