@@ -16,6 +16,7 @@ from engine.media.truncation import check_whole
 # Demuxers that hold their own data. Playlists (hls, dash, concat) and image sequences name other files.
 _FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,flv,gif,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(2 * limits.FRAME_PIXELS)}
+_OPTIONS["merge_pmt_versions"] = "1"  # Joined MPEG-TS recordings may number their streams differently.
 
 
 class _Cursor:

@@ -35,6 +35,16 @@ def test_recordings_joined_end_to_end_follow_each_other(kind, starts):
     assert shown(first + second) == [(0, 0), (1, 10), (2, 20), (3, 30)]
 
 
+def test_joined_recordings_may_number_their_streams_differently():
+    sound = tones(300, seconds=2, rate=48000)
+    joined = b"".join(
+        video([picture(color)] * 20, 10, "mpegts", sound=sound, mpegts_start_pid=pid)
+        for color, pid in (("red", "256"), ("blue", "300"))
+    )
+    assert ["rgb"[np.asarray(frame.image)[0, 0].argmax()] for frame in frames(joined)] == list("rrbb")
+    assert len(samples(joined)) >= 4 * 16000
+
+
 @pytest.mark.parametrize(
     ("format", "codec"),
     [("mpegts", "aac"), ("adts", "aac"), ("ogg", "libopus"), ("mp3", "libmp3lame"), ("webm", "libopus")],
