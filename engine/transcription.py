@@ -18,7 +18,7 @@ from engine.generation import Generation
 from engine.media import Lease, Samples, blaming, check_file, check_samples, open_sound, split
 from engine.media.languages import language_name
 from engine.media.lease import Abandoned
-from engine.media.voice import RATE, Listener, Utterance, VoiceDetection, is_silence
+from engine.media.voice import RATE, Utterance, VoiceDetection, is_silence, utterances
 from engine.request import Chat, Media, Message, Request, Sampling
 from engine.status import ModelInfo
 
@@ -166,17 +166,19 @@ class Transcription:
 
     def _cut(self, blocks: Iterable[Samples]) -> Iterator[Utterance]:
         """Silence is left out, since the model would invent words for it."""
-        pauses, count = self._speech.pauses, 0
-        listener = Listener(pauses)
-        for samples in blocks if pauses else split(blocks, RATE, _CLIP_SECONDS * RATE):
+        if pauses := self._speech.pauses:
+            yield from utterances(self._counted(blocks), pauses)
+            return
+        for samples in self._counted(split(blocks, RATE, _CLIP_SECONDS * RATE)):
+            if len(samples) < _LEAST_SKIPPED_SECONDS * RATE or not is_silence(samples):
+                yield Utterance((round(self.seconds * RATE) - len(samples)) / RATE, self.seconds, samples)
+
+    def _counted(self, blocks: Iterable[Samples]) -> Iterator[Samples]:
+        count = 0
+        for samples in blocks:
             count += len(samples)
-            start, self.seconds = self.seconds, count / RATE
-            if pauses:
-                yield from (heard for heard in listener.hear(samples) if isinstance(heard, Utterance))
-            elif len(samples) < _LEAST_SKIPPED_SECONDS * RATE or not is_silence(samples):
-                yield Utterance(start, self.seconds, samples)
-        if listener.speaking:
-            yield listener.flush()
+            self.seconds = count / RATE
+            yield samples
 
     def _fill(self) -> _Clip | None:
         """Tops the running clips up, and returns the earliest. Half of max_running stays free for others."""

@@ -1,12 +1,15 @@
 """Finds speech in a stream of sound, and cuts it at its pauses."""
 
+import functools
+import itertools
 import statistics
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import webrtcvad
+from numpy.lib.stride_tricks import sliding_window_view
 
 from engine.errors import InvalidRequest
 from engine.media.audio import Samples
@@ -19,6 +22,7 @@ _LEAST_PIECE = 50
 _TAIL = 10  # Kept after the last word, whose end may be too faint to detect.
 _CLIP = 1450  # With its padding, a piece is still one clip to the model.
 _FLOOR_SPAN = 250
+_SURELY_HEARD = 30  # Times the floor. WebRTC's detector can take a hummed note for noise, however loud.
 _SILENT, _LOUDEST_FLOOR = 1e-10, 1e-3  # Energies. The first is a third of the last bit of 16.
 
 
@@ -50,26 +54,44 @@ class Utterance:
     """At 16 kHz. They include the padding around `start` and `end`."""
 
 
+@functools.cache
+def _room() -> Samples:
+    """Two seconds of hiss and rumble, in frames. The hiss is a little under the level of the middle threshold."""
+    hertz = np.fft.rfftfreq(2 * RATE, 1 / RATE)
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(0, 0.0024, 2 * RATE)) * np.hypot(1, 700 / hertz.clip(60))
+    return np.fft.irfft(spectrum).astype(np.float32).reshape(-1, _FRAME)
+
+
 class _Detector:
-    """WebRTC's detector misses quiet speech and takes loud noise for speech, so it hears all noise at one level."""
+    """WebRTC's detector misses quiet speech, and for seconds takes any new noise for speech.
+
+    So it hears all noise at one level, under a noise of our own that never changes.
+    """
 
     def __init__(self, threshold: float) -> None:
-        self._vad, self._level = webrtcvad.Vad(2), 10 ** ((-36 - 30 * threshold) / 20)
+        self._vad, self._level = webrtcvad.Vad(2), 10 ** ((-43 - 16 * threshold) / 20)
         self._recent: deque[float] = deque(maxlen=5)
         self._floors: deque[float] = deque(maxlen=_FLOOR_SPAN)
         self.floor = _LOUDEST_FLOOR
-        for frame in np.random.default_rng(0).normal(0, self._level, (25, _FRAME)):
-            self._judge(frame)  # It takes its first sounds for speech.
+        self._room = itertools.cycle(_room())
+        self.settle()
 
-    def is_speech(self, frame: Samples, energy: float) -> bool:
+    def settle(self) -> None:
+        """It takes its first sounds for speech, and holds on after speech has ended."""
+        for _ in range(25):
+            self._judge(np.zeros(_FRAME, np.float32))
+
+    def is_speech(self, frame: Samples, energy: float, coming: float) -> bool:
+        """`coming` is the floor of the sound that follows, or 0."""
         if energy > _SILENT:  # A muted microphone says nothing of the room.
             self._recent.append(energy)
             self._floors.append(statistics.median_high(self._recent) if len(self._recent) > 1 else _LOUDEST_FLOOR)
-            self.floor = min(min(self._floors), _LOUDEST_FLOOR)
-        return self._judge(frame * (self._level / self.floor**0.5))
+            self.floor = min(max(min(self._floors), coming), _LOUDEST_FLOOR)
+        return self._judge(frame * (self._level / self.floor**0.5)) or energy > _SURELY_HEARD * self.floor
 
     def _judge(self, frame: Samples) -> bool:
-        return bool(self._vad.is_speech((frame.clip(-1, 1) * 32767).astype(np.int16).tobytes(), RATE))
+        mixed = frame + next(self._room)
+        return bool(self._vad.is_speech((mixed.clip(-1, 1) * 32767).astype(np.int16).tobytes(), RATE))
 
 
 class Listener:
@@ -96,13 +118,18 @@ class Listener:
         """In seconds."""
         return (len(self._frames) * _FRAME + len(self._rest)) / RATE
 
-    def hear(self, samples: Samples) -> Iterator[float | Utterance]:
-        """Yields the time at which an utterance's samples begin as soon as it is known, and later the utterance."""
+    def hear(self, samples: Samples, ahead: Samples | None = None) -> Iterator[float | Utterance]:
+        """Yields the time at which an utterance's samples begin as soon as it is known, and later the utterance.
+
+        `ahead` is the sound that follows, if that is known. It tells a noise that has begun from speech.
+        """
         samples = np.concatenate([self._rest, samples])
         whole = len(samples) // _FRAME * _FRAME
         frames, self._rest = samples[:whole].reshape(-1, _FRAME), samples[whole:]
-        for frame, energy in zip(frames, frames.var(axis=1).tolist(), strict=True):
-            voiced = self._detector is not None and self._detector.is_speech(frame, energy)
+        floors = [] if ahead is None else _coming_floors(np.concatenate([samples, ahead]))
+        comings = itertools.chain(floors, itertools.repeat(0.0))
+        for frame, energy, coming in zip(frames, frames.var(axis=1).tolist(), comings, strict=False):
+            voiced = self._detector is not None and self._detector.is_speech(frame, energy, coming)
             self._frames.append(frame)
             self._energies.append(energy * voiced)
             self._run = self._run + 1 if voiced else 0
@@ -113,6 +140,8 @@ class Listener:
         """All that is held, speech or not."""
         self._frames.append(self._rest)
         self._rest, self._run = self._rest[:0], 0
+        if self._detector:
+            self._detector.settle()
         return self._cut(len(self._frames), self._last if self.speaking else len(self._frames))
 
     def skip(self, samples: Samples) -> None:
@@ -161,6 +190,26 @@ class Listener:
     def _drop(self, count: int) -> None:
         self._offset += sum(map(len, self._frames[:count]))
         del self._frames[:count], self._energies[:count]
+
+
+def utterances(blocks: Iterable[Samples], detection: VoiceDetection) -> Iterator[Utterance]:
+    """Those of a whole recording."""
+    listener, held, span = Listener(detection), np.zeros(0, np.float32), _FLOOR_SPAN * _FRAME
+    for block in itertools.chain(blocks, [None]):
+        held = held if block is None else np.concatenate([held, block])
+        now, held = np.split(held, [len(held) if block is None else max(0, len(held) - span)])
+        yield from (heard for heard in listener.hear(now, held) if isinstance(heard, Utterance))
+    if listener.speaking:
+        yield listener.flush()
+
+
+def _coming_floors(samples: Samples) -> list[float]:
+    """For each frame that has enough sound after it, the energy of the quietest moment there."""
+    if len(samples) < _FLOOR_SPAN * _FRAME:
+        return []
+    energies = samples[: len(samples) // _FRAME * _FRAME].reshape(-1, _FRAME).var(axis=1)
+    moments = np.median(sliding_window_view(energies, 5), axis=1)
+    return list(map(float, sliding_window_view(moments, _FLOOR_SPAN - 4).min(axis=1)))
 
 
 def is_silence(samples: Samples) -> bool:

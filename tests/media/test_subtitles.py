@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from app.openai.audio_subtitles import srt, vtt
-from engine import Segment
+from engine import Segment, Speech, Transcription
 from engine.media.voice import Listener, Utterance, VoiceDetection, is_silence
 from tests.media.decoded import samples
 from tests.media.makers import HIGH, LOW, MIDDLE, tones, wav
@@ -53,6 +53,31 @@ def test_cues_lie_within_a_third_of_a_second_of_loud_quiet_and_noisy_speech(spok
     np.testing.assert_allclose(times(utterances(sound)), truth, atol=0.3)
     assert np.array_equal(times(utterances(sound, 777)), times(utterances(sound)))
     assert not is_silence(sound) and is_silence(sound[-9 * 16000 :])
+
+
+def room(seconds, slope):
+    """Noise at -50 dB. A slope of 0 is hiss, and one of 1 the rumble of a fan or a street."""
+    hertz = np.fft.rfftfreq(round(seconds * 16000), 1 / 16000)
+    noise = np.fft.irfft(
+        np.fft.rfft(np.random.default_rng(1).normal(size=2 * len(hertz) - 2)) / hertz.clip(60) ** slope
+    )
+    return (noise / noise.std() * 10 ** (-50 / 20)).astype(np.float32)
+
+
+@pytest.mark.parametrize("slope", [0, 0.5, 1])
+@pytest.mark.parametrize("muted", [-1.5, 0, 2], ids=["speech at once", "noise first", "muted first"])
+def test_a_rooms_noise_is_not_speech_however_the_sound_begins(spoken, slope, muted):
+    sound, truth = scene(spoken, 1.5, -26, -200)
+    sound = np.pad(sound + room(30, slope)[: len(sound)], (32000, 0))[round((2 - muted) * 16000) :]
+    np.testing.assert_allclose(times(utterances(sound)), truth + muted, atol=0.3)
+
+
+@pytest.mark.parametrize("before", [np.linspace(0, 1, 16000), np.full(16000, 0.03)], ids=["fades in", "sets in"])
+def test_noise_that_grows_in_a_recording_gets_no_cue(spoken, pocket, before):
+    sound, truth = scene(spoken, 1.5, -26, -200)
+    sound = np.pad(sound, (16000, 0)) + room(30, 1)[: 16000 + len(sound)] * np.r_[before, np.ones(len(sound))]
+    events = Transcription(pocket, io.BytesIO(wav(sound)), Speech(pauses=VoiceDetection()))
+    np.testing.assert_allclose(times(each for each in events if isinstance(each, Segment)), truth + 1, atol=0.3)
 
 
 def test_speech_with_only_short_pauses_is_cut_in_them_and_none_is_lost(spoken):

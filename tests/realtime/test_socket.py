@@ -1,5 +1,6 @@
 """The guards, the limits and interruptions, on an app in this process."""
 
+import asyncio
 import base64
 import contextlib
 from dataclasses import replace
@@ -119,6 +120,36 @@ def test_a_full_conversation_makes_room_for_several_turns_at_once(keyless, monke
         events = iter(socket.receive_json, None)
         seen = takewhile(lambda event: event["type"] != "input_audio_buffer.cleared", events)
         assert [event["item_id"] for event in seen if "item_id" in event] == ["1", "2", "3", "4"]
+
+
+@pytest.mark.parametrize(("event", "answer"), [("commit", "committed"), ("clear", "cleared")])
+def test_the_silence_after_a_turn_that_the_client_ended_is_no_turn(keyless, event, answer):
+    with keyless.websocket_connect(PATH) as socket:
+        append(socket, pcm(0, LOW))
+        socket.send_json({"type": f"input_audio_buffer.{event}"})
+        until(socket, f"input_audio_buffer.{answer}")
+        append(socket, pcm(0))
+        socket.send_json({"type": "session.update", "session": {}})
+        seen = takewhile(lambda event: event["type"] != "session.updated", iter(socket.receive_json, None))
+        assert not [event for event in seen if event["type"].startswith("input_audio_buffer")]
+
+
+def test_a_client_that_does_not_read_is_closed(keyless, monkeypatch):
+    monkeypatch.setattr(route, "MAX_UNSENT_BYTES", 10_000)
+    monkeypatch.setattr(route, "_write", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(route, "IDLE_SECONDS", 10)
+    with keyless.websocket_connect(PATH) as socket:
+        socket.send_json({"type": "session.update", "session": {"instructions": "a" * 10_000}})
+        assert until(socket, "error")["error"]["code"] == "client_too_slow"
+
+
+def test_responses_outside_the_conversation_are_counted(keyless, pocket, monkeypatch):
+    monkeypatch.setattr(pocket, "asubmit", lambda _: asyncio.Event().wait())
+    with keyless.websocket_connect(PATH) as socket:
+        for where in ("auto", *["none"] * 5):
+            socket.send_json({"type": "response.create", "response": {"conversation": where}})
+        types = [socket.receive_json()["type"] for _ in range(7)]
+        assert types == ["session.created", *["response.created"] * 5, "error"]
 
 
 @pytest.fixture
