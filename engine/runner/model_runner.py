@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -19,6 +20,8 @@ from engine.runtime.session import Session
 
 MOST_SCRATCH = 256e6
 """A batch whose attention would take more bytes is run in parts. Our own operator never does."""
+_FOR_OTHERS = 8
+"""One part in so many of the budget is kept from the longest sequence, if its scratch would take all that is left."""
 
 
 class ModelRunner:
@@ -33,7 +36,10 @@ class ModelRunner:
     @staticmethod
     def fit(spec: DecoderSpec, limits: Limits) -> CacheConfig:
         scratch = max(spec.backend.position_scratch(kind) for kind, _ in spec.attention)
-        return CacheConfig.fit(spec.caches, spec.backend.block_size, limits, scratch)
+        fit, context = partial(CacheConfig.fit, spec.caches, spec.backend.block_size, scratch=scratch), limits.context
+        if scratch and any(tensor.window for tensor in spec.caches):  # Or all streams would share one's window.
+            context = fit(replace(limits, budget=limits.budget - limits.budget // _FOR_OTHERS)).context
+        return replace(fit(replace(limits, context=context)), limits=limits)
 
     def capture(self) -> None:
         """Capture CUDA graphs, if the session takes them. Call it on the thread that will execute, before any step."""

@@ -7,16 +7,21 @@ import numpy as np
 import pytest
 
 from engine import Chat, Guide, Message, Options, Request
+from engine.kv_cache.config import Limits
 from engine.layers.builder import FLOAT, Builder
 from engine.layers.shortlist import write_shortlist
 from engine.loading import gpu_report, isolation
 from engine.loading.probe import ROUNDED
 from engine.models.gemma4 import imitation
+from engine.models.gemma4.decoder import build
 from engine.models.registry import open_family
 from engine.runner import cuda_graphs
+from engine.runner.model_runner import ModelRunner
+from engine.runtime.graph import Target
 from engine.runtime.session import Session
 from engine.sampling.scores import Shortlist
 from tests.models.cases import RECORDED
+from tests.models.driving import gemma4_folder
 from tests.models.test_gemma4_reference import FLOAT16
 from tests.runtime import host_gpu
 from tests.runtime.test_cuda import driver, faults  # noqa: F401
@@ -48,6 +53,14 @@ def test_replayed_graphs_give_the_reference(sessions, tmp_path, reference, monke
         guided = Request(Chat((Message("user", "What is 3 plus 4?"),)), guide=Guide("choice", ("never", "always")))
         assert engine.submit(guided).result()[0].text in ("never", "always")
         assert sessions[-1].replays > engine.stats().steps / 2
+
+
+def test_a_card_too_small_for_the_context_still_holds_many_streams():
+    model, limits = imitation.Imitation(FLOAT), Limits(4 * 10**9, 131072, 1024, running=16)
+    cache = ModelRunner.fit(build(model.config, model, Target("gpu", "q4", paged_attention=True)).spec, limits)
+    assert 50_000 < cache.context < cache.limits.context
+    assert all(blocks * cache.block_size > 16 * 1024 for blocks in cache.blocks.values())
+    assert cache.scratch_bytes + sum(n * cache.block_bytes[window] for window, n in cache.blocks.items()) <= 4e9
 
 
 def refuse_capture(self, binding, options, real=host_gpu.InferenceSession.run_with_iobinding):
@@ -93,6 +106,11 @@ def test_so_does_a_capture_that_fails_after_the_check(sessions, tmp_path, monkey
 @pytest.mark.parametrize(("model", "precision"), [(POCKET / "model", "q4f16"), (RECORDED / "llama-tied", "fp16")])
 def test_an_honest_gpu_passes_with_room_to_spare(sessions, cache_dir, model, precision):
     assert 0 < host_gpu.rounding(open_family(Options(str(model), cache_dir=cache_dir)), precision) < ROUNDED / 10
+
+
+def test_so_does_a_checkpoint_in_its_default_precision(sessions, tmp_path):
+    family = open_family(Options(str(gemma4_folder("gemma4-e4b", tmp_path)), cache_dir=tmp_path))
+    assert 0 < host_gpu.rounding(family, family.precision("decoder", "gpu")) < ROUNDED / 10
 
 
 @pytest.mark.parametrize(
