@@ -138,8 +138,8 @@ def test_gpu_mem_gb_bounds_the_sum_of_all_sessions_and_the_cache(faults, tmp_pat
 
     limits = {}
     monkeypatch.setattr(session.Session, "__init__", limited)
-    with pytest.raises(StartupError, match=r"gpu_mem_gb is 0\.001, less than the weights"):
-        load(tmp_path, config={"gpu_mem_gb": 0.001})
+    with pytest.raises(StartupError, match=r"gpu_mem_gb is 0\.0003, less than the weights"):
+        load(tmp_path, config={"gpu_mem_gb": 0.0003})
     with load(tmp_path, vision=True, config={"gpu_mem_gb": 0.003}) as engine:
         cache = engine._model.runner.cache
         held = sum(cache.blocks[window] * size for window, size in cache.block_bytes.items())
