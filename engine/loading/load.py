@@ -216,6 +216,10 @@ class _Loader:
             if graph:
                 self.graphs[name] = graph
                 self.plan.note(*notes)
+            elif (wider := placement.wider(self.family, name)) != self.targets[name]:
+                self.plan.note(*notes)
+                self.targets[name] = wider
+                self._build(name)
             else:
                 self._build(*self.plan.retreat([name], GenerationFailed(" ".join(notes))))
 

@@ -68,6 +68,11 @@ def exact(target: Target) -> Target:
     return Target("cpu", FOR_GPU_ONLY if target.precision == GPU_ONLY else target.precision)
 
 
+def wider(family: Family, component: Component) -> Target:
+    """What `auto` means on the CPU has float32 activations. Some GPUs lack bf16, and some kernels overflow in fp16."""
+    return Target("gpu", family.precision(component, "cpu"))
+
+
 def tuned_targets(best: Target, bidirectional: bool) -> list[Target]:
     """The ways to run the tuned decoder on one device and in one precision, fastest first."""
     plain, first = Target(best.device, best.precision), [best]
@@ -82,12 +87,11 @@ def decoder_attempts(family: Family, first: Target) -> list[tuple[Target, str]]:
     options, wanted = family.options, family.options.decoder
     if first.device == "cpu":
         return [(first, wanted)]
-    # What `auto` means on the CPU has float32 activations. Some GPUs lack bf16, and some kernels overflow in fp16.
-    wider = Target("gpu", family.precision("decoder", "cpu"))
-    attempts = [(each, "tuned") for each in dict.fromkeys([first, wider]) if wanted != "published"]
+    second = wider(family, "decoder")
+    attempts = [(each, "tuned") for each in dict.fromkeys([first, second]) if wanted != "published"]
     if family.has_published_decoder and wanted != "tuned":
         attempts.append((first, "published"))
-    if not options.require_gpu and wanted == "auto" and wider.precision != GPU_ONLY:
+    if not options.require_gpu and wanted == "auto" and second.precision != GPU_ONLY:
         attempts.append((target(family, "decoder", "cpu"), wanted))
     return attempts
 

@@ -31,11 +31,13 @@ def warm_runner(make: Callable[[Limits], Runner], family: Family, device: Device
     runner = make(limits(family, device, budget))
     context, chunk = runner.cache.limits.context, runner.cache.limits.chunk
     if runner.cache.context < context:
-        setting = "gpu_mem_gb" if device == "gpu" else "cpu_cache_gb"
+        mend = f"raise {'gpu_mem_gb' if device == 'gpu' else 'cpu_cache_gb'} in engine_config.json"
+        if device == "gpu" and not family.options.config.gpu_mem_gb:
+            mend = "free some of the GPU's memory, or place the encoders on the CPU in engine_config.json"
         message = f"The caches' {budget / 1e9:.3g} GB hold {runner.cache.context} tokens of the context's {context}."
         if runner.cache.context < _LEAST_CONTEXT:
-            raise StartupError(f"{message} Raise {setting} in engine_config.json.")
-        log.warning("%s For more, raise %s in engine_config.json.", message, setting)
+            raise StartupError(f"{message} To start, {mend}.")
+        log.warning("%s For more, %s.", message, mend)
     rehearsal, length = Rehearsal(runner), min(chunk, _PROMPT)
     table = rehearsal.table()
     for row in (Row(table, 0, range(length), 1), Row(table, length, [0], 1)):  # They take different kernels.

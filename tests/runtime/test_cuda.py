@@ -205,6 +205,20 @@ def test_an_encoder_that_overflows_or_errs_on_the_gpu_moves_to_the_cpu(faults, t
         assert [name for name, (device, _) in placed(engine).items() if device == "cpu"] == ["embed_tokens", encoder]
 
 
+def test_an_encoder_that_only_overflows_fp16_stays_on_the_gpu(faults, tmp_path, reference):
+    faults += [np.asarray, nan]  # The decoder's probe, and then the encoder's.
+    with load(tmp_path, vision=True, require_gpu=True) as engine:
+        assert (placed(engine)["decoder"], placed(engine)["vision_encoder"]) == (("gpu", "q4f16"), ("gpu", "q4"))
+        assert "not finite" in engine.info.notes[-2]
+        assert worst_logprob_error(engine, {"image": reference["image"]}) < FLOAT16
+
+
+def test_a_full_card_is_not_blamed_on_a_setting(faults, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Driver, "total", 10**6)
+    with load(tmp_path):
+        assert "For more, free some of the GPU's memory" in caplog.text and "gpu_mem_gb" not in caplog.text
+
+
 def test_a_fault_that_poisons_cuda_fails_the_health_check(faults, tmp_path, monkeypatch):
     def poisoned(*_):
         raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
