@@ -68,6 +68,8 @@ class CheckpointFamily(Family):
     @cached_property
     def quantization_aware(self) -> bool:
         """Whether the decoder's weights lie on a 4-bit grid, so that 4 bits lose next to nothing."""
+        if self.adapter:  # A light one would pass for rounding, and be rounded away.
+            return False
         checkpoint, layers = self.checkpoint, f"{self.prefix}layers."
         names = [name for name in checkpoint if name.startswith(layers) and name.endswith("_proj.weight")]
         used = (name for name in names if not self.is_unused(name.removeprefix(self.prefix)))

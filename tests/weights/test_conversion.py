@@ -23,6 +23,7 @@ from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import Converted
 from engine.weights.quantize import quantize
 from engine.weights.store import Store
+from tests.models.cases import RECORDED
 from tests.models.driving import gemma4_folder
 
 NAMES = [f"matrix.{index}.weight" for index in range(16)]
@@ -187,3 +188,8 @@ def test_a_checkpoint_on_a_grid_defaults_to_4_bits(tmp_path, grid, precision):
     family = open_family(Options(str(folder)))
     assert family.precision("decoder", "cpu") == precision
     assert family.precision("decoder", "gpu") == ("q4f16" if grid else "q8f16")
+
+    adapter = shutil.copytree(RECORDED / "adapter-text-only", tmp_path / "adapter")
+    factors = load_file(file := adapter / "adapter_model.safetensors")
+    save_file({key: factor / 1000 for key, factor in factors.items()}, file)  # Recovering the grid would erase it.
+    assert open_family(Options(str(folder), adapter=str(adapter))).precision("decoder", "cpu") == "quantized"
