@@ -25,6 +25,7 @@ from engine.weights.quantize import on_grid
 
 IMAGE_SETTINGS = "the image processor's settings"
 _PROCESSOR = "processor_config.json"
+_WHOLE = "model.safetensors"
 _SAMPLED_ROWS = 4
 
 
@@ -56,8 +57,8 @@ class CheckpointFamily(Family):
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        sharded = self.files.has(INDEX)
-        names = set(self.files.read_json(INDEX)["weight_map"].values()) if sharded else {"model.safetensors"}
+        sharded = not self.files.has(_WHOLE) and self.files.offers(INDEX)  # A new save may leave an old index behind.
+        names = set(self.files.read_json(INDEX)["weight_map"].values()) if sharded else {_WHOLE}
         base, adapter = Checkpoint(self.files.fetch(sorted(names))), self.adapter
         return Adapted(base, adapter.weights, adapter.config, self.tied, self.is_unused) if adapter else base
 

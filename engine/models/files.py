@@ -51,7 +51,7 @@ class ModelFiles:
     def fetch(self, names: Sequence[str]) -> list[Path]:
         paths = [self.folder / name for name in names]
         if self._on_hub and not all(path.is_file() for path in paths):
-            self._download(names, names)
+            self._download([*names, *_SMALL_FILES], names)  # Another program may have cached only some of them.
         if missing := [name for name, path in zip(names, paths, strict=True) if not path.is_file()]:
             precision = ", and that the model comes in the chosen precision (Options.precision)"
             raise StartupError(

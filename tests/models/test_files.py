@@ -9,10 +9,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from engine import DEFAULT_MODEL, Engine, Options, StartupError
 from engine.runtime import host
+from tests.models.cases import RECORDED
 from tests.support.loading import answer, copy_of_pocket, load
 from tests.support.paths import POCKET
 
@@ -100,6 +101,21 @@ def test_offline_with_a_partial_cache_says_so(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(StartupError, match="cannot be reached"):
         Engine.download(Options())
+
+
+@pytest.mark.parametrize("name", ["llama-tied", "llama-sharded"])
+def test_a_cache_that_holds_only_the_tokenizer_is_completed(hub, tmp_path, monkeypatch, name):
+    files = {path.name: path for path in (RECORDED / name).iterdir()}
+    monkeypatch.setattr(f"{__name__}.FILES", files)
+    for file in ("config.json", "tokenizer.json"):
+        hf_hub_download(DEFAULT_MODEL, file, revision=PINNED)
+    assert {path.name for path in Engine.download(Options()).iterdir()} == set(files)
+
+
+def test_an_index_left_by_an_earlier_save_is_passed_over(tmp_path):
+    folder = shutil.copytree(RECORDED / "llama-tied", tmp_path / "model")
+    shutil.copy(RECORDED / "llama-sharded" / "model.safetensors.index.json", folder)
+    assert Engine.download(Options(str(folder))) == folder
 
 
 def test_a_precision_that_the_model_lacks_is_named(hub):
