@@ -46,10 +46,9 @@ class CheckpointFamily(Family):
 
     @property
     def head(self) -> str:
-        """The name of the output matrix."""
-        if self.tied and not self.adapter:
-            return self.embedding_name
-        return self.checkpoint.prefix(HEAD, "", "language_model.") + HEAD
+        """The name of the output matrix. As in transformers, one that is stored outweighs a config that ties it."""
+        name = self.checkpoint.prefix(HEAD, "", "language_model.") + HEAD
+        return self.embedding_name if self.tied and name not in self.checkpoint else name
 
     @property
     def identity(self) -> str:

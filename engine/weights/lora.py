@@ -77,7 +77,7 @@ class Adapted(Checkpoint):
         content.update(np.memmap(adapter.files[0], np.uint8, "r").data)
         self.identity = content.hexdigest()
         names = {_plain(name): name for name in base}
-        self._aliases = {HEAD: names[_TABLE]} if tied else {}
+        self._aliases = {HEAD: names[_TABLE]} if tied and HEAD not in names else {}
         names |= {alias: alias for alias in self._aliases}
         self._changes = defaultdict[str, dict[str, str]](dict)
         """For each tensor, the adapter's keys by their role: a group's name in _KEY, or A or B."""
@@ -92,10 +92,11 @@ class Adapted(Checkpoint):
                     f"The adapter's {key} fits no weight of the model. Set Options.model to the model that it was "
                     f"trained on, which its adapter_config.json calls {config.base_model_name_or_path!r}."
                 )
-        if tied and HEAD not in self._changes:  # PEFT always ties trained tokens, and the rest only when told to.
+        # PEFT always ties trained tokens, and the rest only when told to.
+        if tied and names[HEAD] not in self._changes:
             table = self._changes.get(names[_TABLE], {})
             shared = {role: key for role, key in table.items() if config.ensure_weight_tying or role == "rows"}
-            self._changes |= {HEAD: shared} if shared else {}
+            self._changes |= {names[HEAD]: shared} if shared else {}
         for name, keys in self._changes.items():
             self._check(name, keys)
 

@@ -145,6 +145,15 @@ def test_a_text_adapter_fits_the_whole_model_and_keys_of_dead_weights_are_passed
     assert changed == {"q_proj", "v_proj", "embed_tokens"}
 
 
+@pytest.mark.parametrize("adapter", [None, str(RECORDED / "adapter-text-only")], ids=["plain", "adapted"])
+def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, adapter):
+    folder = gemma4_folder("gemma4-text", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": -tensors["model.embed_tokens.weight"]}, folder / "model.safetensors")
+    ((ours, expected),) = compared("adapter-text-only" if adapter else "gemma4-text", tmp_path, folder, adapter=adapter)
+    np.testing.assert_allclose(ours, -expected, atol=1e-3)
+
+
 def renamed(old, new):
     return lambda tensors: {key.replace(old, new): tensor for key, tensor in tensors.items()}
 
