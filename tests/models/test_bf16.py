@@ -26,8 +26,8 @@ ON_CUDA = Target("gpu", "bf16")
 # Each has a bf16 kernel, or one for all types, in onnxruntime-gpu 1.32's CUDA library.
 CUDA_KERNELS = {
     *("Add", "Cast", "FastGelu", "LayerNormalization", "MatMul", "Mul", "MultiHeadAttention"),
-    *("RotaryEmbedding", "SimplifiedLayerNormalization"),
-    *("Gather", "ScatterND", "Reshape", "Slice", "Transpose"),
+    *("RotaryEmbedding", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    *("Gather", "Identity", "ScatterND", "Reshape", "Slice", "Transpose"),
 }
 
 
