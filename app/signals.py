@@ -73,7 +73,7 @@ def drain_on_signal(engine: Engine) -> Iterator[None]:
 
 
 def _exit_now() -> None:
-    logger.warning("Exiting without waiting for work that cannot be interrupted, such as fetching or decoding media.")
+    logger.warning("Exiting without waiting for work that cannot be interrupted, such as an encoder's run.")
     os._exit(0)
 
 

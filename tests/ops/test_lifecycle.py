@@ -126,4 +126,4 @@ def test_stalled_clients_and_a_stalled_url_cannot_hold_the_exit_up():
             *_, last, _ = lines
             assert "error" in json.loads(last[6:])  # A client that does read is told.
             assert_clean_exit(server)
-        assert "Exiting without waiting" in server.log
+        assert "Exiting without waiting" not in server.log  # The fetch was canceled.
