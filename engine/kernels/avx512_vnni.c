@@ -6,7 +6,7 @@
 #include "vectors.h"
 
 typedef __m512i Register;
-enum { LANES = 16, WIDE = 2, SIGNED = 0, HELD = 12 };
+enum { LANES = 16, FEW = 8, WIDE = 2, SIGNED = 0, HELD = 12 };
 
 #define add_products(sums, codes, inputs, bits, rows) _mm512_dpbusd_epi32(sums, codes, inputs)
 #define finish(sums, bits) (sums)

@@ -1,10 +1,11 @@
 // Quantized products. The file that includes this defines:
 //   Register, LANES   an integer register, and its number of 32-bit lanes
-//   WIDE              how many tiles share each input that is loaded
+//   FEW               the most rows whose sums for one tile fit the registers, up to 8
+//   WIDE              how many tiles share each input that is loaded, when there are more rows
 //   SIGNED            whether `add_products` wants 8-bit codes less 128
 //   add_products      adds to each lane the products of its four codes with four inputs
 //   finish            turns those sums into 32-bit integers
-enum { PARTS = WIDE * TILE / LANES, GROUP = 4 }; // The registers hold the sums of GROUP rows.
+enum { PARTS = WIDE * TILE / LANES, GROUP = 4 }; // Many rows pass over an unpacked block GROUP at a time.
 typedef VECTOR(float, LANES) Part;
 typedef union {
     Floats tiles[WIDE];
@@ -66,10 +67,13 @@ INLINE Floats zero_points(const uint8_t *zeros, int bits) {
     return __builtin_convertvector(whole - (bits == 8 && SIGNED ? 128 : 0), Floats);
 }
 
-INLINE void unpack(const uint8_t *block, int bits, int tile, Unpacked *to) {
-    // The hardware's own prefetcher stops at each page. The address may lie past the matrix, which is harmless.
+// The hardware's own prefetcher stops at each page. The address may lie past the matrix, which is harmless.
+INLINE void prefetch(const uint8_t *block, int64_t ahead, int bits) {
     UNROLLED for (int at = 0; at < block_bytes(bits); at += 64)
-        __builtin_prefetch((const void *)((uintptr_t)block + 2048 + at));
+        __builtin_prefetch((const void *)((uintptr_t)block + ahead + at));
+}
+
+INLINE void unpack(const uint8_t *block, int bits, int tile, Unpacked *to) {
     to->scales.tiles[tile] = widen(block + code_bytes(bits));
     to->zeros.tiles[tile] = zero_points(block + code_bytes(bits) + sizeof(Halves), bits);
     UNROLLED for (int line = 0; line < stored(bits); line++) UNROLLED for (int i = 0; i < TILE / LANES; i++) {
@@ -84,38 +88,54 @@ INLINE void unpack(const uint8_t *block, int bits, int tile, Unpacked *to) {
 }
 
 // One block of a few rows. Outputs lie across the lanes, so nothing is summed across a register.
-INLINE void add_block(int rows, int bits, const Unpacked *w, const Inputs *inputs, Outputs *sums) {
-    Register dots[GROUP][PARTS] = {0};
+INLINE void add_block(int rows, int bits, int wide, const Unpacked *w, const Inputs *inputs, Outputs *sums) {
+    int parts = wide * TILE / LANES;
+    Register dots[FEW > GROUP ? FEW : GROUP][PARTS] = {0};
     UNROLLED for (int g = 0; g < BLOCK / 4; g++) {
         Register codes[PARTS];
-        UNROLLED for (int p = 0; p < PARTS; p++) codes[p] = w->codes[g][p];
+        UNROLLED for (int p = 0; p < parts; p++) codes[p] = w->codes[g][p];
         UNROLLED for (int r = 0; r < rows; r++) {
             int32_t four;
             memcpy(&four, inputs[r].codes + 4 * g, sizeof four);
             Register x = (Register)((VECTOR(int32_t, LANES)){0} + four);
-            UNROLLED for (int p = 0; p < PARTS; p++) dots[r][p] = add_products(dots[r][p], codes[p], x, bits, rows);
+            UNROLLED for (int p = 0; p < parts; p++) dots[r][p] = add_products(dots[r][p], codes[p], x, bits, rows);
         }
     }
-    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int p = 0; p < PARTS; p++) {
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int p = 0; p < parts; p++) {
         Part dot = __builtin_convertvector((VECTOR(int32_t, LANES))finish(dots[r][p], bits), Part);
         dot -= w->zeros.parts[p] * inputs[r].sum; // Integers below 2 ** 24, so it is exact.
         sums[r].parts[p] += dot * (w->scales.parts[p] * inputs[r].scale);
     }
 }
 
-INLINE void accumulate(const Product *p, const uint8_t **tiles, int bits, int64_t rows, Outputs *sums) {
+// Few rows wait for memory, which gives one run of bytes fastest. Their weights and sums stay in registers.
+INLINE void accumulate_few(const Product *p, const uint8_t *tile, int bits, int rows, Outputs *sums) {
+    for (int64_t b = 0, blocks = p->blocks; b < blocks; b++) {
+        Unpacked w;
+        prefetch(tile + tile_bytes(bits, b), 6144, bits);
+        unpack(tile + tile_bytes(bits, b), bits, 0, &w);
+        add_block(rows, bits, 1, &w, p->inputs + b * rows, sums);
+    }
+}
+
+INLINE void accumulate_many(const Product *p, const uint8_t **tiles, int bits, int64_t rows, Outputs *sums) {
     const Inputs *inputs = p->inputs;
     for (int64_t b = 0, blocks = p->blocks; b < blocks; b++, inputs += rows) {
         Unpacked w;
-        UNROLLED for (int t = 0; t < WIDE; t++) unpack(tiles[t] + tile_bytes(bits, b), bits, t, &w);
+        // Near its end, each tile looks ahead to the one that will take its place.
+        int64_t ahead = 8 * block_bytes(bits) + (b + 8 >= blocks) * (WIDE - 1) * tile_bytes(bits, blocks);
+        UNROLLED for (int t = 0; t < WIDE; t++) {
+            prefetch(tiles[t] + tile_bytes(bits, b), ahead, bits);
+            unpack(tiles[t] + tile_bytes(bits, b), bits, t, &w);
+        }
         int64_t r = 0;
         for (; r + GROUP <= rows; r += GROUP) {
             __asm__("" ::"r"(&w) : "memory"); // Or the compiler tries to keep all of w in registers.
-            add_block(GROUP, bits, &w, inputs + r, sums + r);
+            add_block(GROUP, bits, WIDE, &w, inputs + r, sums + r);
         }
-        if (rows % 4 == 3) add_block(3, bits, &w, inputs + r, sums + r);
-        else if (rows % 4 == 2) add_block(2, bits, &w, inputs + r, sums + r);
-        else if (rows % 4 == 1) add_block(1, bits, &w, inputs + r, sums + r);
+        if (rows % 4 == 3) add_block(3, bits, WIDE, &w, inputs + r, sums + r);
+        else if (rows % 4 == 2) add_block(2, bits, WIDE, &w, inputs + r, sums + r);
+        else if (rows % 4 == 1) add_block(1, bits, WIDE, &w, inputs + r, sums + r);
     }
 }
 
@@ -128,15 +148,16 @@ INLINE Floats activate(Floats x, Activation activation, float cap) {
     }
 }
 
-INLINE void multiply_rows(const Product *p, int bits, int64_t rows) {
-    for (int64_t start = 0; start < p->width; start += WIDE * TILE) {
+INLINE void multiply_rows(const Product *p, int bits, int64_t rows, bool few) {
+    int wide = few ? 1 : WIDE;
+    for (int64_t start = 0; start < p->width; start += wide * TILE) {
         const uint8_t *tiles[WIDE]; // The last stands in for any that would lie past the end.
-        for (int t = 0; t < WIDE; t++)
+        for (int t = 0; t < wide; t++)
             tiles[t] = p->tiles + least(start / TILE + t, (p->width - 1) / TILE) * tile_bytes(bits, p->blocks);
         Outputs sums[ROWS];
         for (int64_t r = 0; r < rows; r++) sums[r] = (Outputs){0};
-        accumulate(p, tiles, bits, rows, sums);
-        for (int64_t t = 0, at = start, left; t < WIDE && (left = p->width - at) > 0; t++, at += TILE) {
+        few ? accumulate_few(p, tiles[0], bits, rows, sums) : accumulate_many(p, tiles, bits, rows, sums);
+        for (int64_t t = 0, at = start, left; t < wide && (left = p->width - at) > 0; t++, at += TILE) {
             Floats factors = load((const float *)tiles[t], TILE), bias = p->bias ? load(p->bias + at, left) : splat(0);
             for (int64_t r = 0; r < rows; r++) {
                 Floats y = activate(clamp(sums[r].tiles[t] * factors + bias, p->limits), p->activation, p->cap);
@@ -148,17 +169,22 @@ INLINE void multiply_rows(const Product *p, int bits, int64_t rows) {
     }
 }
 
-// With up to three rows, the weights and sums stay in registers.
+// Each small number of rows gets a loop of its own.
+#define EXACTLY(count)                                                                                                 \
+    if (count <= FEW && p->rows == count) return multiply_rows(p, bits, count, true)
 INLINE void multiply_bits(const Product *p, int bits) {
-    switch (p->rows) {
-    case 1: return multiply_rows(p, bits, 1);
-    case 2: return multiply_rows(p, bits, 2);
-    case 3: return multiply_rows(p, bits, 3);
-    default: return multiply_rows(p, bits, p->rows);
-    }
+    EXACTLY(1);
+    EXACTLY(2);
+    EXACTLY(3);
+    EXACTLY(4);
+    EXACTLY(5);
+    EXACTLY(6);
+    EXACTLY(7);
+    EXACTLY(8);
+    multiply_rows(p, bits, p->rows, false);
 }
 
 KERNEL void multiply(const Product *p) {
-    if (p->bits == 7) multiply_rows(p, 7, p->rows); // It is for encoders, which have many rows.
+    if (p->bits == 7) multiply_rows(p, 7, p->rows, false); // It is for encoders, which have many rows.
     else p->bits == 4 ? multiply_bits(p, 4) : multiply_bits(p, 8);
 }

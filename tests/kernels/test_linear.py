@@ -106,7 +106,7 @@ def test_a_row_has_the_same_bits_in_any_batch(run, bits):
     x, gain, (gate, _), (up, _) = normal(47, 100), normal(100), matrix(100, 40, bits), matrix(100, 40, bits, seed=2)
     fused = {"bits": bits, "widths": [40, 40], "gated": 1, "activation": GELU, "epsilon": 1e-6}
     (whole,) = run("Linear", x, gain, None, None, gate, None, up, **fused)
-    for rows in (slice(0, 1), slice(46, 47), slice(5, 7), slice(30, 33), slice(1, 16), slice(9, 14), slice(2, 8)):
+    for rows in (slice(46, 47), slice(30, 33), slice(1, 16), *(slice(n, 2 * n) for n in range(1, 11))):
         np.testing.assert_array_equal(run("Linear", x[rows], gain, None, None, gate, None, up, **fused)[0], whole[rows])
 
 
