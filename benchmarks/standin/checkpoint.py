@@ -50,8 +50,10 @@ def _scale(name: str, shape: tuple[int, ...]) -> float:
     """Each projection has input bounds of its own, which is the slower case."""
     if not shape:
         return (_BOUND + sum(name.encode()) % 16 / 8) * (1 if name.endswith("max") else -1)
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        return float(shape[0] ** -0.25)  # Sharper attention would make a random model chaotic under rounding.
     if len(shape) == 1:
-        return 0.125 if name.endswith("q_norm.weight") else 0.75 if name.endswith("scalar") else 1
+        return 1
     return float(math.prod(shape[1:]) ** -0.5)
 
 

@@ -11,12 +11,13 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.kv_cache.config import Limits
 from engine.loading.candidate import Built
 from engine.models.family import Family
+from engine.request import Chat
 from engine.runner.base import Logits, Rehearsal
 from engine.runner.model_runner import ModelRunner
 from engine.runtime.graph import Graph
 from engine.runtime.session import Session
 
-# Ordinary prose: on random ids a real model is so unsure that honest rounding moves its logits a long way.
+# Ordinary prose, as the model's own reply: where a model is unsure, honest rounding moves its logits a long way.
 _TEXT = (
     "The ferry left the harbour at seven, as it did every morning, with forty passengers and a crate of hens on board. "
     "The sea was calm and the captain, who had made the crossing for thirty years, let the new mate take the wheel. "
@@ -45,8 +46,9 @@ class Probe:
     def of(cls, tokenizer: Tokenizer, family: Family, embedder: Graph, threads: int) -> "Probe":
         # Long enough for the sliding layers to give blocks back, and for faults that spare short prompts.
         length = max(320, (family.text.sliding_window or 0) + _CHUNK)
-        start = [] if tokenizer.bos is None else [tokenizer.bos]
-        ids = itertools.chain(start, itertools.cycle(tokenizer.encode(_TEXT)))
+        pieces = family.chat_format(tokenizer).render(Chat("Tell me a story."))
+        start = (tokenizer.encode(p) if isinstance(p, str) else [p] for p in pieces if isinstance(p, str | int))
+        ids = itertools.chain(*start, itertools.cycle(tokenizer.encode(_TEXT)))
         return cls(list(itertools.islice(ids, length)), embedder, threads, family.longest_item > 0)
 
     def run(self, decoder: Built, at_once: bool = False) -> Logits:
