@@ -155,7 +155,15 @@ INLINE void multiply_rows(const Product *p, int bits, int64_t rows, bool few) {
         for (int t = 0; t < wide; t++)
             tiles[t] = p->tiles + least(start / TILE + t, (p->width - 1) / TILE) * tile_bytes(bits, p->blocks);
         Outputs sums[ROWS];
-        for (int64_t r = 0; r < rows; r++) sums[r] = (Outputs){0};
+        for (int64_t r = 0; r < rows; r++) {
+            sums[r] = (Outputs){0};
+            // Each row's results lie on cache lines of their own, too far from the last for the hardware to guess.
+            for (int64_t t = 0, at = r * p->stride + start; !few && t < WIDE; t++, at += TILE) {
+                __builtin_prefetch(p->y + at, 0, 2);
+                if (p->multiplier) __builtin_prefetch(p->multiplier + at, 0, 2);
+                if (p->residual) __builtin_prefetch(p->residual + at, 0, 2);
+            }
+        }
         few ? accumulate_few(p, tiles[0], bits, rows, sums) : accumulate_many(p, tiles, bits, rows, sums);
         for (int64_t t = 0, at = start, left; t < wide && (left = p->width - at) > 0; t++, at += TILE) {
             Floats factors = load((const float *)tiles[t], TILE), bias = p->bias ? load(p->bias + at, left) : splat(0);
