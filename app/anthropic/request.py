@@ -12,7 +12,7 @@ from app.anthropic.tools import ToolChange, ToolDefinition, Tools, ToolUseChoice
 from app.media_fields import MediaFields
 from app.openai.messages import Detail, as_data_uri, with_detail
 from app.openai.options import THINKS
-from app.wire import Body, Integer, Items, JsonObject, Number, prefilled, required, stop_strings, unsupported
+from app.wire import ADAPTERS, Body, Integer, Items, JsonObject, Number, prefilled, required, stop_strings, unsupported
 from engine import Chat, Document, Guide, Media, Message, Part, Request, Sampling, ToolCall
 
 
@@ -153,6 +153,7 @@ _EXAMPLE: JsonDict = {"max_tokens": 256, "messages": [{"role": "user", "content"
 class CountRequest(MediaFields):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
     refused = {
+        **ADAPTERS,
         "container": "the server runs no code",
         "mcp_servers": "the server runs no tools itself",
     }

@@ -13,6 +13,7 @@ from app.openai.messages import PastToolCall, translate_calls, translate_role
 from app.openai.options import Effort
 from app.openai.tools import FunctionTool, Toolbox
 from app.wire import (
+    ADAPTERS,
     ANY_OBJECT,
     Body,
     Integer,
@@ -111,6 +112,8 @@ class OllamaMessage(WithImages):
 
 
 class OllamaRequest(MediaFields):
+    refused = ADAPTERS
+
     model: str | None = Field(None, description="Any name is served by the loaded model.")
     stream: bool = True
     options: ModelOptions = ModelOptions.model_validate({})
@@ -162,6 +165,7 @@ class OllamaChatRequest(OllamaRequest):
 class OllamaGenerateRequest(WithImages, OllamaRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Why is the sky blue?", "stream": False}]})
     refused = {
+        **ADAPTERS,
         "suffix": "the model cannot fill in the middle",
         "template": "the model's own format is always used, so send a finished prompt with raw",
     }

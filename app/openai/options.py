@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from app.wire import Body, Integer, Items, LogitBias, Number, first, stop_strings
+from app.wire import ADAPTERS, Body, Integer, Items, LogitBias, Number, first, stop_strings
 from engine import Sampling
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -34,7 +34,7 @@ class SamplingOptions(Body):
         "guided_whitespace_pattern": "whitespace in JSON is always limited",
         "prompt_embeds": "send text or token ids",
         "documents": "put them in a message",
-        **dict.fromkeys(("lora", "lora_path"), "an adapter is merged at start-up, so set GEMMA_ADAPTER"),
+        **ADAPTERS,
         "return_hidden_states": "the decoder returns only logits",
         "chat_template": "the model's own format is always used, so send a finished prompt to /v1/completions",
     }

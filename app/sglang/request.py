@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from app.media_fields import MediaFields
 from app.prompt_logprobs import Scored
 from app.wire import (
+    ADAPTERS,
     MODALITIES,
     Body,
     GuideSchema,
@@ -96,7 +97,7 @@ class GenerateRequest(MediaFields):
     )
     refused = {
         "input_embeds": "send text or input_ids",
-        **dict.fromkeys(("lora", "lora_path"), "an adapter is merged at start-up, so set GEMMA_ADAPTER"),
+        **ADAPTERS,
         "custom_logit_processor": "the server runs no code from requests",
         "return_hidden_states": "the decoder returns only logits",
         "token_ids_logprob": "use top_logprobs_num",

@@ -54,3 +54,10 @@ def test_no_sampling_field_is_lost_on_the_way():
     assert vars(anthropic.sampling).items() >= few.items() and anthropic.prompt.thinking_budget == 3
     assert vars(ModelOptions.model_validate(many).sampling(None)).items() >= many.items()
     assert vars(ChatRequest.model_validate(body | ours).translate("id").sampling).items() >= ours.items()
+
+
+@pytest.mark.parametrize("path", [*WATCHING, "/api/chat", "/v1/chat/completions", "/v1/completions", "/v1/responses"])
+def test_an_adapter_in_a_request_is_refused(server, path):
+    body = {"messages": user(SUM), "prompt": SUM, "text": None, "input": SUM, "max_tokens": 1, "lora": [{"id": 0}]}
+    reply = server.http.post(path, json=body)
+    assert reply.status_code == 400 and "GEMMA_ADAPTER" in reply.text
