@@ -10,6 +10,10 @@ def damaged(why: str) -> InvalidRequest:
     return InvalidRequest(f"the file is truncated or damaged ({why}). Send the whole file, or export it again.")
 
 
+def several_files() -> InvalidRequest:
+    return InvalidRequest("it is several files joined end to end, and only one of them could be read. Send each alone.")
+
+
 @contextlib.contextmanager
 def decoding() -> Iterator[None]:
     """Guards calls into a decoder. On damaged input they raise anything from SyntaxError to KeyError."""

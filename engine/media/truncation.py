@@ -1,13 +1,14 @@
-"""Finds files that end before their own structure says they do. FFmpeg and libsndfile play those without a word."""
+"""Finds files that end before their own structure says they do, or go on with another file. Decoders say nothing."""
 
 import os
 from typing import IO, Literal
 
-from engine.media.faults import damaged
+from engine.media.faults import damaged, several_files
 
 _MOST_CHUNKS = 100_000
 _MOST_GIF_BLOCKS = 1_000_000
 _OGG_PAGE = 27 + 255 + 255 * 255
+_SEARCHED = (b"FLV\1", b"0&\xb2u", b"caff", b"riff")  # FLV, ASF, CAF and Wave64, whose first bytes never vary.
 
 
 def check_whole(file: IO[bytes]) -> int:
@@ -27,6 +28,10 @@ def check_whole(file: IO[bytes]) -> int:
     elif head[:4] == b"GIF8":
         size = _gif(file, size)
         whole = size > 0
+    elif head[:4] in _SEARCHED:
+        if any(head in _read(file, at, (1 << 20) + len(head)) for at in range(1, size, 1 << 20)):
+            raise several_files()
+        whole = True
     else:
         whole = _mp3(file, size, head)
     if not whole:
@@ -41,6 +46,10 @@ def _read(file: IO[bytes], start: int, count: int) -> bytes:
 
 def _chunks(file: IO[bytes], size: int, order: Literal["little", "big"]) -> bool:
     """WAV, AVI and AIFF: the chunk that holds the samples must fit."""
+    head = _read(file, 0, 12)
+    following = _read(file, 8 + int.from_bytes(head[4:8], order), 13).removeprefix(b"\0")
+    if head[8:] != b"AVI " and (following[:4], following[8:12]) == (head[:4], head[8:]):  # FFmpeg reads on in AVI.
+        raise several_files()
     at = 12
     for _ in range(_MOST_CHUNKS):
         if at + 12 > size:
@@ -87,7 +96,7 @@ def _gif(file: IO[bytes], size: int) -> int:
 
 def _boxes(file: IO[bytes], size: int) -> bool:
     """MP4, MOV and M4A. Cameras append trailers of their own, so only the boxes that matter must fit."""
-    at = 0
+    at, has_samples = 0, False
     for _ in range(_MOST_CHUNKS):
         if at + 8 > size:
             break
@@ -95,7 +104,9 @@ def _boxes(file: IO[bytes], size: int) -> bool:
         length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
         if length < 8:  # 0 means "to the end of the file".
             break
-        at += length
+        if header[4:8] == b"ftyp" and has_samples:
+            raise several_files()
+        at, has_samples = at + length, has_samples or header[4:8] == b"mdat"
         if at > size:
             return header[4:8] not in (b"mdat", b"moov", b"moof")
     return True

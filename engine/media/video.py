@@ -18,7 +18,7 @@ from PIL import Image
 from engine.errors import InvalidRequest
 from engine.media import limits
 from engine.media.containers import stated_seconds
-from engine.media.faults import damaged, decoding
+from engine.media.faults import damaged, decoding, several_files
 from engine.media.images import Resize, on_white, upright
 from engine.media.lease import Lease
 from engine.media.timeline import Pace, Schedule
@@ -151,11 +151,14 @@ class Video:
         if start is not None:
             self._scout.seek(start, stream=self._stream)
         key = earlier_key = None
-        span = seconds / float(self._unit)
+        span, latest = seconds / float(self._unit), -math.inf
         for packet in self._packets(self._scout):
             stamp = packet.pts or 0
             if packet.is_keyframe:
+                if (latest - stamp) * self._unit > _REORDER and self._scout.format.name.startswith("matroska"):
+                    raise several_files()  # A long one is read by its index, which covers the first alone.
                 key, earlier_key = stamp, key
+            latest = max(latest, stamp)
             # In an open group of pictures, frames stored after a keyframe but shown before it need the one before.
             origin = key if key is not None and stamp >= key else earlier_key
             if origin is None or packet.is_discard:  # A trimmed video keeps the frames that its first depends on.

@@ -55,6 +55,41 @@ def test_sounds_joined_end_to_end_are_both_heard(format, codec):
     assert 2 <= len(heard) / 16000 + 0.01 < 2.2
 
 
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [
+        ("wav", "pcm_s16le"),
+        ("wav", "pcm_u8"),
+        ("aiff", "pcm_s16be"),
+        ("caf", "pcm_s16be"),
+        ("w64", "pcm_u8"),
+        ("mp4", "aac"),
+    ],
+)
+def test_joined_sounds_of_which_one_would_be_lost_are_refused(format, codec):
+    one = recording(tones(300)[:15_999], 16000, format, codec)  # An odd number of bytes is padded.
+    assert len(samples(one + bytes(100))) >= 15_999
+    with pytest.raises(InvalidRequest, match="joined end to end"):
+        samples(one + one)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"format": "mp4"}, {}),
+        ({"format": "mp4", "movflags": "frag_keyframe+empty_moov"}, {}),
+        ({"format": "flv"}, {}),
+        ({"format": "asf", "codec": "msmpeg4v3"}, {}),
+        ({"format": "matroska", "times": np.arange(20) * 10}, {"times": None}),
+    ],
+)
+def test_joined_videos_of_which_one_would_be_lost_are_refused(first, second):
+    one = video(numbered(20), 10, **first)
+    assert shown(one)[0] == (0, 0)
+    with pytest.raises(InvalidRequest, match="joined end to end"):
+        frames(one + video(numbered(20), 10, **first | second))
+
+
 @pytest.mark.parametrize("stated", [2_000_000_000, 1_999_999_964, 10**9, 0x3FFFFFFF, 0x7FFFF000, 0xFFFFFFFF, 0])
 def test_a_streamed_wav_gives_what_is_there(stated):
     whole = wav(tones(300))
