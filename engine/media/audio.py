@@ -52,11 +52,12 @@ class Sound:
 
 @contextlib.contextmanager
 def open_sound(file: IO[bytes], rate: int, lease: Lease) -> Iterator[Sound]:
-    if (wav := _open_wav(file)) is not None:
+    size = check_whole(file, lease)
+    if (wav := _open_wav(file, size)) is not None:
         with wav:
             yield Sound(_wav_blocks(wav, lease), wav.frames / wav.samplerate, rate)
         return
-    with open_container(file, _EXPECTED) as container:
+    with open_container(file, size, _EXPECTED) as container:
         if not container.streams.audio:
             raise InvalidRequest("the file has no audio stream. Send a recording with sound.")
         if (stream := audible_stream(container)) is None:
@@ -114,14 +115,12 @@ def _quietest(samples: Samples, rate: int, start: int, stop: int) -> int:
     return start + (len(windows) - 1 - int(np.argmin(windows[::-1])) + width // 2) * step
 
 
-def _open_wav(file: IO[bytes]) -> soundfile.SoundFile | None:
+def _open_wav(file: IO[bytes], size: int) -> soundfile.SoundFile | None:
     """None leaves the file to FFmpeg, which also reads compressed WAV and the unfinished headers of a pipe."""
-    size = file.seek(0, os.SEEK_END)
     file.seek(0)
     head = file.read(12)
     if head[:4] != b"RIFF" or head[8:] != b"WAVE" or int.from_bytes(head[4:8], "little") + 8 != size:
         return None
-    check_whole(file)
     file.seek(0)
     try:
         wav = soundfile.SoundFile(_Unnamed(file))

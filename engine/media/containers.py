@@ -11,7 +11,6 @@ from av.container import InputContainer
 from engine.errors import InvalidRequest
 from engine.media import limits
 from engine.media.faults import damaged
-from engine.media.truncation import check_whole
 
 # Demuxers that hold their own data. Playlists (hls, dash, concat) and image sequences name other files.
 _FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,flv,gif,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav"
@@ -45,9 +44,8 @@ class _Cursor:
 
 
 @contextlib.contextmanager
-def open_container(file: IO[bytes], expected: str) -> Iterator[InputContainer]:
-    """`expected` ends the sentence "it is not ...", for a file in no known format."""
-    size = check_whole(file)
+def open_container(file: IO[bytes], size: int, expected: str) -> Iterator[InputContainer]:
+    """`size` is from `check_whole`. `expected` ends the sentence "it is not ...", for a file in no known format."""
     try:
         container = av.open(_Cursor(file, size), "r", options=dict(_OPTIONS), metadata_errors="replace")
     except (av.FFmpegError, ValueError) as error:

@@ -4,6 +4,7 @@ import os
 from typing import IO, Literal
 
 from engine.media.faults import damaged, several_files
+from engine.media.lease import Lease
 
 _MOST_CHUNKS = 100_000
 _MOST_GIF_BLOCKS = 1_000_000
@@ -11,14 +12,14 @@ _OGG_PAGE = 27 + 255 + 255 * 255
 _SEARCHED = (b"FLV\1", b"0&\xb2u", b"caff", b"riff")  # FLV, ASF, CAF and Wave64, whose first bytes never vary.
 
 
-def check_whole(file: IO[bytes]) -> int:
+def check_whole(file: IO[bytes], lease: Lease) -> int:
     """Returns how many of its bytes a decoder should see."""
     size = file.seek(0, os.SEEK_END)
     head = _read(file, 0, 12)
     if head[:4] == b"RIFF":
-        whole = _chunks(file, size, "little")
+        whole = _chunks(file, size, head, "little")
     elif head[:4] == b"FORM":
-        whole = _chunks(file, size, "big")
+        whole = _chunks(file, size, head, "big")
     elif head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide"):
         whole = _boxes(file, size)
     elif head[:4] == b"\x1aE\xdf\xa3":
@@ -29,8 +30,10 @@ def check_whole(file: IO[bytes]) -> int:
         size = _gif(file, size)
         whole = size > 0
     elif head[:4] in _SEARCHED:
-        if any(head in _read(file, at, (1 << 20) + len(head)) for at in range(1, size, 1 << 20)):
-            raise several_files()
+        for at in range(1, size, 1 << 20):
+            lease.check()
+            if head in _read(file, at, (1 << 20) + len(head)):
+                raise several_files()
         whole = True
     else:
         whole = _mp3(file, size, head)
@@ -44,9 +47,8 @@ def _read(file: IO[bytes], start: int, count: int) -> bytes:
     return file.read(count)
 
 
-def _chunks(file: IO[bytes], size: int, order: Literal["little", "big"]) -> bool:
+def _chunks(file: IO[bytes], size: int, head: bytes, order: Literal["little", "big"]) -> bool:
     """WAV, AVI and AIFF: the chunk that holds the samples must fit."""
-    head = _read(file, 0, 12)
     following = _read(file, 8 + int.from_bytes(head[4:8], order), 13).removeprefix(b"\0")
     if head[8:] != b"AVI " and (following[:4], following[8:12]) == (head[:4], head[8:]):  # FFmpeg reads on in AVI.
         raise several_files()

@@ -16,6 +16,7 @@ from engine.media.faults import decoding
 from engine.media.images import Resize, open_image, render, render_unterminated
 from engine.media.lease import Lease
 from engine.media.timeline import Pace
+from engine.media.truncation import check_whole
 from engine.media.video import Frame, Video
 
 _EXPECTED = (
@@ -111,7 +112,8 @@ def open_visual(file: IO[bytes], pace: Pace, lease: Lease) -> Iterator[Still | M
                 image, file, lease, ("Only the first page of an image with several was read.",) if pages else ()
             )
             return
-    with open_container(file, _EXPECTED) as scout, open_container(file, _EXPECTED) as reader:
+    size = check_whole(file, lease)
+    with open_container(file, size, _EXPECTED) as scout, open_container(file, size, _EXPECTED) as reader:
         audible = audible_stream(scout) is not None
         video = Video(scout, reader, pace, lease)
         with _if_large(video.size, lease, "moving"):

@@ -12,6 +12,7 @@ from engine import Chat, InvalidRequest, Media, MediaOptions, Message, Request, 
 from engine.media import Pace, limits, open_sound, open_visual
 from engine.media import video as video_module
 from engine.media.lease import Abandoned, Lease, MediaBudget
+from engine.media.truncation import check_whole
 from engine.models.gemma4.vision import Vision
 from tests.media.decoded import SAME_SIZE, frames
 from tests.media.makers import animation, noise, numbered, picture, saved, tones, video, wav
@@ -93,6 +94,13 @@ def test_no_decoder_goes_on_once_its_caller_has_left(kind):
             with open_sound(io.BytesIO(wav(tones(300), format=kind)), 16000, lease) as sound:
                 lease.release()
                 list(sound)
+
+
+def test_the_search_for_a_second_file_stops_once_its_caller_has_left():
+    lease = Lease()
+    lease.release()
+    with pytest.raises(Abandoned):
+        check_whole(io.BytesIO(video(numbered(2), format="flv")), lease)
 
 
 def watching(data, **options):
