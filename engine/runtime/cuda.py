@@ -109,15 +109,22 @@ def missing_libraries() -> list[str]:
     """Load CUDA's libraries, from their wheels if those are installed, and name those that will not load."""
     with contextlib.redirect_stdout(io.StringIO()):  # It prints its complaints.
         onnxruntime.preload_dlls()
-    major, missing = _needed_major(), []
-    versions = {"cudart": major, "cublas": major, "cublasLt": major, "curand": 10, "cudnn": 9}
-    for stem, version in versions.items():
-        name = f"{stem}64_{version}.dll" if _WINDOWS else f"lib{stem}.so.{version}"
+    missing = []
+    for name in required_libraries(_WINDOWS):
         try:
             ctypes.CDLL(name, winmode=0)
         except OSError:
             missing.append(name)
     return missing
+
+
+def required_libraries(windows: bool) -> list[str]:
+    """Those that ONNX Runtime's provider imports, and cuDNN, which it loads for the encoders' convolutions."""
+    major = _needed_major()
+    versions = {"cudart": major, "cublas": major, "cublasLt": major, "cudnn": 9}
+    if windows:
+        return [f"{stem}64_{version}.dll" for stem, version in versions.items()]
+    return [f"lib{stem}.so.{version}" for stem, version in (versions | {"curand": 10}).items()]
 
 
 def inspect() -> Cuda:

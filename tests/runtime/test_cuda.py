@@ -310,6 +310,14 @@ def test_a_driver_without_working_cuda_is_a_warning_with_the_mend(driver, monkey
     assert all(word in found.detail for word in words)
 
 
+@pytest.mark.skipif(not onnxruntime.cuda_version, reason="onnxruntime-gpu has no wheel for this platform")
+@pytest.mark.parametrize("windows", [False, True])
+def test_the_required_libraries_are_those_that_onnx_runtime_preloads(windows):
+    preloaded = {path[-1] for path in onnxruntime._get_nvidia_dll_paths(windows)}
+    optional = {name for name in preloaded if any(part in name for part in ("cufft", "nvrtc", "cudnn_"))}
+    assert set(cuda.required_libraries(windows)) == preloaded - optional
+
+
 @pytest.fixture(scope="module")
 def real_cuda():
     return cuda.inspect()
