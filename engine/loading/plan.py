@@ -20,7 +20,9 @@ class Plan:
         self.family = family = open_family(options)
         if options.decoder == "published" and not family.has_published_decoder:
             raise StartupError(f"{options.model} has no published decoder. Unset Options.decoder.")
-        self.threads = options.config.threads or host.cores()
+        self.threads = host.threads(asked := options.config.threads)
+        if asked and asked > self.threads:
+            log.warning("threads is %d, but only %d can run at once here, so that many are used.", asked, self.threads)
         share_threads(self.threads)
         devices, self.gpu = placement.place(family)
         self.targets = {component: placement.target(family, component, device) for component, device in devices.items()}
