@@ -144,6 +144,6 @@ def _consume(matcher: LLMatcher, token: int) -> None:
 
 
 def _raise_fault(matcher: LLMatcher) -> None:
+    """A failure is logged, so it leaves out the library's own message, which may quote the grammar and the reply."""
     if matcher.is_error():
-        reason = matcher.get_error().strip().partition("\n")[0][:200]
-        raise GenerationFailed(f"The grammar could not be followed any further ({reason}). Simplify it.")
+        raise GenerationFailed("The grammar reached a dead end, or grew too complex to follow. Correct or simplify it.")

@@ -9,7 +9,7 @@ import jsonschema_rs
 import pytest
 
 from engine import GenerationFailed, Guide, InvalidRequest, Message, RawPrompt, Tool, ToolCall
-from tests.support.text import ask, babble, permits, play, start
+from tests.support.text import TOKENIZER, ask, babble, permits, play, start
 
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
 JSON = Guide("json", SCHEMA, "response_format")
@@ -162,3 +162,15 @@ def test_with_tools_and_a_guide_the_model_calls_or_answers_in_form():
 def test_contradictions_are_refused(options, complaint):
     with pytest.raises(InvalidRequest, match=complaint):
         start(ask(**options))
+
+
+def test_a_failure_quotes_neither_the_grammar_nor_the_reply(capfd):
+    """Failures are logged, and so is whatever the library prints."""
+    [choice] = start(guide=Guide("regex", "secret[0-9]"))
+    with pytest.raises(GenerationFailed) as failure:
+        choice._rules.accept(TOKENIZER.id("Q"))
+    assert "Q" not in str(failure.value) and "secret" not in str(failure.value)
+    for guide in (Guide("regex", "secret("), Guide("grammar", 'start: "secret" x'), Guide("json", {"type": "secret"})):
+        with pytest.raises(InvalidRequest, match="secret"):
+            start(guide=guide)
+    assert capfd.readouterr() == ("", "")
