@@ -27,6 +27,8 @@ class ChatFormat(Protocol):
     thinking: bool
     stop_ids: frozenset[int]
     """Tokens that end the model's turn, whatever generation_config.json says."""
+    stop_strings: tuple[str, ...]
+    """Text that ends the model's turn in a chat, where no token does."""
     markers: Markers | None
     lead: str
     """Whitespace of the format's own that the model writes before an answer, like the space after `Assistant:`."""

@@ -71,8 +71,7 @@ class InputProcessor:
     def encode(self, text: str, special: bool) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
         self._check_size([text], max(self.context, MAX_COUNTED))
-        pieces = self.tokenizer.split(text) if special else [text]
-        return [id for piece in pieces for id in ([piece] if isinstance(piece, int) else self.tokenizer.encode(piece))]
+        return self.tokenizer.encode_pieces(self.tokenizer.split(text) if special else [text])
 
     def check_ids(self, ids: list[int]) -> None:
         if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
@@ -82,18 +81,21 @@ class InputProcessor:
         """Text that is sure to pass `most` tokens is refused without being tokenized whole."""
         prompt = self.resolved(prompt)
         notices: list[str] = []
+        added: list[int] = []
         if isinstance(prompt, Chat):
             messages = [self._read(message, work, notices) for message in prompt.messages]
             pieces = self.format.render(replace(prompt, messages=messages))
         else:
             pieces = self._raw(prompt)
+            if (bos := self.tokenizer.bos) is not None and pieces[:1] != [bos]:
+                added = [bos]
         self._check_size([piece for piece in pieces if isinstance(piece, str)], most)
         pieces = self._expanded(pieces, work, notices)
-        ids: list[int] = []
+        ids = [*added]
         placeholders, marks = [], []
         for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
             if is_text:
-                ids += self.tokenizer.encode("".join(map(str, run)))
+                ids += self._embeddable(self.tokenizer.encode("".join(map(str, run)), first=len(ids) == len(added)))
                 continue
             for piece in run:
                 if isinstance(piece, MultiModalItem):
@@ -102,8 +104,17 @@ class InputProcessor:
                 elif isinstance(piece, Mark):
                     marks.append(len(ids))
                 elif isinstance(piece, int):
-                    ids.append(piece)
+                    ids += self._embeddable([piece])
         return Prompt(ids, tuple(placeholders), tuple(marks), tuple(dict.fromkeys(notices)))
+
+    def _embeddable(self, ids: list[int]) -> list[int]:
+        """A fine-tune may add tokens to its tokenizer and none to its model."""
+        if (last := max(ids, default=0)) >= self.vocab_size:
+            raise InvalidRequest(
+                f"The prompt has the token {self.tokenizer.decode([last])}, which the tokenizer knows and the model "
+                "does not. Leave it out, or save the model after resize_token_embeddings."
+            )
+        return ids
 
     def _truncated(self, chat: Chat, sampling: Sampling, work: _Work) -> Prompt:
         truncation = Truncation([item for first, results in with_results(chat.messages) for item in (first, *results)])
@@ -208,7 +219,7 @@ class InputProcessor:
         else:
             pieces = list(prompt.content)
         self.check_ids([piece for piece in pieces if isinstance(piece, int)])  # A tokenizer may outgrow its model.
-        if (bos := self.tokenizer.bos) is not None:  # Exactly one, however many the caller sent.
+        if (bos := self.tokenizer.bos) is not None and pieces[:1] == [bos]:  # One, however many the caller sent.
             pieces = [bos, *dropwhile(lambda piece: piece == bos, pieces)]
         if prompt.media and self.multimodal is None:
             raise self._text_only(prompt.media[0])

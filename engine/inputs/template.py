@@ -1,26 +1,26 @@
-"""The chat format of a model that brings its own Jinja template."""
+"""The chat format of a model that brings its own Jinja template. What a template can do is learned by trying it."""
 
-import json
 import re
-from collections.abc import Iterator, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from engine.errors import InvalidRequest, StartupError
 from engine.inputs.chat_format import Markers, final_message, merged
+from engine.inputs.jinja import Template, find_template
 from engine.inputs.prompt import Mark, Piece
-from engine.inputs.tokenizer import Tokenizer, require_unicode, token_name
+from engine.inputs.tokenizer import Tokenizer, require_unicode
 from engine.outputs.parser import ReplyParser
-from engine.request import Chat, Media, Message, Part, Tool
+from engine.request import Chat, Media, Modality, Part, Tool
+
+Json = dict[str, Any]
 
 # Valid text holds no surrogates, so they can carry our own signals through a template.
-_CUT = "\ud800"
+CUT = "\ud800"
 _FIRST_DISGUISE = 0xD801
-_PROBE = "gemma-server-probe"
+PROBE = "gemma-server-probe"
+_ANSWER = "gemma-server-answer"
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _NO_TOOLS = "This model cannot call tools. Leave tools, tool calls and tool results out, or serve Gemma 4."
 
 
@@ -30,41 +30,47 @@ class TemplateFormat:
     tools = False
     thinking = False
     markers: Markers | None = None
+    _fix = "Correct the template."
 
-    def __init__(self, tokenizer: Tokenizer, folder: Path) -> None:
-        self._tokenizer = tokenizer
-        config = tokenizer.config
-        self._names = {key: name for key in config if key.endswith("_token") and (name := token_name(config[key]))}
-        eos = tokenizer.controls.get(self._names.get("eos_token", ""))
-        self.stop_ids = frozenset(() if eos is None else (eos,))
+    def __init__(self, tokenizer: Tokenizer, *folders: Path) -> None:
+        """The template is that of the first folder that has one."""
+        if (source := find_template(folders)) is None:
+            raise StartupError(f"{folders[0]} has no chat template. Use the model's instruction-tuned version.")
+        self._tokenizer, self._template = tokenizer, Template(source)
+        self._takes_strings = self._shows(PROBE)
+        if not (self._takes_strings or self._shows([{"type": "text", "text": PROBE}])):
+            raise StartupError(f"The chat template in {source.path} cannot render one user message. {self._fix}")
+
+        question, answer = self._sample("user", PROBE), self._sample("assistant", _ANSWER)
+        dialog = self._try([question, answer, question]) or self._try([question, answer])
+        briefed = self._try([self._sample("system", _ANSWER), question])
+        self._drops_system = bool(briefed) and _ANSWER not in briefed
+        # A tag that the template writes is a control token, whether or not the tokenizer calls it special.
+        written = {tag for text in (dialog, briefed, *self._template.literals) for tag in _TAG.findall(text)}
+        tokenizer.reserve(written & tokenizer.added, special=False)
 
         # Messages pass through the template with every character that can start a control token disguised.
         starts = sorted({ord(name[0]) for name in tokenizer.controls})
         self._disguise = {start: _FIRST_DISGUISE + at for at, start in enumerate(starts)}
         self._reveal = {disguise: start for start, disguise in self._disguise.items()}
 
-        self._template = _compile(folder, config)
-        self._takes_strings = self._probe(_PROBE) is not None
-        plain = self._probe(self._content([_PROBE]))
-        if plain is None:
-            raise StartupError(f"The chat template in {folder} cannot render one user message. Check the template.")
-        pictured = self._probe([{"type": "image"}, {"type": "text", "text": _PROBE}]) or []
-        self._placeholder = next((p for p in pictured if isinstance(p, int) and p not in plain), None)
-        self.lead = self._find_lead()
+        self._placeholders = self._find_placeholders()
+        self.stop_ids, self.stop_strings = self._find_stops(dialog.partition(_ANSWER)[2].partition(PROBE)[0])
+        self.lead = self._find_lead(self._try([question]), dialog)
 
     def render(self, chat: Chat) -> list[Piece]:
-        last = final_message(chat)
-        _refuse_what_it_lacks(chat)
-        messages = [{"role": message.role, "content": self._content(message.parts)} for message in chat.messages]
+        final_message(chat)
+        self._refuse_what_it_lacks(chat)
+        messages, variables = self._messages(chat), self._variables(chat)
         if chat.continue_final_message:
-            pieces = self._split(self._unfinished(messages[:-1], last))
+            pieces = self._split(self._unfinished(messages, variables))
         else:
-            pieces = self._split(self._text(messages, open_turn=True))
-        shared = self._system_length(messages[0], pieces) if messages[0]["role"] == "system" else 0
+            pieces = self._split(self._opened(messages, variables))
+        shared = self._shared_length(messages, variables, pieces)
         marked: list[Piece] = [*pieces[:shared], Mark(), *pieces[shared:]] if shared else [*pieces]
 
         media = [part for message in chat.messages for part in message.parts if isinstance(part, Media)]
-        places = [at for at, piece in enumerate(marked) if piece == self._placeholder]
+        places = [at for at, piece in enumerate(marked) if piece in self._placeholders.values()]
         if len(places) != len(media):
             raise InvalidRequest(
                 f"This model's chat template has a place for {len(places)} of the {len(media)} media parts. "
@@ -81,19 +87,39 @@ class TemplateFormat:
     def call_grammar(self, tools: Sequence[Tool]) -> str:
         raise InvalidRequest(_NO_TOOLS, "tools")
 
-    def _content(self, parts: Sequence[Part], ending: str = "") -> str | list[dict[str, str]]:
-        items = [part if isinstance(part, Media) else self._disguised(part) for part in merged(parts)]
-        if not items or (ending and isinstance(items[-1], Media)):
+    def _refuse_what_it_lacks(self, chat: Chat) -> None:
+        if chat.thinking and not self.thinking:
+            raise InvalidRequest("This model cannot think. Switch thinking off, or serve Gemma 4.", "enable_thinking")
+        if uses_tools(chat) and not self.tools:
+            raise InvalidRequest(_NO_TOOLS, "tools")
+        if self._drops_system and any(message.role == "system" and any(message.parts) for message in chat.messages):
+            raise InvalidRequest(
+                "This model's chat template leaves system messages out. Put the text in a user message.", "messages"
+            )
+
+    def _messages(self, chat: Chat) -> list[Json]:
+        """As the template takes them. One that is to be continued ends with CUT and a space."""
+        *earlier, last = chat.messages
+        ending = CUT + " " if chat.continue_final_message else ""
+        messages = [{"role": message.role, "content": self._content(message.parts)} for message in earlier]
+        return [*messages, {"role": last.role, "content": self._content(last.parts, ending)}]
+
+    def _variables(self, chat: Chat) -> Json:
+        return {}
+
+    def _content(self, parts: Sequence[Part], ending: str = "") -> str | list[Json]:
+        items = [self._medium(part) if isinstance(part, Media) else self._disguised(part) for part in merged(parts)]
+        if not items or (ending and not isinstance(items[-1], str)):
             items.append("")
         if isinstance(items[-1], str):
             items[-1] += ending
-        if self._takes_strings and len(items) == 1 and isinstance(items[0], str):
-            return items[0]
-        return [{"type": "text", "text": item} if isinstance(item, str) else self._image(item) for item in items]
+        if self._takes_strings and all(isinstance(item, str) for item in items):
+            return "".join(map(str, items))
+        return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
 
-    def _image(self, media: Media) -> dict[str, str]:
-        """A video takes an image's place too: the family's MultiModalProcessor turn it into frames."""
-        if self._placeholder is None or media.kind == "audio":
+    def _medium(self, media: Media) -> str | Json:
+        """A video takes an image's place too: the family's MultiModalProcessor turns it into frames."""
+        if not self._placeholders or media.kind == "audio":
             raise InvalidRequest(f"{media.where}: this model takes no {media.kind}. Leave it out.", media.where)
         return {"type": "image"}
 
@@ -104,44 +130,26 @@ class TemplateFormat:
     def _split(self, text: str) -> list[str | int]:
         return [p.translate(self._reveal) if isinstance(p, str) else p for p in self._tokenizer.split(text)]
 
-    def _text(self, messages: list[dict[str, Any]], open_turn: bool) -> str:
-        try:
-            return self._template.render(messages=messages, add_generation_prompt=open_turn, **self._names)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InvalidRequest(f"This model's chat template refused the messages: {error}", "messages") from error
+    def _text(self, messages: list[Json], variables: Json, open_turn: bool) -> str:
+        return self._template.render(
+            **self._tokenizer.named, **variables, messages=messages, add_generation_prompt=open_turn
+        )
 
-    def _unfinished(self, earlier: list[dict[str, Any]], last: Message) -> str:
-        final = {"role": last.role, "content": self._content(last.parts, ending=_CUT + " ")}
-        text, cut, rest = self._text([*earlier, final], open_turn=False).partition(_CUT)
+    def _opened(self, messages: list[Json], variables: Json) -> str:
+        return self._text(messages, variables, open_turn=True)
+
+    def _unfinished(self, messages: list[Json], variables: Json) -> str:
+        text, cut, rest = self._text(messages, variables, open_turn=False).partition(CUT)
         if not cut:
             raise InvalidRequest("This model's chat template cannot continue a message.", "continue_final_message")
         return text if rest.startswith(" ") else text.rstrip()  # The template trims, so we do.
 
-    def _probe(self, content: object) -> list[str | int] | None:
-        """One user message, or None unless the template takes content of this form."""
-        try:
-            text = self._text([{"role": "user", "content": content}], open_turn=True)
-        except InvalidRequest:
-            return None
-        return self._split(text) if _PROBE in text and f"'{_PROBE}'" not in text else None
-
-    def _find_lead(self) -> str:
-        """What a past answer has between the generation prompt and its text."""
-        question = {"role": "user", "content": self._content(["?"])}
-        try:
-            opened = self._text([question], open_turn=True)
-            answered = self._text([question, {"role": "assistant", "content": self._content([_PROBE])}], False)
-        except InvalidRequest:
-            return ""
-        lead = answered.removeprefix(opened).partition(_PROBE)[0]
-        return lead if lead.isspace() else ""
-
-    def _system_length(self, system: dict[str, Any], pieces: list[str | int]) -> int:
-        """How many pieces any chat behind this system message shares. They end with an id, so no text is cut."""
-        try:
-            other = self._split(self._text([system, {"role": "user", "content": self._content([_PROBE])}], True))
-        except InvalidRequest:
+    def _shared_length(self, messages: list[Json], variables: Json, pieces: list[str | int]) -> int:
+        """How many pieces any chat with this system message and these tools shares. They end with an id."""
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        if not (system or variables.get("tools")):
             return 0
+        other = self._split(self._try([*system, self._sample("user", PROBE)], **variables))
         shared = 0
         for at, (ours, theirs) in enumerate(zip(pieces[:-1], other, strict=False)):
             if ours != theirs:
@@ -150,41 +158,57 @@ class TemplateFormat:
                 shared = at + 1
         return shared
 
+    def _sample(self, role: str, text: str) -> Json:
+        return {"role": role, "content": text if self._takes_strings else [{"type": "text", "text": text}]}
 
-def _refuse_what_it_lacks(chat: Chat) -> None:
-    if chat.thinking:
-        raise InvalidRequest("This model cannot think. Switch thinking off, or serve Gemma 4.", "enable_thinking")
-    offered = chat.tools and chat.tool_choice != "none"
-    if offered or any(message.tool_calls or message.role == "tool" for message in chat.messages):
-        raise InvalidRequest(_NO_TOOLS, "tools")
+    def _try(self, messages: list[Json], **variables: object) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self._text(messages, variables, open_turn=True)
+        except InvalidRequest:
+            return ""
+
+    def _shows(self, content: object) -> bool:
+        """Whether the template takes content of this form, and does not just print the list."""
+        text = self._try([{"role": "user", "content": content}])
+        return PROBE in text and f"'{PROBE}'" not in text
+
+    def _placeholder(self, kind: Modality) -> int | None:
+        """The token that the template writes for such a part."""
+        content = [{"type": kind}, {"type": "text", "text": PROBE}]
+        if not self._shows(content):
+            return None
+        plain = self._split(self._try([self._sample("user", PROBE)]))
+        pieces = self._split(self._try([{"role": "user", "content": content}]))
+        return next((piece for piece in pieces if isinstance(piece, int) and piece not in plain), None)
+
+    def _find_placeholders(self) -> dict[Modality, int]:
+        return {} if (image := self._placeholder("image")) is None else {"image": image}
+
+    def _find_stops(self, between: str) -> tuple[frozenset[int], tuple[str, ...]]:
+        """A model learns to end with what the template writes after an answer, which a save often fails to list.
+
+        `between` runs from an answer to the next question.
+        """
+        tokenizer = self._tokenizer
+        eos = tokenizer.controls.get(tokenizer.named.get("eos_token", ""))
+        stop_ids = frozenset(() if eos is None else (eos,))
+        ids = [piece for piece in self._split(between) if isinstance(piece, int)]
+        if not ids and (tag := _TAG.match(between.lstrip())):  # The tokenizer has no token for it.
+            return stop_ids, (tag[0],)
+        # A closing tag that replies show, such as </answer>, is part of the answer.
+        ends = [id for id in ids if id in tokenizer.special_ids or not tokenizer.spelling(id).startswith(b"</")]
+        return stop_ids.union(ends[:1]), ()
+
+    def _find_lead(self, opened: str, dialog: str) -> str:
+        """What a past answer has between the generation prompt and its text. The tokenizer may add a space too."""
+        tokenizer = self._tokenizer
+        opened, dialog = (tokenizer.decode(tokenizer.encode_pieces(self._split(text))) for text in (opened, dialog))
+        lead = dialog.removeprefix(opened).partition(_ANSWER)[0]
+        return lead if lead.isspace() else ""
 
 
-def _sources(folder: Path, config: dict[str, Any]) -> Iterator[Any]:
-    """In transformers' order of precedence."""
-    if (path := folder / "chat_template.jinja").exists():
-        yield path.read_text(encoding="utf-8-sig")
-    if (path := folder / "chat_template.json").exists():
-        yield json.loads(path.read_bytes())["chat_template"]
-    source = config.get("chat_template")
-    yield {entry["name"]: entry["template"] for entry in source}.get("default") if isinstance(source, list) else source
-
-
-def _compile(folder: Path, config: dict[str, Any]) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    try:
-        source = next(_sources(folder, config))
-        if not source:
-            raise StartupError(f"{folder} has no chat template. Use the model's instruction-tuned version.")
-        # The generation tags only mark a span for training.
-        source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
-        return environment.from_string(re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source))
-    except (OSError, ValueError, KeyError, TypeError, jinja2.TemplateError) as error:
-        raise StartupError(f"Cannot read the chat template in {folder}: {error}. Download it again.") from error
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def uses_tools(chat: Chat) -> bool:
+    if chat.tools and chat.tool_choice != "none":
+        return True
+    return any(message.tool_calls or message.role == "tool" for message in chat.messages)

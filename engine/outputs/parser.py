@@ -45,7 +45,7 @@ class ReplyParser:
         return Parsed(self._flush())
 
     def _spell(self, token: int) -> str:
-        if token in self._tokenizer.control_ids and not self._spell_controls:
+        if token in self._tokenizer.special_ids and not self._spell_controls:
             return ""
         return self._characters.decode(self._tokenizer.spelling(token))
 

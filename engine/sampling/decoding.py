@@ -50,6 +50,8 @@ class Decoding:
         """Compiles the request's grammars, so keep it off the core's thread. Raises InvalidRequest."""
         sampling, limits = with_defaults(request, self.defaults), self._limits(request)
         tools = request.prompt.tools if isinstance(request.prompt, Chat) else None
+        if isinstance(request.prompt, Chat) and not (request.guide or sampling.ignore_eos):
+            sampling = replace(sampling, stop=(*sampling.stop, *self._format.stop_strings))
         spelled = not sampling.skip_special_tokens
         # A guide describes the whole text, and the space after a half-written message is the message's own.
         fresh = isinstance(request.prompt, Chat) and not (request.prompt.continue_final_message or request.guide)

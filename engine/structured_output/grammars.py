@@ -130,11 +130,11 @@ class _Vocabulary:
         self.ends = ends
         self.eos_token_id = ends[0]
         self.tokens = list(map(tokenizer.spelling, range(size)))
-        self.special_token_ids = sorted(id for id in {*tokenizer.control_ids, *ends} if id < size)
+        self.special_token_ids = sorted(id for id in {*tokenizer.special_ids, *ends} if id < size)
         self._bytes = {spelling[0]: id for id, spelling in enumerate(self.tokens) if len(spelling) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        ids = self._tokenizer.encode(text.decode(errors="replace"))
+        ids = self._tokenizer.encode(text.decode(errors="replace"), first=False)
         if b"".join(map(self._tokenizer.spelling, ids)) == text:
             return ids
         return [self._bytes[byte] for byte in text if byte in self._bytes]  # The normalizer changed it.

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from engine import InvalidRequest, StartupError
 from engine.inputs.tokenizer import Tokenizer
+from engine.models.gemma4.chat import Gemma4Format
+from tests.inputs.saved import reference_tokenizer
 from tests.support.paths import POCKET
 from tests.support.text import TOKENIZER
 
@@ -21,7 +23,9 @@ def altered(folder, change):
     change(content)
     (folder / "tokenizer.json").write_text(json.dumps(content))
     shutil.copy(POCKET / "model" / "tokenizer_config.json", folder)
-    return Tokenizer(folder)
+    tokenizer = Tokenizer(folder)
+    Gemma4Format(tokenizer)
+    return tokenizer
 
 
 def unflag(content):
@@ -49,13 +53,14 @@ def test_text_never_becomes_a_control_token(tmp_path, change):
     assert tokenizer.bos == 2
 
 
-def test_an_ordinary_added_token_stays_text(tmp_path):
+@pytest.mark.parametrize("name", ["<td>", "<|label_7|>", "<|label>", "<label|>"])
+def test_an_ordinary_added_token_stays_text(tmp_path, name):
     def add(content):
-        content["added_tokens"].append(content["added_tokens"][0] | {"id": 1024, "content": "<td>", "special": False})
+        content["added_tokens"].append(content["added_tokens"][0] | {"id": 1024, "content": name, "special": False})
 
-    tokenizer = altered(tmp_path, add)
-    assert tokenizer.encode("<td>") == [1024]
-    assert tokenizer.decode([2, 1024], skip_special=True) == "<td>"
+    tokenizer, theirs = altered(tmp_path, add), reference_tokenizer(tmp_path)
+    assert tokenizer.encode(f"a {name}.") == theirs.encode(f"a {name}.")
+    assert tokenizer.decode([2, 1024], skip_special=True) == theirs.decode([2, 1024], skip_special_tokens=True) == name
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="▁")))

@@ -16,14 +16,21 @@ from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Media, Message, Part, Tool
 
 _THINK = re.compile(r"(?:\s*<\|think\|>)+")
+_PAIRS = ("turn", "channel", "tool", "tool_call", "tool_response", "image", "audio")
+_CONTROLS = (
+    *("<bos>", "<eos>", "<|think|>", '<|"|>', "<|image|>", "<|audio|>", "<|video|>"),
+    *(token for name in _PAIRS for token in (f"<|{name}>", f"<{name}|>")),
+)
 
 
 class Gemma4Format:
     tools = True
     thinking = True
     lead = ""
+    stop_strings: tuple[str, ...] = ()
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        tokenizer.reserve(_CONTROLS)  # Whether or not its files call them special.
         self._tokenizer = tokenizer
         id = tokenizer.id
         self._bos, self._think, self._quote = id("<bos>"), id("<|think|>"), id('<|"|>')
@@ -37,18 +44,12 @@ class Gemma4Format:
         self.stop_ids = frozenset((id("<eos>"), self._turn[1], self._result[0]))
 
     def render(self, chat: Chat) -> list[Piece]:
-        last = final_message(chat)
-        if last.tool_calls:
-            raise InvalidRequest("The last message calls tools. Add a tool message with each result.", "messages")
-        switched = [_without_switch(message) for message in chat.messages]
-        messages = [message for message, _ in switched]
-        thinking = bool(chat.thinking) or any(on for _, on in switched)
-        # A model that is shown tools and then denied them answers badly, but past calls need their declarations.
-        hidden = chat.tool_choice == "none" and not any(message.tool_calls for message in messages)
+        chat = normalized(chat)
+        messages, thinking = list(chat.messages), bool(chat.thinking)
         system = messages.pop(0) if messages[0].role == "system" else None
         pieces = [
             self._bos,
-            *self._system_turn(system, thinking, () if hidden else chat.tools),
+            *self._system_turn(system, thinking, chat.tools),
             *self._turns(messages, thinking, chat.continue_final_message),
         ]
         return [piece for piece in pieces if piece != ""]
@@ -103,7 +104,7 @@ class Gemma4Format:
     def _model_message(
         self, message: Message, results: list[Message], keep_thought: bool, open_ended: bool
     ) -> Iterator[Piece]:
-        parts = [_without_thoughts(part) if isinstance(part, str) else part for part in merged(message.parts)]
+        parts = without_thoughts(message.parts)
         if message.reasoning and keep_thought:
             yield from (self._thought[0], "thought\n" + message.reasoning)
             if open_ended and not parts:
@@ -114,7 +115,7 @@ class Gemma4Format:
         for call in message.tool_calls:
             require_unicode(call.name + (call.unparsed or ""))
             yield from self._block(self._call, f"call:{call.name}{call.unparsed or notation.write(call.arguments)}")
-        for name, result in zip(_answered(message, results), results, strict=True):
+        for name, result in zip(answered(message, results), results, strict=True):
             text = merged(part for part in result.parts if isinstance(part, str))
             value = notation.write({"value": text[0] if text else ""})
             yield from self._block(self._result, f"response:{name}{value}")
@@ -128,6 +129,18 @@ class Gemma4Format:
         yield pair[1]
 
 
+def normalized(chat: Chat) -> Chat:
+    """With thinking on or off, and only the tools that the model is to see."""
+    if final_message(chat).tool_calls:
+        raise InvalidRequest("The last message calls tools. Add a tool message with each result.", "messages")
+    switched = [_without_switch(message) for message in chat.messages]
+    messages = [message for message, _ in switched]
+    thinking = bool(chat.thinking) or any(on for _, on in switched)
+    # A model that is shown tools and then denied them answers badly, but past calls need their declarations.
+    hidden = chat.tool_choice == "none" and not any(message.tool_calls for message in messages)
+    return replace(chat, messages=messages, thinking=thinking, tools=() if hidden else chat.tools)
+
+
 def _without_switch(message: Message) -> tuple[Message, bool]:
     """Google's way to ask for thinking is to start the system message with the token's name."""
     first = message.parts[0] if message.role == "system" and message.parts else None
@@ -138,7 +151,7 @@ def _without_switch(message: Message) -> tuple[Message, bool]:
     return replace(message, content=content), True
 
 
-def _answered(caller: Message, results: list[Message]) -> Iterator[str]:
+def answered(caller: Message, results: list[Message]) -> Iterator[str]:
     """For each result, the name of its tool."""
     calls = caller.tool_calls
     by_id: dict[str | None, list[str]] = {}
@@ -170,6 +183,10 @@ def _trimmed(parts: Iterable[Part], keep_end: bool = False) -> Iterator[str | Me
             yield item.lstrip() if keep_end and at == len(items) else item.strip()
 
 
-def _without_thoughts(text: str) -> str:
+def without_thoughts(parts: Iterable[Part]) -> list[str | Media]:
     """A reply from a server that did not parse it may still spell out its thought."""
+    return [_answer_only(part) if isinstance(part, str) else part for part in merged(parts)]
+
+
+def _answer_only(text: str) -> str:
     return "".join(part.partition("<|channel>")[0] for part in text.split("<channel|>"))

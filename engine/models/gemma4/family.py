@@ -8,8 +8,8 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.media import Sources
 from engine.models.family import Family
 from engine.models.files import ModelFiles
-from engine.models.gemma4.chat import Gemma4Format
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
+from engine.models.gemma4.template import choose_format
 
 
 class Gemma4(Family):
@@ -26,7 +26,8 @@ class Gemma4(Family):
         self.encoders = tuple(component for component, part in parts.items() if part)
 
     def chat_format(self, tokenizer: Tokenizer) -> ChatFormat:
-        return Gemma4Format(tokenizer)
+        adapted = [self.adapter.files.folder] if self.adapter else []
+        return choose_format(tokenizer, *adapted, self.files.folder)
 
     def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
         options = self.options

@@ -54,7 +54,7 @@ class Gemma4Parser(ReplyParser):
             self._call.append(self._flush() + QUOTE if token == self._quote else self._spell(token))
             return Parsed()
         if not self.thinking:
-            return Parsed(self._spell(token))
+            return super().feed(token)
         reasoning = self._past_header(self._spell(token))
         self.reasoning_tokens += reasoning is not None
         return Parsed(reasoning=reasoning or "")
