@@ -40,6 +40,8 @@ class PoolingInfo:
     context: int
     """The most tokens in one text, or in a query and a document together."""
     dimensions: int
+    fingerprint: str
+    """As in ModelInfo."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class ModelInfo:
     thinking: bool
     """Whether it can think."""
     defaults: Sampling
+    fingerprint: str
+    """16 hex digits that stand for the model and its adapter: a hub's commit, or the content of a folder's files."""
     notes: tuple[str, ...] = ()
     """What the decoder check found, one line for each candidate that it tried."""
     kernels: str = "stock"

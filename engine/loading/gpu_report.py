@@ -30,6 +30,7 @@ from engine.runtime.report import hardware
 from engine.runtime.session import Session
 from engine.sampling.sampler import Sampler
 from engine.sampling.scores import Scores
+from engine.stamps import Contents
 from engine.weights.converted import PRECISIONS
 from engine.weights.store import Store
 
@@ -78,7 +79,9 @@ def write_gpu_report(path: Path) -> None:
 
 def imitate(model: Imitation, target: Target, folder: Path) -> Built:
     written = build(model.config, model, target)
-    graph = Store(folder, f"imitation-{target.precision}{'-small' * model.small}", []).graph(written.model)
+    graph = Store(folder, f"imitation-{target.precision}{'-small' * model.small}", [], Contents(folder)).graph(
+        written.model
+    )
     graph = replace(graph, captures=target.cuda_graphs)
     return Built(Candidate("tuned", target), graph, written.spec, model.config.vocab_size)
 

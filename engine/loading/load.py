@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -75,6 +76,7 @@ def download(options: Options) -> Path:
         for component, target in plan.targets.items():
             if target.device == "gpu":  # In case it fails its check there.
                 plan.family.sources(component, plan.family.precision(component, "cpu"))
+        plan.family.pin()
         return plan.family.files.folder
 
 
@@ -100,7 +102,11 @@ def plainly(model: str) -> Iterator[None]:
     except (EngineError, OSError) as error:
         raise StartupError(f"Cannot load {model}: {error}") from error
     except KeyError as error:
-        raise StartupError(f"Cannot load {model}: its files lack the key {error}. Download it again.") from error
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise StartupError(
+            f"Cannot load {model}: {error!r} at {Path(place.filename).name}:{place.lineno}. Either its layout is not "
+            "implemented or the server is at fault. Report it, with the output of `gemma-server doctor`."
+        ) from error
 
 
 class _Loader:
@@ -137,6 +143,7 @@ class _Loader:
             tools=chat_format.tools,
             thinking=chat_format.thinking,
             defaults=decoding.defaults,
+            fingerprint=family.fingerprint(self.targets),
             notes=tuple(self.plan.notes),
             kernels=kernels.variant if kernels else STOCK,
         )
@@ -145,6 +152,7 @@ class _Loader:
         processor = InputProcessor(
             tokenizer, chat_format, multimodal, context, family.text.vocab_size, self.options.thinking, documents
         )
+        family.pin()
         return Model(info, processor, decoding, runner, self.sessions)
 
     @cached_property
@@ -184,7 +192,7 @@ class _Loader:
             if target.device == "gpu" and not family.for_cuda:
                 raise GenerationFailed("it was not exported for CUDA. Export it with `-e cuda` to run it there.")
             self._share({"decoder": size})
-            session = self.sessions["decoder"] = GenaiSession(family.files.folder, target.device, self.threads, size)
+            session = self.sessions["decoder"] = GenaiSession(family.stable_folder(), target.device, self.threads, size)
             return "genai", partial(GenaiRunner, session, family.position_bytes, config.cache_bucket), None
         except GenerationFailed as error:
             self.plan.retreat(["decoder"], error)

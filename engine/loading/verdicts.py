@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+from engine.cache_files import any_private, write_whole
 from engine.config import Component
 from engine.errors import GenerationFailed, OutOfMemory
 from engine.loading.isolation import Inconclusive
@@ -30,19 +31,27 @@ class Verdict(NamedTuple, Generic[B]):
     """One for each candidate that was tried."""
 
 
-def verdict_path(family: Family, component: Component, target: Target, *settings: str) -> Path:
+class VerdictFile(NamedTuple):
+    path: Path
+    private: bool
+    """Whether the weights that it tells of are."""
+
+
+def verdict_path(family: Family, component: Component, target: Target, *settings: str) -> VerdictFile:
     """It changes with the model's files, our code and kernels, the CPU, ONNX Runtime, and any of the settings."""
-    files = [*family.sources(component, target.precision), family.files.folder / "config.json"]
-    files += sorted(path for part in _CODE for path in (_ENGINE / part).rglob("*.py"))
+    sources = family.sources(component, target.precision)
+    files = sources + sorted(path for part in _CODE for path in (_ENGINE / part).rglob("*.py"))
     kernels = target.kernels and target.kernels.identity
-    key = stamp(files, component, str(target), family.longest_item, family.identity, kernels, settings, cuda.wheels())
-    return family.options.cache_dir / "verdicts" / f"{key}.json"
+    version = family.version(sources)
+    key = stamp(files, component, str(target), family.longest_item, version, kernels, settings, cuda.wheels())
+    return VerdictFile(family.options.cache_dir / "verdicts" / f"{key}.json", any_private(sources))
 
 
 def first_passing(
-    path: Path, candidates: Sequence[C], build: Callable[[C], B], examine: Callable[[B], str]
+    file: VerdictFile, candidates: Sequence[C], build: Callable[[C], B], examine: Callable[[B], str]
 ) -> Verdict[B]:
     """`examine` says what it found, or raises GenerationFailed."""
+    path = file.path
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         saved = json.loads(path.read_bytes())
         known = {str(candidate): candidate for candidate in candidates}
@@ -60,8 +69,8 @@ def first_passing(
             conclusive &= not isinstance(error, OutOfMemory | Inconclusive)
     try:
         if conclusive:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps({"chosen": name, "notes": notes}))
+            with write_whole(path, file.private) as output:
+                output.write(json.dumps({"chosen": name, "notes": notes}).encode())
     except OSError as error:
         log.warning("Cannot save the check's result in %s: %s. Set Options.cache_dir.", path.parent, error.strerror)
     return Verdict(chosen, tuple(notes))

@@ -1,5 +1,6 @@
 """What the families that come as safetensors share: fetching, adapters, conversion and the embedding lookup."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
@@ -16,16 +17,17 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.layers.builder import FLOAT, INT64, Builder, Value
 from engine.model_config import ImageProcessorConfig
 from engine.models.family import Family
-from engine.models.files import INDEX
 from engine.runtime.graph import Target
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import PRECISIONS, Converted
 from engine.weights.lora import HEAD, Adapted
-from engine.weights.quantize import on_grid
+from engine.weights.matrix import row_ranges
+from engine.weights.quantize import Floats, exactly_on_grid, on_grid
+
+log = logging.getLogger(__name__)
 
 IMAGE_SETTINGS = "the image processor's settings"
 _PROCESSOR = "processor_config.json"
-_WHOLE = "model.safetensors"
 _SAMPLED_ROWS = 4
 
 
@@ -56,9 +58,13 @@ class CheckpointFamily(Family):
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
-        sharded = not self.files.has(_WHOLE) and self.files.offers(INDEX)  # A new save may leave an old index behind.
-        names = set(self.files.read_json(INDEX)["weight_map"].values()) if sharded else {_WHOLE}
-        base, adapter = Checkpoint(self.files.fetch(sorted(names))), self.adapter
+        names = self.files.safetensors()
+        if not names and self.files.has_pickle():
+            raise StartupError(
+                f"{self.files.name} has its weights in a pickle (pytorch_model.bin), which can run code and so is "
+                "never read. Save the model again with a current transformers."
+            )
+        base, adapter = Checkpoint(self.files.fetch(names or ["model.safetensors"])), self.adapter
         return Adapted(base, adapter.weights, adapter.config, self.tied, self.is_unused) if adapter else base
 
     def is_unused(self, name: str) -> bool:
@@ -67,19 +73,36 @@ class CheckpointFamily(Family):
 
     @cached_property
     def quantization_aware(self) -> bool:
-        """Whether the decoder's weights lie on a 4-bit grid, so that 4 bits lose next to nothing."""
+        """Whether all of the decoder's matrices lie on a 4-bit grid, so that 4 bits lose next to nothing."""
         if self.adapter:  # A light one would pass for rounding, and be rounded away.
             return False
-        checkpoint, layers = self.checkpoint, f"{self.prefix}layers."
-        names = [name for name in checkpoint if name.startswith(layers) and name.endswith("_proj.weight")]
-        used = (name for name in names if not self.is_unused(name.removeprefix(self.prefix)))
-        rows = (checkpoint.read(name, range(_SAMPLED_ROWS)).astype(np.float32) for name in used)
-        return bool(names) and all(map(on_grid, rows))
+        checkpoint, names = self.checkpoint, self._decoder_matrices()
+
+        def read(name: str, rows: range) -> Floats:
+            return checkpoint.read(name, rows).astype(np.float32)
+
+        def untouched() -> bool:
+            """Every row is read, since training a few tokens changes only a few rows."""
+            log.info("Checking that the weights lie on their 4-bit grid. It happens once.")
+            pieces = (read(name, rows) for name in names for rows in row_ranges(*checkpoint.shape(name)))
+            return all(map(exactly_on_grid, pieces))
+
+        if not all(on_grid(read(name, range(_SAMPLED_ROWS))) for name in names):
+            return False
+        return self.files.contents.finding("exactly on a 4-bit grid", checkpoint.files, untouched)
+
+    def _decoder_matrices(self) -> list[str]:
+        checkpoint, prefix = self.checkpoint, self.prefix
+        tables = {name for name, _, _ in self.tables().values()}
+        used = [
+            name for name in checkpoint if name.startswith(prefix) and not self.is_unused(name.removeprefix(prefix))
+        ]
+        return [*(name for name in used if name not in tables and len(checkpoint.shape(name)) == 2), self.head]
 
     @cached_property
     def image_processor(self) -> ImageProcessorConfig:
         """Its settings, which newer checkpoints keep inside processor_config.json."""
-        outer = self.files.read_json(_PROCESSOR) if self.files.has(_PROCESSOR) else {}
+        outer = self.files.optional_json(_PROCESSOR)
         settings = outer.get("image_processor") or self.files.read_json("preprocessor_config.json")
         return ImageProcessorConfig.read(settings, IMAGE_SETTINGS)
 
@@ -125,11 +148,12 @@ class CheckpointFamily(Family):
         return TemplateFormat(tokenizer, self.tokenizer_folder)
 
     def _lookup(self) -> ir.Model:
-        """The checkpoint's own files are mapped, unless an adapter changes a table."""
+        """The hub cache's own files are mapped, unless an adapter changes a table. A folder's tables are copied."""
         b, tables = Builder(), self.tables()
         stored = {name: self.checkpoint.in_place(name) for name, _, _ in tables.values()}
+        mapped = self.files.on_hub and all(stored.values())
         for output, (name, scale, shape) in tables.items():
-            table = (all(stored.values()) and stored[name]) or Converted(self.checkpoint, "fp32").table(name)
+            table = (mapped and stored[name]) or Converted(self.checkpoint, "fp32").table(name)
             rows = b.cast(
                 b.op("Gather", b.weight(table), b.input("input_ids", INT64, ["batch", "new"])), table.dtype, FLOAT
             )

@@ -1,7 +1,7 @@
 """What the engine asks of a model family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -43,11 +43,8 @@ class Family(ABC):
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        name, ends = (
-            "generation_config.json",
-            self.text.eos_token_id if self._eos_token_id is None else self._eos_token_id,
-        )
-        return {"eos_token_id": ends} | (self.files.read_json(name) if self.files.has(name) else {})
+        ends = self.text.eos_token_id if self._eos_token_id is None else self._eos_token_id
+        return {"eos_token_id": ends} | self.files.optional_json("generation_config.json")
 
     @property
     def identity(self) -> str:
@@ -57,7 +54,7 @@ class Family(ABC):
     @property
     def tokenizer_folder(self) -> Path:
         """An adapter may bring the tokenizer and the chat template that it was trained with."""
-        return (self.adapter.files if self.adapter and self.adapter.files.has("tokenizer.json") else self.files).folder
+        return self.adapter.tokenizer_folder if self.adapter else self.files.folder
 
     @cached_property
     def kernels(self) -> Kernels | None:
@@ -72,9 +69,27 @@ class Family(ABC):
         model = model or self.model(component, target)
         kernels = target.kernels if DOMAIN in model.opset_imports else None
         label = f"{component}-{target.precision}{'-packed' * bool(kernels)}"
-        homes = [self.adapter.files.folder] if self.adapter else []
-        store = Store(self.options.cache_dir, label, self.sources(component, target.precision), self.identity, homes)
+        sources = self.sources(component, target.precision)
+        store = Store(self.options.cache_dir, label, sources, self.files.contents, self.identity)
         return replace(store.graph(model), kernels=kernels)
+
+    def pin(self) -> None:
+        self.files.pin()
+        if self.adapter:
+            self.adapter.files.pin()
+
+    def version(self, sources: Sequence[Path]) -> list[str]:
+        """What stands for the content of the small files and of these sources, an adapter's included."""
+        if not self.adapter:
+            return self.files.version(sources)
+        adapters = self.adapter.weights.files
+        own = [source for source in sources if source not in adapters]
+        return self.files.version(own) + self.adapter.files.version(adapters)
+
+    def fingerprint(self, targets: Mapping[Component, Target]) -> str:
+        """Call it once the components are loaded. Raises StartupError if a file has changed meanwhile."""
+        sources = {file for name, target in targets.items() for file in self.sources(name, target.precision)}
+        return self.files.contents.fingerprint(self.version(list(sources)))
 
     @abstractmethod
     def default_precision(self, component: Component, device: Device) -> str: ...

@@ -1,122 +1,176 @@
-"""A model's files, from a folder or the hub. Only what is asked for is downloaded."""
+"""A model's files, from a folder or one commit on the hub. Only what is asked for is downloaded."""
 
 import contextlib
 import json
-from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
 
 from engine.config import DEFAULT_MODEL
 from engine.errors import StartupError
+from engine.model_config import Config
+from engine.stamps import Contents
+
+if TYPE_CHECKING:
+    from engine.models.hub import HubRepository
 
 ADAPTER_CONFIG = "adapter_config.json"
-INDEX = "model.safetensors.index.json"
-_REVISIONS = {DEFAULT_MODEL: "9f4bef82ea6e296bc69f8a2f5939f73af81b07a6"}
-_SMALL_FILES = [
-    "config.json",
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+_CONFIGS = ("config.json", ADAPTER_CONFIG, "genai_config.json")
+_SMALL_FILES = (
+    *_CONFIGS,
+    *TEMPLATE_FILES,
     "generation_config.json",
-    "genai_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "processor_config.json",
     "preprocessor_config.json",
-    "chat_template.*",
-    INDEX,
-    ADAPTER_CONFIG,
-]
+)
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_REVISIONS = {DEFAULT_MODEL: "9f4bef82ea6e296bc69f8a2f5939f73af81b07a6"}
 _GGUF = "{} is in the GGUF format, which is not implemented. Use the safetensors model that it was made from."
-_Enough = Callable[[Iterable[bool]], bool]
 _MAIN = "Options.model"
-_SMALL_MODEL = "\nTo try a small model instead, set Options.model to HuggingFaceTB/SmolVLM-256M-Instruct."
+
+
+class _Index(Config):
+    weight_map: dict[str, str]
 
 
 class ModelFiles:
-    def __init__(self, model: str, token: str | None = None, variable: str = _MAIN) -> None:
-        """`variable` is the setting that names it, for messages."""
-        self.name, self._token, self.variable = model, token, variable
-        self.folder = Path(model).expanduser()
+    """`folder` holds all of the model's small files, such as its configs and tokenizer, and whatever was fetched."""
+
+    def __init__(
+        self, name: str, contents: Contents, token: str | None = None, variable: str = _MAIN, revision: str = ""
+    ) -> None:
+        """`variable` is the setting that names it, for messages. A folder has no revisions."""
+        self.name, self.contents, self.variable = name, contents, variable
+        self.folder = Path(name).expanduser()
+        self.fetched: set[Path] = set()
+        self._hub: HubRepository | None = None
         if self.folder.suffix == ".gguf":
-            raise StartupError(_GGUF.format(model))
-        self._on_hub = not self.folder.is_dir()
-        self._revision = _REVISIONS.get(model)
-        if self._on_hub:
-            self.folder = self._download(_SMALL_FILES, ["tokenizer.json", ADAPTER_CONFIG], any)
-            self._revision = self.folder.name  # The commit, so that all files come from the same one.
+            raise StartupError(_GGUF.format(name))
+        if not self.folder.is_dir():
+            self._hub = self._open_hub(revision or _REVISIONS.get(name, "main"), token)
+            self.folder = self._hub.folder
+        self._small_files = self.fetch([file for file in _SMALL_FILES if self.has(file)])
         if not self.has(ADAPTER_CONFIG):
-            if not self.has("tokenizer.json") and ("gguf" in model.lower() or any(self.folder.glob("*.gguf"))):
-                raise StartupError(_GGUF.format(model))
+            if not self.has("tokenizer.json") and ("gguf" in name.lower() or any(self.folder.glob("*.gguf"))):
+                raise StartupError(_GGUF.format(name))
             self.fetch([ADAPTER_CONFIG if variable == "Options.adapter" else "tokenizer.json"])
 
-    def fetch(self, names: Sequence[str]) -> list[Path]:
-        paths = [self.folder / name for name in names]
-        if self._on_hub and not all(path.is_file() for path in paths):
-            self._download([*names, *_SMALL_FILES], names)  # Another program may have cached only some of them.
-        if missing := [name for name, path in zip(names, paths, strict=True) if not path.is_file()]:
-            precision = ", and that the model comes in the chosen precision (Options.precision)"
-            raise StartupError(
-                f"{self.name} has no {', '.join(missing)}. Check {self.variable}{precision * (self.variable == _MAIN)}"
-                "; if it is a folder, copy it again."
-            )
-        return paths
-
-    def offers(self, name: str) -> bool:
-        """It fetches the file, if there is one."""
-        with contextlib.suppress(StartupError):
-            self.fetch([name])
-        return self.has(name)
+    @property
+    def on_hub(self) -> bool:
+        return self._hub is not None
 
     def has(self, name: str) -> bool:
-        """For the small files only."""
-        return (self.folder / name).is_file()
+        """Whether the model has this file, downloaded or not. Raises StartupError if that cannot be known."""
+        if _leads_outside(name):
+            raise StartupError(f"{self.name} refers to {name}, which is outside it. Move that file into the model.")
+        if self._hub:
+            with self._hub_errors():
+                return self._hub.has(name)
+        path = self.folder / name
+        if path.is_symlink() and not path.exists():
+            raise StartupError(f"{path} is a link to a file that is missing. Copy the model again, following links.")
+        return path.is_file()
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        if missing := [name for name in names if not self.has(name)]:
+            check = self.variable
+            if self.variable == _MAIN:
+                check += ", and that the model comes in the chosen precision (Options.precision)"
+            raise StartupError(
+                f"{self.name} has no {', '.join(missing)}. Check {check}; if it is a folder, copy it again."
+            )
+        for name in names:
+            if self._hub:
+                with self._hub_errors():
+                    self._hub.download(name)
+                self.contents.trust(self.folder / name, self._hub.commit)
+            else:
+                self.contents.watch(self.folder / name)
+        paths = [self.folder / name for name in names]
+        self.fetched.update(paths)
+        return paths
 
     def read_json(self, name: str) -> dict[str, Any]:
         (path,) = self.fetch([name])
         # A folder may hold the only copy of a fine-tune.
-        mend = f"Delete {path.resolve()} and download it again." if self._on_hub else "Correct it, or copy it again."
+        fix = f"Delete {path.resolve()} and download it again." if self._hub else "Correct it, or copy it again."
         try:
             content = json.loads(path.read_bytes())
         except ValueError as error:
-            raise StartupError(f"{path} is truncated or not valid JSON: {error}. {mend}") from error
+            raise StartupError(f"{path} is truncated or not valid JSON: {error}. {fix}") from error
         if not isinstance(content, dict):
-            raise StartupError(f"{path} is not a JSON object. {mend}")
+            raise StartupError(f"{path} is not a JSON object. {fix}")
         return content
 
-    def _download(self, patterns: Sequence[str], needed: Sequence[str], enough: _Enough = all) -> Path:
-        from huggingface_hub import snapshot_download  # Slow to import, and a folder does not need it.
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return self.read_json(name) if self.has(name) else {}
 
-        def snapshot(offline: bool) -> Path:
-            options: dict[str, Any] = {"revision": self._revision, "token": self._token, "local_files_only": offline}
-            return Path(snapshot_download(self.name, allow_patterns=list(patterns), **options))
-
-        with contextlib.suppress(Exception):  # Whatever is wrong, the second attempt reports it.
-            if enough(((folder := snapshot(offline=True)) / name).is_file() for name in needed):
-                return folder
-        try:
-            return snapshot(offline=False)
-        except Exception as error:  # The hub's errors share no root: they come from it, its HTTP client and the disk.
-            raise StartupError(self._explain(error)) from error
-
-    def _explain(self, error: BaseException) -> str:
-        from huggingface_hub.errors import GatedRepoError, HFValidationError
-
-        if isinstance(error, HFValidationError):
-            return f"{self.variable} is {self.name!r}, which is neither a folder nor a hub id such as owner/name."
-        chain = [error]
-        while chain[-1].__cause__:
-            chain.append(chain[-1].__cause__)
-        statuses = [getattr(getattr(link, "response", None), "status_code", None) for link in chain]
-        status = next(filter(None, statuses), None)
-        if any(isinstance(link, GatedRepoError) for link in chain):
-            why = f"it is gated. Accept its terms at https://huggingface.co/{self.name} and set Options.hub_token"
-        elif status in (401, 403, 404):
-            why = f"the hub refused it (HTTP {status}). Check the name. If it is private, set Options.hub_token"
-        elif isinstance(error, OSError) and error.strerror and error.errno and not isinstance(error, ConnectionError):
-            return f"Cannot save {self.name}: {error.strerror}. Set HF_HOME to a writable folder with free space."
+    def safetensors(self) -> list[str]:
+        """The checkpoint's files, if it has one. As in transformers, a whole file comes before an index of shards."""
+        if named := self.read_json("config.json").get("transformers_weights"):
+            first = str(named)
+        elif self.has(_WHOLE):
+            first = _WHOLE
+        elif self.has(_INDEX):
+            first = _INDEX
         else:
-            cause = f"HTTP {status}" if status else type(chain[-1]).__name__
-            why = (
-                f"the hub cannot be reached ({cause}) and the cache lacks files. Go online, or run "
-                "`gemma-server download` where you are and copy the hub cache here"
-            )
-        return f"Cannot download {self.name}: {why}.{_SMALL_MODEL * (self.variable == _MAIN)}"
+            return []
+        if first.endswith(".safetensors.index.json"):
+            return sorted(set(_Index.read(self.read_json(first), first).weight_map.values()))
+        return [first] if first.endswith(".safetensors") else []
+
+    def has_pickle(self) -> bool:
+        return any(map(self.has, _PICKLES))
+
+    def version(self, weights: Iterable[Path]) -> list[str]:
+        """The hub's commit, or the digests of a folder's small files and of these weights. No path is part of it."""
+        if self._hub:
+            return [self._hub.commit]
+        return self.contents.digests([*self._small_files, *weights])
+
+    def pin(self) -> None:
+        """Call it once the files have proved to be enough. Later starts then keep to them, and need no network."""
+        if self._hub:
+            self._hub.pin()
+
+    def _open_hub(self, revision: str, token: str | None) -> "HubRepository":
+        # These are slow to import, and a folder does not need them.
+        from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+        from engine.models.hub import HubRepository
+
+        try:
+            validate_repo_id(self.name)
+        except ValueError as error:
+            raise StartupError(
+                f"{self.variable} is {self.name!r}, which is neither a folder nor a hub id such as owner/name."
+            ) from error
+        if _leads_outside(revision):
+            raise StartupError(f"{revision!r} is not a branch, a tag or a commit of {self.name}. Check the revision.")
+        with self._hub_errors():
+            return HubRepository(self.name, revision, token, _CONFIGS)
+
+    @contextlib.contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        from engine.models.hub_requests import HubError, NoModel
+
+        try:
+            yield
+        except HubError as error:
+            if isinstance(error, NoModel) and "gguf" in self.name.lower():
+                raise StartupError(_GGUF.format(self.name)) from error
+            message = f"Cannot download {self.name}: {error}."
+            if self.variable == _MAIN:
+                message += "\nTo try a small model instead, set Options.model to HuggingFaceTB/SmolVLM-256M-Instruct."
+            raise StartupError(message) from error
+
+
+def _leads_outside(name: str) -> bool:
+    path = PurePath(name)
+    return bool(path.anchor) or ".." in path.parts

@@ -7,7 +7,7 @@ from engine.config import Options
 from engine.errors import StartupError
 from engine.models.adapters import model_and_adapter
 from engine.models.family import Family
-from engine.models.files import INDEX, ModelFiles
+from engine.models.files import ModelFiles
 from engine.models.gemma3.family import Gemma3, Gemma3Text
 from engine.models.gemma4.checkpoint import Gemma4Checkpoint
 from engine.models.gemma4.exported import Gemma4Export
@@ -41,7 +41,7 @@ def open_family(options: Options) -> Family:
 def _kind(files: ModelFiles, config: Mapping[str, Any]) -> type[Family]:
     if files.has(CONFIG):
         return Genai
-    if (kind := str(config.get("model_type"))) == "gemma4" and _is_export(files, config):
+    if (kind := str(config.get("model_type"))) == "gemma4" and not files.safetensors() and _is_export(files, config):
         return Gemma4Export
     if quantized := config.get("quantization_config"):
         method = isinstance(quantized, dict) and quantized.get("quant_method")
@@ -60,8 +60,6 @@ def _kind(files: ModelFiles, config: Mapping[str, Any]) -> type[Family]:
 
 
 def _is_export(files: ModelFiles, config: Mapping[str, Any]) -> bool:
-    if (files.folder / "onnx").is_dir():
+    if "transformers.js_config" in config:
         return True
-    if files.has(INDEX) or files.has("model.safetensors"):
-        return False
-    return "transformers.js_config" in config or files.offers("onnx/embed_tokens_q4.onnx")
+    return files.has("onnx/embed_tokens_q4.onnx") if files.on_hub else (files.folder / "onnx").is_dir()

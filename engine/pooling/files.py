@@ -1,25 +1,23 @@
 """A pooling model's files, and what they say about length, prompts and pooling."""
 
-import contextlib
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import TypeAdapter, ValidationError, model_validator
 
+from engine.config import Options
 from engine.errors import StartupError
 from engine.model_config import Config, Unimplemented
-from engine.models.files import ModelFiles
+from engine.models.files import ADAPTER_CONFIG, ModelFiles
 from engine.pooling.pooler import Dense, Mode, Pooler
+from engine.stamps import Contents
 from engine.weights.checkpoint import Checkpoint
-
-log = logging.getLogger(__name__)
 
 ROBERTA_TYPES = ("roberta", "xlm-roberta", "camembert")
 _MODULES = "modules.json"
+_POOLING = "1_Pooling/config.json"
 _UNSTATED = 10**6  # transformers writes 1e30 for a length that it does not know.
 # Published with EmbeddingGemma, for exports that leave sentence-transformers' files out.
 _GEMMA_PROMPTS = {"query": "task: search result | query: ", "document": "title: none | text: "}
@@ -34,25 +32,13 @@ _OLDER_MODES: Mapping[str, Mode] = {
 
 
 class PoolingFiles(ModelFiles):
-    def offers(self, name: str) -> bool:
-        """Whether the model has this file, downloaded or not."""
-        return self.has(name) or name in self._listing
-
-    def optional_json(self, name: str) -> dict[str, Any]:
-        return self.read_json(name) if self.offers(name) else {}
-
-    @cached_property
-    def _listing(self) -> Sequence[str]:
-        """What the hub holds. A cache that another program filled may lack just the files that say how to pool."""
-        if not self._on_hub:
-            return ()
-        from huggingface_hub import get_cached_repo_tree, list_repo_files
-
-        with contextlib.suppress(Exception):  # The hub's errors share no root.
-            return [file.path for file in get_cached_repo_tree(self.name, revision=self._revision)]
-        with contextlib.suppress(Exception):
-            return list_repo_files(self.name, revision=self._revision, token=self._token)
-        return ()
+    def __init__(self, name: str, options: Options, variable: str) -> None:
+        super().__init__(name, Contents(options.cache_dir), options.hub_token, variable)
+        if self.has(ADAPTER_CONFIG):
+            raise StartupError(
+                f"{name} holds an adapter, which is not implemented for {variable}. Merge it with PEFT's "
+                "merge_and_unload, and save the model in a folder of its own."
+            )
 
 
 class _Lengths(Config):
@@ -117,9 +103,8 @@ class _Dense(Config):
 
 def read_pooler(files: PoolingFiles) -> Pooler:
     """The steps from the tokens' states to the text's vector, as sentence-transformers lists them."""
-    if not files.offers(_MODULES):
-        log.warning("%s has no %s, so its tokens are averaged and the result is normalized.", files.name, _MODULES)
-        return Pooler(("mean",))
+    if not files.has(_MODULES):
+        return _read_unlisted(files)
     (path,) = files.fetch([_MODULES])
     try:
         modules = TypeAdapter(list[_Module]).validate_json(path.read_text(encoding="utf-8-sig"))
@@ -130,9 +115,33 @@ def read_pooler(files: PoolingFiles) -> Pooler:
     last = len(kinds) - normalize
     if kinds[:last] != ["Transformer", "Pooling", *["Dense"] * (last - 2)]:
         raise Unimplemented("modules", kinds, _MODULES)
-    pooling = _Pooling.read(files.read_json(name := f"{modules[1].path}/config.json"), name)
+    pooling = _read_pooling(files, f"{modules[1].path}/config.json")
     layers = tuple(_read_dense(files, module.path) for module in modules[2:last])
     return Pooler(pooling.pooling_mode, pooling.include_prompt, layers, normalize)
+
+
+def _read_unlisted(files: PoolingFiles) -> Pooler:
+    """Without a list of its modules, a model must at least state its pooling. The result is normalized."""
+    if files.has("2_Dense/config.json"):
+        raise StartupError(f"{files.name} has a dense layer, but no {_MODULES} to list its steps. Copy that file in.")
+    if not files.has(_POOLING):
+        folder = f"a folder made by `hf download {files.name} --local-dir FOLDER`" if files.on_hub else "its folder"
+        raise StartupError(
+            f"{files.name} does not say how to pool its tokens: it has neither {_MODULES} nor {_POOLING}. Set "
+            f"{files.variable} to the sentence-transformers model that it was made from. Or state the pooling that its "
+            f'model card gives: write {{"pooling_mode": "mean"}}, or "cls" or "lasttoken", to {_POOLING} in {folder}.'
+        )
+    pooling = _read_pooling(files, _POOLING)
+    return Pooler(pooling.pooling_mode, pooling.include_prompt)
+
+
+def _read_pooling(files: PoolingFiles, name: str) -> _Pooling:
+    content = files.read_json(name)
+    if not any(key.startswith("pooling_mode") for key in content):
+        raise StartupError(
+            f'{name} of {files.name} names no pooling. Write {{"pooling_mode": "mean"}}, or "cls" or "lasttoken".'
+        )
+    return _Pooling.read(content, name)
 
 
 def _read_dense(files: PoolingFiles, folder: str) -> Dense:

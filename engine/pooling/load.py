@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine import kernels
+from engine.cache_files import any_private
 from engine.config import Component, Device, Options
 from engine.errors import StartupError
 from engine.loading import isolation, placement
 from engine.loading.load import plainly
 from engine.loading.probe import ROUNDED, within
-from engine.loading.verdicts import first_passing
+from engine.loading.verdicts import VerdictFile, first_passing
 from engine.pooling.files import PoolingFiles, read_pooler
 from engine.pooling.pooler import Pooler, Vectors
 from engine.pooling.runner import PoolingRunner
@@ -62,6 +63,7 @@ def download_pooling(options: Options) -> None:
             loader = _Loader(component, name, options)
             for first in {target.device: target for target in reversed(loader.targets)}.values():
                 loader.source.paths(first)
+            loader.files.pin()
 
 
 def _wanted(options: Options) -> Mapping[Component, str]:
@@ -80,7 +82,7 @@ class _Candidate(NamedTuple):
 class _Loader:
     def __init__(self, component: Component, name: str, options: Options) -> None:
         self.component, self.options = component, options
-        self.files = PoolingFiles(name, options.hub_token, f"Options.{component}_model")
+        self.files = PoolingFiles(name, options, f"Options.{component}_model")
         self.source, self.tokenizer = Source(component, self.files, options.cache_dir), PoolingTokenizer(self.files)
         self.threads = options.config.threads or host.cores()
         self.gpu = self._find_gpu()
@@ -107,7 +109,9 @@ class _Loader:
             raise StartupError(f"{self.files.name} gives {dimensions} labels, not one score. Choose a reranking model.")
         name, length = public_name(self.files.name), self.tokenizer.settings.max_tokens
         log.info("Serving %s as the %s model, for texts of up to %d tokens", name, self.component, length)
-        info = PoolingInfo(name, self.source.architecture, length, dimensions)
+        fingerprint = self.files.contents.fingerprint(self.files.version(self.files.fetched))
+        info = PoolingInfo(name, self.source.architecture, length, dimensions, fingerprint)
+        self.files.pin()
         return PoolingModel(
             info, Placement(target.device, target.precision, graph.weight_bytes), self.tokenizer, runner
         )
@@ -148,13 +152,13 @@ class _Loader:
             return self.tokenizer.pairs(_QUERY, _TEXTS, True, None)
         return self.tokenizer.texts(_TEXTS, None, True)
 
-    def _verdict_path(self) -> Path:
+    def _verdict_path(self) -> VerdictFile:
         engine = Path(__file__).parents[1]
-        files = [*self.source.paths(self.targets[0]), self.files.folder / "config.json"]
-        files += sorted(path for part in _CODE for path in (engine / part).rglob("*.py"))
+        sources = self.source.paths(self.targets[0])
+        files = sources + sorted(path for part in _CODE for path in (engine / part).rglob("*.py"))
         targets = [(str(target), target.kernels and target.kernels.identity) for target in self.targets]
-        key = stamp(files, self.component, targets, self.gpu, cuda.wheels())
-        return self.options.cache_dir / "verdicts" / f"{key}.json"
+        key = stamp(files, self.files.version(sources), self.component, targets, self.gpu, cuda.wheels())
+        return VerdictFile(self.options.cache_dir / "verdicts" / f"{key}.json", any_private(sources))
 
     def _build(self, candidate: _Candidate) -> tuple[Target, Graph]:
         return candidate.target, self.source.graph(candidate.target)

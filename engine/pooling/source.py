@@ -25,7 +25,6 @@ from engine.weights.store import Store
 
 FULL = Target("cpu", "fp32")
 EXAMPLES = {"embedding": "sentence-transformers/all-MiniLM-L6-v2", "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2"}
-_SAFETENSORS = "model.safetensors"
 _OUTPUTS = {
     "embedding": ("sentence_embedding", "last_hidden_state", "token_embeddings"),
     "rerank": ("logits",),
@@ -72,7 +71,8 @@ class Source:
         self.component, self.files, self._cache_dir = component, files, cache_dir
         self._config = files.read_json("config.json")
         self.architecture = str(self._config.get("model_type"))
-        self._in_safetensors = self.architecture in BERT_TYPES and files.offers(_SAFETENSORS)
+        self._safetensors = files.safetensors() if self.architecture in BERT_TYPES else []
+        self._in_safetensors = bool(self._safetensors)
         self._exports: dict[str, Export] = {}
         if component == "embedding" and "ForSequenceClassification" in str(self._config.get("architectures")):
             raise self._wrong_kind()
@@ -95,7 +95,7 @@ class Source:
     def paths(self, target: Target) -> list[Path]:
         """The files that the target's graph is made from, downloaded if need be."""
         if self._in_safetensors:
-            return self.files.fetch([_SAFETENSORS])
+            return self.files.fetch(self._safetensors)
         return self._export_for(target).files
 
     def pools(self, target: Target) -> bool:
@@ -107,7 +107,8 @@ class Source:
         model = self._model(target)
         kernels = target.kernels if DOMAIN in model.opset_imports else None
         label = f"{self.component}-{target.precision}{'-packed' * bool(kernels)}"
-        return replace(Store(self._cache_dir, label, self.paths(target)).graph(model), kernels=kernels)
+        store = Store(self._cache_dir, label, self.paths(target), self.files.contents)
+        return replace(store.graph(model), kernels=kernels)
 
     def _model(self, target: Target) -> ir.Model:
         scores, converts = self.component == "rerank", self.converts(target)
@@ -132,7 +133,7 @@ class Source:
 
     def _export_name(self, precision: str) -> str | None:
         stem = "model" if precision == "fp32" else f"model_{precision}"
-        return next(filter(self.files.offers, (f"onnx/{stem}.onnx", f"{stem}.onnx")), None)
+        return next(filter(self.files.has, (f"onnx/{stem}.onnx", f"{stem}.onnx")), None)
 
     def _export_for(self, target: Target) -> Export:
         return self._export("fp32" if self.converts(target) else target.precision)
@@ -142,7 +143,7 @@ class Source:
             if not (name := self._export_name(precision)):
                 raise StartupError(
                     f"{self.files.name} has no ONNX export in {precision}, nor is it a model of the types "
-                    f"{', '.join(BERT_TYPES)} with a {_SAFETENSORS}. Choose an export of it, or set "
+                    f"{', '.join(BERT_TYPES)} in safetensors. Choose an export of it, or set "
                     f"precision.{self.component} in engine_config.json to one that it has."
                 )
             export = self._exports[precision] = Export(self.files.fetch([name])[0])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from engine.cache_files import replace_damaged
 from engine.config import Device
 from engine.errors import StartupError
 from engine.kernels import Kernels
@@ -67,13 +68,13 @@ class Graph:
         )
 
     @classmethod
-    def of(cls, model: ir.Model) -> "Graph":
-        """Serialize a model whose external tensors may lie in any files.
+    def of(cls, model: ir.Model, copies: Mapping[Path, Path] = {}) -> "Graph":
+        """Serialize a model whose external tensors may lie in any files. `copies` are read in place of those files.
 
         ONNX Runtime refuses linked weight files, which is what a hub cache holds. So each link is resolved, and the
         locations are rewritten relative to the real files' common folder.
         """
-        real = {path: path.resolve() for path in check_whole(model)}
+        real = {path: copies.get(path, path).resolve() for path in check_whole(model)}
         folder = Path(os.path.commonpath([path.parent for path in real.values()])) if real else None
         locations = {path: file.relative_to(folder).as_posix() for path, file in real.items() if folder}
         extents = [
@@ -90,7 +91,7 @@ class Graph:
             for name, value in graph.initializers.items():
                 if isinstance(value.const_value, ir.ExternalTensor):
                     value.const_value = moved(value.const_value, name)
-        for node, key, tensor in list(_external_attributes(model)):
+        for node, key, tensor in list(external_attributes(model)):
             node.attributes[key] = ir.AttrTensor(key, moved(tensor, tensor.name or key))
         return cls(ir.to_proto(model).SerializeToString(), folder, tuple(extents))
 
@@ -104,8 +105,7 @@ def check_whole(model: ir.Model) -> list[Path]:
     for path, end in ends.items():
         if (size := path.stat().st_size) < end:
             raise StartupError(
-                f"{path} is truncated: it has {size:,} bytes and should have {end:,}. "
-                f"Delete {path.resolve()} and download it again."
+                f"{path} is truncated: it has {size:,} bytes and should have {end:,}. {replace_damaged(path)}"
             )
     return list(ends)
 
@@ -120,10 +120,10 @@ def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
         for value in graph.initializers.values():
             if isinstance(value.const_value, ir.ExternalTensor):
                 yield value.const_value
-    yield from (tensor for _, _, tensor in _external_attributes(model))
+    yield from (tensor for _, _, tensor in external_attributes(model))
 
 
-def _external_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, str, ir.ExternalTensor]]:
+def external_attributes(model: ir.Model) -> Iterator[tuple[ir.Node, str, ir.ExternalTensor]]:
     for node in model.graph.all_nodes():
         for key, attribute in node.attributes.items():
             if isinstance(attribute.value, ir.ExternalTensor):

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from engine.cache_files import replace_damaged
 from engine.errors import StartupError
 
 _FLOATS = {"F32": ir.DataType.FLOAT, "F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16}
@@ -26,9 +27,7 @@ class Checkpoint:
             try:
                 opened: Any = safe_open(file, "numpy")  # It stays open: parsing its header takes milliseconds.
             except SafetensorError as error:
-                raise StartupError(
-                    f"{file} is truncated or damaged ({error}). Delete {file.resolve()} and download it again."
-                ) from error
+                raise StartupError(f"{file} is truncated or damaged ({error}). {replace_damaged(file)}") from error
             self._homes |= dict.fromkeys(opened.keys(), (file, opened))
 
     def __contains__(self, name: str) -> bool:
@@ -70,5 +69,8 @@ class Checkpoint:
 
     def _home(self, name: str) -> tuple[Path, Any]:
         if name not in self._homes:
-            raise StartupError(f"The checkpoint in {self.files[0].parent} has no tensor {name}. Download it again.")
+            raise StartupError(
+                f"The checkpoint in {self.files[0].parent} has no tensor {name}. Check that its config.json was saved "
+                "with these weights."
+            )
         return self._homes[name]

@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from engine.cache_files import replace_damaged
 from engine.errors import StartupError
 from engine.runtime.graph import INT8_ACTIVATIONS, Target, check_whole, weight_files
 from engine.weights.matrix import Dense, Matrix, Quantized, Tensor
@@ -26,9 +27,7 @@ class Export:
         except DecodeError:
             damaged = True
         if damaged:
-            raise StartupError(
-                f"{path} is truncated or not an ONNX file. Delete {path.resolve()} and download it again."
-            )
+            raise StartupError(f"{path} is truncated or not an ONNX file. {replace_damaged(path)}")
 
     @property
     def weight_files(self) -> list[str]:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
-import xxhash
 from numpy.typing import NDArray
 from pydantic import Field, field_validator
 
@@ -33,6 +32,8 @@ class LoraConfig(Config):
 
     peft_type: Literal["LORA"]
     base_model_name_or_path: str = ""
+    revision: str = ""
+    """That of the base."""
     lora_alpha: float = 8
     use_rslora: bool = False
     alpha_pattern: dict[re.Pattern[str], float] = Field(default={})
@@ -73,9 +74,8 @@ class Adapted(Checkpoint):
         """
         super().__init__(base.files)
         self._adapter, self._config = adapter, config
-        content = xxhash.xxh3_128(config.model_dump_json().encode())
-        content.update(np.memmap(adapter.files[0], np.uint8, "r").data)
-        self.identity = content.hexdigest()
+        self.files += adapter.files
+        self.identity = config.model_dump_json()
         names = {_plain(name): name for name in base}
         self._aliases = {HEAD: names[_TABLE]} if tied and HEAD not in names else {}
         names |= {alias: alias for alias in self._aliases}

@@ -20,6 +20,8 @@ _STEPS = 14.1, 14.55, 15, 15.45, 15.9, 16.35
 On normal weights these six come within 1.5% of the error that a hundred reach."""
 _ON_GRID = 2**-7
 """How far from its grid a weight may lie, as a share of the block's largest: bfloat16's rounding, twice."""
+_LEAST_GAP = 1 / 8 - 2 * _ON_GRID
+"""Between two levels of a grid, as a share of the block's largest weight."""
 
 
 def quantize(rows: Floats, bits: int) -> tuple[NDArray[np.uint8], Floats, NDArray[np.uint8]]:
@@ -38,6 +40,16 @@ def on_grid(rows: Floats) -> bool:
     x = np.ascontiguousarray(_blocks(rows).T)
     scales, zeros = _best(x, _grids(x))
     return bool(x.any() and (np.abs(_levels(x, scales, zeros, 15) * scales - x) <= _ON_GRID * np.abs(x).max(0)).all())
+
+
+def exactly_on_grid(rows: Floats) -> bool:
+    """Whether any two of a block's weights, and zero, are either equal or about a step apart.
+
+    Rounding to bfloat16 treats equal weights alike. A fine-tune parts them, even if it stays as near to the grid.
+    """
+    ordered = np.sort(_blocks(rows), axis=1)
+    least_gap = _LEAST_GAP * np.maximum(-ordered[:, :1], ordered[:, -1:])
+    return not any(((gaps > 0) & (gaps < least_gap)).any() for gaps in (np.diff(ordered, axis=1), np.abs(ordered)))
 
 
 def _blocks(rows: Floats) -> Floats:

@@ -1,19 +1,20 @@
-"""Keeps a graph's derived tensors in one file of the cache folder, which sessions then map.
+"""Keeps a graph's weights in the cache folder, where sessions then map them.
 
-The file's name stands for its sources and contents, it appears whole or not at all, and it ends in its own checksum. So
-an entry that is stale, half-written or damaged is simply made again.
+Derived tensors share one file. Its name stands for its sources and contents, it appears whole or not at all, and it
+ends in its own checksum. So an entry that is stale, half-written or damaged is simply made again.
+
+A session never maps a file of the user's own, since writing to that file would change the loaded model or crash it.
 """
 
 import contextlib
 import errno
-import hashlib
 import io
-import json
 import logging
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -23,8 +24,9 @@ import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
-from engine.runtime.graph import Graph
-from engine.stamps import stamp
+from engine.cache_files import OWNER_ONLY, any_private, write_whole
+from engine.runtime.graph import Graph, external_attributes, weight_files
+from engine.stamps import Contents, key_of, stamp
 from engine.weights.matrix import Derived, numbers
 
 log = logging.getLogger(__name__)
@@ -40,15 +42,19 @@ class Store:
     label: str
     """Tells this entry from the others of the same sources."""
     sources: Sequence[Path]
+    contents: Contents
     identity: str = ""
     """What else the tensors depend on."""
-    homes: Sequence[Path] = ()
-    """Where that lies. An entry replaces the older ones of the same sources and homes."""
 
     def graph(self, model: ir.Model) -> Graph:
         values = [value for graph in model.graphs() for value in graph.initializers.values()]
         if not any(isinstance(value.const_value, Derived) for value in values):
-            return Graph.of(model)
+            if not weight_files(model):
+                return Graph.of(model)
+            with contextlib.suppress(OSError):  # Without room for copies, the weights end up in memory, below.
+                return Graph.of(model, self.stable_files())
+        for node, key, stored in list(external_attributes(model)):
+            node.attributes[key] = ir.AttrTensor(key, ir.tensor(numbers(stored), name=stored.name))
         # What little is left in other files is copied: ONNX Runtime reads from one folder, and so from one drive.
         for value in values:
             if isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.dtype.bitwidth < 8:
@@ -66,11 +72,8 @@ class Store:
             if tensor.key not in offsets and tensor.nbytes:
                 offsets[tensor.key], layout[size] = size, tensor
                 size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-        homes = hashlib.sha256(
-            json.dumps([str(file.absolute()) for file in (*self.sources, *self.homes)]).encode()
-        ).hexdigest()
-        stem = f"{self.label}-{homes[:16]}"
-        path = self.cache_dir / "weights" / f"{stem}.{stamp(self.sources, _FORMAT, self.identity, offsets)[:16]}.data"
+        self._hide_if_private()
+        path = self._entry(self.label, "data", self.identity, offsets)
         for value, tensor in tensors.items():
             place = path.name, offsets.get(tensor.key, 0), tensor.nbytes
             value.const_value = ir.ExternalTensor(
@@ -78,7 +81,7 @@ class Store:
             )
         try:
             if not _is_whole(path, size):  # Asked before the lock, which a read-only disk would refuse.
-                self._save(path, stem, layout, size)
+                self._save(path, layout, size)
             return Graph.of(model)
         except OSError as error:
             log.warning(
@@ -96,23 +99,76 @@ class Store:
         }
         return Graph(ir.to_proto(model).SerializeToString(), held=held)
 
-    def _save(self, path: Path, stem: str, layout: Mapping[int, Derived], size: int) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock, partial = path.with_name(f"{stem}.lock"), path.with_suffix(".partial")
+    def stable_files(self) -> dict[Path, Path]:
+        """For each source, a file with its content that nobody writes to: the hub cache's own, or a copy.
+
+        The copies lie as the sources do, in a folder of their own. Raises OSError if they cannot be saved.
+        """
+        if all(map(self.contents.trusts, self.sources)):
+            return {source: source for source in self.sources}
+        self._hide_if_private()
+        folder, common = self._entry("copy", "files"), os.path.commonpath([file.parent for file in self.sources])
+        copies = {source: folder / source.relative_to(common) for source in self.sources}
+
+        def lacking() -> list[Path]:
+            return [source for source, copy in copies.items() if not self.contents.is_copy(copy, source)]
+
+        if lacking():
+            with self._replacing_older(folder):
+                for source in lacking():  # Another process may have made them meanwhile.
+                    log.info("Copying %s to the cache folder, so that writing to it cannot harm the model.", source)
+                    with source.open("rb") as original, self._writing(copies[source], source.stat().st_size) as copy:
+                        shutil.copyfileobj(original, copy)
+        return copies
+
+    @cached_property
+    def _home(self) -> str:
+        """An entry replaces the older ones with the same label and home."""
+        return key_of(*(str(file.absolute()) for file in self.sources))[:16]
+
+    def _entry(self, label: str, suffix: str, *settings: object) -> Path:
+        version = stamp(self.sources, _FORMAT, self.contents.digests(self.sources), *settings)
+        return self.cache_dir / "weights" / f"{label}-{self._home}.{version[:16]}.{suffix}"
+
+    def _hide_if_private(self) -> None:
+        """The sources may have been open to all when their entries were made."""
+        if not any_private(self.sources):
+            return
+        for entry in self.cache_dir.glob(f"weights/*-{self._home}.*"):
+            for file in filter(Path.is_file, [entry, *entry.rglob("*")]):
+                with contextlib.suppress(OSError):
+                    if file.stat().st_mode & 0o077:
+                        file.chmod(OWNER_ONLY)
+
+    @contextlib.contextmanager
+    def _replacing_older(self, entry: Path) -> Iterator[None]:
+        """Holds the entry's lock."""
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        stem = entry.name.partition(".")[0]
+        lock = entry.with_name(f"{stem}.lock")
         with FileLock(lock):
-            if _is_whole(path, size):  # Another process wrote it meanwhile.
-                return
-            for old in set(path.parent.glob(f"{stem}.*")) - {lock}:
+            for old in {*entry.parent.glob(f"{stem}.*"), *entry.rglob("*.partial")} - {lock, entry}:
                 with contextlib.suppress(OSError):  # Windows keeps a file that a running server has mapped.
-                    old.unlink()
-            if shutil.disk_usage(path.parent).free < size:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            try:
-                with partial.open("wb") as file:
+                    if old.is_dir():
+                        shutil.rmtree(old)
+                    else:
+                        old.unlink()
+            yield
+
+    @contextlib.contextmanager
+    def _writing(self, path: Path, size: int) -> Iterator[BinaryIO]:
+        path.unlink(missing_ok=True)
+        if shutil.disk_usage(self.cache_dir / "weights").free < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with write_whole(path, any_private(self.sources)) as file:
+            yield file
+            self.contents.check_unchanged()  # Or other weights would be kept under the name of these.
+
+    def _save(self, path: Path, layout: Mapping[int, Derived], size: int) -> None:
+        with self._replacing_older(path):
+            if not _is_whole(path, size):  # Another process may have written it meanwhile.
+                with self._writing(path, size) as file:
                     self._write(file, layout, size)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
 
     def _write(self, file: BinaryIO, layout: Mapping[int, Derived], size: int) -> None:
         checksum = xxhash.xxh3_64()

@@ -102,6 +102,7 @@ def tiny_embedders():
     inputs = ["input_ids", "attention_mask", "token_type_ids"]
     export(encoder, lambda feed: encoder(**feed)[0], bert.tokenizer, folder, inputs, ["last_hidden_state"])
     encoder.config.save_pretrained(folder)
+    shutil.copytree(RECORDED / "bert" / "1_Pooling", folder / "1_Pooling")
 
 
 def tiny_gemma():

@@ -6,12 +6,13 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from engine import StartupError, kernels
 from engine.loading import isolation
 from engine.runtime import cuda, session
 from tests.pooling.cases import BESIDE_IT, EMBEDDERS, EXPORT, LONG_QUERY, QUERY, RECORDED, RERANKER, TEXTS
+from tests.support.hub import files_of, running_hub
 
 FAST = "quantized" if kernels.choose("auto") else "fp32"
 
@@ -32,12 +33,16 @@ def changed(tmp_path, model, file, **changes):
     return folder
 
 
+def state_pooling(folder, content):
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(content))
+
+
 def downloaded(name, weights="model.safetensors"):
     try:
-        snapshot_download(name, allow_patterns=["*.json", weights])
+        return snapshot_download(name, allow_patterns=["*.json", weights])
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    return name
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "bert-export", "gemma-export"])
@@ -128,6 +133,47 @@ def test_what_is_not_implemented_is_refused(open_model, tmp_path, component, mod
         open_model(component, changed(tmp_path, model, file, **changes))
 
 
+def test_the_pooling_is_read_from_a_mirror_or_the_start_is_refused(open_model, expected, tmp_path):
+    with running_hub(tmp_path / "hub") as hub, pytest.MonkeyPatch.context() as patch:
+        hub.mirror = True
+        hub.push("owner/embedder", files_of(RECORDED / "roberta"))
+        for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+            hf_hub_download("owner/embedder", name)
+        hub.interfere = lambda _, path: path.endswith("modules.json") and (403, {})
+        with pytest.raises(StartupError, match="HTTP 403"):
+            open_model("embedding", "owner/embedder", "fp32")
+        hub.interfere = lambda *_: None
+        for offline in (False, True):
+            patch.setattr(constants, "HF_HUB_OFFLINE", offline)
+            service = open_model("embedding", "owner/embedder", "fp32")
+            np.testing.assert_allclose(service.embed(TEXTS), expected["roberta"], atol=2e-5)
+
+
+def test_without_a_list_of_modules_the_stated_pooling_is_used(open_model, expected, tmp_path):
+    folder = shutil.copytree(RECORDED / "bert", tmp_path / "bert")
+    state_pooling(folder, {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False})
+    listed = open_model("embedding", folder, "fp32")
+    (folder / "modules.json").unlink()
+    np.testing.assert_array_equal(open_model("embedding", folder, "fp32").embed(TEXTS), listed.embed(TEXTS))
+    assert cosine(listed.embed(TEXTS), expected["bert"]) < 0.99
+    assert listed.model.info.fingerprint != open_model("embedding", "bert", "fp32").model.info.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "message"),
+    [
+        ("bert-export", lambda folder: shutil.rmtree(folder / "1_Pooling"), '"pooling_mode".*1_Pooling/config.json'),
+        ("bert-export", lambda folder: state_pooling(folder, {"pooling": "cls"}), "names no pooling"),
+        ("roberta", lambda folder: (folder / "modules.json").unlink(), "dense layer, but no modules.json"),
+        ("bert", lambda folder: (folder / "adapter_config.json").write_text("{}"), "holds an adapter"),
+    ],
+)
+def test_vectors_that_cannot_be_known_are_refused(open_model, tmp_path, model, change, message):
+    change(folder := shutil.copytree(RECORDED / model, tmp_path / model))
+    with pytest.raises(StartupError, match=message):
+        open_model("embedding", folder)
+
+
 def test_a_text_that_spells_a_control_token_stays_text(open_model):
     (found,) = open_model("embedding", "bert", "fp32").model.tokenizer.texts(["a [SEP] b"], None, False)
     assert list(found.ids).count(2) == 1
@@ -135,9 +181,11 @@ def test_a_text_that_spells_a_control_token_stays_text(open_model):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(("name", "key"), [*zip(EMBEDDERS.values(), EMBEDDERS, strict=True), (EXPORT, "minilm")])
-def test_real_embedders_give_the_reference_and_its_ranking(open_model, expected, name, key):
-    downloaded(name, "onnx/model.onnx" if name == EXPORT else "model.safetensors")
-    texts = TEXTS[:-1] if name == EXPORT else TEXTS  # The export's files let it read twice as far.
+def test_real_embedders_give_the_reference_and_its_ranking(open_model, expected, name, key, tmp_path):
+    folder, texts = downloaded(name, "onnx/model.onnx" if name == EXPORT else "model.safetensors"), TEXTS
+    if name == EXPORT:
+        name, texts = shutil.copytree(folder, tmp_path / "export"), TEXTS[:-1]  # Its files let it read twice as far.
+        state_pooling(name, {"pooling_mode": "mean"})
     reference = expected[key][: len(texts)]
     for precision, least, tie in (("auto", 0.995, 0.005), ("fp32", 0.99999, 0)):
         service = open_model("embedding", name, precision)
@@ -150,8 +198,9 @@ def test_real_embedders_give_the_reference_and_its_ranking(open_model, expected,
 
 @pytest.mark.hub
 def test_a_real_reranker_gives_the_reference_and_its_ranking(open_model, expected):
+    downloaded(RERANKER)
     for precision, error in {"auto": 0.2, "fp32": 1e-3}.items():
-        service = open_model("rerank", downloaded(RERANKER), precision)
+        service = open_model("rerank", RERANKER, precision)
         assert service.model.placement.precision == (FAST if precision == "auto" else precision)
         results = service.rerank(QUERY, TEXTS)
         np.testing.assert_allclose(logits(results), expected["marco"], atol=error)

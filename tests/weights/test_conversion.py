@@ -18,6 +18,7 @@ from engine.layers.model import ModelBuilder
 from engine.models.registry import open_family
 from engine.runtime.graph import Target
 from engine.runtime.session import Session
+from engine.stamps import Contents
 from engine.weights import matrix, store
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import Converted
@@ -47,7 +48,8 @@ def stored(path, precision="fp32", cache_dir=None):
     x = b.input("x", b.dtype, [1, 512, 512])
     for name in NAMES:
         b.output(name, b.linear(x, name.removesuffix(".weight")), b.dtype)
-    return Store(cache_dir or path.parent, "decoder", [path]).graph(b.model)
+    cache_dir = cache_dir or path.parent
+    return Store(cache_dir, "decoder", [path], Contents(cache_dir)).graph(b.model)
 
 
 def convert(path, **more):
@@ -177,19 +179,43 @@ def test_the_search_beats_rounding_each_block_over_its_range():
     assert not errors[0].any() and np.abs(errors[1, 32:]).max() < 1e-3
 
 
-@pytest.mark.parametrize(("grid", "precision"), [(True, "q4"), (False, "quantized")])
-def test_a_checkpoint_on_a_grid_defaults_to_4_bits(tmp_path, grid, precision):
+def lightly_tuned(weights, rows=slice(None)):
+    """A rank-one change of at most a thousandth of a step, which would pass for bfloat16's rounding."""
+    random, tuned = np.random.default_rng(1), weights.astype(np.float32)
+    change = np.outer(*(random.uniform(-1, 1, size) for size in weights.shape)) * 2e-6
+    tuned[rows] += change[rows]
+    return tuned.astype(weights.dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        (None, None),
+        ("layers.1.self_attn.q_proj", lambda weights: np.random.default_rng(0).random(weights.shape, np.float32)),
+        ("layers.1.self_attn.q_proj", lightly_tuned),
+        ("layers.1.per_layer_input_gate", lightly_tuned),
+        ("embed_tokens", lambda weights: lightly_tuned(weights, slice(90, 91))),
+    ],
+    ids=["untouched", "off the grid", "LoRA", "LoRA on a gate", "one token"],
+)
+def test_only_a_checkpoint_that_is_still_on_its_grid_defaults_to_4_bits(tmp_path, name, change):
     folder = gemma4_folder("gemma4-text", tmp_path)
     tensors = load_file(folder / "model.safetensors")
-    names = [name for name in tensors if name.endswith("_proj.weight")]
-    for name in names if grid else names[:-1]:
-        tensors[name] = trained_on_a_grid(len(tensors[name]), 128)[:, : tensors[name].shape[1]].copy()
+    for key, tensor in tensors.items():
+        if tensor.ndim == 2 and "embed_tokens_per_layer" not in key:
+            tensors[key] = trained_on_a_grid(len(tensor), 128)[:, : tensor.shape[1]].copy()
+    if name:
+        tensors[f"model.{name}.weight"] = change(tensors[f"model.{name}.weight"])
     save_file(tensors, folder / "model.safetensors")
-    family = open_family(Options(str(folder)))
-    assert family.precision("decoder", "cpu") == precision
-    assert family.precision("decoder", "gpu") == ("q4f16" if grid else "q8f16")
+    for _ in range(2):  # The second time, the answer comes from the cache folder.
+        family = open_family(Options(str(folder), cache_dir=tmp_path))
+        assert family.precision("decoder", "cpu") == ("quantized" if name else "q4")
+        assert family.precision("decoder", "gpu") == ("q8f16" if name else "q4f16")
 
     adapter = shutil.copytree(RECORDED / "adapter-text-only", tmp_path / "adapter")
     factors = load_file(file := adapter / "adapter_model.safetensors")
     save_file({key: factor / 1000 for key, factor in factors.items()}, file)  # Recovering the grid would erase it.
-    assert open_family(Options(str(folder), adapter=str(adapter))).precision("decoder", "cpu") == "quantized"
+    assert (
+        open_family(Options(str(folder), cache_dir=tmp_path, adapter=str(adapter))).precision("decoder", "cpu")
+        == "quantized"
+    )

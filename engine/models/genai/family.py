@@ -13,8 +13,9 @@ from engine.inputs.tokenizer import Tokenizer
 from engine.model_config import Config, TextConfig
 from engine.models.family import Family
 from engine.models.files import ModelFiles
-from engine.runtime.graph import Target
+from engine.runtime.graph import Graph, Target
 from engine.weights.export import Export
+from engine.weights.store import Store
 
 CONFIG = "genai_config.json"
 _OTHER_GRAPHS = ("vision", "speech", "embedding", "encoder")
@@ -44,6 +45,10 @@ class _ModelConfig(Config):
     decoder: _DecoderConfig
 
 
+class _GenaiConfig(Config):
+    model: _ModelConfig
+
+
 class Genai(Family):
     """The folder holds one whole graph, in one precision, and genai runs it."""
 
@@ -52,7 +57,7 @@ class Genai(Family):
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
         """`config` is genai_config.json."""
-        model = config["model"]
+        read, model = _GenaiConfig.read(config, CONFIG).model, config["model"]
         lacking = [key for key in _OTHER_GRAPHS if key in model]
         lacking += ["pipeline"] * ("pipeline" in model["decoder"]) + ["engine"] * ("engine" in config)
         if lacking:
@@ -63,7 +68,6 @@ class Genai(Family):
             raise StartupError("A genai folder's arithmetic is fixed when it is exported. Remove int8_activations.")
         if options.config.embed not in (None, options.config.text):
             raise StartupError("A genai folder's embeddings are part of its decoder. Remove `embed`, and set `text`.")
-        read = _ModelConfig.read(model, CONFIG)
         super().__init__(files, {"model_type": read.type}, options)
         context = min(read.context_length, _SHORT_ROTATION.get(read.type, read.context_length))
         self.text = TextConfig(
@@ -108,8 +112,23 @@ class Genai(Family):
         data = [(name.parent / file).as_posix() for file in self._export.weight_files]
         return self.files.fetch([name.as_posix(), *data])
 
+    def stable_folder(self) -> Path:
+        """The folder for genai to read. It maps the weights there, so nobody may write to them."""
+        files = [*self.files.fetch([CONFIG]), *self.sources("decoder", "auto")]
+        try:
+            return Store(self.options.cache_dir, "genai", files, self.files.contents).stable_files()[files[0]].parent
+        except OSError as error:
+            raise StartupError(
+                f"Cannot copy {self.files.name} to {self.options.cache_dir}: {error.strerror}. It is served from a "
+                "copy, so that writing to its folder cannot harm it. Set Options.cache_dir to a writable folder with "
+                "room for the model."
+            ) from error
+
+    def graph(self, component: Component, target: Target, model: ir.Model | None = None) -> Graph:
+        """No session runs it. Making it measures the weight files, and checks that they are whole."""
+        return Graph.of(model or self.model(component, target))
+
     def model(self, component: Component, target: Target) -> ir.Model:
-        """genai reads the folder itself. Making this graph checks that the weight files are whole."""
         return self._export.model(target)
 
     def tuned(self, target: Target) -> NoReturn:
