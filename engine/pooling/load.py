@@ -84,7 +84,7 @@ class _Loader:
         self.component, self.options = component, options
         self.files = PoolingFiles(name, options, f"Options.{component}_model")
         self.source, self.tokenizer = Source(component, self.files, options.cache_dir), PoolingTokenizer(self.files)
-        self.threads = options.config.threads or host.cores()
+        self.threads = host.threads(options.config.threads)
         self.gpu = self._find_gpu()
         targets = self._targets("gpu") if self.gpu else []
         targets += [] if self.gpu and options.require_gpu else self._targets("cpu")

@@ -25,7 +25,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from engine.cache_files import OWNER_ONLY, any_private, write_whole
-from engine.runtime.graph import Graph, external_attributes, weight_files
+from engine.runtime.graph import Graph, check_whole, external_attributes
 from engine.stamps import Contents, key_of, stamp
 from engine.weights.matrix import Derived, numbers
 
@@ -49,7 +49,7 @@ class Store:
     def graph(self, model: ir.Model) -> Graph:
         values = [value for graph in model.graphs() for value in graph.initializers.values()]
         if not any(isinstance(value.const_value, Derived) for value in values):
-            if not weight_files(model):
+            if all(map(self.contents.trusts, check_whole(model))):  # An adapter may be a source, and not be mapped.
                 return Graph.of(model)
             with contextlib.suppress(OSError):  # Without room for copies, the weights end up in memory, below.
                 return Graph.of(model, self.stable_files())

@@ -1,13 +1,11 @@
 """Getting a model from a folder that is damaged or made of links."""
 
-import contextlib
 import os
 import shutil
 
 import pytest
 
 from engine import StartupError
-from engine.runtime import host
 from tests.support.loading import answer, copy_of_pocket, load
 
 
@@ -32,21 +30,3 @@ def test_a_folder_of_hard_links_keeps_the_tuned_decoder(tmp_path, kernels):
     linked = shutil.copytree(copy_of_pocket(tmp_path), tmp_path / "linked", copy_function=os.link)
     with load(tmp_path, linked, config={"kernels": kernels}) as engine:
         assert (engine.info.decoder, len(engine.info.notes), answer(engine)) == ("tuned", 1, "The sum is 7.")
-
-
-@pytest.mark.parametrize(
-    ("files", "most"),
-    [
-        ({"cpu.max": "150000 100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu.max": "max 100000", "cpu/cpu.cfs_quota_us": "-1"}, 64),
-    ],
-)
-def test_threads_follow_the_container_quota(tmp_path, monkeypatch, files, most):
-    monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 64)
-    with contextlib.suppress(AttributeError):
-        monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(128))
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert host.cores(tmp_path) == most

@@ -13,7 +13,7 @@ from engine import Chat, MediaOptions, Message, RawPrompt, StartupError
 from engine.loading import load as loading
 from engine.models.registry import open_family
 from tests.models.cases import RECORDED
-from tests.models.driving import engine_on, gemma4_folder, options, recorded, tail_logits
+from tests.models.driving import engine_on, first_logprobs, gemma4_folder, options, recorded, tail_logits
 from tests.support.hub import files_of
 from tests.support.paths import POCKET
 
@@ -118,6 +118,20 @@ def test_an_adapter_gets_the_revision_of_its_base_that_it_names(hub, tmp_path, p
     hub.push("owner/adapter", adapter_of("owner/base", revision=commit if pinned_by == "commit" else "release/v1"))
     assert_gives("adapter-tokens", cache_dir=tmp_path, **names)
     assert open_family(options("owner/base", tmp_path)).files.folder.name == newest
+
+
+def test_an_adapter_in_a_folder_leaves_its_base_in_the_hubs_cache(hub, tmp_path, monkeypatch):
+    """Like most adapters, it changes no embedding table."""
+    tensors = load_file(RECORDED / "adapter-tokens" / "adapter_model.safetensors")
+    weights = save({name: tensor for name, tensor in tensors.items() if "embed_tokens" not in name})
+    write(tmp_path / "lora", adapter_of("owner/base") | {"adapter_model.safetensors": weights})
+    hub.push("owner/base", BASE)
+    monkeypatch.chdir(tmp_path)
+    with engine_on("./lora", tmp_path / "cache") as engine:
+        found = first_logprobs(engine, "Hello")
+    assert {path.name.partition("-")[0] for path in tmp_path.glob("cache/weights/*")} == {"decoder"}
+    with engine_on(RECORDED / "llama-tied", tmp_path, adapter="./lora") as engine:
+        assert first_logprobs(engine, "Hello") == found
 
 
 @pytest.mark.parametrize("revision", ["v2", "../../v2"])

@@ -1,6 +1,7 @@
 """Vectors and scores against sentence-transformers', and how a model is chosen, checked and refused."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -10,6 +11,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from engine import StartupError, kernels
 from engine.loading import isolation
+from engine.pooling import load
 from engine.runtime import cuda, session
 from tests.pooling.cases import BESIDE_IT, EMBEDDERS, EXPORT, LONG_QUERY, QUERY, RECORDED, RERANKER, TEXTS
 from tests.support.hub import files_of, running_hub
@@ -205,3 +207,10 @@ def test_a_real_reranker_gives_the_reference_and_its_ranking(open_model, expecte
         results = service.rerank(QUERY, TEXTS)
         np.testing.assert_allclose(logits(results), expected["marco"], atol=error)
         assert [index for index, _ in results] == list(np.argsort(-expected["marco"]))
+
+
+def test_no_more_threads_are_started_than_can_run(open_model, monkeypatch):
+    """A pooling model is loaded first, so it sizes the pool that the chat model shares."""
+    monkeypatch.setattr(load, "share_threads", (sizes := []).append)
+    open_model("embedding", "gemma-export", "fp32", threads=1024)
+    assert len(sizes) == 1 and sizes[0] <= os.cpu_count()
