@@ -30,6 +30,10 @@ class DecoderSpec:
     always_wants: bool
     """Whether some token's logits must be computed in every step. Not all stock operators take an empty tensor."""
 
+    @property
+    def kinds(self) -> list[Attention]:
+        return list({kind.name: kind for kind, _ in self.attention}.values())
+
 
 class DecoderBuilder(ModelBuilder):
     def __init__(
@@ -78,9 +82,13 @@ class DecoderBuilder(ModelBuilder):
         """`head` is the whole name of its weight."""
         activation = Activation.SOFTCAP if cap else Activation.NONE
         x = self.linear(x, matrix := self.weights.matrix(head), norm=norm, activation=activation, cap=cap or 0)
-        self.output("logits", x := self.cast(x, self.dtype, FLOAT), FLOAT)
+        self.output_logits(x, matrix.outputs)
+
+    def output_logits(self, x: Value, vocab_size: int) -> None:
+        logits = self.cast(x, self.dtype, FLOAT)
+        self.output("logits", logits, FLOAT)
         if self.target.cuda_graphs:
-            write_shortlist(self, x, matrix.outputs)
+            write_shortlist(self, logits, vocab_size)
 
 
 def _backend(target: Target, dtype: ir.DataType, kinds: Sequence[Attention]) -> AttentionBackend:

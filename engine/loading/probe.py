@@ -55,7 +55,8 @@ class Probe:
         """[positions, vocabulary], from steps of every shape.
 
         A long prompt comes in chunks, and two short ones beside its last. Then all three decode twice, first with a
-        draft among them, and then one decodes alone, which replays one CUDA graph with changing inputs.
+        draft among them. Then the long one and a short one each decode alone, which replays the CUDA graphs for both
+        lengths of context with changing inputs.
         `at_once` gives the same logits from one step, for a reference that unpacks all its weights in each.
         """
         embedder, total = Session("embed_tokens", self.embedder, "cpu", self.threads), len(self.ids)
@@ -77,7 +78,7 @@ class Probe:
         steps += [
             [row(0, _DRAFT, _DRAFT), row(1, 1, 1), row(2, 1, 1)],
             [row(n, 1, 1) for n in range(3)],
-            *([row(0, 1, 1)] for _ in range(_ALONE)),
+            *([row(n, 1, 1)] for n in (0, 1) for _ in range(_ALONE)),
         ]
         return np.concatenate([rehearsal.run(rows) for rows in ([list(itertools.chain(*steps))] if at_once else steps)])
 

@@ -27,7 +27,7 @@ _FOR_OTHERS = 8
 class ModelRunner:
     def __init__(self, session: Session, spec: DecoderSpec, embedder: Session, vocab_size: int, limits: Limits) -> None:
         self._session, self._spec, self._embedder, self._vocab_size = session, spec, embedder, vocab_size
-        self._kinds = list({kind.name: kind for kind, _ in spec.attention}.values())
+        self._kinds = spec.kinds
         self.cache = self.fit(spec, limits)
         self._storage = Storage(session, spec.caches, self.cache)
         self._binding = self._storage.binding()
@@ -35,7 +35,7 @@ class ModelRunner:
 
     @staticmethod
     def fit(spec: DecoderSpec, limits: Limits) -> CacheConfig:
-        scratch = max(spec.backend.position_scratch(kind) for kind, _ in spec.attention)
+        scratch = max(spec.backend.position_scratch(kind) for kind in spec.kinds)
         fit, context = partial(CacheConfig.fit, spec.caches, spec.backend.block_size, scratch=scratch), limits.context
         if scratch and any(tensor.window for tensor in spec.caches):  # Or all streams would share one's window.
             context = fit(replace(limits, budget=limits.budget - limits.budget // _FOR_OTHERS)).context
