@@ -6,13 +6,13 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from app.wire import Omitted
-from engine import Component, Device
+from engine import Component, DeviceType
 
 router = APIRouter(tags=["Operations"])
 
 
 class ComponentHealth(BaseModel):
-    device: Device = Field(description="Where it really runs.")
+    device: DeviceType = Field(description="Where it really runs.")
     precision: str = Field(examples=["q4"])
     model: Omitted[str] = Field(None, description="For `embedding` and `rerank`, which are models of their own.")
 
@@ -23,6 +23,7 @@ class Health(BaseModel):
     decoder: Literal["tuned", "published", "genai"]
     kernels: str = Field(description="The variant of our CPU kernels in use, or `stock`.", examples=["avx2"])
     components: dict[Component, ComponentHealth] = Field(description="One that is switched off is absent.")
+    failed: Omitted[dict[Component, str]] = Field(None, description="Encoders that could not be loaded, and why.")
     running: int
     waiting: int
 
@@ -43,6 +44,7 @@ async def health(request: Request, response: Response) -> Health:
             name: ComponentHealth(device=placed.device, precision=placed.precision, model=names.get(name))
             for name, placed in info.components.items()
         },
+        failed=dict(info.failed) or None,
         running=stats.running,
         waiting=stats.waiting,
     )

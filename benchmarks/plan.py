@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import Options, Precision
-from engine.models.family import Family
+from engine.models.chat_family import ChatFamily
 from engine.models.registry import open_family
 from tests.support.paths import POCKET, SMOLLM
 
@@ -76,6 +76,6 @@ class Plan:
     bandwidth: float | None = None
     """The decoder's memory, in GB/s. None measures the host's."""
 
-    def family(self) -> Family:
+    def family(self) -> ChatFamily:
         """What the model's small files say about it. No weights are loaded."""
         return open_family(Options(model=self.model))

@@ -20,13 +20,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 from engine import Chat, EngineConfig, Media, MediaOptions, Message, Options, Precision
 from engine.core.batch import Row
+from engine.core.runner import Logits
 from engine.inputs.prompt import Prompt
-from engine.loading import placement
-from engine.loading.candidate import Candidate
-from engine.loading.load import Model, load
-from engine.loading.probe import Probe, distance
+from engine.loading.chat_model import ChatModel, load_chat_model
+from engine.loading.decoder_probe import DecoderProbe
+from engine.loading.probes import distance
 from engine.models.registry import open_family
-from engine.runner.base import Logits, Rehearsal
+from engine.runner.dummy_run import DummyRun
+from engine.runtime.devices.cpu import CPU
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]
 VARIANTS: Sequence[tuple[Precision, bool]] = [
@@ -49,7 +50,7 @@ WORDS = "anchor basket candle desert engine forest garden hammer island jacket k
 Features = list[tuple[int, NDArray[np.float32]]]
 
 
-def prompts(model: Model) -> list[Prompt]:
+def prompts(model: ChatModel) -> list[Prompt]:
     contents: list[tuple[str | Media, ...]] = [(question,) for question in QUESTIONS]
     if "image" in model.info.modalities:
         ask = "Describe this photo in detail."
@@ -58,17 +59,17 @@ def prompts(model: Model) -> list[Prompt]:
     return [model.input_processor.process(Chat((Message("user", content),)), one_tile) for content in contents]
 
 
-def read(model: Model, prompt: Prompt, reply: list[int]) -> Logits:
+def read(model: ChatModel, prompt: Prompt, reply: list[int]) -> Logits:
     """The logits after the prompt and after each token of the reply."""
-    rehearsal, features = Rehearsal(model.runner), encode(prompt)
-    return rehearsal.run([Row(rehearsal.table(), 0, prompt.ids + reply, len(reply) + 1, features)])
+    dummy_run, features = DummyRun(model.runner), encode(prompt)
+    return dummy_run.run([Row(dummy_run.table(), 0, prompt.ids + reply, len(reply) + 1, features)])
 
 
-def answer(model: Model, prompt: Prompt, features: Features, most: int = REPLY_TOKENS - 1) -> list[int]:
-    reply, rehearsal = list[int](), Rehearsal(model.runner)
-    row = Row(rehearsal.table(), 0, prompt.ids, 1, features)
+def answer(model: ChatModel, prompt: Prompt, features: Features, most: int = REPLY_TOKENS - 1) -> list[int]:
+    reply, dummy_run = list[int](), DummyRun(model.runner)
+    row = Row(dummy_run.table(), 0, prompt.ids, 1, features)
     while (
-        len(reply) < most and (token := int(rehearsal.run([row]).argmax())) not in model.input_processor.format.stop_ids
+        len(reply) < most and (token := int(dummy_run.run([row]).argmax())) not in model.input_processor.format.stop_ids
     ):
         reply.append(token)
         row = Row(row.table, row.end, [token], 1)
@@ -92,18 +93,13 @@ def measure(base: Options) -> None:
         """Log-probabilities along the replies, and the logits of the start-up check's probe."""
         config = base.config.model_copy(update={"int8_activations": int8, "prefill_chunk_size": 512})
         options = dataclasses.replace(base, precision=precision, config=config)
-        model, family = load(options), open_family(options)
+        model, family = load_chat_model(options), open_family(options)
         if not replies:
             replies.extend(answer(model, prompt, encode(prompt)) for prompt in prompts(model))
         logits = np.concatenate([read(model, *pair) for pair in zip(prompts(model), replies, strict=True)])
-        target = placement.target(family, "decoder", "cpu")
-        probe = Probe.of(
-            model.input_processor.tokenizer,
-            family,
-            family.graph("embed_tokens", placement.target(family, "embed_tokens", "cpu")),
-            0,
-        )
-        return log_softmax(logits), probe.run(Candidate("tuned", target).build(family))
+        decoder, embedder = (family.candidates(name, CPU)[0] for name in ("decoder", "embed_tokens"))
+        probe = DecoderProbe.of(family, model.input_processor.tokenizer, family.build(embedder))
+        return log_softmax(logits), probe.run(family.decoder(decoder), 0)
 
     expected, exact = run("fp32", False)
     probes = {"fp32": exact}
@@ -138,7 +134,7 @@ def page(words: list[str], height: int) -> bytes:
 def measure_tiles(options: Options) -> None:
     print("| Budget | Prompt tokens | Encoder seconds of CPU | " + " | ".join(f"{height} px" for height in TYPE) + " |")
     print("|---" * (3 + len(TYPE)) + "|")
-    model = load(options)
+    model = load_chat_model(options)
     for budget in (64, 320, 1088):
         scores, seconds = [], []
         for height in TYPE:

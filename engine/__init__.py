@@ -1,6 +1,7 @@
 """Text, images, audio and video in, a stream of events out. Usable without the server."""
 
-from engine.config import DEFAULT_MODEL, Component, Device, EngineConfig, Options, Precision
+from engine.config import DEFAULT_MODEL, Component, DeviceType, EngineConfig, Options, Precision
+from engine.diagnostics.gpu_report import write_gpu_report
 from engine.engine import Engine
 from engine.errors import (
     ContextExceeded,
@@ -14,7 +15,6 @@ from engine.errors import (
 )
 from engine.events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from engine.generation import Generation
-from engine.loading.gpu_report import write_gpu_report
 from engine.media.pcm import PcmStream
 from engine.media.voice import Listener, Utterance, VoiceDetection
 from engine.pooling.service import Embeddings, Ranked, Ranking
@@ -45,7 +45,7 @@ __all__ = [
     "Component",
     "ContextExceeded",
     "Delta",
-    "Device",
+    "DeviceType",
     "Document",
     "Embeddings",
     "Engine",

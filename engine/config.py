@@ -12,7 +12,7 @@ from engine.errors import StartupError
 
 DEFAULT_MODEL = "onnx-community/gemma-4-E2B-it-ONNX"
 
-Device = Literal["cpu", "gpu"]
+DeviceType = Literal["cpu", "gpu"]
 Component = Literal["embed_tokens", "decoder", "vision_encoder", "audio_encoder", "embedding", "rerank"]
 KernelVariant = Literal["stock", "avx2", "avx-vnni", "avx512-vnni", "neon-dotprod", "portable"]
 Precision = Literal["auto", "q4", "q4f16", "quantized", "fp16", "bf16", "fp32", "q2f16", "q8f16"]
@@ -28,7 +28,7 @@ def _not_boolean(value: object) -> object:
     return value
 
 
-_Device = Annotated[Device, BeforeValidator(_lowered)]
+_Device = Annotated[DeviceType, BeforeValidator(_lowered)]
 _Count = Annotated[int, BeforeValidator(_not_boolean)]
 _Amount = Annotated[float, BeforeValidator(_not_boolean)]
 
@@ -66,7 +66,7 @@ class EngineConfig(BaseModel):
     kernels: Annotated[Literal["auto", KernelVariant], BeforeValidator(_lowered)] = "auto"
     image_tokens: _Count | None = Field(default=None, ge=1)
 
-    def device(self, component: Component) -> Device | None:
+    def device(self, component: Component) -> DeviceType | None:
         """Where the user put a component; None leaves it to us."""
         return {
             "embed_tokens": self.embed or "cpu",  # A lookup costs next to nothing there, and its tables are large.

@@ -14,19 +14,22 @@ from engine.bulk import in_order
 from engine.config import Component, Options
 from engine.core.engine_core import STOPPING, EngineCore
 from engine.core.intake import Intake
+from engine.core.runner import Runner
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
-from engine.errors import EngineError, InvalidRequest, Overloaded
+from engine.errors import DeviceLost, EngineError, GenerationFailed, InvalidRequest, Overloaded, StartupError
 from engine.events import Reply
 from engine.generation import Generation
 from engine.inputs.processor import has_media
-from engine.loading.load import Model, download, load
+from engine.loading.chat_model import ChatModel, download_chat_model, load_chat_model
+from engine.loading.loader import LoadedModel, as_startup_errors
+from engine.loading.pooling_model import PoolingModel, download_pooling_model, load_pooling_model, pooling_models
 from engine.media.lease import Lease, MediaBudget
-from engine.pooling.load import PoolingModel, download_pooling, load_pooling
+from engine.models.bert.family import EXAMPLES
 from engine.pooling.service import Embeddings, PoolingService, Ranking
-from engine.pooling.source import EXAMPLES
 from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
 from engine.runner.encoder_runner import EncoderRunner
+from engine.runtime import host
 from engine.status import Report, Stats, public_name
 
 log = logging.getLogger(__name__)
@@ -40,12 +43,14 @@ _PREPARING_THREADS = 8
 class Engine:
     """Make one with `Engine.load`, and close it, or use it in a `with` block."""
 
-    def __init__(self, model: Model, options: Options, pooling: Mapping[Component, PoolingModel] | None = None) -> None:
-        self.options, self._model, pooling = options, model, pooling or {}
+    def __init__(self, model: ChatModel, options: Options, pooling: Mapping[Component, PoolingModel]) -> None:
+        self.options = options
+        self._chat_model: ChatModel | None = model
+        self._loaded = [LoadedModel(each.loan, each.sessions) for each in (model, *pooling.values())]
         self.info = replace(
             model.info,
             name=options.served_name or public_name(options.model),
-            components={**model.info.components, **{name: each.placement for name, each in pooling.items()}},
+            components={name: placed for each in self._loaded for name, placed in each.placements.items()},
             pooling={name: each.info for name, each in pooling.items()},
         )
         config = options.config
@@ -53,27 +58,37 @@ class Engine:
         self._media_budget = MediaBudget(int(config.media_memory_mb * 1e6))
         self._jobs: dict[Job, Lease] = {}
         self._observers: list[Callable[[Report], None]] = []
-        self._scheduler = Scheduler(model.runner.cache, config, self._ended)
+        self._scheduler = Scheduler(model.runner, config, self._ended)
         self._core = EngineCore(self._scheduler, model.runner, self._ended)
-        self._core.call(model.capture)
+        try:
+            with as_startup_errors(options.model):
+                self._core.call(partial(_capture, model.runner))
+        except StartupError:
+            self._core.stop()
+            raise
         self._encoder_runner = EncoderRunner(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
         # Two pools, so that slow URLs and long videos never hold up a text request.
         self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
-        self._pooling = {name: PoolingService(each, config, self._core.crash) for name, each in pooling.items()}
+        self._pooling = {
+            name: PoolingService(each.runner, each.tokenizer, each.info, config, self._core.crash)
+            for name, each in pooling.items()
+        }
         self._intakes = self._intake, *(service.intake for service in self._pooling.values())
 
     @classmethod
     def load(cls, options: Options | None = None) -> "Engine":
         """Fetch, check, load and warm up a model. Raises StartupError."""
         options = options or Options()
-        pooling = load_pooling(options)  # First, since the KV cache takes what memory is left.
-        return cls(load(options, {name: each.runner.session for name, each in pooling.items()}), options, pooling)
+        # These come first, since the KV cache takes what memory is left.
+        pooling = {kind: load_pooling_model(kind, name, options) for kind, name in pooling_models(options).items()}
+        return cls(load_chat_model(options), options, pooling)
 
     @staticmethod
     def download(options: Options) -> Path:
         """Only fetch the files, and return their folder. Raises StartupError."""
-        download_pooling(options)
-        return download(options)
+        for kind, name in pooling_models(options).items():
+            download_pooling_model(kind, name, options)
+        return download_chat_model(options)
 
     def generate(self, request: Request | Prompt, sampling: Sampling | None = None) -> Reply:
         """Answer one request, and wait for the whole reply. `sampling` is for a bare prompt."""
@@ -209,7 +224,8 @@ class Engine:
         self._observers.append(callback)
 
     def stats(self) -> Stats:
-        scheduler, sessions = self._scheduler, self._model.sessions
+        scheduler = self._scheduler
+        sessions = {name: session for model in self._loaded for name, session in model.sessions.items()}
         running = 0 if self._core.crashed else len({sequence.job for sequence in scheduler.running.copy().values()})
         return Stats(
             healthy=not self._core.crashed,
@@ -234,7 +250,7 @@ class Engine:
         self._core.deadline = min(self._core.deadline, time.monotonic() + self.options.config.shutdown_seconds)
 
     def close(self) -> None:
-        """Drain, and wait for the end."""
+        """Drain, wait for the end, and free the models' memory."""
         self.drain()
         for intake in self._intakes:
             intake.wait_until_empty(max(0, self._core.deadline - time.monotonic()))
@@ -244,12 +260,22 @@ class Engine:
         self._encoder_runner.close()
         for pool in self._preparers.values():
             pool.shutdown(wait=False)
+        self._chat_model = None
+        for model in self._loaded:
+            model.close()
+        host.give_back_memory()
 
     def __enter__(self) -> "Engine":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _model(self) -> ChatModel:
+        if (model := self._chat_model) is None:
+            raise Overloaded(STOPPING)
+        return model
 
     def _service(self, component: Component) -> PoolingService:
         if component not in self._pooling:
@@ -307,6 +333,16 @@ class Engine:
                 observer(report)
             except Exception:
                 log.exception("An observer failed")
+
+
+def _capture(runner: Runner) -> None:
+    """If it fails, the steps are only slower."""
+    try:
+        runner.capture()
+    except DeviceLost:
+        raise
+    except GenerationFailed as error:
+        log.warning("Running without captured graphs, which slows decoding: %s", error)
 
 
 def _request(given: Request | Prompt, sampling: Sampling | None = None) -> Request:

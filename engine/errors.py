@@ -1,4 +1,4 @@
-"""Everything the engine raises. Each message names the cause and the mend, and is fit to show to a user."""
+"""Everything the engine raises. Each message names the cause and the fix, and is fit to show to a user."""
 
 
 class EngineError(Exception):
@@ -39,3 +39,7 @@ class GenerationFailed(EngineError):
 
 class OutOfMemory(GenerationFailed):
     """A device had no memory left for an allocation."""
+
+
+class DeviceLost(GenerationFailed):
+    """The GPU will run nothing more for this process."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from engine.config import Component, Device
+from engine.config import Component, DeviceType
 from engine.request import Modality, Sampling
 
 DecoderKind = Literal["tuned", "published", "genai"]
@@ -24,7 +24,7 @@ def public_name(model: str) -> str:
 
 @dataclass(frozen=True)
 class Placement:
-    device: Device
+    device: DeviceType
     """Where it really runs."""
     precision: str
     bytes: int
@@ -63,11 +63,13 @@ class ModelInfo:
     fingerprint: str
     """16 hex digits that stand for the model and its adapter: a hub's commit, or the content of a folder's files."""
     notes: tuple[str, ...] = ()
-    """What the decoder check found, one line for each candidate that it tried."""
+    """What the first-start check found, one line for each candidate that it tried."""
     kernels: str = "stock"
     """The CPU kernels of the decoder or, if that is on a GPU, of the first encoder that is not."""
     pooling: Mapping[Component, PoolingInfo] = field(default_factory=dict)
     """`embedding` and `rerank`, if they are loaded. `components` says where."""
+    failed: Mapping[Component, str] = field(default_factory=dict)
+    """Encoders that are switched on but could not be loaded, each with the reason."""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from benchmarks.servers import describe, engine_config, start
 from engine import EngineConfig, Options, kernels
 from engine.core.batch import Row
 from engine.kv_cache.manager import BlockTable
-from engine.loading.load import Model, load
-from engine.runner.base import Rehearsal
+from engine.loading.chat_model import ChatModel, load_chat_model
+from engine.runner.dummy_run import DummyRun
 from engine.runtime import session
 
 _STREAMS = 8
@@ -38,11 +38,11 @@ def profile(plan: Plan) -> Iterator[Figure | str]:
         yield "The profiler slows small operators."
         spans: dict[str, list[slice]] = {}
         for _ in range(plan.sizes.rounds):
-            rehearsal = Rehearsal(model.runner)
-            for name, steps in _exercise(rehearsal, model.runner.cache.limits.chunk, plan.sizes):
+            dummy_run = DummyRun(model.runner)
+            for name, steps in _exercise(dummy_run, model.runner.cache.limits.chunk, plan.sizes):
                 first = decoder.runs
                 for rows in steps:
-                    rehearsal.run(rows)
+                    dummy_run.run(rows)
                 if name:
                     spans.setdefault(name, []).append(slice(first, decoder.runs))
         runs = list(by_run(json.loads(Path(profiled.end_profiling()).read_bytes())))
@@ -64,7 +64,7 @@ def by_run(events: Iterable[Mapping[str, Any]]) -> Iterator[Counter[str]]:
             times[event["args"]["op_name"]] += event["dur"]
 
 
-def _load(plan: Plan, folder: Path) -> tuple[Model, Any]:
+def _load(plan: Plan, folder: Path) -> tuple[ChatModel, Any]:
     """The model, and the decoder's own ONNX Runtime session."""
     config = EngineConfig(**engine_config(plan))
     options = Options(
@@ -78,19 +78,19 @@ def _load(plan: Plan, folder: Path) -> tuple[Model, Any]:
         return made
 
     with mock.patch.object(session, "session_options", profiling):
-        model = load(options)
-    return model, getattr(model.sessions["decoder"], "_session", None)
+        model = load_chat_model(options)
+    return model, getattr(model.sessions["decoder"], "_native", None)
 
 
-def _exercise(rehearsal: Rehearsal, chunk: int, sizes: Sizes) -> Iterator[tuple[str | None, list[list[Row]]]]:
+def _exercise(dummy_run: DummyRun, chunk: int, sizes: Sizes) -> Iterator[tuple[str | None, list[list[Row]]]]:
     """One round's steps, in named groups. Those without a name only prepare the next."""
 
     def prefill(table: BlockTable, length: int) -> list[list[Row]]:
         chunks = (range(start, min(start + chunk, length)) for start in range(0, length, chunk))
         return [[Row(table, ids.start, ids, int(ids.stop == length))] for ids in chunks]
 
-    yield f"Prefill, {sizes.prompt} tokens", prefill(rehearsal.table(), sizes.prompt)
-    at, tables = sizes.short_prompt, [rehearsal.table() for _ in range(_STREAMS)]
+    yield f"Prefill, {sizes.prompt} tokens", prefill(dummy_run.table(), sizes.prompt)
+    at, tables = sizes.short_prompt, [dummy_run.table() for _ in range(_STREAMS)]
     yield None, [rows for table in tables for rows in prefill(table, at)]
     for name, streams in ((f"Step of {_STREAMS} streams", _STREAMS), ("Step of one stream", 1)):
         for label in (None, None, name):  # The first steps of a size also pay for new memory.

@@ -6,14 +6,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 from engine.core.batch import Batch, Row, Sampled
+from engine.core.runner import Result, Runner, whole
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
-from engine.errors import EngineError, GenerationFailed, Overloaded
-from engine.runner.base import Result, Runner, whole
-from engine.runtime.session import DeviceLost
+from engine.errors import DeviceLost, EngineError, GenerationFailed, Overloaded
 from engine.sampling.choice import Choice
 
 log = logging.getLogger(__name__)
@@ -66,36 +66,37 @@ def _sample(choice: Choice, row: Row, logits: Result | Exception) -> Sampled | E
 class EngineCore:
     def __init__(self, scheduler: Scheduler, runner: Runner, on_lost: Callable[[Job], None]) -> None:
         """`on_lost` stands in for the scheduler's `on_end` for jobs that are left when the thread ends."""
-        self._scheduler, self._runner, self._on_lost = scheduler, runner, on_lost
+        self._scheduler, self._on_lost = scheduler, on_lost
         self._inbox: deque[Job | Callable[[], None]] = deque()
         self._lock, self._woken = threading.Lock(), threading.Event()
-        self._last_words: Callable[[], EngineError] | None = None
+        self._refusal: Callable[[], EngineError] | None = None
         self.deadline = float("inf")
         """When it ends, and fails whatever is left."""
         self.crashed = False
-        self._thread = threading.Thread(target=self._live, name="engine-core", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(runner,), name="engine-core", daemon=True)
         self._thread.start()
 
     def send(self, item: Job | Callable[[], None]) -> None:
         """A job to run, or something to call between steps."""
         with self._lock:
-            if self._last_words:
-                raise self._last_words()
+            if self._refusal:
+                raise self._refusal()
             self._inbox.append(item)
         self.wake()
 
     def call(self, work: Callable[[], None]) -> None:
-        """Do something on the core's thread, and wait for it."""
-        done = threading.Event()
+        """Do something on the core's thread, wait for it, and raise what it raises."""
+        future: Future[None] = Future()
 
         def run() -> None:
             try:
                 work()
-            finally:
-                done.set()
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
 
         self.send(run)
-        done.wait()
+        future.result()
 
     def crash(self, error: Exception) -> None:
         """For a fault that another thread has met, and that only a restart clears."""
@@ -114,24 +115,25 @@ class EngineCore:
         self.wake()
         self._thread.join()
 
-    def _live(self) -> None:
+    def _run(self, runner: Runner) -> None:
+        """Only this thread holds the runner, so the KV cache is freed when it ends."""
         error: Callable[[], EngineError] = partial(Overloaded, STOPPING)
         try:
             while time.monotonic() < self.deadline:
-                self._turn()
+                self._turn(runner)
         except BaseException:
             log.exception("The engine's worker has died")
             self.crashed = True
             error = partial(GenerationFailed, "The engine's worker has died. Restart the server.")
         with self._lock:
-            self._last_words = error
+            self._refusal = error
         # The runner is not touched again, since it may be what failed.
         for job in dict.fromkeys([*self._scheduler.jobs, *(item for item in self._inbox if isinstance(item, Job))]):
             job.error = error()
             self._on_lost(job)
             job.generation.put([], last=True, error=job.error)
 
-    def _turn(self) -> None:
+    def _turn(self, runner: Runner) -> None:
         self._woken.clear()
         while self._inbox:
             if isinstance(item := self._inbox[0], Job):
@@ -139,5 +141,5 @@ class EngineCore:
             else:
                 item()
             self._inbox.popleft()
-        if not step(self._scheduler, self._runner):
+        if not step(self._scheduler, runner):
             self._woken.wait(_IDLE_SECONDS)

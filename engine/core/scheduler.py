@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 from engine.config import EngineConfig
 from engine.core.batch import Batch, Row, Sampled
 from engine.core.prompt_scores import PromptScores
+from engine.core.runner import Runner
 from engine.core.sequence import Job, Sequence, as_failure
 from engine.errors import EngineError, GenerationFailed
 from engine.events import Event
 from engine.kv_cache.block_pool import shared_length
-from engine.kv_cache.config import CacheConfig
 from engine.kv_cache.manager import BlockTable, KVCacheManager
 
 BACKLOG = 1024
@@ -32,10 +32,12 @@ _BEFORE_MARK = 64
 
 
 class Scheduler:
-    def __init__(self, cache: CacheConfig, config: EngineConfig, on_end: Callable[[Job], None]) -> None:
+    def __init__(self, runner: Runner, config: EngineConfig, on_end: Callable[[Job], None]) -> None:
         """`on_end` is called exactly once for each job, just before its reader can see the end."""
-        self._config, self._chunk, self._on_end = config, cache.limits.chunk, on_end
-        self.cache = KVCacheManager(cache)
+        self._config, self._on_end = config, on_end
+        self._chunk = runner.cache.limits.chunk
+        self._capabilities = runner.capabilities
+        self.cache = KVCacheManager(runner.cache)
         self.jobs: dict[Job, list[Sequence]] = {}
         """Each job's unfinished sequences."""
         self.paused: dict[Job, float] = {}
@@ -154,7 +156,7 @@ class Scheduler:
             prompts.sort(key=lambda sequence: sequence.pending)
         budget = max(self._chunk - len(streams), 1)
         share = long_budget = max(self._chunk // _SHARED_CHUNK, 1) if streams else budget
-        scores = 1 if self.cache.config.capacity else _SCORED  # Such a runner gives only a row's last logits.
+        scores = _SCORED if self._capabilities.many_logits else 1
         for sequence in prompts:
             if sequence.job.unscored and scores < 1:
                 continue
@@ -178,8 +180,10 @@ class Scheduler:
 
     def _add_drafts(self, rows: dict[BlockTable, Row]) -> None:
         """They take only tokens and blocks that are left over."""
+        if not self._capabilities.many_logits:
+            return
         streams = [row for row in rows.values() if self.running[row.table].pending == 1]
-        budget = 0 if self.cache.config.capacity else self._chunk - sum(len(row.ids) for row in rows.values())
+        budget = self._chunk - sum(len(row.ids) for row in rows.values())
         for row in streams:
             sequence = self.running[row.table]
             most = min(self._config.draft_tokens, budget, sequence.job.max_tokens - sequence.generated - 1)

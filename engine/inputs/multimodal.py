@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from engine.errors import InvalidRequest
 from engine.inputs.prompt import Expansion
 from engine.media.lease import Lease
 from engine.request import Media, MediaOptions, Modality
@@ -28,3 +29,20 @@ class MultiModalProcessor(Protocol):
 
     def warm_up(self) -> None:
         """Run each loaded encoder and each media decoder once."""
+
+
+class WithFailedEncoders:
+    """Gives the real reason for a modality that is missing, which the processor would take to be switched off."""
+
+    def __init__(self, processor: MultiModalProcessor, reasons: Mapping[Modality, str]) -> None:
+        self._processor = processor
+        self._reasons = reasons
+        self.placeholders = processor.placeholders
+
+    def expand(self, media: Media, options: MediaOptions, room: int, lease: Lease) -> Expansion:
+        if reason := self._reasons.get(media.kind):
+            raise InvalidRequest(f"This server takes no {media.kind}: {reason}.", media.where or None)
+        return self._processor.expand(media, options, room, lease)
+
+    def warm_up(self) -> None:
+        self._processor.warm_up()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-_MOST_NUMBERS = 2**31 - 1  # In one tensor: CUDA's kernels count them in 32 bits.
+_MOST_NUMBERS = 2**31 - 1  # In one tensor: a GPU's kernels count them in 32 bits.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class CacheTensor:
 
 
 @dataclass(frozen=True)
-class Limits:
+class CacheLimits:
     """What the settings and the model allow."""
 
     budget: int
@@ -40,21 +40,26 @@ class Limits:
 
 @dataclass(frozen=True)
 class CacheConfig:
-    limits: Limits
+    limits: CacheLimits
     context: int
     """The longest sequence that the model allows and that fits the budget alone."""
     block_size: int
     block_bytes: Mapping[int, int]
     blocks: Mapping[int, int]
     """Both by window."""
-    capacity: Callable[[int], int] | None = None
-    """For a runner that keeps caches of its own: the positions that it takes for a length. Its blocks only count its
-    memory, so there is no prefix cache and there are no drafts."""
+    reserve: Callable[[int], int] | None = None
+    """The positions that a sequence of some length takes, if they are more than its length."""
     scratch_bytes: int = 0
     """The part of the budget that is left to the session, for a step of the longest sequence."""
 
+    @property
+    def total_bytes(self) -> int:
+        return self.scratch_bytes + sum(count * self.block_bytes[window] for window, count in self.blocks.items())
+
     @classmethod
-    def fit(cls, tensors: Sequence[CacheTensor], block_size: int, limits: Limits, scratch: int = 0) -> "CacheConfig":
+    def fit(
+        cls, tensors: Sequence[CacheTensor], block_size: int, limits: CacheLimits, scratch: int = 0
+    ) -> "CacheConfig":
         """`scratch` is what a step takes beside the cache for each position of its sequence."""
         sizes = Counter[int]()
         for tensor in tensors:

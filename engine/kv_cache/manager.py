@@ -58,7 +58,7 @@ class KVCacheManager:
         self.pools = {window: BlockPool(count) for window, count in config.blocks.items()}
         self.copies: list[Copy] = []
         """To be made, in order, before anything more is written. So a source need not be held until then."""
-        self._limit = 0 if config.capacity else config.limits.prefix_bytes
+        self._limit = config.limits.prefix_bytes
         self._clock, self._epoch = itertools.count(), 0
 
     @property
@@ -150,7 +150,9 @@ class KVCacheManager:
             pool.forget_all()
 
     def _count(self, length: int) -> int:
-        return math.ceil((self.config.capacity(length) if self.config.capacity and length else length) / self._size)
+        if length and self.config.reserve:
+            length = self.config.reserve(length)
+        return math.ceil(length / self._size)
 
     def _release(self, window: int, blocks: list[int], end: int) -> None:
         """Last first, so that a prefix is evicted from its end."""

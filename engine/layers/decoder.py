@@ -11,12 +11,12 @@ import onnx_ir as ir
 from engine.kv_cache.config import CacheTensor
 from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries
 from engine.layers.attention.cpu import LARGEST_HEAD, CpuAttention
-from engine.layers.attention.cuda import CudaAttention, flash_block_size
+from engine.layers.attention.paged import PagedAttention, flash_block_size
 from engine.layers.attention.standard import StandardAttention
 from engine.layers.builder import FLOAT, FLOAT16, INT64, Value
 from engine.layers.model import Activation, ModelBuilder
 from engine.layers.shortlist import write_shortlist
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
 from engine.weights.matrix import Weights
 
 
@@ -87,7 +87,7 @@ class DecoderBuilder(ModelBuilder):
     def output_logits(self, x: Value, vocab_size: int) -> None:
         logits = self.cast(x, self.dtype, FLOAT)
         self.output("logits", logits, FLOAT)
-        if self.target.cuda_graphs:
+        if self.target.graph_capture:
             write_shortlist(self, logits, vocab_size)
 
 
@@ -95,6 +95,6 @@ def _backend(target: Target, dtype: ir.DataType, kinds: Sequence[Attention]) -> 
     if target.kernels and all(kind.head_size <= LARGEST_HEAD for kind in kinds):
         return CpuAttention(FLOAT16)
     if target.paged_attention:  # It has no float32 kernel.
-        return CudaAttention(FLOAT16 if dtype == FLOAT else dtype, flash_block_size(kinds))
-    exact = target.precision == "fp32" or (target.device == "cpu" and not target.int8)
+        return PagedAttention(FLOAT16 if dtype == FLOAT else dtype, flash_block_size(kinds))
+    exact = target.precision == "fp32" or (target.device.type == "cpu" and not target.int8)
     return StandardAttention(FLOAT16 if dtype == FLOAT and not exact else dtype)

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from engine.layers.builder import FLOAT, FLOAT16, MICROSOFT, Builder, Value
-from engine.runtime.graph import INT8_ACTIVATIONS, Target
+from engine.runtime.devices.base import Target
+from engine.runtime.graph import INT8_ACTIVATIONS
 from engine.weights.matrix import Dense, Derived, Matrix, Quantized, Weights, numbers
 from engine.weights.packing import packed
 
@@ -142,7 +143,7 @@ class ModelBuilder(Builder):
     def _added(self, x: Value, residual: Value | None, scale: float = 1) -> Value:
         total = x if residual is None else self.add(x, residual)
         x = total if scale == 1 else self.mul(total, scale)
-        if residual is not None and scale > 0 and self.target.device == "gpu":
+        if residual is not None and scale > 0 and self.target.device.type == "gpu":
             self._sums[x] = total, scale
         return x
 

@@ -5,12 +5,12 @@ import onnx_ir as ir
 from engine.errors import StartupError
 from engine.kernels import Kernels
 from engine.kv_cache.config import CacheTensor
+from engine.layers.attention.backend import BLOCK_SIZE
 from engine.layers.attention.standard import scatter
 from engine.layers.builder import FLOAT, INT64, Builder
 from engine.weights.export import quantized
 from engine.weights.packing import packed
 
-BLOCK_SIZE = 16
 _PAST = "past_key_values."
 _BIAS = 5
 

@@ -8,7 +8,7 @@ from engine.layers.builder import FLOAT, INT64, Builder, Value
 _LENGTH = 128
 """Twice Gemma's top_k, which leaves room for bans and ties."""
 _MOST_GROUPS = 64
-"""CUDA's TopK and LogSoftmax give each row one block of threads. In groups, a row fills the card."""
+"""On a GPU, TopK and LogSoftmax give each row one block of threads. In groups, a row fills the card."""
 
 
 def shortlist_shapes(vocab_size: int) -> dict[str, int]:

@@ -1,85 +1,138 @@
-"""The first-start check: take the first decoder whose logits agree with a reference's on the CPU.
+"""The first-start check: does a candidate agree with a reference on the CPU?
 
-The reference is the published decoder, or else the tuned one on stock kernels that round nothing. No one tolerance both
-catches a misplaced weight and admits int8 or fp16 kernels, so there are two parts. First the tuned graph runs with the
-reference's own arithmetic, and must agree closely. Then each candidate runs with its own kernels, and must agree as
-well as rounding allows.
+No one tolerance both catches a misplaced weight and admits int8 or fp16 kernels. So where the reference is a graph
+that we did not write, there are two comparisons. First our graph runs with the reference's own arithmetic, and must
+agree closely. Then it runs with the candidate's kernels, and must agree as well as rounding allows.
 """
 
+import logging
 from collections.abc import Callable
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Generic
 
-from engine.errors import EngineError, GenerationFailed
+from engine.errors import GenerationFailed, OutOfMemory
 from engine.loading import isolation
-from engine.loading.candidate import Built, Candidate
-from engine.loading.placement import exact, tuned_targets
-from engine.loading.probe import ROUNDED, Probe, within
-from engine.loading.verdicts import Verdict, first_passing, verdict_path
-from engine.models.family import Family
-from engine.runner.base import Logits
-from engine.runtime.graph import Target
+from engine.loading.plan import Plan
+from engine.loading.probes import E, Probe, Rows, within
+from engine.loading.verdicts import Outcome, Verdict, VerdictFile
+from engine.models.family import Candidate
+from engine.weights.export import UnknownLayout
+
+log = logging.getLogger(__name__)
 
 # Limits on `distance`. docs/architecture.md has the measurements behind them.
 SAME_FLOAT32 = 0.002
 SAME_FLOAT16 = 0.05
+ROUNDED = 0.25
+_LOOKUP = 0.02
+_FAITHFUL = 0.1
+"""For an embedding model against its full weights. Between two vectors it is a cosine of 0.995."""
+_PASSING = OutOfMemory, isolation.Inconclusive
+"""Errors that another start may not meet, and that are therefore not remembered."""
 
 
-class Check:
-    """For one device and precision."""
+@dataclass
+class _Reference(Generic[E]):
+    candidate: Candidate
+    probe: Probe[E] | None = None
+    results: Rows | None = None
+    failure: str = ""
+    lasting: bool = True
+    graphs: dict[Candidate, float | str] = field(default_factory=dict)
+    """Of our graphs that were run with its arithmetic: the distance, or why they failed."""
 
-    def __init__(self, family: Family, target: Target, probe: Callable[[], Probe], kind: str = "auto") -> None:
-        """`kind` limits the candidates, as Options.decoder does."""
-        self._family, self._target, self._kind = family, target, kind
-        self._probe = probe  # A remembered verdict needs none.
-        self._exact = exact(target)
-        self._reference = Candidate("published" if family.has_published_decoder else "tuned", self._exact)
 
-    def candidates(self) -> list[Candidate]:
-        plain = Target(self._target.device, self._target.precision)
-        tuned = [Candidate("tuned", target) for target in tuned_targets(self._target, self._family.longest_item > 0)]
-        published = [Candidate("published", plain)] if self._family.has_published_decoder else []
-        return [candidate for candidate in dict.fromkeys(tuned + published) if self._kind in ("auto", candidate.kind)]
+class Check(Generic[E]):
+    """For the candidates of one component."""
 
-    def verdict(self, gpu: str) -> Verdict[Built]:
-        family, candidates = self._family, self.candidates()
-        if candidates == [self._reference]:
-            return Verdict(self._reference.build(family), ())  # There is nothing else to compare it with.
-        path = verdict_path(family, "decoder", self._target, gpu, self._kind)
-        return first_passing(path, candidates, lambda candidate: candidate.build(family), self._examine)
+    def __init__(
+        self, plan: Plan, threads: int, build: Callable[[Candidate], E], probe: Callable[[E], Probe[E]]
+    ) -> None:
+        """`probe` is given the reference. It is not called while the verdicts are remembered."""
+        self._plan = plan
+        self._threads = threads
+        self._build = build
+        self._make_probe = probe
+        self._references: dict[Candidate, _Reference[E]] = {}
 
-    def _examine(self, built: Built) -> str:
-        candidate = built.candidate
-        if candidate == self._reference:
-            return "it is the reference"
+    def verdict(self, candidate: Candidate) -> Verdict:
+        file = VerdictFile(self._plan.family, candidate, self._plan.gpu_name)
+        if remembered := file.read():
+            return remembered
+        exact = self._plan.family.reference(candidate)
+        if candidate == exact and exact not in self._references:
+            return Verdict(outcome=Outcome.NO_REFERENCE, finding="")  # Its warm-up will show that it runs.
+        log.info("Checking the %s. It happens once on a machine, and can take a minute or two.", candidate)
+        try:
+            executable = self._build(candidate)
+            verdict = self._examine(candidate, executable, self._reference(exact))
+        except (GenerationFailed, UnknownLayout) as error:
+            verdict = Verdict(outcome=Outcome.FAILED, finding=str(error).rstrip("."))
+            if isinstance(error, _PASSING):
+                return verdict
+        if exact not in self._references or self._references[exact].lasting:
+            file.write(verdict)
+        return verdict
+
+    def _examine(self, candidate: Candidate, executable: E, reference: _Reference[E]) -> Verdict:
+        """Raises GenerationFailed."""
+        probe = reference.probe
+        if candidate == reference.candidate:
+            if reference.failure:
+                raise GenerationFailed(reference.failure)
+            return Verdict(outcome=Outcome.NO_REFERENCE, finding="it is the reference")
+
+        if probe is None or reference.results is None:
+            if probe:
+                probe.judge_alone(self._run(probe, executable))
+                probe.try_operators(executable, self._threads)
+            finding = f"it runs, but has no reference, since the {reference.candidate} failed: {reference.failure}"
+            return Verdict(outcome=Outcome.NO_REFERENCE, finding=finding)
+
         findings = []
-        if candidate.kind != self._reference.kind:
-            if isinstance(wiring := self._wiring, EngineError):
-                raise wiring
-            findings.append(f"its graph is within {wiring:.1g} of the reference")
-        if candidate.target != self._exact:
-            findings.append(f"its kernels are within {self._compare(built, ROUNDED):.1g} of the reference")
-        return ", and ".join(findings)
+        if candidate.decoder != reference.candidate.decoder:
+            gap = self._compare_graph(replace(candidate, target=reference.candidate.target), reference)
+            findings.append(f"its graph is within {gap:.1g} of the reference")
+        if candidate.target != reference.candidate.target:
+            gap = within(self._run(probe, executable), reference.results, _limit(candidate, reference.candidate))
+            findings.append(f"its kernels are within {gap:.1g} of the reference")
+            findings += probe.try_operators(executable, self._threads)
+        return Verdict(outcome=Outcome.PASSED, finding=", and ".join(findings))
 
-    @cached_property
-    def _wiring(self) -> float | EngineError:
-        limit = SAME_FLOAT16 if "16" in self._exact.precision else SAME_FLOAT32
-        try:
-            return self._compare(Candidate("tuned", self._exact).build(self._family), limit)
-        except GenerationFailed as error:
-            return type(error)(f"run exactly on the CPU, {error}")
+    def _compare_graph(self, ours: Candidate, reference: _Reference[E]) -> float:
+        assert reference.probe and reference.results is not None
+        if ours not in reference.graphs:
+            limit = SAME_FLOAT16 if "16" in ours.target.precision else SAME_FLOAT32
+            try:
+                reference.graphs[ours] = within(self._run(reference.probe, self._build(ours)), reference.results, limit)
+            except GenerationFailed as error:
+                reference.graphs[ours] = f"run exactly on the CPU, {error}"
+                reference.lasting &= not isinstance(error, _PASSING)
+        if isinstance(found := reference.graphs[ours], str):
+            raise GenerationFailed(found)
+        return found
 
-    @cached_property
-    def _expected(self) -> Logits | EngineError:
-        try:
-            return self._logits(self._reference.build(self._family))
-        except GenerationFailed as error:
-            return type(error)(f"the reference, the {self._reference}, failed: {error}")
+    def _reference(self, candidate: Candidate) -> _Reference[E]:
+        if candidate not in self._references:
+            reference = self._references[candidate] = _Reference(candidate)
+            try:
+                executable = self._build(candidate)
+                reference.probe = self._make_probe(executable)
+                run = partial(reference.probe.run_reference, executable, self._threads)
+                reference.results = isolation.try_out(run, executable)
+            except (GenerationFailed, UnknownLayout) as error:
+                reference.failure = str(error).rstrip(".")
+                reference.lasting = not isinstance(error, _PASSING)
+        return self._references[candidate]
 
-    def _compare(self, built: Built, limit: float) -> float:
-        if isinstance(expected := self._expected, EngineError):
-            raise expected
-        return within(self._logits(built), expected, limit)
+    def _run(self, probe: Probe[E], executable: E) -> Rows:
+        return isolation.try_out(partial(probe.run, executable, self._threads), executable)
 
-    def _logits(self, built: Built) -> Logits:
-        probe = partial(self._probe().run, built, at_once=built.candidate == self._reference)
-        return isolation.try_out(probe, built.graph, built.candidate.target.device)
+
+def _limit(candidate: Candidate, reference: Candidate) -> float:
+    if candidate.component == "embed_tokens":
+        return _LOOKUP
+    if candidate.component in ("embedding", "rerank") and reference.target.precision == "fp32":
+        return _FAITHFUL
+    return ROUNDED

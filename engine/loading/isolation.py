@@ -1,4 +1,4 @@
-"""Runs a probe in a child process, because a fault in our C ends a process, and one in CUDA poisons it."""
+"""Runs a probe in a child process, because a fault in our C ends a process, and one on a GPU poisons it."""
 
 import pickle
 import subprocess
@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.config import Device
 from engine.errors import EngineError, GenerationFailed, OutOfMemory, StartupError
-from engine.runner.base import Logits
-from engine.runtime import cuda
-from engine.runtime.graph import Graph
+from engine.loading.probes import Rows
+from engine.runtime.devices.base import Device
+from engine.runtime.devices.cpu import CPU
+from engine.runtime.session import Executable
 
 _SECONDS = 900  # Far more than any honest trial takes.
 _KILLED, _NO_ROOM = -9, 74
@@ -24,10 +24,11 @@ class Inconclusive(GenerationFailed):
     """The probe's end says nothing about the candidate."""
 
 
-def try_out(probe: Callable[[], Logits], graph: Graph, device: Device) -> Logits:
+def try_out(probe: Callable[[], Rows], executable: Executable) -> Rows:
     """Raises GenerationFailed. Weights that no disk would take cannot be handed to a child either."""
+    graph, device = executable.graph, executable.target.device
     try:
-        apart = device == "gpu" or (graph.kernels and not graph.held)
+        apart = device != CPU or (graph.kernels and not graph.held)
         result = run_apart(probe, device) if apart else probe()
     except (StartupError, OSError) as error:
         raise Inconclusive(str(error)) from error
@@ -36,7 +37,7 @@ def try_out(probe: Callable[[], Logits], graph: Graph, device: Device) -> Logits
     return result
 
 
-def run_apart(probe: Callable[[], Logits], device: Device, seconds: float = _SECONDS) -> Logits:
+def run_apart(probe: Callable[[], Rows], device: Device, seconds: float = _SECONDS) -> Rows:
     with tempfile.TemporaryDirectory() as name:
         task, answer = Path(name, "task"), Path(name, "answer")
         task.write_bytes(pickle.dumps((probe, device)))
@@ -47,7 +48,7 @@ def run_apart(probe: Callable[[], Logits], device: Device, seconds: float = _SEC
         except subprocess.TimeoutExpired as error:
             raise Inconclusive(f"its trial took over {seconds} s") from error
         if answer.exists():
-            result: Logits | EngineError = pickle.loads(answer.read_bytes())
+            result: Rows | EngineError = pickle.loads(answer.read_bytes())
             if isinstance(result, EngineError):
                 raise result
             return result
@@ -64,8 +65,7 @@ def run_apart(probe: Callable[[], Logits], device: Device, seconds: float = _SEC
 def serve(task: str, answer: str) -> None:
     """The child's side. The answer's file appears whole or not at all."""
     probe, device = pickle.loads(Path(task).read_bytes())
-    if device == "gpu":
-        cuda.missing_libraries()  # Loads them.
+    device.detect()  # It loads the libraries.
     try:
         result = probe()
     except EngineError as error:

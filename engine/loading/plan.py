@@ -1,48 +1,64 @@
-"""What to load: the model's family, and where and in what precision each of its components runs."""
+"""What to load: where each of a family's components may run, and in which ways."""
 
 import logging
 
-from engine.config import Component, Options
-from engine.errors import GenerationFailed, StartupError
-from engine.loading import placement
-from engine.models.registry import open_family
-from engine.runtime import host
-from engine.runtime.graph import Target
-from engine.runtime.session import share_threads
+from engine.config import Component
+from engine.errors import StartupError
+from engine.models.family import GPU_ONLY, Candidate, Family
+from engine.runtime.devices import registry
+from engine.runtime.devices.base import Device
+from engine.runtime.devices.cpu import CPU
 
 log = logging.getLogger(__name__)
 
 
 class Plan:
-    """Making one downloads the files, and loads nothing."""
+    """Making one downloads the files of each component's first choice, and loads nothing."""
 
-    def __init__(self, options: Options) -> None:
-        self.family = family = open_family(options)
-        if options.decoder == "published" and not family.has_published_decoder:
-            raise StartupError(f"{options.model} has no published decoder. Unset Options.decoder.")
-        self.threads = host.threads(asked := options.config.threads)
-        if asked and asked > self.threads:
-            log.warning("threads is %d, but only %d can run at once here, so that many are used.", asked, self.threads)
-        share_threads(self.threads)
-        devices, self.gpu = placement.place(family)
-        self.targets = {component: placement.target(family, component, device) for component, device in devices.items()}
-        if devices.get("embed_tokens") == "cpu" and not options.config.embed:  # From the same files as the decoder.
-            self.targets["embed_tokens"] = Target("cpu", family.precision("embed_tokens", devices["decoder"]))
-        for component, target in self.targets.items():
-            family.sources(component, target.precision)
-        self.notes: list[str] = []
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self.gpu_name = ""
+        """Empty unless a GPU is used."""
+        devices = self._place()
+        self.candidates = {component: self._candidates(component, device) for component, device in devices.items()}
+        """Each component's, best first."""
+        if "embed_tokens" in devices and not family.options.config.embed:  # On the CPU, in the decoder's precision.
+            (beside_decoder,) = family.candidates("embed_tokens", devices["decoder"])
+            self.candidates["embed_tokens"] = [family.reference(beside_decoder)]
+        for component, (first, *_) in self.candidates.items():
+            family.sources(component, first.target)
 
-    def note(self, *notes: str) -> None:
-        """Anything but a first choice is a warning."""
-        self.notes += notes
-        for note in notes:
-            log.log(logging.INFO if notes[0].startswith("Chose") else logging.WARNING, "%s", note)
+    def download(self) -> None:
+        """Also fetch what the CPU would need, in case a component fails its check on the GPU."""
+        for component, candidates in self.candidates.items():
+            if on_cpu := [candidate for candidate in candidates if candidate.target.device == CPU]:
+                self.family.sources(component, on_cpu[0].target)
+        self.family.pin()
 
-    def retreat(self, components: list[Component], error: GenerationFailed) -> list[Component]:
-        """Move those of the components that are on the GPU to the CPU, or raise the error if none may move."""
-        moving = [name for name in components if self.targets[name].device == "gpu"]
-        if not moving or self.family.options.require_gpu:
-            raise error
-        self.note(f"Moved {' and '.join(moving)} to the CPU: {error}")
-        self.targets |= {name: placement.target(self.family, name, "cpu") for name in moving}
-        return moving
+    def _place(self) -> dict[Component, Device]:
+        options, gpu = self.family.options, registry.gpu()
+        devices = {name: CPU if options.config.device(name) == "cpu" else gpu for name in self.family.components}
+        if gpu not in devices.values():
+            return devices
+        found = gpu.detect()
+        if found.works:
+            self.gpu_name = found.detail
+            return devices
+        if options.require_gpu:
+            raise StartupError(f"Options.require_gpu is set, but {found.detail}. To run on the CPU, unset it.")
+        level = logging.WARNING if found.has_driver else logging.INFO
+        log.log(level, "Running on the CPU: %s.", found.detail)
+        return dict.fromkeys(devices, CPU)
+
+    def _candidates(self, component: Component, device: Device) -> list[Candidate]:
+        options = self.family.options
+        candidates = self.family.candidates(component, device)
+        must_stay = options.require_gpu or (component == "decoder" and options.decoder != "auto")
+        if device != CPU and not must_stay:
+            candidates += self.family.candidates(component, CPU)
+        if not candidates:
+            raise StartupError(
+                f"{component} would run on the CPU, which has no {GPU_ONLY} kernels. Unset Options.precision, or set "
+                "`precision` in engine_config.json for the components that are on a GPU."
+            )
+        return candidates

@@ -1,76 +1,58 @@
-"""Takes the first candidate that passes its check, and remembers which one that was."""
+"""What the first-start check found of a candidate, and its memory of that."""
 
 import contextlib
-import json
 import logging
-from collections.abc import Callable, Sequence
+from enum import StrEnum
+from functools import cache
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+
+from pydantic import BaseModel
 
 from engine.cache_files import any_private, write_whole
-from engine.config import Component
-from engine.errors import GenerationFailed, OutOfMemory
-from engine.loading.isolation import Inconclusive
-from engine.models.family import Family
-from engine.runtime import cuda
-from engine.runtime.graph import Target
+from engine.models.family import Candidate, Family
+from engine.runtime.session import wheels
 from engine.stamps import stamp
-from engine.weights.export import UnknownLayout
 
 log = logging.getLogger(__name__)
-C = TypeVar("C")
-B = TypeVar("B")
-
-_ENGINE = Path(__file__).parents[1]
-_CODE = "kv_cache", "layers", "loading", "models", "runner", "runtime", "weights"
 
 
-class Verdict(NamedTuple, Generic[B]):
-    chosen: B | None
-    notes: tuple[str, ...]
-    """One for each candidate that was tried."""
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    NO_REFERENCE = "no reference"
+    """Nothing could be compared with it, and it passed what needs no comparison."""
 
 
-class VerdictFile(NamedTuple):
-    path: Path
-    private: bool
-    """Whether the weights that it tells of are."""
+class Verdict(BaseModel):
+    outcome: Outcome
+    finding: str
 
 
-def verdict_path(family: Family, component: Component, target: Target, *settings: str) -> VerdictFile:
-    """It changes with the model's files, our code and kernels, the CPU, ONNX Runtime, and any of the settings."""
-    sources = family.sources(component, target.precision)
-    files = sources + sorted(path for part in _CODE for path in (_ENGINE / part).rglob("*.py"))
-    kernels = target.kernels and target.kernels.identity
-    version = family.version(sources)
-    key = stamp(files, component, str(target), family.longest_item, version, kernels, settings, cuda.wheels())
-    return VerdictFile(family.options.cache_dir / "verdicts" / f"{key}.json", any_private(sources))
+class VerdictFile:
+    """Its name changes with the model's files, our code and kernels, the CPU, the GPU and ONNX Runtime."""
 
+    def __init__(self, family: Family, candidate: Candidate, gpu_name: str) -> None:
+        sources = family.sources(candidate.component, candidate.target)
+        kernels = candidate.target.kernels
+        machine = kernels and kernels.identity, gpu_name, _software()
+        key = stamp(sources, family.version(sources), str(candidate), family.settings, machine)
+        self._path = family.options.cache_dir / "verdicts" / f"{key}.json"
+        self._private = any_private(sources)
 
-def first_passing(
-    file: VerdictFile, candidates: Sequence[C], build: Callable[[C], B], examine: Callable[[B], str]
-) -> Verdict[B]:
-    """`examine` says what it found, or raises GenerationFailed."""
-    path = file.path
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        saved = json.loads(path.read_bytes())
-        known = {str(candidate): candidate for candidate in candidates}
-        return Verdict(build(known[saved["chosen"]]) if saved["chosen"] else None, tuple(map(str, saved["notes"])))
+    def read(self) -> Verdict | None:
+        with contextlib.suppress(OSError, ValueError):
+            return Verdict.model_validate_json(self._path.read_bytes())
+        return None
 
-    log.info("Checking the %s. It happens once on a machine, and can take a minute or two.", candidates[0])
-    name, chosen, notes, conclusive = None, None, [], True
-    for candidate in candidates:
+    def write(self, verdict: Verdict) -> None:
         try:
-            notes.append(f"Chose the {candidate}: {examine(built := build(candidate))}.")
-            name, chosen = str(candidate), built
-            break
-        except (GenerationFailed, UnknownLayout) as error:
-            notes.append(f"Passed over the {candidate}: {str(error).rstrip('.')}.")
-            conclusive &= not isinstance(error, OutOfMemory | Inconclusive)
-    try:
-        if conclusive:
-            with write_whole(path, file.private) as output:
-                output.write(json.dumps({"chosen": name, "notes": notes}).encode())
-    except OSError as error:
-        log.warning("Cannot save the check's result in %s: %s. Set Options.cache_dir.", path.parent, error.strerror)
-    return Verdict(chosen, tuple(notes))
+            with write_whole(self._path, self._private) as file:
+                file.write(verdict.model_dump_json().encode())
+        except OSError as error:
+            folder = self._path.parent
+            log.warning("Cannot save the check's result in %s: %s. Set Options.cache_dir.", folder, error.strerror)
+
+
+@cache
+def _software() -> str:
+    return stamp(sorted(Path(__file__).parents[1].rglob("*.py")), wheels())

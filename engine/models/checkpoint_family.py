@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from engine.config import Component, Device
+from engine.config import Component
 from engine.errors import StartupError
 from engine.inputs.chat_format import ChatFormat
 from engine.inputs.template import TemplateFormat
 from engine.inputs.tokenizer import Tokenizer
 from engine.layers.builder import FLOAT, INT64, Builder, Value
 from engine.model_config import ImageProcessorConfig
-from engine.models.family import Family
-from engine.runtime.graph import Target
+from engine.models.chat_family import ChatFamily
+from engine.runtime.devices.base import Device, Target
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import PRECISIONS, Converted
 from engine.weights.lora import HEAD, Adapted
@@ -31,7 +31,7 @@ _PROCESSOR = "processor_config.json"
 _SAMPLED_ROWS = 4
 
 
-class CheckpointFamily(Family):
+class CheckpointFamily(ChatFamily):
     takes_adapters = True
     embedding_scale = 1.0
     tied: bool
@@ -119,11 +119,11 @@ class CheckpointFamily(Family):
         )
 
     def default_precision(self, component: Component, device: Device) -> str:
-        if device == "gpu":
+        if device.prefers_half:
             return "fp16"
         return "q4" if component == "decoder" and self.quantization_aware else "quantized"
 
-    def sources(self, component: Component, precision: str) -> list[Path]:
+    def sources(self, component: Component, target: Target) -> list[Path]:
         return list(self.checkpoint.files)
 
     def weights(self, target: Target) -> Converted:

@@ -1,50 +1,77 @@
-"""What the engine asks of a model family."""
+"""What the loader asks of every model family, whether it chats, embeds or reranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
-from engine.config import Component, Device, Options
-from engine.inputs.chat_format import ChatFormat
-from engine.inputs.multimodal import Encoder, MultiModalProcessor
-from engine.inputs.tokenizer import Tokenizer
+from engine.config import Component, Options
 from engine.kernels import DOMAIN, Kernels, choose
-from engine.layers.decoder import DecoderBuilder
-from engine.model_config import TextConfig
 from engine.models.adapters import Adapter
 from engine.models.files import ModelFiles
-from engine.runtime.graph import Graph, Target
+from engine.runtime.devices.base import Device, Target
+from engine.runtime.devices.cpu import CPU
+from engine.runtime.graph import Graph
+from engine.runtime.session import Executable
+from engine.status import DecoderKind
 from engine.weights.store import Store
+
+GPU_ONLY = "bf16"
+FOR_GPU_ONLY = "quantized"
+"""Stands in where there are no bf16 kernels. Its activations have the same range, in a quarter of fp32's memory."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run a component."""
+
+    component: Component
+    target: Target
+    decoder: DecoderKind | None = None
+
+    def __str__(self) -> str:
+        name = f"{self.decoder} decoder" if self.decoder else self.component
+        return f"{name} {self.target}"
+
+
+def exact(target: Target) -> Target:
+    """The same weights on the CPU's stock kernels, with no int8: what a check compares with."""
+    return Target(CPU, FOR_GPU_ONLY if target.precision == GPU_ONLY else target.precision)
 
 
 class Family(ABC):
     """One model, known by its small files. Making one loads no weights, and refuses what is not implemented."""
 
-    text_components: tuple[Component, ...] = ("embed_tokens", "decoder")
-    encoders: tuple[Component, ...] = ()
-    has_published_decoder = False
-    """Whether `model` can give a decoder, which is then the reference and the fall-back for ours."""
-    takes_our_kernels = True
-    takes_adapters = False
     adapter: Adapter | None = None
-    longest_item = 0
-    """The most positions that the decoder must take in one bidirectional row."""
-    text: TextConfig
 
-    def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
-        """`config` is the content of config.json."""
-        self.files, self.options = files, options
-        self.architecture, self._eos_token_id = str(config.get("model_type")), config.get("eos_token_id")
+    def __init__(self, files: ModelFiles, options: Options, architecture: str) -> None:
+        self.files = files
+        self.options = options
+        self.architecture = architecture
 
     @property
-    def generation_config(self) -> dict[str, Any]:
-        ends = self.text.eos_token_id if self._eos_token_id is None else self._eos_token_id
-        return {"eos_token_id": ends} | self.files.optional_json("generation_config.json")
+    @abstractmethod
+    def components(self) -> Sequence[Component]:
+        """Those that are switched on."""
+
+    @abstractmethod
+    def candidates(self, component: Component, device: Device) -> list[Candidate]:
+        """The ways to run a component on a device, best first."""
+
+    @abstractmethod
+    def reference(self, candidate: Candidate) -> Candidate:
+        """What the first-start check compares it with. That is the candidate itself, if nothing is more exact."""
+
+    @abstractmethod
+    def sources(self, component: Component, target: Target) -> list[Path]:
+        """The files that a component is made from, downloaded if need be."""
+
+    @abstractmethod
+    def model(self, component: Component, target: Target) -> ir.Model:
+        """Raises UnknownLayout if only another candidate can run these files."""
 
     @property
     def identity(self) -> str:
@@ -52,24 +79,30 @@ class Family(ABC):
         return ""
 
     @property
-    def tokenizer_folder(self) -> Path:
-        """An adapter may bring the tokenizer and the chat template that it was trained with."""
-        return self.adapter.tokenizer_folder if self.adapter else self.files.folder
+    def settings(self) -> object:
+        """What a verdict depends on, beside the files and the candidate. JSON must be able to hold it."""
+        return None
 
     @cached_property
     def kernels(self) -> Kernels | None:
-        return choose(self.options.config.kernels) if self.takes_our_kernels else None
+        return choose(self.options.config.kernels)
 
-    def precision(self, component: Component, device: Device) -> str:
-        asked = (self.options.config.precision.get(component, "auto"), self.options.precision)
-        return next((name for name in asked if name != "auto"), None) or self.default_precision(component, device)
+    def target(self, device: Device, precision: str) -> Target:
+        """With the fastest arithmetic that the settings allow."""
+        if device == CPU and precision.startswith("q") and self.options.config.int8_activations:
+            return Target(device, precision, int8=True, kernels=self.kernels)
+        return Target(device, precision)
+
+    def build(self, candidate: Candidate) -> Executable:
+        component, target = candidate.component, candidate.target
+        return Executable(component, self.graph(component, target), target)
 
     def graph(self, component: Component, target: Target, model: ir.Model | None = None) -> Graph:
         """The component's model, or the one given, with whatever it derives from the weights in the cache folder."""
         model = model or self.model(component, target)
         kernels = target.kernels if DOMAIN in model.opset_imports else None
-        label = f"{component}-{target.precision}{'-packed' * bool(kernels)}"
-        sources = self.sources(component, target.precision)
+        label = f"{component}-{target.precision}{'-packed' if kernels else ''}"
+        sources = self.sources(component, target)
         store = Store(self.options.cache_dir, label, sources, self.files.contents, self.identity)
         return replace(store.graph(model), kernels=kernels)
 
@@ -88,27 +121,5 @@ class Family(ABC):
 
     def fingerprint(self, targets: Mapping[Component, Target]) -> str:
         """Call it once the components are loaded. Raises StartupError if a file has changed meanwhile."""
-        sources = {file for name, target in targets.items() for file in self.sources(name, target.precision)}
+        sources = {file for name, target in targets.items() for file in self.sources(name, target)}
         return self.files.contents.fingerprint(self.version(list(sources)))
-
-    @abstractmethod
-    def default_precision(self, component: Component, device: Device) -> str: ...
-
-    @abstractmethod
-    def sources(self, component: Component, precision: str) -> list[Path]:
-        """The files that a component is made from, downloaded if need be."""
-
-    @abstractmethod
-    def model(self, component: Component, target: Target) -> ir.Model:
-        """embed_tokens (`input_ids` to the decoder's inputs of the same names), an encoder, or a published decoder."""
-
-    @abstractmethod
-    def tuned(self, target: Target) -> DecoderBuilder:
-        """With the whole decoder written."""
-
-    @abstractmethod
-    def chat_format(self, tokenizer: Tokenizer) -> ChatFormat: ...
-
-    def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor | None:
-        """`encoders` holds those that are switched on."""
-        return None

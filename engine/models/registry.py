@@ -6,7 +6,7 @@ from typing import Any
 from engine.config import Options
 from engine.errors import StartupError
 from engine.models.adapters import model_and_adapter
-from engine.models.family import Family
+from engine.models.chat_family import ChatFamily
 from engine.models.files import ModelFiles
 from engine.models.gemma3.family import Gemma3, Gemma3Text
 from engine.models.gemma4.checkpoint import Gemma4Checkpoint
@@ -15,7 +15,7 @@ from engine.models.genai.family import CONFIG, Genai
 from engine.models.llama.family import Llama
 from engine.models.smolvlm.family import SmolVLM
 
-FAMILIES: Mapping[str, type[Family]] = {
+FAMILIES: Mapping[str, type[ChatFamily]] = {
     "gemma4": Gemma4Checkpoint,
     "gemma4_text": Gemma4Checkpoint,
     "gemma3": Gemma3,
@@ -25,7 +25,7 @@ FAMILIES: Mapping[str, type[Family]] = {
 }
 
 
-def open_family(options: Options) -> Family:
+def open_family(options: Options) -> ChatFamily:
     files, adapter = model_and_adapter(options)
     config = files.read_json(CONFIG if files.has(CONFIG) else "config.json")
     family = _kind(files, config)(files, config, options)
@@ -34,11 +34,13 @@ def open_family(options: Options) -> Family:
             f"An adapter cannot be merged into {files.name}, which is an ONNX export. Set Options.model to the "
             f"safetensors model that it was trained on: {adapter.config.base_model_name_or_path or 'its base'}."
         )
+    if options.decoder == "published" and not family.has_published_decoder:
+        raise StartupError(f"{options.model} has no published decoder. Unset Options.decoder.")
     family.adapter = adapter
     return family
 
 
-def _kind(files: ModelFiles, config: Mapping[str, Any]) -> type[Family]:
+def _kind(files: ModelFiles, config: Mapping[str, Any]) -> type[ChatFamily]:
     if files.has(CONFIG):
         return Genai
     if (kind := str(config.get("model_type"))) == "gemma4" and not files.safetensors() and _is_export(files, config):

@@ -11,11 +11,10 @@ import numpy as np
 
 from engine.core.engine_core import STOPPING
 from engine.core.sequence import as_failure
-from engine.errors import Overloaded
+from engine.errors import DeviceLost, Overloaded
 from engine.pooling.pooler import Vectors
 from engine.pooling.runner import PoolingRunner
 from engine.pooling.tokenizer import Input
-from engine.runtime.session import DeviceLost
 
 _SHORTEST = 0.75
 """Where a run is padded, the least that an input may be of its longest."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.errors import StartupError
-from engine.pooling.bert import PAGE
+from engine.layers.attention.backend import BLOCK_SIZE
 from engine.pooling.pooler import Pooler, Vectors
 from engine.pooling.tokenizer import Input
 from engine.runtime.session import Session
@@ -40,12 +40,12 @@ class PoolingRunner:
         if self.pads:
             feed = {name: _padded(values, real) for name, values in feed.items()} | {"attention_mask": real}
         else:
-            pages = -(-lengths // PAGE)
+            pages = -(-lengths // BLOCK_SIZE)
             first_pages = pages.cumsum() - pages
             page = [size for size in self.session.inputs["cache"].shape if isinstance(size, int)]
             feed = {name: values[None] for name, values in feed.items()} | {
                 "cache": np.empty((pages.sum(), *page), np.float16),
-                "slots": first_pages[texts] * PAGE + positions,
+                "slots": first_pages[texts] * BLOCK_SIZE + positions,
                 "spans": np.stack([lengths, 0 * lengths, lengths, firsts], axis=1),
                 "table": first_pages[:, None] + np.arange(pages.max()),
                 "firsts": firsts,

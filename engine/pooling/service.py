@@ -1,25 +1,22 @@
 """A loaded pooling model's requests: each is admitted, tokenized and handed to the batcher."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from engine.config import Device, EngineConfig
+from engine.config import EngineConfig
 from engine.core.intake import Intake
-from engine.errors import InvalidRequest
+from engine.errors import DeviceLost, InvalidRequest
 from engine.pooling.batcher import Batcher
-from engine.pooling.load import PoolingModel
 from engine.pooling.pooler import Vectors, normalized
-from engine.pooling.tokenizer import Input
-from engine.runtime.session import DeviceLost
+from engine.pooling.runner import PoolingRunner
+from engine.pooling.tokenizer import Input, PoolingTokenizer
+from engine.status import PoolingInfo
 
 T = TypeVar("T")
-
-_RUN_TOKENS: Mapping[Device, int] = {"cpu": 512, "gpu": 4096}
-"""Enough to keep the device busy. A longer input runs alone."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,23 +54,33 @@ class _Task(Generic[T]):
 class PoolingService:
     """It has a queue of its own, so that a burst of embeddings keeps no chat out."""
 
-    def __init__(self, model: PoolingModel, config: EngineConfig, on_lost: Callable[[DeviceLost], None]) -> None:
-        self.intake, self._model = Intake(config.max_running + config.max_waiting), model
-        self._batcher = Batcher(model.runner, _RUN_TOKENS[model.placement.device], on_lost)
-        self._no_rows = np.zeros((0, model.info.dimensions), np.float32)
+    def __init__(
+        self,
+        runner: PoolingRunner,
+        tokenizer: PoolingTokenizer,
+        info: PoolingInfo,
+        config: EngineConfig,
+        on_lost: Callable[[DeviceLost], None],
+    ) -> None:
+        self.intake = Intake(config.max_running + config.max_waiting)
+        self._tokenizer = tokenizer
+        self._dimensions = info.dimensions
+        self._normalizes = runner.pooler.normalize
+        self._batcher = Batcher(runner, runner.session.device.pooling_batch, on_lost)
+        self._no_rows = np.zeros((0, info.dimensions), np.float32)
 
     def embedding(
         self, texts: str | Iterable[str], prompt_name: str | None, dimensions: int | None, truncate: bool
     ) -> _Task[Embeddings]:
-        model, given = self._model, _strings([texts] if isinstance(texts, str) else texts, "input")
-        if dimensions is not None and not 1 <= dimensions <= model.info.dimensions:
-            raise InvalidRequest(f"dimensions is {dimensions}. Use 1 to {model.info.dimensions}.", "dimensions")
+        given = _strings([texts] if isinstance(texts, str) else texts, "input")
+        if dimensions is not None and not 1 <= dimensions <= self._dimensions:
+            raise InvalidRequest(f"dimensions is {dimensions}. Use 1 to {self._dimensions}.", "dimensions")
 
         def finish(rows: Vectors, tokens: int, cut: tuple[int, ...]) -> Embeddings:
             rows = rows[:, :dimensions]
-            return Embeddings(normalized(rows) if model.runner.pooler.normalize else rows, tokens, cut)
+            return Embeddings(normalized(rows) if self._normalizes else rows, tokens, cut)
 
-        return _Task(lambda: model.tokenizer.texts(given, prompt_name, truncate), finish)
+        return _Task(lambda: self._tokenizer.texts(given, prompt_name, truncate), finish)
 
     def reranking(
         self, query: str, documents: Iterable[str], truncate: bool, max_tokens_per_doc: int | None
@@ -90,7 +97,7 @@ class PoolingService:
             order = np.argsort(-logits, kind="stable").tolist()
             return Ranking(tuple(Ranked(index, float(scores[index])) for index in order), tokens, cut)
 
-        return _Task(lambda: self._model.tokenizer.pairs(query, given, truncate, max_tokens_per_doc), finish)
+        return _Task(lambda: self._tokenizer.pairs(query, given, truncate, max_tokens_per_doc), finish)
 
     def run(self, task: _Task[T]) -> T:
         self.intake.enter()

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.core.sequence import Job, as_failure
-from engine.errors import GenerationFailed
+from engine.errors import DeviceLost, GenerationFailed
 from engine.inputs.prompt import MultiModalItem
 from engine.media.lease import Abandoned
-from engine.runtime.session import DeviceLost
 
 
 class EncoderRunner:
@@ -34,6 +33,7 @@ class EncoderRunner:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        self._trim(0)
 
     def _later(self, work: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # It is closed, and the core has failed every job.

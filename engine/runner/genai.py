@@ -1,8 +1,7 @@
 """Runs a folder through onnxruntime-genai, which owns its graph and caches: one generator for each sequence."""
 
 import json
-import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,45 +11,54 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime_genai
 
-from engine.config import Device
+from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.kv_cache.config import CacheConfig, CacheTensor, Limits
+from engine.core.runner import Capabilities, Logits, Runner
+from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.manager import BlockTable
-from engine.runner.base import Logits
-from engine.runtime.session import translated
+from engine.layers.attention.backend import BLOCK_SIZE
+from engine.runner.decoder import Decoder
+from engine.runtime.session import BaseSession
 
 _GROWTH = 4
-_BLOCK_SIZE = 16
 
 
-class GenaiSession:
-    """The loaded model. It keeps the same accounts as a Session."""
+@dataclass(frozen=True)
+class GenaiDecoder(Decoder):
+    folder: Path
+    position_bytes: int
+    """What one position takes in the caches."""
+    bucket: int
+    """The least capacity of a generator."""
 
-    def __init__(self, folder: Path, device: Device, threads: int, weight_bytes: int) -> None:
-        self.device, self.weight_bytes = device, weight_bytes
-        self.seconds, self.runs = 0.0, 0
-        with translated("decoder"):
-            config = onnxruntime_genai.Config(str(folder))
-            if device == "cpu":
+    def open(self, threads: int, memory_limit: int | None = None) -> "GenaiSession":
+        return GenaiSession(self, threads)
+
+    def runner(self, sessions: Mapping[Component, Any], limits: CacheLimits) -> Runner:
+        return GenaiRunner(sessions["decoder"], self.position_bytes, self.bucket, limits)
+
+
+class GenaiSession(BaseSession):
+    def __init__(self, decoder: GenaiDecoder, threads: int) -> None:
+        super().__init__(decoder.name, decoder.graph, decoder.target)
+        with self.device.translating_errors(self.name):
+            config = onnxruntime_genai.Config(str(decoder.folder))
+            if self.device.type == "cpu":
                 config.clear_providers()
             config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
-            self._model = onnxruntime_genai.Model(config)
+            self._native = onnxruntime_genai.Model(config)
 
     def generator(self, capacity: int) -> Any:
-        with translated("decoder"):
-            parameters = onnxruntime_genai.GeneratorParams(self._model)
+        with self.device.translating_errors(self.name):
+            parameters = onnxruntime_genai.GeneratorParams(self._native)
             parameters.set_search_options(max_length=capacity, batch_size=1, num_beams=1)
-            return onnxruntime_genai.Generator(self._model, parameters)
+            return onnxruntime_genai.Generator(self._native, parameters)
 
     def run(self, generator: Any, ids: Sequence[int]) -> Logits:
         """[1, vocabulary], for the last position. genai's own search is never called."""
-        start = time.perf_counter()
-        with translated("decoder"):
+        with self._running():
             generator.append_tokens(np.array(ids, np.int32))
-            logits = np.array(generator.get_logits(), np.float32).reshape(1, -1)
-        self.seconds += time.perf_counter() - start
-        self.runs += 1
-        return logits
+            return np.array(generator.get_logits(), np.float32).reshape(1, -1)
 
 
 @dataclass
@@ -60,13 +68,16 @@ class _Held:
     generator: Any = None
 
 
-class GenaiRunner:
+class GenaiRunner(Runner):
     """genai cannot share a cache, and can rewind only some models'. So the blocks only count its memory."""
 
-    def __init__(self, session: GenaiSession, position_bytes: int, bucket: int, limits: Limits) -> None:
+    capabilities = Capabilities(many_logits=False)
+
+    def __init__(self, session: GenaiSession, position_bytes: int, bucket: int, limits: CacheLimits) -> None:
         self._session, self._bucket = session, bucket
-        counted = CacheTensor("", (_BLOCK_SIZE, position_bytes), ir.DataType.UINT8)
-        self.cache = replace(CacheConfig.fit([counted], _BLOCK_SIZE, limits), capacity=self._capacity)
+        counted = CacheTensor("", (BLOCK_SIZE, position_bytes), ir.DataType.UINT8)
+        cache = CacheConfig.fit([counted], BLOCK_SIZE, replace(limits, prefix_bytes=0))
+        self.cache = replace(cache, reserve=self._capacity)
         self._held: WeakKeyDictionary[BlockTable, _Held] = WeakKeyDictionary()  # Each goes when its sequence leaves.
 
     def execute(self, batch: Batch) -> list[Logits]:
@@ -81,7 +92,7 @@ class GenaiRunner:
     def _run(self, row: Row) -> Logits:
         """A generator's capacity is fixed, so a sequence that outgrows one is read again into a larger one."""
         held, chunk = self._held.setdefault(row.table, _Held()), self.cache.limits.chunk
-        capacity = min(len(row.table.blocks[0]) * _BLOCK_SIZE, self.cache.context)
+        capacity = min(len(row.table.blocks[0]) * BLOCK_SIZE, self.cache.context)
         if capacity > held.capacity or len(held.ids) != row.start:
             held.capacity, held.ids, held.generator = 0, held.ids[: row.start], None
             held.generator = self._session.generator(capacity)

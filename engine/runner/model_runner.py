@@ -1,40 +1,58 @@
 """Runs the tuned decoder: one pass over the weights for all the prompts, decodes and drafts of a batch."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
+from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.kv_cache.config import CacheConfig, Limits
+from engine.core.runner import Logits, Result, Runner
+from engine.kv_cache.config import CacheConfig, CacheLimits
 from engine.kv_cache.storage import Storage
 from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Queries, Span, slots
-from engine.layers.attention.cuda import CudaAttention
 from engine.layers.decoder import DecoderSpec
-from engine.runner.base import Logits, Result
-from engine.runner.cuda_graphs import CudaGraphs
+from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
+from engine.runner.graph_capture import CapturedGraphs
 from engine.runtime.session import Session
 
 MOST_SCRATCH = 256e6
 """A batch whose attention would take more bytes is run in parts. Our own operator never does."""
 _FOR_OTHERS = 8
-"""One part in so many of the budget is kept from the longest sequence, if its scratch would take all that is left."""
+"""Reserve 1/8 of the budget for other requests, if the longest sequence's scratch would take all that is left."""
 
 
-class ModelRunner:
-    def __init__(self, session: Session, spec: DecoderSpec, embedder: Session, vocab_size: int, limits: Limits) -> None:
+@dataclass(frozen=True)
+class TunedDecoder(Decoder):
+    spec: DecoderSpec
+
+    def runner(self, sessions: Mapping[Component, Any], limits: CacheLimits) -> Runner:
+        return ModelRunner(sessions["decoder"], self.spec, sessions["embed_tokens"], self.vocab_size, limits)
+
+    def scratch_bytes(self, limits: CacheLimits) -> int:
+        return ModelRunner.fit(self.spec, limits).scratch_bytes
+
+    def attention_spec(self) -> DecoderSpec:
+        return self.spec
+
+
+class ModelRunner(Runner):
+    def __init__(
+        self, session: Session, spec: DecoderSpec, embedder: Session, vocab_size: int, limits: CacheLimits
+    ) -> None:
         self._session, self._spec, self._embedder, self._vocab_size = session, spec, embedder, vocab_size
         self._kinds = spec.kinds
         self.cache = self.fit(spec, limits)
         self._storage = Storage(session, spec.caches, self.cache)
         self._binding = self._storage.binding()
-        self._graphs: CudaGraphs | None = None
+        self._graphs: CapturedGraphs | None = None
 
     @staticmethod
-    def fit(spec: DecoderSpec, limits: Limits) -> CacheConfig:
+    def fit(spec: DecoderSpec, limits: CacheLimits) -> CacheConfig:
         scratch = max(spec.backend.position_scratch(kind) for kind in spec.kinds)
         fit, context = partial(CacheConfig.fit, spec.caches, spec.backend.block_size, scratch=scratch), limits.context
         if scratch and any(tensor.window for tensor in spec.caches):  # Or all streams would share one's window.
@@ -42,13 +60,11 @@ class ModelRunner:
         return replace(fit(replace(limits, context=context)), limits=limits)
 
     def capture(self) -> None:
-        """Capture CUDA graphs, if the session takes them. Call it on the thread that will execute, before any step."""
-        if isinstance(backend := self._spec.backend, CudaAttention) and self._session.captures:
+        def feed(rows: Sequence[Row], lengths: range) -> Feed:
+            return self._feed(rows, replace(self._spec.backend, lengths=lengths))
 
-            def feed(rows: Sequence[Row], lengths: range) -> Feed:
-                return self._feed(rows, replace(backend, lengths=lengths))
-
-            self._graphs = CudaGraphs(self._session, self._storage, self.cache, self._vocab_size, feed)
+        if self._session.target.graph_capture:
+            self._graphs = CapturedGraphs(self._session, self._storage, self.cache, self._vocab_size, feed)
 
     def execute(self, batch: Batch) -> Sequence[Result]:
         self._storage.copy(batch.copies)

@@ -1,23 +1,37 @@
 """Runs the published decoder: one sequence at a time, and each run copies that sequence's caches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.kv_cache.config import CacheConfig, CacheTensor, Limits
+from engine.core.runner import Logits, Runner
+from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.storage import Storage
-from engine.layers.attention.backend import slots
+from engine.layers.attention.backend import BLOCK_SIZE, slots
 from engine.layers.attention.standard import head_rows
-from engine.layers.published import BLOCK_SIZE
-from engine.runner.base import Logits
+from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
 from engine.runtime.session import Session
 
 
-class PublishedRunner:
+@dataclass(frozen=True)
+class PublishedDecoder(Decoder):
+    caches: tuple[CacheTensor, ...]
+
+    def runner(self, sessions: Mapping[Component, Any], limits: CacheLimits) -> Runner:
+        return PublishedRunner(sessions["decoder"], self.caches, sessions["embed_tokens"], self.vocab_size, limits)
+
+    def scratch_bytes(self, limits: CacheLimits) -> int:
+        return PublishedRunner.fit(self.caches, limits).scratch_bytes
+
+
+class PublishedRunner(Runner):
     def __init__(
-        self, session: Session, caches: Sequence[CacheTensor], embedder: Session, vocab_size: int, limits: Limits
+        self, session: Session, caches: Sequence[CacheTensor], embedder: Session, vocab_size: int, limits: CacheLimits
     ) -> None:
         self._session, self._embedder, self._vocab_size = session, embedder, vocab_size
         self._heads = {tensor.shape[0] // BLOCK_SIZE for tensor in caches}
@@ -26,7 +40,7 @@ class PublishedRunner:
         self._binding = self._storage.binding()
 
     @staticmethod
-    def fit(caches: Sequence[CacheTensor], limits: Limits) -> CacheConfig:
+    def fit(caches: Sequence[CacheTensor], limits: CacheLimits) -> CacheConfig:
         copied = sum(tensor.block_bytes for tensor in caches) // BLOCK_SIZE
         return CacheConfig.fit(caches, BLOCK_SIZE, limits, scratch=copied)
 

@@ -10,34 +10,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from engine.cache_files import replace_damaged
-from engine.config import Device
 from engine.errors import StartupError
 from engine.kernels import Kernels
 
 INT8_ACTIVATIONS = 4
 """MatMulNBits' `accuracy_level` that rounds its input to int8, block by block."""
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a graph is built for."""
-
-    device: Device
-    precision: str
-    int8: bool = False
-    """Round the activations of quantized matrix products to int8. Only the CPU has such kernels."""
-    kernels: Kernels | None = None
-    """Ours, which need `int8`, in place of ONNX Runtime's."""
-    paged_attention: bool = False
-    """Use CUDA's operator of that name."""
-    cuda_graphs: bool = False
-    """Capture small steps, and pick their likeliest tokens on the GPU. It needs `paged_attention`."""
-
-    def __str__(self) -> str:
-        details = [self.precision, *["int8 activations"] * self.int8]
-        details += [f"{self.kernels.variant} kernels"] if self.kernels else ["PagedAttention"] * self.paged_attention
-        details += ["CUDA graphs"] * self.cuda_graphs
-        return f"on the {self.device.upper()} ({', '.join(details)})"
 
 
 class Extent(NamedTuple):
@@ -58,14 +35,11 @@ class Graph:
     """Weights that no file holds, by name."""
     kernels: Kernels | None = None
     """Set if any node is one of our operators."""
-    captures: bool = False
-    """Whether its session may capture CUDA graphs."""
 
     @property
     def weight_bytes(self) -> int:
-        return sum(extent.size for extent in self.extents) + sum(x.nbytes for x in self.held.values()) or len(
-            self.model
-        )
+        external = sum(extent.size for extent in self.extents) + sum(x.nbytes for x in self.held.values())
+        return external or len(self.model)
 
     @classmethod
     def of(cls, model: ir.Model, copies: Mapping[Path, Path] = {}) -> "Graph":

@@ -8,7 +8,8 @@ from google.protobuf.message import DecodeError
 
 from engine.cache_files import replace_damaged
 from engine.errors import StartupError
-from engine.runtime.graph import INT8_ACTIVATIONS, Target, check_whole, weight_files
+from engine.runtime.devices.base import Target
+from engine.runtime.graph import INT8_ACTIVATIONS, check_whole, weight_files
 from engine.weights.matrix import Dense, Matrix, Quantized, Tensor
 
 _ATTENTION_BIAS = 10
@@ -44,9 +45,9 @@ class Export:
         for node in model.graph.all_nodes():
             if node.op_type == "MatMulNBits":
                 node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", INT8_ACTIVATIONS * target.int8)
-            # CUDA refuses an attention bias, or takes a slow path for it. Under an all-ones mask it is all zeros.
+            # A GPU's kernel refuses an attention bias, or is slow with it. Under an all-ones mask it is all zeros.
             biased = node.op_type == "GroupQueryAttention" and len(node.inputs) > _ATTENTION_BIAS
-            if biased and all_ones_mask and target.device == "gpu":
+            if biased and all_ones_mask and target.device.type == "gpu":
                 node.replace_input_with(_ATTENTION_BIAS, None)
         return model
 

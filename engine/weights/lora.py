@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from pydantic import Field, field_validator
 from engine.errors import StartupError
 from engine.model_config import Config
 from engine.weights.checkpoint import Checkpoint
+from engine.weights.matrix import row_ranges
 
 HEAD = "lm_head.weight"
 _TABLE = "embed_tokens.weight"
@@ -136,6 +137,10 @@ class Adapted(Checkpoint):
         left, right = (a.T, b.T) if "lora_embedding" in keys["A"] else (b, a)
         return left, right.astype(np.float32)
 
+    def _pieces(self, key: str) -> Iterable[range]:
+        rows, *rest = self._adapter.shape(key) or (1,)
+        return row_ranges(rows, math.prod(rest))
+
     def _check(self, name: str, keys: Mapping[str, str]) -> None:
         shapes, whole = {role: self._adapter.shape(key) for role, key in keys.items()}, self.shape(name)
         outputs, inputs, key = math.prod(whole[:1]), math.prod(whole[1:]), next(iter(keys.values()))
@@ -143,6 +148,12 @@ class Adapted(Checkpoint):
             raise StartupError(f"The adapter has DoRA on an embedding table, which is not implemented. {_MERGE}")
         if ("A" in keys) != ("B" in keys):
             raise StartupError(f"The adapter has {key} without its other half. Save it again.")
+        for each in keys.values():
+            if not all(np.isfinite(self._adapter.read(each, rows)).all() for rows in self._pieces(each)):
+                raise StartupError(
+                    f"The adapter's {each} holds numbers that are not finite, as after a training run that diverged. "
+                    "Use an earlier checkpoint of it."
+                )
         fits = shapes.get("whole", whole) == whole and math.prod(shapes.get("lengths", [outputs])) == outputs
         if "A" in keys:
             left, right = self._factors(keys)

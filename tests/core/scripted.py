@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from engine import Delta, Finished, Generation, Token
+from engine.core.runner import Runner
 from engine.core.sequence import Job
 from engine.inputs.prompt import Prompt
-from engine.kv_cache.config import CacheConfig, CacheTensor, Limits
+from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 
 VOCABULARY = 3  # So few that prompts share prefixes and drafts are often right.
 
@@ -24,7 +25,7 @@ def lone_reply(ids, count):
     return ids[len(ids) - count :]
 
 
-class ScriptedRunner:
+class ScriptedRunner(Runner):
     """A position costs one byte in each pool. It reads and writes its blocks as attention would.
 
     A slot holds its whole sequence up to there, so a stale, misplaced or missing one shows. `faults` is the number
@@ -36,7 +37,7 @@ class ScriptedRunner:
     ):
         tensors = [CacheTensor("", (block_size,), ir.DataType.UINT8, window) for window in windows]
         self.cache = CacheConfig.fit(
-            tensors, block_size, Limits(budget, 2000, chunk, running, prefix_bytes, longest_item)
+            tensors, block_size, CacheLimits(budget, 2000, chunk, running, prefix_bytes, longest_item)
         )
         self.slots, self.runs, self.faults = {}, [], 0
 

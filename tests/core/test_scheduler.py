@@ -22,7 +22,7 @@ class Core:
     def __init__(self, config=None, **runner):
         self.runner, self.ended = ScriptedRunner(**runner), Counter()
         config = EngineConfig(**{"max_running": self.runner.cache.limits.running} | (config or {}))
-        self.scheduler = Scheduler(self.runner.cache, config, lambda job: self.ended.update([job]))
+        self.scheduler = Scheduler(self.runner, config, lambda job: self.ended.update([job]))
         self.add, self.cache = self.scheduler.add, self.scheduler.cache
 
     def __repr__(self):

@@ -15,7 +15,7 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 import hatch_build
 from engine import StartupError, kernels
 from engine.loading import isolation
-from engine.loading.probe import Probe
+from engine.loading.decoder_probe import DecoderProbe
 from engine.weights import packing
 from tests.kernels.conftest import need, on_x86_linux
 from tests.models.cases import RECORDED
@@ -117,7 +117,7 @@ def test_a_verdict_holds_for_one_library_and_one_kind_of_cpu(tmp_path, monkeypat
     probes, other = [], tmp_path / LIBRARY.name
     other.write_bytes(LIBRARY.read_bytes() + b"\0")
     monkeypatch.setattr(isolation, "run_apart", lambda probe, _: probe())
-    monkeypatch.setattr(Probe, "run", lambda *given, real=Probe.run, **more: probes.append(1) or real(*given, **more))
+    monkeypatch.setattr(DecoderProbe, "run", lambda *given, real=DecoderProbe.run: probes.append(1) or real(*given))
     checked = []
     for installed in [(LIBRARY, VARIANTS), (LIBRARY, VARIANTS), (other, VARIANTS), (LIBRARY, [*VARIANTS, "new"])]:
         monkeypatch.setattr(kernels, "installed", lambda installed=installed: installed)

@@ -6,11 +6,14 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from engine import OutOfMemory, StartupError
+from engine import GenerationFailed, InvalidRequest, OutOfMemory, StartupError
 from engine.loading import isolation
-from engine.loading.probe import Probe
+from engine.loading.decoder_probe import DecoderProbe
+from engine.runner.decoder import Decoder
+from engine.runner.model_runner import TunedDecoder
+from engine.runtime.session import Session
 from engine.weights.matrix import numbers
-from tests.support.loading import answer, copy_of_pocket, load
+from tests.support.loading import answer, copy_of_pocket, load, request_for
 
 
 def rename(model, precision, change):
@@ -93,19 +96,17 @@ def test_an_option_that_the_tuned_decoder_lacks_is_named(tmp_path):
 
 @pytest.fixture
 def probed(monkeypatch):
-    """The candidates that are probed. Those for which `probed.fails` gives an error raise it."""
+    """The decoders that are probed. `probed.change` may raise an error, or change a decoder's logits."""
 
     class Log(list):
-        fails = staticmethod(lambda candidate: None)
+        change = staticmethod(lambda decoder, logits: logits)
 
-    def run(probe, built, at_once, real=Probe.run):
-        log.append(built.candidate)
-        if error := log.fails(built.candidate):
-            raise error
-        return real(probe, built, at_once)
+    def run(probe, decoder, *rest, real=DecoderProbe._run):
+        log.append(decoder)
+        return log.change(decoder, real(probe, decoder, *rest))
 
     log = Log()
-    monkeypatch.setattr(Probe, "run", run)
+    monkeypatch.setattr(DecoderProbe, "_run", run)
     monkeypatch.setattr(isolation, "run_apart", lambda probe, device: probe())
     return log
 
@@ -129,12 +130,74 @@ def test_the_verdict_is_kept_until_the_file_changes_or_the_entry_is_damaged(tmp_
 
 
 def test_running_out_of_memory_is_not_remembered(tmp_path, probed):
-    probed.fails = lambda candidate: candidate.kind == "tuned" and OutOfMemory("Out of memory")
+    probed.change = failing(TunedDecoder, OutOfMemory("Out of memory"))
     with load(tmp_path) as engine:
         assert engine.info.decoder == "published"
-    probed.fails = lambda candidate: None
+    del probed.change
     with load(tmp_path) as engine:
         assert engine.info.decoder == "tuned"
+
+
+def failing(kind, error):
+    def change(decoder, logits):
+        if isinstance(decoder, kind):
+            raise error
+        return logits
+
+    return change
+
+
+def test_a_reference_that_failed_is_never_chosen(tmp_path, probed):
+    probed.change = failing(Decoder, GenerationFailed("no such kernel"))
+    for _ in ("checked", "remembered"):
+        with pytest.raises(StartupError, match=r"Passed over the published decoder on the CPU \(q4\): no such kernel"):
+            load(tmp_path)
+
+
+@pytest.mark.hub
+def test_without_a_reference_a_decoder_is_judged_by_how_it_reads_the_story(tmp_path, probed, smollm):
+    def change(decoder, logits):
+        if not decoder.target.int8:
+            raise GenerationFailed("no such kernel")
+        return logits[::-1] if decoder.target.kernels else logits
+
+    probed.change = change
+    with load(tmp_path, smollm, config={"text": "cpu"}) as engine:
+        passed_over, chosen = engine.info.notes
+        assert "Paris" in answer(engine, "What is the capital of France?")
+    assert "no better than chance" in passed_over
+    assert chosen.startswith(
+        "Chose the tuned decoder on the CPU (quantized, int8 activations): it runs, but has no ref"
+    )
+
+
+def test_an_encoder_ends_on_kernels_without_int8(tmp_path, monkeypatch):
+    def wrong_with_int8(self, feed, real=Session.run):
+        return real(self, feed) * (2 if self.target.int8 else 1)
+
+    monkeypatch.setattr(Session, "run", wrong_with_int8)
+    monkeypatch.setattr(isolation, "run_apart", lambda probe, device: probe())
+    with load(tmp_path, audio=True, config={"text": "cpu", "audio": "cpu"}) as engine:
+        assert [note.split()[0] for note in engine.info.notes[1:]] == ["Passed", "Passed", "Chose"]
+        assert not engine._model.sessions["audio_encoder"].target.int8
+
+
+@pytest.mark.parametrize("remembered", [False, True])
+def test_an_encoder_that_fails_on_the_cpu_costs_only_its_modality(tmp_path, monkeypatch, reference, remembered):
+    def no_kernel(self, feed, real=Session.run):
+        if self.name == "vision_encoder":
+            raise GenerationFailed("no such kernel")
+        return real(self, feed)
+
+    if remembered:
+        load(tmp_path, media=True).close()
+    monkeypatch.setattr(Session, "run", no_kernel)
+    with load(tmp_path, media=True) as engine:
+        assert (engine.info.modalities, list(engine.info.failed)) == ({"audio"}, ["vision_encoder"])
+        assert "vision_encoder" not in engine.info.components and "no such kernel" in engine.info.notes[-2]
+        assert engine.generate(request_for(reference["audio"])).text == "low high"
+        with pytest.raises(InvalidRequest, match="takes no image: the vision_encoder failed at start-up"):
+            engine.submit(request_for(reference["image"]))
 
 
 def test_a_cache_folder_that_cannot_be_written_only_costs_the_memory_of_the_verdict(tmp_path, caplog):

@@ -9,7 +9,7 @@ import numpy as np
 
 from engine import Chat, Engine, EngineConfig, Media, Message, Options, Request, Sampling
 from engine.core.sequence import Job, Sequence
-from engine.runner.base import Rehearsal
+from engine.runner.dummy_run import DummyRun
 from tests.models.cases import RECORDED, TAIL, picture
 from tests.support.paths import POCKET
 
@@ -44,12 +44,12 @@ def tail_logits(model, prompt):
     """The last positions' logits, as record.py keeps them. The rows are cut as the scheduler cuts them."""
 
     job = Job(None, prompt, [], 1, 0, 0, features=[placeholder.item.encode() for placeholder in prompt.placeholders])
-    sequence, rehearsal, results = Sequence(0, job, None), Rehearsal(model.runner), []
-    sequence.table = rehearsal.table()
+    sequence, dummy_run, results = Sequence(0, job, None), DummyRun(model.runner), []
+    sequence.table = dummy_run.table()
     while sequence.pending:
         # Chunks first, and then single tokens, as in decoding.
         row = sequence.row(max(1, min(model.runner.cache.limits.chunk, sequence.pending - TAIL)))
-        results.append(rehearsal.run([replace(row, wanted=1)]))
+        results.append(dummy_run.run([replace(row, wanted=1)]))
         sequence.computed = row.end
     logits = np.concatenate(results)[-TAIL:]
     return logits[:, :: 1 + logits.shape[1] // 1000]

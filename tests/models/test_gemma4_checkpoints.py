@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 from app import create_app
 from app.settings import Settings
 from engine import Media, MediaOptions, RawPrompt, StartupError
-from engine.loading.load import load
-from engine.loading.probe import distance
+from engine.loading.chat_model import load_chat_model
+from engine.loading.probes import distance
 from engine.models.registry import open_family
 from tests.models.cases import ADAPTERS, CHATS, GEMMA4_PICTURES, GEMMA4_PROMPTS, RECORDED, frames, picture, sounds
 from tests.models.driving import changed, chat, engine_on, gemma4_folder, options, png, recorded, tail_logits
@@ -52,7 +52,7 @@ def compared(name, cache_dir, folder, **more):
     expected = recorded(name)
     cases = [key.removesuffix(".ids") for key in expected if key.endswith(".ids")]
     switches = {"vision": any(case.startswith("image") for case in cases), "audio": "audio" in cases}
-    model = load(options(folder, cache_dir, {"prefill_chunk_size": 64}, **switches | more))
+    model = load_chat_model(options(folder, cache_dir, {"prefill_chunk_size": 64}, **switches | more))
     for case in cases:
         raw = model.info.architecture.startswith("gemma4")
         given = RawPrompt(GEMMA4_PROMPTS[case], tuple(MEDIA[case]())) if raw else chat(CHATS[case])

@@ -8,15 +8,15 @@ import pytest
 from benchmarks.standin import write_model
 from engine import EngineConfig, Options
 from engine.core.batch import Row
-from engine.inputs.tokenizer import Tokenizer
-from engine.kv_cache.config import Limits
-from engine.loading.candidate import Candidate
-from engine.loading.probe import Probe, distance
+from engine.kv_cache.config import CacheLimits
+from engine.loading.probes import distance
 from engine.models.registry import open_family
 from engine.runner import model_runner
-from engine.runner.base import Rehearsal
-from engine.runtime.graph import Target
+from engine.runner.dummy_run import DummyRun
+from engine.runtime.devices.base import Target
+from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import Session
+from tests.support.decoders import decoder_of, probe_of
 from tests.support.loading import load, question
 from tests.support.paths import POCKET
 
@@ -44,10 +44,10 @@ def write(folder, changes, precision):
     ],
 )
 def test_the_tuned_graph_gives_the_published_logits(tmp_path, changes, precision, limit):
-    family, target = write(tmp_path, changes, precision), Target("cpu", precision)
-    assert len(family.sources("decoder", precision)) > 2, "the weights should span several files"
-    probe = Probe.of(Tokenizer(tmp_path), family, family.graph("embed_tokens", target), 1)
-    tuned, published = (probe.run(Candidate(kind, target).build(family)) for kind in ("tuned", "published"))
+    family, target = write(tmp_path, changes, precision), Target(CPU, precision)
+    assert len(family.sources("decoder", target)) > 2, "the weights should span several files"
+    probe = probe_of(family)
+    tuned, published = (probe.run(decoder_of(family, target, kind), 1) for kind in ("tuned", "published"))
     assert distance(tuned, published) < limit
 
 
@@ -62,17 +62,16 @@ def test_each_precision_is_served_on_the_tuned_decoder(tmp_path, precision):
 
 def test_several_positions_and_their_rollback_are_exact_at_every_length(tmp_path):
     """What checking a draft does, on both sides of the window and of each point where it slides."""
-    family, target = write(tmp_path, {"num_key_value_heads": 2}, "q4"), Target("cpu", "q4")
-    embedder = Session("embed_tokens", family.graph("embed_tokens", target), "cpu")
+    family, target = write(tmp_path, {"num_key_value_heads": 2}, "q4"), Target(CPU, "q4")
+    embedder = Session("embed_tokens", family.graph("embed_tokens", target))
     ids = np.random.default_rng(0).integers(200, 1000, 130).tolist()
-    tuned, published = (
-        Rehearsal(
-            (built := Candidate(kind, target).build(family)).runner(
-                built.session(1), embedder, Limits(10**9, 256, 8, 1)
-            )
-        )
-        for kind in ("tuned", "published")
-    )
+
+    def dummy_run(kind):
+        decoder = decoder_of(family, target, kind)
+        sessions = {"decoder": decoder.open(1), "embed_tokens": embedder}
+        return DummyRun(decoder.runner(sessions, CacheLimits(10**9, 256, 8, 1)))
+
+    tuned, published = dummy_run("tuned"), dummy_run("published")
     expected, table = published.run([Row(published.table(), 0, ids, len(ids))]), tuned.table()
     for start in range(0, 120, 3):
         logits = tuned.run([Row(table, start, [*ids[start : start + 3], 7, 8, 9], 6)])
@@ -80,10 +79,10 @@ def test_several_positions_and_their_rollback_are_exact_at_every_length(tmp_path
 
 
 def test_a_batch_that_the_fallback_attention_must_run_in_parts_gives_the_same_logits(tmp_path, monkeypatch):
-    family, target, runs = write(tmp_path, {}, "q4"), Target("cpu", "q4"), []
-    probe = Probe.of(Tokenizer(tmp_path), family, family.graph("embed_tokens", target), 1)
-    whole = probe.run(built := Candidate("tuned", target).build(family))
+    family, target, runs = write(tmp_path, {}, "q4"), Target(CPU, "q4"), []
+    probe = probe_of(family)
+    whole = probe.run(decoder := decoder_of(family, target), 1)
     monkeypatch.setattr(model_runner, "MOST_SCRATCH", 100_000)
     monkeypatch.setattr(Session, "run_bound", lambda *given, real=Session.run_bound: runs.append(real(*given)))
-    np.testing.assert_allclose(probe.run(built), whole, atol=1e-4)
+    np.testing.assert_allclose(probe.run(decoder, 1), whole, atol=1e-4)
     assert len(runs) > 20

@@ -9,10 +9,10 @@ from fastapi.testclient import TestClient
 from app import create_app
 from app.settings import Settings
 from engine import Guide, MediaOptions, Request, Sampling, StartupError
-from engine.loading.load import load
-from engine.runtime import cuda
+from engine.loading.chat_model import load_chat_model
 from tests.models.cases import CHATS, RECORDED
 from tests.models.driving import changed, chat, engine_on, options, recorded, tail_logits
+from tests.support.gpu import detect_a_gpu
 
 FOLDER = RECORDED / "genai"
 
@@ -24,7 +24,7 @@ def genai(cache_dir):
 
 
 def test_logits(cache_dir):
-    model = load(options(FOLDER, cache_dir, {"prefill_chunk_size": 20}))
+    model = load_chat_model(options(FOLDER, cache_dir, {"prefill_chunk_size": 20}))
     prompt = model.input_processor.process(chat(CHATS["text"]), MediaOptions())
     assert prompt.ids == recorded("llama-tied")["text.ids"].tolist()
     np.testing.assert_allclose(tail_logits(model, prompt), recorded("llama-tied")["text.logits"], atol=1e-4)
@@ -56,12 +56,12 @@ def test_the_server_streams_and_reports_genai(genai):
 
 
 def test_an_export_for_the_cpu_stays_there_on_a_gpu_host(cache_dir, monkeypatch):
-    monkeypatch.setattr(cuda, "inspect", lambda: cuda.Cuda(True, True, "a pretend GPU"))
-    info = load(options(FOLDER, cache_dir, {"text": "gpu"})).info
+    detect_a_gpu(monkeypatch.setattr)
+    info = load_chat_model(options(FOLDER, cache_dir, {"text": "gpu"})).info
     assert info.components["decoder"].device == "cpu"
-    assert "not exported for CUDA" in info.notes[0]
-    with pytest.raises(StartupError, match="not exported for CUDA"):
-        load(options(FOLDER, cache_dir, {"text": "gpu"}, require_gpu=True))
+    assert "Export it with `-e cuda`" in info.notes[0]
+    with pytest.raises(StartupError, match="Export it with `-e cuda`"):
+        load_chat_model(options(FOLDER, cache_dir, {"text": "gpu"}, require_gpu=True))
 
 
 @pytest.mark.parametrize(
@@ -75,16 +75,16 @@ def test_an_export_for_the_cpu_stays_there_on_a_gpu_host(cache_dir, monkeypatch)
 )
 def test_settings_that_it_cannot_honor_are_refused(asked, complaint, cache_dir):
     with pytest.raises(StartupError, match=complaint):
-        load(options(FOLDER, cache_dir, **asked))
+        load_chat_model(options(FOLDER, cache_dir, **asked))
 
 
 def test_a_multimodal_export_is_refused(tmp_path):
     with pytest.raises(StartupError, match="'vision' in genai_config"):
-        load(options(changed("genai", tmp_path, "genai_config.json", "model", vision={}), tmp_path))
+        load_chat_model(options(changed("genai", tmp_path, "genai_config.json", "model", vision={}), tmp_path))
 
 
 def test_truncated_weights_are_named(tmp_path):
     data = changed("genai", tmp_path, "genai_config.json") / "model.onnx.data"
     data.write_bytes(data.read_bytes()[:1000])
     with pytest.raises(StartupError, match=r"model\.onnx\.data is truncated"):
-        load(options(data.parent, tmp_path))
+        load_chat_model(options(data.parent, tmp_path))

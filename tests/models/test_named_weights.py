@@ -10,7 +10,7 @@ from huggingface_hub import constants, hf_hub_download
 from safetensors.numpy import load_file, save
 
 from engine import Chat, MediaOptions, Message, RawPrompt, StartupError
-from engine.loading import load as loading
+from engine.loading import chat_model
 from engine.models.registry import open_family
 from tests.models.cases import RECORDED
 from tests.models.driving import engine_on, first_logprobs, gemma4_folder, options, recorded, tail_logits
@@ -42,7 +42,7 @@ def write(folder, files):
 
 def assert_gives(record, model, cache_dir, **more):
     """The logits that transformers or PEFT recorded."""
-    loaded, expected = loading.load(options(model, cache_dir, **more)), recorded(record)
+    loaded, expected = chat_model.load_chat_model(options(model, cache_dir, **more)), recorded(record)
     prompt = loaded.input_processor.process(RawPrompt(tuple(expected["text.ids"].tolist())), MediaOptions())
     np.testing.assert_allclose(tail_logits(loaded, prompt), expected["text.logits"], atol=1e-3)
 
@@ -91,7 +91,7 @@ def test_a_link_to_nothing_is_not_taken_for_an_absent_file(tmp_path):
 
 
 def test_a_key_error_of_our_own_is_not_blamed_on_the_download(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "Plan", lambda _: {}["slip"])
+    monkeypatch.setattr(chat_model, "Loader", lambda _: {}["slip"])
     with pytest.raises(StartupError, match=r"KeyError\('slip'\) at test_named_weights\.py:\d+.*Report it"):
         engine_on(RECORDED / "llama-tied", tmp_path)
 

@@ -5,8 +5,8 @@ import pytest
 
 from engine import MediaOptions
 from engine.inputs.vision import VisionEncoder
-from engine.loading.load import load
-from engine.loading.probe import distance
+from engine.loading.chat_model import load_chat_model
+from engine.loading.probes import distance
 from tests.models.cases import CHATS, RECORDED, sample
 from tests.models.driving import chat, engine_on, first_logprobs, options, recorded, tail_logits
 
@@ -14,7 +14,7 @@ TEXT_MODELS = ["llama-tied", "llama-sharded", "gemma3-text", "gemma3", "gemma3-o
 
 
 def logits_for(name, case, cache_dir, config=None, **more):
-    model = load(options(RECORDED / name, cache_dir, config, **more))
+    model = load_chat_model(options(RECORDED / name, cache_dir, config, **more))
     prompt = model.input_processor.process(chat(CHATS[case]), MediaOptions())
     assert prompt.ids == recorded(name)[f"{case}.ids"].tolist()
     return tail_logits(model, prompt)

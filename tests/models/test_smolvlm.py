@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from engine import MediaOptions
 from engine.inputs.vision import VisionEncoder
-from engine.loading.load import load
+from engine.loading.chat_model import load_chat_model
 from tests.api.samples import user
 from tests.models.cases import CHATS, PHOTOS, SIZES, SMOLVLM_CHAT, sample
 from tests.models.driving import chat, options, png, recorded, tail_logits
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.hub
 
 @pytest.fixture(scope="module")
 def model(smolvlm, cache_dir):
-    return load(options(smolvlm, cache_dir))
+    return load_chat_model(options(smolvlm, cache_dir))
 
 
 @pytest.fixture(scope="module")

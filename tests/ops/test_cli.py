@@ -129,7 +129,9 @@ def test_serve_listens_on_loopback_and_a_second_ctrl_c_does_not_wait(clean_folde
 
 
 def test_the_gpu_report_is_written_to_a_file_or_its_failure_is_one_message(run, monkeypatch, clean_folder):
-    monkeypatch.setattr("engine.runtime.cuda.inspect", lambda: SimpleNamespace(works=False, detail="no driver"))
+    monkeypatch.setattr(
+        "engine.runtime.devices.cuda.Cuda.detect", lambda _: SimpleNamespace(works=False, detail="no driver")
+    )
     result = run("doctor", "--gpu-report")
     assert (result.exit_code, result.stderr) == (1, "There is no GPU to report on: no driver.\n")
     monkeypatch.setattr(sys.modules["app.cli"], "write_gpu_report", Path.touch)

@@ -3,7 +3,7 @@ import pytest
 
 from engine import EngineConfig, Options
 from engine.loading import isolation
-from engine.pooling.load import load_pooling
+from engine.loading.pooling_model import load_pooling_model
 from engine.pooling.service import PoolingService
 from tests.pooling.cases import RECORDED
 
@@ -24,9 +24,9 @@ def open_model(cache_dir, monkeypatch):
         model = RECORDED / model if (RECORDED / model).is_dir() else model
         config = EngineConfig(precision={component: precision}, **config)
         given = {"cache_dir": cache_dir, f"{component}_model": str(model)} | (options or {})
-        loaded = load_pooling(Options(config=config, **given))[component]
-        services.append(service := PoolingService(loaded, config, print))
-        service.model = loaded
+        loaded = load_pooling_model(component, str(model), Options(config=config, **given))
+        services.append(service := PoolingService(loaded.runner, loaded.tokenizer, loaded.info, config, print))
+        service.model, service.placement = loaded, loaded.placements[component]
         service.embed = lambda texts, prompt=None: service.run(service.embedding(texts, prompt, None, True)).vectors
         service.rerank = lambda query, documents: service.run(service.reranking(query, documents, True, None)).results
         return service
@@ -34,3 +34,4 @@ def open_model(cache_dir, monkeypatch):
     yield open_model
     for service in services:
         service.close()
+        service.model.close()

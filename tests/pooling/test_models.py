@@ -10,10 +10,10 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from engine import StartupError, kernels
-from engine.loading import isolation
-from engine.pooling import load
-from engine.runtime import cuda, session
+from engine.loading import isolation, resources
+from engine.runtime.devices.cuda import CUDA
 from tests.pooling.cases import BESIDE_IT, EMBEDDERS, EXPORT, LONG_QUERY, QUERY, RECORDED, RERANKER, TEXTS
+from tests.support.gpu import detect_a_gpu, run_cuda_on_the_cpu
 from tests.support.hub import files_of, running_hub
 
 FAST = "quantized" if kernels.choose("auto") else "fp32"
@@ -54,7 +54,7 @@ def test_tiny_embedders_give_the_reference(open_model, expected, name):
     if name != "bert-export":  # No file of it names a prompt.
         np.testing.assert_allclose(exact.embed(QUERY, "query"), expected[f"{key}:query"], atol=2e-5)
         np.testing.assert_allclose(exact.embed(TEXTS, "document"), expected[f"{key}:document"], atol=2e-5)
-    assert fast.model.placement.precision == FAST
+    assert fast.placement.precision == FAST
     assert fast.model.runner.pads == (name == "gemma-export" or FAST == "fp32")
     assert cosine(fast.embed(TEXTS), expected[key]) > 0.995
 
@@ -72,13 +72,13 @@ def test_tiny_rerankers_give_the_reference(open_model, expected, name):
 def test_the_stock_kernels_serve_every_precision(open_model, expected):
     for precision, chosen in {"auto": "fp32", "quantized": "quantized", "fp16": "fp16"}.items():
         service = open_model("embedding", "bert", precision, kernels="stock")
-        assert (service.model.placement.precision, service.model.runner.pads) == (chosen, True)
+        assert (service.placement.precision, service.model.runner.pads) == (chosen, True)
         assert cosine(service.embed(TEXTS), expected["bert"]) > 0.999
 
 
 def test_only_fp32_carries_over_from_the_chat_model(open_model):
     for asked, chosen in {"q4": FAST, "fp32": "fp32"}.items():
-        assert open_model("embedding", "bert", options={"precision": asked}).model.placement.precision == chosen
+        assert open_model("embedding", "bert", options={"precision": asked}).placement.precision == chosen
 
 
 @pytest.mark.skipif(FAST == "fp32", reason="it needs our kernels")
@@ -101,20 +101,20 @@ def test_an_export_that_also_takes_media_is_given_none(open_model, expected, tmp
 def test_a_fast_path_that_is_wrong_gives_way(open_model, expected, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(isolation, "run_apart", lambda probe, *_: probe()[::-1])
     service = open_model("embedding", "bert", options={"cache_dir": tmp_path})
-    assert service.model.placement.precision == "fp32"
+    assert service.placement.precision == "fp32"
     assert "Passed over the embedding model on the CPU (quantized" in caplog.text
 
 
 def test_a_gpu_runs_fp16_or_gives_way(open_model, expected, tmp_path, monkeypatch):
-    monkeypatch.setitem(session.BACKENDS, "gpu", session.BACKENDS["cpu"])
-    monkeypatch.setattr(cuda, "inspect", lambda: type("Found", (), {"works": True, "detail": "A GPU"}))
+    run_cuda_on_the_cpu(monkeypatch.setattr)
+    detect_a_gpu(monkeypatch.setattr)
     service = open_model("embedding", "bert-export", options={"cache_dir": tmp_path / "sound"})
-    assert (service.model.placement.device, service.model.placement.precision) == ("gpu", "fp16")
+    assert (service.placement.device, service.placement.precision) == ("gpu", "fp16")
     assert cosine(service.embed(TEXTS), expected["bert"]) > 0.9999
-    assert open_model("embedding", "bert", embedding="cpu").model.placement.device == "cpu"
+    assert open_model("embedding", "bert", embedding="cpu").placement.device == "cpu"
 
-    monkeypatch.setattr(isolation, "run_apart", lambda probe, device, *_: probe() * (np.nan if device == "gpu" else 1))
-    assert open_model("rerank", "bert-rerank", options={"cache_dir": tmp_path}).model.placement.device == "cpu"
+    monkeypatch.setattr(isolation, "run_apart", lambda probe, device, *_: probe() * (np.nan if device == CUDA else 1))
+    assert open_model("rerank", "bert-rerank", options={"cache_dir": tmp_path}).placement.device == "cpu"
     with pytest.raises(StartupError, match=r"not finite[\s\S]*require_gpu"):
         open_model("rerank", "bert-rerank", options={"cache_dir": tmp_path, "require_gpu": True})
 
@@ -191,7 +191,7 @@ def test_real_embedders_give_the_reference_and_its_ranking(open_model, expected,
     reference = expected[key][: len(texts)]
     for precision, least, tie in (("auto", 0.995, 0.005), ("fp32", 0.99999, 0)):
         service = open_model("embedding", name, precision)
-        assert service.model.placement.precision == (FAST if precision == "auto" else precision)
+        assert service.placement.precision == (FAST if precision == "auto" else precision)
         found, query = service.embed(texts), service.embed(QUERY, "query")[0]
         assert cosine(found, reference) > least
         in_our_order = (reference @ expected[f"{key}:query"][0])[np.argsort(found @ query)]
@@ -203,7 +203,7 @@ def test_a_real_reranker_gives_the_reference_and_its_ranking(open_model, expecte
     downloaded(RERANKER)
     for precision, error in {"auto": 0.2, "fp32": 1e-3}.items():
         service = open_model("rerank", RERANKER, precision)
-        assert service.model.placement.precision == (FAST if precision == "auto" else precision)
+        assert service.placement.precision == (FAST if precision == "auto" else precision)
         results = service.rerank(QUERY, TEXTS)
         np.testing.assert_allclose(logits(results), expected["marco"], atol=error)
         assert [index for index, _ in results] == list(np.argsort(-expected["marco"]))
@@ -211,6 +211,6 @@ def test_a_real_reranker_gives_the_reference_and_its_ranking(open_model, expecte
 
 def test_no_more_threads_are_started_than_can_run(open_model, monkeypatch):
     """A pooling model is loaded first, so it sizes the pool that the chat model shares."""
-    monkeypatch.setattr(load, "share_threads", (sizes := []).append)
+    monkeypatch.setattr(resources, "share_threads", (sizes := []).append)
     open_model("embedding", "gemma-export", "fp32", threads=1024)
     assert len(sizes) == 1 and sizes[0] <= os.cpu_count()

@@ -16,15 +16,18 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from engine import Options
-from engine.inputs.tokenizer import Tokenizer
 from engine.layers.builder import MICROSOFT
-from engine.loading.candidate import Candidate
-from engine.loading.placement import exact
-from engine.loading.probe import Probe, distance
+from engine.loading.probes import distance
+from engine.models.family import Candidate
 from engine.models.registry import open_family
-from engine.runtime import cuda, session
-from engine.runtime.graph import Target
+from engine.runtime import session
+from engine.runtime.devices import cuda
+from engine.runtime.devices.base import Target
+from engine.runtime.devices.cuda import CUDA
+from engine.runtime.devices.cuda_driver import NO_MEMORY
 from tests.kernels.test_attention import attention
+from tests.support.decoders import probe_of
+from tests.support.gpu import run_cuda_on_the_cpu
 
 
 class Driver:
@@ -44,7 +47,7 @@ class Driver:
 
     def allocate(self, size):
         if size > self.free_bytes():
-            raise OSError(cuda.NO_MEMORY, "out of memory")
+            raise OSError(NO_MEMORY, "out of memory")
         block = np.full(size, 0xFF, np.uint8)  # NaN in every float type.
         self.blocks[block.ctypes.data] = block
         return block.ctypes.data
@@ -170,7 +173,7 @@ class InferenceSession:
                 )
                 tensor.raw_data, tensor.data_location = data.tobytes(), tensor.DEFAULT
         self.evaluator = ReferenceEvaluator(self.model, new_ops=OPERATORS)
-        self.io_binding, self.get_providers = Binding, lambda: [session.BACKENDS["gpu"].provider]
+        self.io_binding, self.get_providers = Binding, lambda: [CUDA.provider]
         self.get_inputs, self.get_outputs = (
             lambda ports=x: map(self._port, ports) for x in (self.model.graph.input, self.model.graph.output)
         )
@@ -209,14 +212,12 @@ def install(patch):
 
 def rounding(family, precision):
     """How far an honest GPU lies from the check's reference."""
-    target = Target("gpu", precision, paged_attention=True)
-    lookup = family.graph("embed_tokens", Target("cpu", family.precision("embed_tokens", "cpu")))
-    probe = Probe.of(Tokenizer(family.files.folder), family, lookup, 2)
-    reference = Candidate("published" if family.has_published_decoder else "tuned", exact(target))
-    return distance(probe.run(Candidate("tuned", target).build(family)), probe.run(reference.build(family)))
+    candidate, probe = Candidate("decoder", Target(CUDA, precision, paged_attention=True), "tuned"), probe_of(family)
+    return distance(*(probe.run(family.decoder(each), 2) for each in (candidate, family.reference(candidate))))
 
 
 if __name__ == "__main__":
-    cuda.Driver, session.BACKENDS["gpu"] = Driver, session.BACKENDS["cpu"]
+    cuda.Driver = Driver
+    run_cuda_on_the_cpu(setattr)
     install(setattr)
     print(rounding(open_family(Options(sys.argv[1])), sys.argv[2]))

@@ -1,6 +1,5 @@
 """The CUDA path. Without a GPU all of it but the kernels runs on the CPU; `pytest -m gpu` adds the kernels."""
 
-import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,41 +10,21 @@ import onnxruntime
 import pytest
 
 from engine import Engine, GenerationFailed, Options, OutOfMemory, StartupError
-from engine.inputs.tokenizer import Tokenizer
+from engine.layers.builder import FLOAT
 from engine.loading import isolation
-from engine.loading.candidate import Candidate
-from engine.loading.probe import Probe
 from engine.models.files import ModelFiles
 from engine.models.registry import open_family
-from engine.runtime import cuda, session
-from engine.runtime.graph import Graph, Target
-from engine.runtime.memory import DeviceMemory, HostMemory
+from engine.runtime import session
+from engine.runtime.devices import cuda
+from engine.runtime.devices.base import Target
+from engine.runtime.devices.cpu import CPU
+from engine.runtime.devices.cuda import CUDA
+from engine.runtime.graph import Graph
 from tests.models.test_gemma4_reference import FLOAT16
 from tests.runtime.host_gpu import Driver
+from tests.support.decoders import decoder_of, probe_of
 from tests.support.loading import answer, load, request_for, worst_logprob_error
 from tests.support.paths import POCKET
-from tests.support.waiting import eventually
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    monkeypatch.setattr(cuda, "Driver", Driver)
-    monkeypatch.setattr(cuda, "missing_libraries", list)
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [session.CUDA_PROVIDER, "CPUExecutionProvider"])
-
-
-@pytest.fixture
-def faults(driver, monkeypatch):
-    """A "gpu" that is the CPU. The probes of its first candidates go wrong in the ways that this list says."""
-
-    def run(probe, device, seconds=None):
-        logits = probe()  # The CPU provider has no PagedAttention, so those candidates get no further.
-        return faults.pop(0)(logits) if faults else logits
-
-    faults = []
-    monkeypatch.setitem(session.BACKENDS, "gpu", session.BACKENDS["cpu"])
-    monkeypatch.setattr(isolation, "run_apart", run)
-    return faults
 
 
 def nan(logits):
@@ -119,8 +98,8 @@ def test_require_gpu_refuses_the_last_step(faults, tmp_path):
 
 def test_an_encoder_that_fails_on_the_gpu_moves_alone(faults, tmp_path, monkeypatch):
     def run(self, feed, real=session.Session.run):
-        if (self.name, self.device) == ("audio_encoder", "gpu"):
-            with session.translated(self.name):
+        if (self.name, self.device) == ("audio_encoder", CUDA):
+            with CUDA.translating_errors(self.name):
                 raise RuntimeError("CUDA failure 2: out of memory")
         return real(self, feed)
 
@@ -132,9 +111,9 @@ def test_an_encoder_that_fails_on_the_gpu_moves_alone(faults, tmp_path, monkeypa
 
 
 def test_gpu_mem_gb_bounds_the_sum_of_all_sessions_and_the_cache(faults, tmp_path, monkeypatch):
-    def limited(self, name, graph, device, threads=1, gpu_limit=None, real=session.Session.__init__):
-        limits[name] = gpu_limit
-        real(self, name, graph, device, threads, gpu_limit)
+    def limited(self, name, graph, target, threads=1, memory_limit=None, real=session.Session.__init__):
+        limits[name] = memory_limit
+        real(self, name, graph, target, threads, memory_limit)
 
     limits = {}
     monkeypatch.setattr(session.Session, "__init__", limited)
@@ -149,7 +128,7 @@ def test_gpu_mem_gb_bounds_the_sum_of_all_sessions_and_the_cache(faults, tmp_pat
         assert answer(engine) == "The sum is 7."
 
 
-@pytest.mark.parametrize(("device", "biased"), [("cpu", True), ("gpu", False)])
+@pytest.mark.parametrize(("device", "biased"), [(CPU, True), (CUDA, False)])
 def test_attention_bias_is_blanked_for_cuda(device, biased):
     graph = open_family(Options(str(POCKET / "model"))).graph("decoder", Target(device, "q4f16"))
     nodes = [node for node in onnx.load_from_string(graph.model).graph.node if node.op_type == "GroupQueryAttention"]
@@ -164,12 +143,11 @@ class Aborts:
 
 
 def test_a_probe_in_a_child_process_returns_its_logits_or_its_death():
-    family, target = open_family(Options(str(POCKET / "model"))), Target("cpu", "q4")
-    probe = Probe.of(Tokenizer(POCKET / "model"), family, family.graph("embed_tokens", target), 1)
-    built = Candidate("tuned", target).build(family)
-    np.testing.assert_allclose(isolation.run_apart(partial(probe.run, built), "cpu"), probe.run(built), atol=1e-4)
+    family, target = open_family(Options(str(POCKET / "model"))), Target(CPU, "q4")
+    run = partial(probe_of(family).run, decoder_of(family, target), 1)
+    np.testing.assert_allclose(isolation.run_apart(run, CPU), run(), atol=1e-4)
     with pytest.raises(GenerationFailed, match="crashed with status 70"):
-        isolation.run_apart(Aborts(), "cpu")
+        isolation.run_apart(Aborts(), CPU)
 
 
 def test_an_interrupted_probe_says_nothing_about_its_candidate():
@@ -178,18 +156,18 @@ def test_an_interrupted_probe_says_nothing_about_its_candidate():
             return exec, ("raise KeyboardInterrupt",)
 
     with pytest.raises(isolation.Inconclusive, match="interrupted"):
-        isolation.run_apart(Interrupts(), "cpu")
+        isolation.run_apart(Interrupts(), CPU)
 
 
 def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch):
     def overflowing(self, feed, real=session.Session.run_all):
-        wraps = (self.name, self.device) == ("embed_tokens", "gpu")
+        wraps = (self.name, self.device) == ("embed_tokens", CUDA)
         return real(self, {"input_ids": feed["input_ids"] % 512} if wraps else feed)
 
     monkeypatch.setattr(session.Session, "run_all", overflowing)
     with load(tmp_path, config={"embed": "gpu"}) as engine:
         assert placed(engine) == {"embed_tokens": ("cpu", "q4"), "decoder": ("gpu", "q4f16")}
-        assert "on the GPU than on the CPU" in engine.info.notes[-1]
+        assert engine.info.notes[0].startswith("Passed over the embed_tokens on the GPU (q4f16): its results differ")
 
 
 @pytest.mark.parametrize(
@@ -197,7 +175,7 @@ def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, mo
 )
 def test_an_encoder_that_overflows_or_errs_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch, encoder, wrong):
     def overflowing(self, feed, real=session.Session.run_all):
-        factor = wrong if (self.name, self.device) == (encoder, "gpu") else 1
+        factor = wrong if (self.name, self.device) == (encoder, CUDA) else 1
         return {name: array * factor for name, array in real(self, feed).items()}
 
     monkeypatch.setattr(session.Session, "run_all", overflowing)
@@ -259,8 +237,7 @@ def test_the_driver_holds_no_more_than_the_budget_and_gets_it_back(faults, tmp_p
     with load(tmp_path, decoder=decoder) as engine:
         answer(engine, "Count to 50.")
         assert 0 < engine.stats().cache_bytes <= card.total - card.free_bytes() <= engine.stats().cache_budget_bytes
-    del engine
-    assert eventually(lambda: gc.collect() is None or not card.blocks)
+    assert not card.blocks
 
 
 def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
@@ -271,14 +248,14 @@ def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
     asked = []
     monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
     with pytest.raises(GenerationFailed):
-        session.Session("decoder", Graph(b""), "gpu", gpu_limit=5)
-    assert asked == [("1", [(session.CUDA_PROVIDER, {"sdpa_kernel": 531, "enable_cuda_graph": 0, "gpu_mem_limit": 5})])]
+        session.Session("decoder", Graph(b""), Target(CUDA, "fp32"), memory_limit=5)
+    assert asked == [("1", [(CUDA.provider, {"sdpa_kernel": 531, "enable_cuda_graph": 0, "gpu_mem_limit": 5})])]
 
 
 def test_an_allocation_that_fails_is_a_clean_error(driver):
-    for memory in (HostMemory(), DeviceMemory()):
+    for device in (CPU, CUDA):
         with pytest.raises(OutOfMemory, match=r"engine_config\.json"):
-            memory.allocate(2**60)
+            device.allocate((2**58,), FLOAT)
 
 
 def test_no_driver_is_one_calm_line_or_a_refusal(tmp_path, monkeypatch, caplog):
@@ -305,7 +282,7 @@ def test_no_driver_is_one_calm_line_or_a_refusal(tmp_path, monkeypatch, caplog):
 def test_a_driver_without_working_cuda_is_a_warning_with_the_mend(driver, monkeypatch, owner, name, value, words):
     monkeypatch.setattr(cuda, "wheels", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
     monkeypatch.setattr(owner, name, value)
-    found = cuda.inspect()
+    found = CUDA.detect()
     assert (found.works, found.has_driver) == (False, True)
     assert all(word in found.detail for word in words)
 
@@ -320,7 +297,7 @@ def test_the_required_libraries_are_those_that_onnx_runtime_preloads(windows):
 
 @pytest.fixture(scope="module")
 def real_cuda():
-    return cuda.inspect()
+    return CUDA.detect()
 
 
 def test_a_session_that_silently_lands_on_the_cpu_is_noticed(real_cuda, driver, tmp_path, caplog):

@@ -14,7 +14,7 @@ from tests.runtime.mock_gpu import build
 from tests.support.paths import POCKET, ROOT
 
 pytestmark = pytest.mark.mock_gpu
-ALL = ["CUDA graphs", "CudaAttention", "StandardAttention"]
+ALL = ["graph capture", "PagedAttention", "StandardAttention"]
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +58,10 @@ def test_every_family_loads_and_runs_wholly_on_the_gpu(exercise, tmp_path, sm):
     assert all(f"Mock sm {sm}" in result["gpu"] and not result["faults"] for result in results)
     # A step of the pocket model, whose logits are 4 kB: so no cache is copied.
     assert all(step["copied"] < 120_000 for step in results[0]["backends"].values())
-    step = results[0]["backends"]["CudaAttention"]
+    step = results[0]["backends"]["PagedAttention"]
     assert step["launches"] <= 220 and step["copied"] <= 8000
     assert all(
-        result["backends"].get("CUDA graphs", {"graph_launches": 1})["graph_launches"] == 1 for result in results
+        result["backends"].get("graph capture", {"graph_launches": 1})["graph_launches"] == 1 for result in results
     )
 
 
@@ -74,7 +74,7 @@ def test_so_does_smolvlm(exercise, smolvlm):
 @pytest.mark.parametrize(("sm", "gigabytes"), [(75, 4), (86, 8), (90, 24)])
 def test_at_full_size_it_fits_or_says_so_and_a_token_is_one_graph_launch(exercise, sm, gigabytes):
     (result,) = exercise(sm, ("E2B", "q4f16"), gigabytes=gigabytes)
-    step = result["backends"]["CUDA graphs"]
+    step = result["backends"]["graph capture"]
     assert (step["graph_launches"], step["launches"]) == (1, 0) and step["copied"] <= 64_000
     assert step["in_graph"] <= (1021 if sm == 75 else 993)  # Turing has no FlashAttention.
     assert step["context"] >= 16384 and (step["context"] == 131072) == (gigabytes == 24)

@@ -6,10 +6,11 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from engine.layers.attention.backend import Attention, Layer, Span, slots
-from engine.layers.attention.cuda import CudaAttention
+from engine.layers.attention.paged import PagedAttention
 from engine.layers.builder import FLOAT, FLOAT16
 from engine.layers.model import ModelBuilder
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
+from engine.runtime.devices.cuda import CUDA
 from tests.kernels.test_attention import attention
 from tests.runtime.host_gpu import OPERATORS
 
@@ -17,8 +18,8 @@ from tests.runtime.host_gpu import OPERATORS
 @pytest.mark.parametrize("window", [0, 6])
 @pytest.mark.parametrize("queries", ["all", "wanted"])
 def test_a_layer_that_writes_and_one_that_shares_its_cache(window, queries):
-    kind, backend = Attention("kind", 4, 2, 8, 0.4, np.zeros(4), window), CudaAttention(FLOAT16, 4)
-    b = ModelBuilder(Target("gpu", "q4"), type("Weights", (), {"dtype": FLOAT}), "", 0)
+    kind, backend = Attention("kind", 4, 2, 8, 0.4, np.zeros(4), window), PagedAttention(FLOAT16, 4)
+    b = ModelBuilder(Target(CUDA, "q4"), type("Weights", (), {"dtype": FLOAT}), "", 0)
     ports = [b.input(name, FLOAT, [1, name, width]) for name, width in (("q", 32), ("k", 16), ("v", 16))]
     cache = [b.input(tensor.name, FLOAT16, [16, *tensor.shape[1:]]) for tensor in backend.tensors(kind, "cache")]
     for name, operands in (("own", ports), ("shared", ports[:1])):

@@ -16,7 +16,9 @@ from safetensors.numpy import load_file, save_file
 from engine import Options, StartupError
 from engine.layers.model import ModelBuilder
 from engine.models.registry import open_family
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
+from engine.runtime.devices.cpu import CPU
+from engine.runtime.devices.cuda import CUDA
 from engine.runtime.session import Session
 from engine.stamps import Contents
 from engine.weights import matrix, store
@@ -44,7 +46,7 @@ def source(tmp_path):
 
 
 def stored(path, precision="fp32", cache_dir=None):
-    b = ModelBuilder(Target("cpu", precision), Converted(Checkpoint([path]), precision), "", 0)
+    b = ModelBuilder(Target(CPU, precision), Converted(Checkpoint([path]), precision), "", 0)
     x = b.input("x", b.dtype, [1, 512, 512])
     for name in NAMES:
         b.output(name, b.linear(x, name.removesuffix(".weight")), b.dtype)
@@ -54,7 +56,7 @@ def stored(path, precision="fp32", cache_dir=None):
 
 def convert(path, **more):
     """The weights as a session sees them."""
-    outputs = Session("decoder", stored(path, **more), "cpu").run_all({"x": np.eye(512)[None]})
+    outputs = Session("decoder", stored(path, **more)).run_all({"x": np.eye(512)[None]})
     return [outputs[name][0] for name in NAMES]
 
 
@@ -209,13 +211,13 @@ def test_only_a_checkpoint_that_is_still_on_its_grid_defaults_to_4_bits(tmp_path
     save_file(tensors, folder / "model.safetensors")
     for _ in range(2):  # The second time, the answer comes from the cache folder.
         family = open_family(Options(str(folder), cache_dir=tmp_path))
-        assert family.precision("decoder", "cpu") == ("quantized" if name else "q4")
-        assert family.precision("decoder", "gpu") == ("q8f16" if name else "q4f16")
+        assert family.precision("decoder", CPU) == ("quantized" if name else "q4")
+        assert family.precision("decoder", CUDA) == ("q8f16" if name else "q4f16")
 
     adapter = shutil.copytree(RECORDED / "adapter-text-only", tmp_path / "adapter")
     factors = load_file(file := adapter / "adapter_model.safetensors")
     save_file({key: factor / 1000 for key, factor in factors.items()}, file)  # Recovering the grid would erase it.
     assert (
-        open_family(Options(str(folder), cache_dir=tmp_path, adapter=str(adapter))).precision("decoder", "cpu")
+        open_family(Options(str(folder), cache_dir=tmp_path, adapter=str(adapter))).precision("decoder", CPU)
         == "quantized"
     )

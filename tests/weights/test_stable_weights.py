@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from engine import StartupError, stamps
-from engine.loading import load as loading
+from engine.loading import chat_model
 from engine.stamps import Contents
 from engine.weights.checkpoint import Checkpoint
 from tests.models.cases import RECORDED
@@ -108,7 +108,7 @@ def test_a_damaged_copy_is_made_again(tmp_path):
     assert logprobs(RECORDED / "genai", tmp_path) == expected
 
 
-@pytest.mark.parametrize(("owner", "step"), [(Checkpoint, "read"), (loading, "warm_runner")])
+@pytest.mark.parametrize(("owner", "step"), [(Checkpoint, "read"), (chat_model, "make_runner")])
 def test_weights_that_change_during_a_start_are_neither_served_nor_kept(tmp_path, monkeypatch, owner, step):
     folder = shutil.copytree(RECORDED / "llama-tied", tmp_path / "model")
     real, calls = getattr(owner, step), []

@@ -13,6 +13,8 @@ from engine.kv_cache.config import CacheTensor
 from engine.layers.builder import Value
 from engine.layers.model import ModelBuilder
 
+BLOCK_SIZE = 16
+"""Positions in a block of the KV cache, unless a backend needs more. kernels.h calls it PAGE."""
 Feed = dict[str, NDArray[Any]]
 Queries = Literal["all", "wanted"]
 """The tokens of a step that a layer runs on: every one, or those whose logits are wanted."""
@@ -65,7 +67,9 @@ class Span(NamedTuple):
 class AttentionBackend(ABC):
     dtype: ir.DataType
     """That of the cache."""
-    block_size: int = 16
+    block_size: int = BLOCK_SIZE
+    lengths: range | None = None
+    """For a captured graph: the inputs' shapes and bounds then hold for every step whose longest sequence is in it."""
 
     @abstractmethod
     def tensors(self, kind: Attention, name: str) -> list[CacheTensor]:
@@ -88,7 +92,7 @@ class AttentionBackend(ABC):
         return 0
 
     def position_scratch(self, kind: Attention) -> int:
-        """What no division of a step spares, for each position of its longest sequence. The budget must hold it."""
+        """Scratch bytes per token of context that remain even when the batch is split. The budget must hold them."""
         return 0
 
 

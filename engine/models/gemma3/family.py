@@ -2,7 +2,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from engine.config import Component, Device, Options
+from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
@@ -16,7 +16,7 @@ from engine.models.files import ModelFiles
 from engine.models.gemma3.decoder import Gemma3TextConfig, build
 from engine.models.gemma3.square import Square
 from engine.models.siglip import Siglip
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Device, Target
 
 # The names in the hub's files come first, and then those of newer versions of transformers.
 _TEXT = "language_model.model.", "model.", "model.language_model."
@@ -40,7 +40,7 @@ class Gemma3Text(CheckpointFamily):
         return self.checkpoint.prefix("embed_tokens.weight", *_TEXT)
 
     def default_precision(self, component: Component, device: Device) -> str:
-        return "bf16" if device == "gpu" else super().default_precision(component, device)
+        return "bf16" if device.prefers_half else super().default_precision(component, device)
 
     def precision(self, component: Component, device: Device) -> str:
         precision = super().precision(component, device)

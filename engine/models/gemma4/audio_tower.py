@@ -19,7 +19,7 @@ from engine.layers.builder import FLOAT, INT64, MICROSOFT, Value
 from engine.layers.model import Activation
 from engine.model_config import Config, Unimplemented
 from engine.models.gemma4.clipped import EncoderBuilder
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
 from engine.weights.converted import Converted
 from engine.weights.matrix import Derived
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from engine.config import Component, Device, Options
+from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
@@ -17,7 +17,8 @@ from engine.models.gemma4.audio_tower import AudioSession, AudioTower
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.models.gemma4.family import Gemma4
 from engine.models.gemma4.vision_tower import VisionSession, VisionTower
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Device, Target
+from engine.runtime.devices.cpu import CPU
 
 
 class Gemma4Checkpoint(Gemma4, CheckpointFamily):
@@ -43,8 +44,8 @@ class Gemma4Checkpoint(Gemma4, CheckpointFamily):
         return bool(found and layers - self.text.num_kv_shared_layers <= int(found[1]) < layers)
 
     def default_precision(self, component: Component, device: Device) -> str:
-        on_cpu = super().default_precision(component, "cpu")
-        return {"q4": "q4f16", "quantized": "q8f16"}[on_cpu] if device == "gpu" else on_cpu
+        on_cpu = super().default_precision(component, CPU)
+        return {"q4": "q4f16", "quantized": "q8f16"}[on_cpu] if device.prefers_half else on_cpu
 
     def tables(self) -> Mapping[str, tuple[str, float, tuple[int, ...]]]:
         width = self.text.hidden_size_per_layer_input

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from engine.layers.builder import Value
 from engine.layers.model import UNLIMITED, Activation, Limits, ModelBuilder
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
 from engine.weights.converted import Change, Converted
 
 

@@ -10,7 +10,7 @@ from engine.layers.decoder import DecoderBuilder
 from engine.layers.model import Activation
 from engine.layers.rotary import RopeConfig
 from engine.model_config import TextConfig, Unimplemented
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
 from engine.weights.matrix import Weights, numbers
 
 PREFIX = "model.language_model."

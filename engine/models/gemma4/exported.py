@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from engine.config import Component, Device, Options
+from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.published import swap_products
@@ -15,7 +15,7 @@ from engine.model_config import Unimplemented
 from engine.models.files import ModelFiles
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.models.gemma4.family import Gemma4
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Device, Target
 from engine.weights.export import Export, UnknownLayout
 from engine.weights.matrix import Matrix, Tensor
 
@@ -30,15 +30,18 @@ class Gemma4Export(Gemma4):
         self._text_config, self._exports = config["text_config"], dict[Path, Export]()
 
     def default_precision(self, component: Component, device: Device) -> str:
-        return "q4f16" if device == "gpu" else "q4"
+        return "q4f16" if device.prefers_half else "q4"
 
-    def sources(self, component: Component, precision: str) -> list[Path]:
-        return self._export(component, precision).files
+    def sources(self, component: Component, target: Target) -> list[Path]:
+        return self._export(component, target.precision).files
 
     def model(self, component: Component, target: Target) -> ir.Model:
         model = self._export(component, target.precision).model(target, all_ones_mask=component == "decoder")
         if target.kernels:
-            swap_products(model, target.kernels)
+            try:
+                swap_products(model, target.kernels)
+            except (KeyError, TypeError, ValueError) as error:
+                raise UnknownLayout(f"its graph is not as expected ({error!r})") from error
         return model
 
     def tuned(self, target: Target) -> DecoderBuilder:

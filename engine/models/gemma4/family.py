@@ -6,13 +6,13 @@ from engine.inputs.chat_format import ChatFormat
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.inputs.tokenizer import Tokenizer
 from engine.media import Sources
-from engine.models.family import Family
+from engine.models.chat_family import ChatFamily
 from engine.models.files import ModelFiles
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
 from engine.models.gemma4.template import choose_format
 
 
-class Gemma4(Family):
+class Gemma4(ChatFamily):
     """What Gemma 4's ONNX export and its safetensors share: the prompt format, and the handling of media."""
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:

@@ -5,16 +5,19 @@ from typing import Any, NoReturn
 
 import onnx_ir as ir
 
-from engine.config import Component, Device, Options
+from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.inputs.chat_format import ChatFormat
 from engine.inputs.template import TemplateFormat
 from engine.inputs.tokenizer import Tokenizer
 from engine.model_config import Config, TextConfig
-from engine.models.family import Family
+from engine.models.chat_family import ChatFamily
+from engine.models.family import Candidate
 from engine.models.files import ModelFiles
-from engine.runtime.graph import Graph, Target
-from engine.weights.export import Export
+from engine.runner.decoder import Decoder
+from engine.runtime.devices.base import Device, Target
+from engine.runtime.graph import Graph
+from engine.weights.export import Export, UnknownLayout
 from engine.weights.store import Store
 
 CONFIG = "genai_config.json"
@@ -49,17 +52,16 @@ class _GenaiConfig(Config):
     model: _ModelConfig
 
 
-class Genai(Family):
+class Genai(ChatFamily):
     """The folder holds one whole graph, in one precision, and genai runs it."""
 
     text_components = ("decoder",)
-    takes_our_kernels = False
 
     def __init__(self, files: ModelFiles, config: Mapping[str, Any], options: Options) -> None:
         """`config` is genai_config.json."""
         read, model = _GenaiConfig.read(config, CONFIG).model, config["model"]
         lacking = [key for key in _OTHER_GRAPHS if key in model]
-        lacking += ["pipeline"] * ("pipeline" in model["decoder"]) + ["engine"] * ("engine" in config)
+        lacking += [key for key, part in (("pipeline", model["decoder"]), ("engine", config)) if key in part]
         if lacking:
             raise StartupError(f"{lacking[0]!r} in {CONFIG} is not implemented. Use a plain export of a text model.")
         if options.decoder != "auto":
@@ -79,21 +81,32 @@ class Genai(Family):
     def generation_config(self) -> dict[str, Any]:
         return super().generation_config | {key: self._search[key] for key in _SAMPLING if key in self._search}
 
-    @property
-    def for_cuda(self) -> bool:
-        """Graphs that were exported for the CPU use types for which CUDA has no attention kernel."""
-        providers = self._decoder.session_options.provider_options
-        return any(name.lower() == "cuda" for provider in providers for name in provider)
+    def candidates(self, component: Component, device: Device) -> list[Candidate]:
+        return [Candidate(component, Target(device, self.precision(component, device)), "genai")]
 
-    @property
-    def position_bytes(self) -> int:
-        """What one position takes in the caches."""
-        layers, heads, size = (
-            self._decoder.num_hidden_layers,
-            self._decoder.num_key_value_heads,
-            self._decoder.head_size,
+    def reference(self, candidate: Candidate) -> Candidate:
+        return candidate
+
+    def decoder(self, candidate: Candidate) -> Decoder:
+        from engine.runner.genai import GenaiDecoder  # A second runtime, which no other model needs.
+
+        target, shape = candidate.target, self._decoder
+        backend = target.device.backend
+        # Graphs that were exported for the CPU use types for which a GPU has no attention kernel.
+        exported_for = {name.lower() for provider in shape.session_options.provider_options for name in provider}
+        if backend not in {"cpu", *exported_for}:
+            raise UnknownLayout(f"it was not exported for this GPU. Export it with `-e {backend}` to run it there.")
+        graph = Graph.of(self.model("decoder", target))  # No session runs it. It measures the weight files.
+        numbers = 2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_size
+        return GenaiDecoder(
+            "decoder",
+            graph,
+            target,
+            self.text.vocab_size,
+            folder=self._stable_folder(target),
+            position_bytes=int(numbers * self._activations.itemsize),
+            bucket=self.options.config.cache_bucket,
         )
-        return int(2 * layers * heads * size * self._activations.itemsize)
 
     def precision(self, component: Component, device: Device) -> str:
         if (asked := super().precision(component, device)) != (own := self.default_precision(component, device)):
@@ -107,14 +120,14 @@ class Genai(Family):
             return floats
         return ("quantized" if min(bits) == 8 else f"q{min(bits)}") + {"fp32": "", "fp16": "f16"}.get(floats, floats)
 
-    def sources(self, component: Component, precision: str) -> list[Path]:
+    def sources(self, component: Component, target: Target) -> list[Path]:
         name = Path(self._decoder.filename)
         data = [(name.parent / file).as_posix() for file in self._export.weight_files]
         return self.files.fetch([name.as_posix(), *data])
 
-    def stable_folder(self) -> Path:
+    def _stable_folder(self, target: Target) -> Path:
         """The folder for genai to read. It maps the weights there, so nobody may write to them."""
-        files = [*self.files.fetch([CONFIG]), *self.sources("decoder", "auto")]
+        files = [*self.files.fetch([CONFIG]), *self.sources("decoder", target)]
         try:
             return Store(self.options.cache_dir, "genai", files, self.files.contents).stable_files()[files[0]].parent
         except OSError as error:
@@ -123,10 +136,6 @@ class Genai(Family):
                 "copy, so that writing to its folder cannot harm it. Set Options.cache_dir to a writable folder with "
                 "room for the model."
             ) from error
-
-    def graph(self, component: Component, target: Target, model: ir.Model | None = None) -> Graph:
-        """No session runs it. Making it measures the weight files, and checks that they are whole."""
-        return Graph.of(model or self.model(component, target))
 
     def model(self, component: Component, target: Target) -> ir.Model:
         return self._export.model(target)

@@ -7,7 +7,7 @@ from engine.layers.decoder import DecoderBuilder
 from engine.layers.model import Activation
 from engine.layers.rotary import RopeConfig
 from engine.model_config import TextConfig
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
 from engine.weights.matrix import Weights
 
 

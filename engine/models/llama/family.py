@@ -6,7 +6,7 @@ from engine.layers.decoder import DecoderBuilder
 from engine.models.checkpoint_family import CheckpointFamily
 from engine.models.files import ModelFiles
 from engine.models.llama.decoder import LlamaConfig, build
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
 
 
 class Llama(CheckpointFamily):

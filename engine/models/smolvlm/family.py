@@ -13,7 +13,7 @@ from engine.models.files import ModelFiles
 from engine.models.llama.family import Llama
 from engine.models.siglip import Siglip
 from engine.models.smolvlm.tiles import Tiles
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
 
 
 class _VisionConfig(Siglip):

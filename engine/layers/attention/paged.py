@@ -6,7 +6,6 @@ sequences' keys and values, once for each query head.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -31,11 +30,7 @@ def flash_block_size(kinds: Sequence[Attention]) -> int:
     return 256 if narrowest <= 64 else 128 if narrowest <= 128 else 64
 
 
-@dataclass(frozen=True)
-class CudaAttention(AttentionBackend):
-    lengths: range | None = None
-    """For a CUDA graph: the inputs' shapes and bounds then hold for every step whose longest sequence is in it."""
-
+class PagedAttention(AttentionBackend):
     def tensors(self, kind: Attention, name: str) -> list[CacheTensor]:
         shape = 1, self.block_size, kind.kv_heads, kind.head_size
         return [CacheTensor(f"{name}.{part}", shape, self.dtype, kind.window) for part in ("keys", "values")]

@@ -1,27 +1,27 @@
-"""Tries a GPU's attention alone, at a model's shapes.
+"""A decoder that is nothing but attention, at a model's shapes.
 
 In a whole model, honest float16 rounding moves the logits as far as a slightly wrong attention kernel does. With no
 weights around the operator, the two lie a factor of ten or more apart.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
 import onnx_ir as ir
 
-from engine.errors import GenerationFailed
 from engine.layers.attention.backend import Attention
 from engine.layers.builder import FLOAT, FLOAT16, INT64, Builder
-from engine.layers.decoder import DecoderBuilder, DecoderSpec
-from engine.loading.candidate import Built, Candidate
-from engine.loading.probe import Probe, within
-from engine.runtime.graph import Target
+from engine.layers.decoder import DecoderBuilder
+from engine.runner.model_runner import TunedDecoder
+from engine.runtime.devices.base import Target
+from engine.runtime.devices.cpu import CPU_FP32
+from engine.runtime.session import Executable
 
 LIMITS = {FLOAT: 0.005, FLOAT16: 0.005, ir.DataType.BFLOAT16: 0.04}
 """On `distance`, by the cache's type. docs/architecture.md has the measurements behind them."""
-_ROWS = 251
+ROWS = 251
 """Distinct queries, keys and values. A prime, so that they do not repeat with the blocks."""
 _SCORE_DEVIATION = 3
 """A few keys then get most of the weight, so one that is missed or misplaced shows."""
@@ -37,29 +37,15 @@ class _NoWeights:
     matrix = vector
 
 
-def check_attention(probe: Probe, decoder: Built) -> None:
-    """Compare a tuned decoder's attention with plain float32 operators on the CPU. Raises GenerationFailed."""
-    assert isinstance(decoder.spec, DecoderSpec)
-    kinds, dtype = decoder.spec.kinds, decoder.spec.backend.dtype
-    probe = attention_probe(kinds, probe)
-    found = probe.run(attention_alone(kinds, decoder.candidate.target, dtype))
-    expected = probe.run(attention_alone(kinds, Target("cpu", "fp32"), FLOAT))
-    try:
-        within(found, expected, LIMITS[dtype])
-    except GenerationFailed as error:
-        raise GenerationFailed(f"with its attention tried alone, {error}") from error
-
-
-def attention_probe(kinds: Sequence[Attention], probe: Probe) -> Probe:
-    """The same steps as `probe`, with random numbers for embeddings."""
-    b, random = Builder(), np.random.default_rng(0)
-    table = b.weight(ir.tensor(random.standard_normal((_ROWS, _width(kinds)), np.float32)))
+def embedder(kinds: Sequence[Attention]) -> Executable:
+    b = Builder()
+    table = b.weight(ir.tensor(np.random.default_rng(0).standard_normal((ROWS, _width(kinds)), np.float32)))
     b.output("inputs_embeds", b.op("Gather", table, b.input("input_ids", INT64, [1, "tokens"])), FLOAT)
-    return replace(probe, ids=random.integers(_ROWS, size=len(probe.ids)).tolist(), embedder=b.finish())
+    return Executable("embed_tokens", b.finish(), CPU_FP32)
 
 
-def attention_alone(kinds: Sequence[Attention], target: Target, dtype: ir.DataType) -> Built:
-    """A decoder whose logits are attention's results: of a layer that writes each cache, and one that shares it."""
+def decoder(kinds: Sequence[Attention], target: Target, dtype: ir.DataType) -> TunedDecoder:
+    """Its logits are attention's results: of a layer that writes each cache, and one that shares it."""
     b = DecoderBuilder(target, _NoWeights(dtype), "", 0, kinds)
     x = b.activations("inputs_embeds", _width(kinds))
     queries, results = [], []
@@ -73,7 +59,7 @@ def attention_alone(kinds: Sequence[Attention], target: Target, dtype: ir.DataTy
     results += [b.attend(kind, [q]) for kind, q in zip(kinds, b.narrow(*queries), strict=True)]
     width = 2 * sum(kind.heads * kind.head_size for kind in kinds)
     b.output_logits(b.op("Concat", *results, axis=2), width)
-    return Built(Candidate("tuned", target), replace(b.finish(), captures=target.cuda_graphs), b.spec, width)
+    return TunedDecoder("attention", b.finish(), target, width, b.spec)
 
 
 def _width(kinds: Sequence[Attention]) -> int:

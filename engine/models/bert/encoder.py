@@ -9,20 +9,19 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from engine.layers.attention.backend import BLOCK_SIZE
 from engine.layers.attention.cpu import LARGEST_HEAD
 from engine.layers.builder import FLOAT, FLOAT16, INT32, INT64, MICROSOFT, Value
 from engine.layers.model import Activation, ModelBuilder
 from engine.model_config import Config, Unimplemented
 from engine.pooling.files import ROBERTA_TYPES
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import Converted
 from engine.weights.packing import TILE
 
 BERT_TYPES = ("bert", *ROBERTA_TYPES)
 WORDS = "embeddings.word_embeddings.weight"
-PAGE = 16
-"""As in kernels.h."""
 PREFIXES = "", "bert.", "roberta."
 
 
@@ -113,7 +112,7 @@ class _BertBuilder(ModelBuilder):
         # The operator keeps texts apart by the pages of a cache. Here that is scratch, which all layers share.
         size = self._config.hidden_size // heads
         paging = (
-            self.input("cache", FLOAT16, ["pages", heads, 2, PAGE * math.ceil(size / TILE) * TILE]),
+            self.input("cache", FLOAT16, ["pages", heads, 2, BLOCK_SIZE * math.ceil(size / TILE) * TILE]),
             self.input("slots", INT32, ["tokens"]),
             self.input("spans", INT32, ["texts", 4]),
             self.input("table", INT32, ["texts", "longest"]),

@@ -1,38 +1,35 @@
-"""What a GPU makes of our decoders, in one file. It needs no model: it runs imitations of Gemma 4."""
+"""What a GPU makes of our decoders, in one file. It needs no model: it runs Gemma 4 on dummy weights."""
 
 import json
 import logging
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from engine.core.batch import Row
+from engine.diagnostics.dummy_weights import TOKENS, DummyWeights
 from engine.errors import EngineError, StartupError
-from engine.kv_cache.config import Limits
-from engine.layers.decoder import DecoderSpec
+from engine.kv_cache.config import CacheLimits
 from engine.loading import isolation
-from engine.loading.candidate import Built, Candidate
-from engine.loading.placement import exact, tuned_targets
-from engine.loading.probe import ROUNDED, Probe, distance
-from engine.models.gemma4.decoder import build
-from engine.models.gemma4.imitation import TOKENS, Imitation
+from engine.loading.check import ROUNDED
+from engine.loading.decoder_probe import DecoderProbe
+from engine.loading.probes import Rows, distance
+from engine.models.family import exact
 from engine.request import Sampling
-from engine.runner.base import Logits, Rehearsal
-from engine.runner.model_runner import ModelRunner
-from engine.runtime import cuda, host
-from engine.runtime.graph import Graph, Target
+from engine.runner.decoder import Decoder
+from engine.runner.dummy_run import DummyRun
+from engine.runtime import host
+from engine.runtime.devices import registry
+from engine.runtime.devices.base import Target
 from engine.runtime.report import hardware
-from engine.runtime.session import Session
+from engine.runtime.session import Executable
 from engine.sampling.sampler import Sampler
 from engine.sampling.scores import Scores
-from engine.stamps import Contents
 from engine.weights.converted import PRECISIONS
-from engine.weights.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +40,8 @@ _SECONDS = 30  # For each of eight trials, so that the whole takes under five mi
 
 def write_gpu_report(path: Path) -> None:
     """Raises StartupError if there is no GPU to report on. A trial that fails is a finding."""
-    if not (found := cuda.inspect()).works:
+    gpu = registry.gpu()
+    if not (found := gpu.detect()).works:
         raise StartupError(f"There is no GPU to report on: {found.detail}.")
     distances: dict[str, object] = {}
     speeds: dict[str, object] = {}
@@ -65,52 +63,43 @@ def write_gpu_report(path: Path) -> None:
         with tempfile.TemporaryDirectory() as name:
             folder, ids = Path(name), np.random.default_rng(0).integers(TOKENS, size=_PROMPT + 128).tolist()
             for precision in _PRECISIONS:
-                model, best = Imitation(PRECISIONS[precision][0], small=True), Target("gpu", precision)
-                probe = Probe(ids, model.embedder(), host.cores(), bidirectional=False)
-                expected = probe.run(imitate(model, exact(best), folder))
-                for target in tuned_targets(best, bidirectional=False):
-                    record(distances, target, partial(_distance, probe, imitate(model, target, folder), expected))
-            model = Imitation(PRECISIONS[_PRECISIONS[0]][0])
-            for target in tuned_targets(Target("gpu", _PRECISIONS[0]), bidirectional=False)[:2]:
-                record(speeds, target, partial(_speeds, imitate(model, target, folder), model.embedder()))
+                model, best = DummyWeights(PRECISIONS[precision][0], small=True), Target(gpu, precision)
+                probe = DecoderProbe(ids, model.embedder(), bidirectional=False)
+                expected = probe.run_reference(model.decoder(exact(best), folder), host.cores())
+                for target in gpu.decoder_targets(best, bidirectional=False):
+                    record(distances, target, partial(_distance, probe, model.decoder(target, folder), expected))
+            model = DummyWeights(PRECISIONS[_PRECISIONS[0]][0])
+            for target in gpu.decoder_targets(Target(gpu, _PRECISIONS[0]), bidirectional=False)[:2]:
+                record(speeds, target, partial(_speeds, model.decoder(target, folder), model.embedder()))
     except OSError as error:
         raise StartupError(f"Cannot write {error.filename or path}: {error.strerror}. Name another file.") from error
 
 
-def imitate(model: Imitation, target: Target, folder: Path) -> Built:
-    written = build(model.config, model, target)
-    graph = Store(folder, f"imitation-{target.precision}{'-small' * model.small}", [], Contents(folder)).graph(
-        written.model
-    )
-    graph = replace(graph, captures=target.cuda_graphs)
-    return Built(Candidate("tuned", target), graph, written.spec, model.config.vocab_size)
+def _distance(probe: DecoderProbe, decoder: Decoder, expected: Rows) -> float:
+    found = isolation.run_apart(partial(probe.run, decoder, 1), decoder.target.device, _SECONDS)
+    return float(f"{distance(found, expected):.2g}")
 
 
-def _distance(probe: Probe, built: Built, expected: Logits) -> float:
-    return float(f"{distance(isolation.run_apart(partial(probe.run, built), 'gpu', _SECONDS), expected):.2g}")
-
-
-def _speeds(built: Built, embedder: Graph) -> dict[str, int]:
-    rates = isolation.run_apart(partial(_time, built, embedder), "gpu", 2 * _SECONDS)
+def _speeds(decoder: Decoder, embedder: Executable) -> dict[str, int]:
+    rates = isolation.run_apart(partial(_time, decoder, embedder), decoder.target.device, 2 * _SECONDS)
     names = ["prefill", *(f"decode, {streams} at once" for streams in _STREAMS)]
     return {name: round(float(rate)) for name, rate in zip(names, rates, strict=True)}
 
 
-def _time(built: Built, embedder: Graph) -> Logits:
+def _time(decoder: Decoder, embedder: Executable) -> Rows:
     """With the host's share of a step: the lookup, the inputs, and sampling as Gemma does by default."""
-    assert isinstance(built.spec, DecoderSpec)
-    limits = Limits(2**62, _PROMPT + _STEPS * len(_STREAMS), _PROMPT, max(_STREAMS))
-    runner = ModelRunner(built.session(1), built.spec, Session("embed", embedder, "cpu"), built.vocab_size, limits)
+    limits = CacheLimits(2**62, _PROMPT + _STEPS * len(_STREAMS), _PROMPT, max(_STREAMS))
+    runner = decoder.runner({"decoder": decoder.open(1), "embed_tokens": embedder.open(1)}, limits)
     runner.capture()
-    rehearsal, sampler = Rehearsal(runner), Sampler(Sampling(temperature=1, top_k=64, top_p=0.95), [], 0, 0)
-    ends = {rehearsal.table(): 0 for _ in range(max(_STREAMS))}
+    dummy_run, sampler = DummyRun(runner), Sampler(Sampling(temperature=1, top_k=64, top_p=0.95), [], 0, 0)
+    ends = {dummy_run.table(): 0 for _ in range(max(_STREAMS))}
 
     def rate(steps: list[list[Row]]) -> float:
         seconds = []
         for rows in steps:
             start = time.perf_counter()
-            for result in rehearsal.step(rows):
-                sampler.draw(Scores(result[0], built.vocab_size).leading(sampler.reach)[0])
+            for result in dummy_run.step(rows):
+                sampler.draw(Scores(result[0], decoder.vocab_size).leading(sampler.reach)[0])
             seconds.append(time.perf_counter() - start)
         return sum(len(row.ids) for row in steps[0]) / float(np.median(seconds))
 

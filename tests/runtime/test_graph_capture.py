@@ -6,25 +6,25 @@ import logging
 import numpy as np
 import pytest
 
-from engine import Chat, Guide, Message, Options, Request
-from engine.kv_cache.config import Limits
+from engine import Chat, Guide, Message, Options, Request, StartupError
+from engine.diagnostics import dummy_weights, gpu_report
+from engine.kv_cache.config import CacheLimits
 from engine.layers.builder import FLOAT, Builder
 from engine.layers.shortlist import write_shortlist
-from engine.loading import gpu_report, isolation
-from engine.loading.probe import ROUNDED
-from engine.models.gemma4 import imitation
+from engine.loading import isolation
+from engine.loading.check import ROUNDED
 from engine.models.gemma4.decoder import build
 from engine.models.registry import open_family
-from engine.runner import cuda_graphs
+from engine.runner import graph_capture
 from engine.runner.model_runner import ModelRunner
-from engine.runtime.graph import Target
+from engine.runtime.devices.base import Target
+from engine.runtime.devices.cuda import CUDA
 from engine.runtime.session import Session
 from engine.sampling.scores import Shortlist
 from tests.models.cases import RECORDED
 from tests.models.driving import gemma4_folder
 from tests.models.test_gemma4_reference import FLOAT16
 from tests.runtime import host_gpu
-from tests.runtime.test_cuda import driver, faults  # noqa: F401
 from tests.support.loading import answer, load, question, worst_logprob_error
 from tests.support.paths import POCKET
 from tests.support.text import start
@@ -33,16 +33,16 @@ FEW = {"max_context": 600, "max_running": 4}
 
 
 @pytest.fixture
-def sessions(faults, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(cuda_graphs, "_SIZES", (1, 4, 16))
+def sessions(faults, monkeypatch):
+    monkeypatch.setattr(graph_capture, "_SIZES", (1, 4, 16))
     return host_gpu.install(monkeypatch.setattr)
 
 
 def test_replayed_graphs_give_the_reference(sessions, tmp_path, reference, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "_REACHES", (24,))
+    monkeypatch.setattr(graph_capture, "_REACHES", (24,))
     with load(tmp_path, vision=True, config=FEW) as engine:
         assert engine.info.notes[0].startswith(
-            "Chose the tuned decoder on the GPU (q4f16, PagedAttention, CUDA graphs)"
+            "Chose the tuned decoder on the GPU (q4f16, PagedAttention, graph capture)"
         )
         cases = {name: reference[name] for name in ("history", "image, budget 70")}
         assert worst_logprob_error(engine, cases) < FLOAT16
@@ -56,8 +56,8 @@ def test_replayed_graphs_give_the_reference(sessions, tmp_path, reference, monke
 
 
 def test_a_card_too_small_for_the_context_still_holds_many_streams():
-    model, limits = imitation.Imitation(FLOAT), Limits(4 * 10**9, 131072, 1024, running=16)
-    cache = ModelRunner.fit(build(model.config, model, Target("gpu", "q4", paged_attention=True)).spec, limits)
+    model, limits = dummy_weights.DummyWeights(FLOAT), CacheLimits(4 * 10**9, 131072, 1024, running=16)
+    cache = ModelRunner.fit(build(model.config, model, Target(CUDA, "q4", paged_attention=True)).spec, limits)
     assert 50_000 < cache.context < cache.limits.context
     assert all(blocks * cache.block_size > 16 * 1024 for blocks in cache.blocks.values())
     assert cache.scratch_bytes + sum(n * cache.block_bytes[window] for window, n in cache.blocks.items()) <= 4e9
@@ -66,6 +66,12 @@ def test_a_card_too_small_for_the_context_still_holds_many_streams():
 def refuse_capture(self, binding, options, real=host_gpu.InferenceSession.run_with_iobinding):
     if options and options.get_run_config_entry("gpu_graph_id") != "-1":
         raise RuntimeError("CUDA failure 901: operation failed due to a previous error during capture")
+    real(self, binding, options)
+
+
+def lose_the_device(self, binding, options, real=host_gpu.InferenceSession.run_with_iobinding):
+    if options and options.get_run_config_entry("gpu_graph_id") != "-1":
+        raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
     real(self, binding, options)
 
 
@@ -87,7 +93,7 @@ def pick_wrongly(self, binding, options, real=host_gpu.InferenceSession.run_with
 def test_faulty_graphs_cost_only_the_graphs(sessions, tmp_path, monkeypatch, fault, words):
     monkeypatch.setattr(host_gpu.InferenceSession, "run_with_iobinding", fault)
     with load(tmp_path, config=FEW) as engine:
-        assert words in engine.info.notes[0] and "CUDA graphs" in engine.info.notes[0]
+        assert words in engine.info.notes[0] and "graph capture" in engine.info.notes[0]
         assert engine.info.notes[1].startswith("Chose the tuned decoder on the GPU (q4f16, PagedAttention):")
         assert answer(engine) == "The sum is 7."
 
@@ -95,12 +101,31 @@ def test_faulty_graphs_cost_only_the_graphs(sessions, tmp_path, monkeypatch, fau
 def test_so_does_a_capture_that_fails_after_the_check(sessions, tmp_path, monkeypatch, caplog):
     def check_then_break(probe, device, real=isolation.run_apart):
         result = real(probe, device)
-        monkeypatch.setattr(host_gpu.InferenceSession, "run_with_iobinding", refuse_capture)
+        if probe.args[0].name == "attention":  # The last part of the check.
+            monkeypatch.setattr(host_gpu.InferenceSession, "run_with_iobinding", refuse_capture)
         return result
 
     monkeypatch.setattr(isolation, "run_apart", check_then_break)
     with caplog.at_level(logging.WARNING), load(tmp_path, config=FEW) as engine:
-        assert answer(engine) == "The sum is 7." and "without CUDA graphs" in caplog.text
+        assert answer(engine) == "The sum is 7." and "without captured graphs" in caplog.text
+
+
+def test_a_device_that_is_lost_during_the_capture_ends_the_start(sessions, tmp_path, monkeypatch):
+    load(tmp_path, config=FEW).close()
+    monkeypatch.setattr(host_gpu.InferenceSession, "run_with_iobinding", lose_the_device)
+    with pytest.raises(StartupError, match="illegal memory access"):
+        load(tmp_path, config=FEW)
+
+
+def test_attention_that_is_slightly_wrong_is_caught_alone(sessions, tmp_path, monkeypatch):
+    def a_little_flat(self, *inputs, scale, real=host_gpu.PagedAttention.compute, **attributes):
+        return real(self, *inputs, scale=0.97 * scale, **attributes)
+
+    monkeypatch.setattr(host_gpu.PagedAttention, "compute", a_little_flat)
+    with load(tmp_path, config=FEW) as engine:
+        *passed_over, chosen = engine.info.notes
+    assert len(passed_over) == 2 and all("attention tried alone, its results differ" in note for note in passed_over)
+    assert chosen.startswith("Chose the tuned decoder on the GPU (q4f16):")
 
 
 @pytest.mark.parametrize(("model", "precision"), [(POCKET / "model", "q4f16"), (RECORDED / "llama-tied", "fp16")])
@@ -110,7 +135,7 @@ def test_an_honest_gpu_passes_with_room_to_spare(sessions, cache_dir, model, pre
 
 def test_so_does_a_checkpoint_in_its_default_precision(sessions, tmp_path):
     family = open_family(Options(str(gemma4_folder("gemma4-e4b", tmp_path)), cache_dir=tmp_path))
-    assert 0 < host_gpu.rounding(family, family.precision("decoder", "gpu")) < ROUNDED / 10
+    assert 0 < host_gpu.rounding(family, family.precision("decoder", CUDA)) < ROUNDED / 10
 
 
 @pytest.mark.parametrize(
@@ -133,7 +158,7 @@ def test_a_shortlist_gives_the_tokens_of_the_whole_row(options, step):
     rows = (np.rint(random.standard_normal((40, width)) * 2 / step) * step).astype(np.float32)
     rows[:, whole._tokenizer.size + 3 :] -= 20
     rows[::2, list(whole._ends)] += 8
-    found = Session("top", b.finish(), "cpu").run_all({"logits": rows[None]})
+    found = Session("top", b.finish()).run_all({"logits": rows[None]})
     for row, ids, logits, parts in zip(rows, *found.values(), strict=True):
         order, fetch = ids.argsort(), lambda row=row: fetched.append(1) or row.copy()
         token, events = short.advance(Shortlist(ids[order], logits[order], np.logaddexp.reduce(parts), fetch))
@@ -147,14 +172,14 @@ def test_a_shortlist_gives_the_tokens_of_the_whole_row(options, step):
 
 
 def test_the_report_has_a_distance_for_each_candidate_and_speeds(sessions, tmp_path, monkeypatch):
-    tiny = imitation._SMALL | {"vocab_size": 512, "hidden_size": 64, "head_dim": 32, "global_head_dim": 64}
-    monkeypatch.setattr(imitation, "_SMALL", tiny)
-    monkeypatch.setattr(imitation, "_E2B", imitation._E2B | tiny)
+    tiny = dummy_weights._SMALL | {"vocab_size": 512, "hidden_size": 64, "head_dim": 32, "global_head_dim": 64}
+    monkeypatch.setattr(dummy_weights, "_SMALL", tiny)
+    monkeypatch.setattr(dummy_weights, "_E2B", dummy_weights._E2B | tiny)
     for name, value in {"_PROMPT": 32, "_STEPS": 2, "_STREAMS": (1, 2)}.items():
         monkeypatch.setattr(gpu_report, name, value)
     gpu_report.write_gpu_report(tmp_path / "report.json")
     hardware, distances, speeds = json.loads((tmp_path / "report.json").read_text()).values()
     assert "NumPy" in hardware["CUDA"]
     assert len(distances) == 6 and all(0 <= found < ROUNDED / 10 for found in distances.values())
-    assert ["CUDA graphs" in name for name in speeds] == [True, False]
+    assert ["graph capture" in name for name in speeds] == [True, False]
     assert all(len(rates) == 3 and min(rates.values()) > 0 for rates in speeds.values())

@@ -5,6 +5,7 @@ and a step is padded to the next size by repeating its last token. Every token i
 stores all new keys before it attends. So drafts and short prompts fit the same graphs as decodes.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,17 +13,19 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from engine.core.batch import Row
+from engine.core.runner import Logits, Result
 from engine.kv_cache.config import CacheConfig
 from engine.kv_cache.manager import BlockTable
 from engine.kv_cache.storage import Storage
 from engine.layers.attention.backend import Feed
-from engine.layers.attention.cuda import HOST_INPUTS
+from engine.layers.attention.paged import HOST_INPUTS
+from engine.layers.builder import FLOAT
 from engine.layers.shortlist import shortlist_shapes
-from engine.runner.base import Logits, Result
-from engine.runtime.memory import memory_on
+from engine.runtime.devices.buffer import Buffer, Shape, size_in_bytes
 from engine.runtime.session import Binding, Session
 from engine.sampling.scores import Shortlist
 
@@ -36,15 +39,22 @@ _ALIGNMENT = 256
 class _Packed:
     """Arrays that lie end to end on the host, so that one copy moves them all."""
 
-    def __init__(self, like: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]) -> None:
-        self.offsets, size = dict[str, int](), 0
+    def __init__(self, like: Mapping[str, tuple[Shape, ir.DataType]]) -> None:
+        self._like = like
+        self._offsets: dict[str, int] = {}
+        size = 0
         for name, (shape, dtype) in like.items():
-            self.offsets[name], size = size, size + -(-int(np.prod(shape)) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        data = np.zeros(size, np.uint8)
-        self.address, self.size = data.ctypes.data, size
+            self._offsets[name] = size
+            size += math.ceil(size_in_bytes(shape, dtype) / _ALIGNMENT) * _ALIGNMENT
+        self.data = np.zeros(size, np.uint8)
         self.arrays: dict[str, NDArray[Any]] = {
-            name: np.ndarray(shape, dtype, data, self.offsets[name]) for name, (shape, dtype) in like.items()
+            name: np.ndarray(shape, dtype.numpy(), self.data, self._offsets[name])
+            for name, (shape, dtype) in like.items()
         }
+
+    def view(self, name: str, buffer: Buffer) -> Buffer:
+        """Where an array lies in a copy of the data."""
+        return buffer.view(self._offsets[name], *self._like[name])
 
 
 @dataclass(frozen=True)
@@ -58,7 +68,7 @@ class _Graph:
     twins: Mapping[str, str]
 
 
-class CudaGraphs:
+class CapturedGraphs:
     """ONNX Runtime keeps graphs for the thread that captured them, and no other may use CUDA during a capture."""
 
     def __init__(
@@ -71,7 +81,6 @@ class CudaGraphs:
     ) -> None:
         """It overwrites the cache's first block. `feed` gives the inputs of one shape for a range of lengths."""
         self._session, self._storage, self._feed, self._vocab_size = session, storage, feed, vocab_size
-        self._memory = memory_on(session.device)
         most = max(_LEAST_LARGEST, cache.limits.running)
         sizes = [size for before, size in pairwise((0, *_SIZES)) if before < most]
         ends = [*(reach for reach in _REACHES if reach < cache.context), cache.context]
@@ -79,11 +88,10 @@ class CudaGraphs:
         row = Row(BlockTable({window: [0] for window in cache.blocks}), 0, [0], 1)
         kinds = [(size, lengths) for size in sizes for lengths in reaches]
         self._graphs = [self._planned(id, [row] * size, lengths) for id, (size, lengths) in enumerate(kinds, 1)]
-        self._inputs, self._outputs = (
-            self._memory.allocate(max(getattr(graph, side).size for graph in self._graphs))
-            for side in ("inputs", "outputs")
-        )
-        self._logits = self._memory.allocate(4 * sizes[-1] * vocab_size)
+        allocate = session.device.allocate
+        self._inputs = allocate((max(graph.inputs.data.size for graph in self._graphs),), ir.DataType.UINT8)
+        self._outputs = allocate((max(graph.outputs.data.size for graph in self._graphs),), ir.DataType.UINT8)
+        self._logits = allocate((sizes[-1], vocab_size), FLOAT)
         for graph in reversed(self._graphs):  # The largest first, so that the arena grows once.
             self._bind(graph)
             self._run(graph, [row] * graph.size)
@@ -95,7 +103,7 @@ class CudaGraphs:
             return None
         tokens = [replace(row.part(at, at + 1), wanted=1) for row in rows for at in range(row.start, row.end)]
         self._run(graph, tokens + tokens[-1:] * (graph.size - count))
-        self._memory.move(graph.outputs.address, self._outputs.address, graph.outputs.size)
+        self._outputs.read(graph.outputs.data)
         ids, logits, normalizers = (array[:count] for array in graph.outputs.arrays.values())
         order, normalizers = ids.argsort(axis=1), np.logaddexp.reduce(normalizers, axis=1, dtype=np.float64)
         ids, logits = (np.take_along_axis(array, order, axis=1) for array in (ids, logits))
@@ -113,29 +121,30 @@ class CudaGraphs:
         binding.feed({name: feed.pop(name) for name in list(feed) if name.startswith(HOST_INPUTS)})
         # Here every token is wanted, so such inputs are copied only once.
         twins = {name: twin for name in feed if (twin := name.replace(".wanted", ".all")) != name and twin in feed}
-        inputs = {name: (x.shape, session.inputs[name].dtype.numpy()) for name, x in feed.items() if name not in twins}
+        inputs = {name: (x.shape, session.inputs[name].dtype) for name, x in feed.items() if name not in twins}
         outputs = {
-            name: ((len(rows), width), session.outputs[name].dtype.numpy())
+            name: ((len(rows), width), session.outputs[name].dtype)
             for name, width in shortlist_shapes(self._vocab_size).items()
         }
         return _Graph(id, len(rows), lengths, binding, _Packed(inputs), _Packed(outputs), twins)
 
     def _bind(self, graph: _Graph) -> None:
-        inputs, outputs = graph.inputs, graph.outputs
-        for name, source in ({name: name for name in inputs.arrays} | dict(graph.twins)).items():
-            graph.binding.input_at(name, self._inputs.address + inputs.offsets[source], inputs.arrays[source].shape)
-        for name, array in outputs.arrays.items():
-            graph.binding.output_at(name, self._outputs.address + outputs.offsets[name], array.shape)
-        graph.binding.output_at("logits", self._logits.address, (1, graph.size, self._vocab_size))
+        for name in graph.inputs.arrays:
+            graph.binding.input(name, graph.inputs.view(name, self._inputs))
+        for name, twin in graph.twins.items():
+            graph.binding.input(name, graph.inputs.view(twin, self._inputs))
+        for name in graph.outputs.arrays:
+            graph.binding.output(name, graph.outputs.view(name, self._outputs))
+        graph.binding.output("logits", self._logits.view(0, (1, graph.size, self._vocab_size), FLOAT))
 
     def _run(self, graph: _Graph, tokens: Sequence[Row]) -> None:
         feed = self._feed(tokens, graph.lengths)
         for name, array in graph.inputs.arrays.items():
             array[...] = feed[name]
-        self._memory.move(self._inputs.address, graph.inputs.address, graph.inputs.size)
+        self._inputs.write(graph.inputs.data)
         self._session.run_bound(graph.binding, graph.id)
 
     def _row(self, index: int) -> Logits:
         row = np.empty(self._vocab_size, np.float32)
-        self._memory.move(row.ctypes.data, self._logits.address + index * row.nbytes, row.nbytes)
+        self._logits.view(index * row.nbytes, row.shape, FLOAT).read(row)
         return row

@@ -1,41 +1,17 @@
-"""The seam between the engine's core and a decoder."""
+"""Drives a runner that no scheduler has yet, for warm-ups, probes and measurements."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.core.batch import Batch, Row
+from engine.core.runner import Logits, Result, Runner, whole
 from engine.errors import GenerationFailed
-from engine.kv_cache.config import CacheConfig
 from engine.kv_cache.manager import BlockTable, KVCacheManager
 from engine.sampling.scores import Shortlist
 
-Logits = NDArray[np.float32]
-Result = Logits | list[Shortlist]
-"""A row's logits, [wanted, vocabulary], or a shortlist for each wanted position."""
 
-
-class Runner(Protocol):
-    """It belongs to the core's thread."""
-
-    cache: CacheConfig
-
-    def execute(self, batch: Batch) -> Sequence[Result]:
-        """One for each row. After a failure, the same rows may be run again."""
-
-
-def whole(result: Result) -> Logits:
-    """Logits that outlast the runner's next step. With no wanted position, their width means nothing."""
-    if isinstance(result, list):
-        return np.stack([shortlist.fetch() for shortlist in result]) if result else np.empty((0, 0), np.float32)
-    return result
-
-
-class Rehearsal:
-    """Drives a runner that no scheduler has yet, for warm-ups, probes and measurements."""
-
+class DummyRun:
     def __init__(self, runner: Runner) -> None:
         self._runner, self._manager = runner, KVCacheManager(runner.cache)
 

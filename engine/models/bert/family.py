@@ -1,6 +1,6 @@
 """Where a pooling model's graph comes from: our BERT over its weights, or its ONNX export."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,21 +9,20 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from engine.config import Component
+from engine.config import Component, Options
 from engine.errors import StartupError
-from engine.kernels import DOMAIN
 from engine.layers.builder import FLOAT, Builder
 from engine.layers.published import swap_products
-from engine.pooling.bert import BERT_TYPES, PREFIXES, WORDS, Bert, converted
+from engine.models.bert.encoder import BERT_TYPES, PREFIXES, WORDS, Bert, converted
+from engine.models.family import Candidate, Family, exact
 from engine.pooling.files import PoolingFiles
-from engine.runtime.graph import Graph, Target
+from engine.runtime.devices.base import Device, Target
+from engine.runtime.devices.cpu import CPU_FP32
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.export import Export, UnknownLayout
 from engine.weights.matrix import Quantized, Tensor, numbers
 from engine.weights.packing import packed
-from engine.weights.store import Store
 
-FULL = Target("cpu", "fp32")
 EXAMPLES = {"embedding": "sentence-transformers/all-MiniLM-L6-v2", "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2"}
 _OUTPUTS = {
     "embedding": ("sentence_embedding", "last_hidden_state", "token_embeddings"),
@@ -66,23 +65,59 @@ class _ExportedWeights(Checkpoint):
         return node.op_type == "MatMul" and (name := _name(node.inputs[1])) in self and len(self.shape(name)) == 2
 
 
-class Source:
-    def __init__(self, component: Component, files: PoolingFiles, cache_dir: Path) -> None:
-        self.component, self.files, self._cache_dir = component, files, cache_dir
+class PoolingFamily(Family):
+    """BERT and RoBERTa in any form, and the ONNX export of any other encoder."""
+
+    files: PoolingFiles
+
+    def __init__(self, component: Component, name: str, options: Options) -> None:
+        files = PoolingFiles(name, options, f"Options.{component}_model")
         self._config = files.read_json("config.json")
-        self.architecture = str(self._config.get("model_type"))
+        super().__init__(files, options, str(self._config.get("model_type")))
+        self.component = component
         self._safetensors = files.safetensors() if self.architecture in BERT_TYPES else []
         self._in_safetensors = bool(self._safetensors)
         self._exports: dict[str, Export] = {}
         if component == "embedding" and "ForSequenceClassification" in str(self._config.get("architectures")):
             raise self._wrong_kind()
 
+    @property
+    def components(self) -> Sequence[Component]:
+        return [self.component]
+
+    def candidates(self, component: Component, device: Device) -> list[Candidate]:
+        return [Candidate(component, target) for target in self._targets(device)]
+
+    def reference(self, candidate: Candidate) -> Candidate:
+        """The full weights, unless the user has chosen ones that are known to be coarser."""
+        target = candidate.target
+        if target == exact(target):
+            return candidate
+        faithful = self.converts(target) and not target.precision.startswith("q4")
+        return Candidate(self.component, CPU_FP32 if faithful else exact(target))
+
+    def _targets(self, device: Device) -> list[Target]:
+        """The chat model's precision counts only if it is fp32: fewer bits there must not spoil an index."""
+        precision = self.options.config.precision.get(self.component, "auto")
+        if precision in ("bf16", "q2f16"):
+            raise StartupError(f"precision.{self.component} is {precision}. Use quantized, fp32 or fp16.")
+        if precision != "auto":
+            return self.target(device, precision).fallbacks()
+        full = Target(device, "fp32")
+        if self.options.precision == "fp32":
+            return [full]
+        if (quantized := self.target(device, "quantized")).kernels:  # The stock 8-bit ones are no faster than float32.
+            return [quantized, full]
+        if device.prefers_half and self.is_bert:  # Other exports may overflow fp16.
+            return [Target(device, "fp16"), full]
+        return [full]
+
     @cached_property
     def is_bert(self) -> bool:
         """Whether we write its graph. An export that pools by itself may hold layers that no file tells us of."""
         if self._in_safetensors or self.architecture not in BERT_TYPES or not self._export_name("fp32"):
             return self._in_safetensors
-        model = self._export("fp32").model(FULL)
+        model = self._export("fp32").model(CPU_FP32)
         weights = _ExportedWeights(model)
         named = (WORDS, "encoder.layer.0.output.dense.weight")
         return not _pools(model) and all(weights.prefix(name, *PREFIXES) + name in weights for name in named)
@@ -92,8 +127,7 @@ class Source:
         ours = target.precision == "quantized" and target.kernels and self._export_name("fp32")
         return self._in_safetensors or (target.precision != "fp32" and (self.is_bert or bool(ours)))
 
-    def paths(self, target: Target) -> list[Path]:
-        """The files that the target's graph is made from, downloaded if need be."""
+    def sources(self, component: Component, target: Target) -> list[Path]:
         if self._in_safetensors:
             return self.files.fetch(self._safetensors)
         return self._export_for(target).files
@@ -103,17 +137,10 @@ class Source:
         exported = not self._in_safetensors and _pools(self._export_for(target).model(target))
         return exported or self.component == "rerank"
 
-    def graph(self, target: Target) -> Graph:
-        model = self._model(target)
-        kernels = target.kernels if DOMAIN in model.opset_imports else None
-        label = f"{self.component}-{target.precision}{'-packed' * bool(kernels)}"
-        store = Store(self._cache_dir, label, self.paths(target), self.files.contents)
-        return replace(store.graph(model), kernels=kernels)
-
-    def _model(self, target: Target) -> ir.Model:
+    def model(self, component: Component, target: Target) -> ir.Model:
         scores, converts = self.component == "rerank", self.converts(target)
         if self._in_safetensors:
-            checkpoint = Checkpoint(self.paths(target))
+            checkpoint = Checkpoint(self.sources(component, target))
             if scores and not any(f"classifier.{name}" in checkpoint for name in ("weight", "out_proj.weight")):
                 raise self._wrong_kind()
             return Bert.read(self._config).build(checkpoint, target, scores)

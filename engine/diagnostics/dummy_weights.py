@@ -2,15 +2,21 @@
 
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from engine.layers.builder import FLOAT, INT64, Builder
-from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig
-from engine.runtime.graph import Graph
+from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
+from engine.runner.model_runner import TunedDecoder
+from engine.runtime.devices.base import Target
+from engine.runtime.devices.cpu import CPU_FP32
+from engine.runtime.session import Executable
+from engine.stamps import Contents
 from engine.weights.matrix import Matrix, Operands, Quantized, Tensor
 from engine.weights.quantize import BLOCK
+from engine.weights.store import Store
 
 TOKENS = 256
 """The ids that its embedder knows."""
@@ -44,8 +50,8 @@ _SPREAD = 4.6  # Of a random 4-bit code.
 
 
 @dataclass(frozen=True)
-class Imitation:
-    """The small one keeps E2B's heads and window, which decide CUDA's kernels."""
+class DummyWeights:
+    """The small one keeps E2B's heads and window, which decide a GPU's kernels."""
 
     dtype: ir.DataType
     small: bool = False
@@ -54,13 +60,20 @@ class Imitation:
     def config(self) -> Gemma4TextConfig:
         return Gemma4TextConfig.read(_E2B | (_SMALL if self.small else {}))
 
-    def embedder(self) -> Graph:
+    def embedder(self) -> Executable:
         b, config, random = Builder(), self.config, np.random.default_rng(0)
         per_layer = len(config.layer_types), config.hidden_size_per_layer_input
         for name, shape in (("inputs_embeds", (config.hidden_size,)), ("per_layer_inputs", per_layer)):
             table = b.weight(ir.tensor(random.standard_normal((TOKENS, *shape), np.float32)))
             b.output(name, b.op("Gather", table, b.input("input_ids", INT64, [1, "tokens"])), FLOAT)
-        return b.finish()
+        return Executable("embed_tokens", b.finish(), CPU_FP32)
+
+    def decoder(self, target: Target, folder: Path) -> TunedDecoder:
+        """Its weights are written to `folder`."""
+        written = build(self.config, self, target)
+        label = f"dummy-{target.precision}{'-small' if self.small else ''}"
+        graph = Store(folder, label, [], Contents(folder)).graph(written.model)
+        return TunedDecoder("decoder", graph, target, self.config.vocab_size, written.spec)
 
     def vector(self, name: str) -> Tensor:
         config, (head, _) = self.config, self._layer(name)

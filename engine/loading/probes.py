@@ -1,0 +1,135 @@
+"""Fixed exercises for components, and a measure of how far two results lie apart."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.config import Component
+from engine.errors import GenerationFailed
+from engine.inputs.tokenizer import Tokenizer
+from engine.models.chat_family import ChatFamily
+from engine.pooling.pooler import Pooler
+from engine.pooling.runner import PoolingRunner
+from engine.pooling.tokenizer import Input, PoolingTokenizer
+from engine.runtime.session import Executable, Session
+
+E = TypeVar("E", bound=Executable)
+Feed = Mapping[str, NDArray[Any]]
+Rows = NDArray[np.float32]
+
+_QUERY = "When does the ferry leave?"
+_TEXTS = (
+    "The ferry leaves at seven.",
+    "Boats to the island sail every morning, unless there is fog.",
+    "Knead the dough for ten minutes, and leave it to rise in a warm place until it has doubled.",
+    "A compiler turns source code into instructions that a processor can run. " * 24,  # Over an attention segment.
+)
+
+
+class Probe(ABC, Generic[E]):
+    """It is plain data, so that another process can run it."""
+
+    @abstractmethod
+    def run(self, executable: E, threads: int) -> Rows: ...
+
+    def run_reference(self, executable: E, threads: int) -> Rows:
+        """The same results, by the quickest way."""
+        return self.run(executable, threads)
+
+    def judge_alone(self, results: Rows) -> None:
+        """With no reference, raise GenerationFailed if finite results are plainly wrong."""
+        return
+
+    def try_operators(self, executable: E, threads: int) -> list[str]:
+        """Try any operators whose faults the whole model could hide. Returns findings, or raises GenerationFailed."""
+        return []
+
+
+@dataclass(frozen=True)
+class LookupProbe(Probe[Executable]):
+    """A GPU's lookups have been silently wrong for some layouts, and past 2**31 elements, as Gemma 4's table has."""
+
+    vocab_size: int
+
+    @property
+    def feed(self) -> Feed:
+        return {"input_ids": np.linspace(0, self.vocab_size - 1, 32, dtype=np.int64)[None]}
+
+    def run(self, executable: Executable, threads: int) -> Rows:
+        return _one_row(list(executable.open(threads).run_all(self.feed).values()))
+
+
+@dataclass
+class _Recorder:
+    session: Session
+    feeds: list[Feed] = field(default_factory=list)
+    outputs: list[NDArray[Any]] = field(default_factory=list)
+
+    def run(self, feed: Feed) -> NDArray[Any]:
+        self.outputs.append(self.session.run(feed))
+        self.feeds.append(feed)
+        return self.outputs[-1]
+
+
+@dataclass(frozen=True)
+class EncoderProbe(Probe[Executable]):
+    """The picture or the sound of the encoder's warm-up."""
+
+    feeds: Sequence[Feed]
+    expected: Rows
+
+    @classmethod
+    def record(
+        cls, family: ChatFamily, tokenizer: Tokenizer, component: Component, reference: Executable, threads: int
+    ) -> "EncoderProbe":
+        """Which inputs a warm-up makes depends on what the encoder answers, so they are recorded from a real run."""
+        recorder = _Recorder(reference.open(threads))
+        processor = family.multimodal(tokenizer, {component: recorder})
+        assert processor
+        processor.warm_up()
+        return cls(recorder.feeds, _one_row(recorder.outputs))
+
+    def run_reference(self, executable: Executable, threads: int) -> Rows:
+        return self.expected
+
+    def run(self, executable: Executable, threads: int) -> Rows:
+        return _one_row(list(map(executable.open(threads).run, self.feeds)))
+
+
+@dataclass(frozen=True)
+class PoolingProbe(Probe[Executable]):
+    inputs: Sequence[Input]
+    pooler: Pooler
+
+    @classmethod
+    def of(cls, component: Component, tokenizer: PoolingTokenizer, pooler: Pooler) -> "PoolingProbe":
+        if component == "rerank":
+            return cls(tokenizer.pairs(_QUERY, _TEXTS, True, None), pooler)
+        return cls(tokenizer.texts(_TEXTS, None, True), pooler)
+
+    def run(self, executable: Executable, threads: int) -> Rows:
+        """A reranker's scores are compared as one row."""
+        rows = PoolingRunner(executable.open(threads), self.pooler).run(self.inputs)
+        return rows.reshape(1, -1) if executable.name == "rerank" else rows
+
+
+def distance(results: Rows, reference: Rows) -> float:
+    """std(results - reference) / std(reference), as the root mean square over the rows. Unrelated results give 1.4."""
+    errors = (results - reference).std(axis=1) / reference.std(axis=1)
+    return float(np.sqrt(np.mean(errors**2)))
+
+
+def within(results: Rows, reference: Rows, limit: float) -> float:
+    """The distance. Raises GenerationFailed if it is over the limit."""
+    if not (gap := distance(results, reference)) <= limit:
+        raise GenerationFailed(f"its results differ from the reference by {gap:.2g}, over the limit of {limit}")
+    return gap
+
+
+def _one_row(outputs: Sequence[NDArray[Any]]) -> Rows:
+    """A padded token's own row may be all zeros, and has no distance."""
+    return np.concatenate([output.reshape(1, -1) for output in outputs], axis=1, dtype=np.float32)

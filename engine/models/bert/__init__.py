@@ -1,0 +1,1 @@
+"""Embedding and reranking models: our BERT over their weights, or their ONNX export."""

@@ -1,0 +1,51 @@
+"""A tensor in a device's memory, outside ONNX Runtime's arenas."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+
+
+def size_in_bytes(shape: Shape, dtype: ir.DataType) -> int:
+    return math.prod(shape) * int(dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    memory: str
+    """ONNX Runtime's name for the kind of memory."""
+    address: int
+    shape: Shape
+    dtype: ir.DataType
+    copy: Callable[[int, int, int], object]
+    """Takes the destination, the source and the size. Either may be on the host, and they must not overlap."""
+    owner: object
+    """The memory is freed when no buffer refers to this any more."""
+
+    def view(self, offset: int, shape: Shape, dtype: ir.DataType) -> "Buffer":
+        """`offset` is in bytes."""
+        return replace(self, address=self.address + offset, shape=shape, dtype=dtype)
+
+    def bind_input(self, binding: Any, name: str) -> None:
+        binding.bind_input(name, self.memory, 0, self.dtype.value, self.shape, self.address)
+
+    def bind_output(self, binding: Any, name: str) -> None:
+        binding.bind_output(name, self.memory, 0, self.dtype.value, self.shape, self.address)
+
+    def copy_rows(self, destination: int, source: int, count: int) -> None:
+        """Along the first dimension."""
+        row = size_in_bytes(self.shape[1:], self.dtype)
+        self.copy(self.address + destination * row, self.address + source * row, count * row)
+
+    def write(self, array: NDArray[Any]) -> None:
+        """Copy a contiguous array to the buffer's start."""
+        self.copy(self.address, array.ctypes.data, array.nbytes)
+
+    def read(self, array: NDArray[Any]) -> None:
+        """Fill a contiguous array from the buffer's start."""
+        self.copy(array.ctypes.data, self.address, array.nbytes)

@@ -1,0 +1,43 @@
+import ctypes
+
+import numpy as np
+import onnx_ir as ir
+import psutil
+
+from engine.runtime import host
+from engine.runtime.devices.base import Detection, Device, Target
+from engine.runtime.devices.buffer import Buffer, Shape, size_in_bytes
+
+_ALIGNMENT = 64
+
+
+class Cpu(Device):
+    type = "cpu"
+    backend = "cpu"
+    provider = "CPUExecutionProvider"
+    prefers_half = False
+    prefill_chunk = 256
+    pooling_batch = 512
+
+    def detect(self) -> Detection:
+        return Detection(works=True, has_driver=True, detail=f"{host.cores()} usable cores")
+
+    def free_bytes(self) -> int:
+        return min(psutil.virtual_memory().available, host.memory())
+
+    def allocate(self, shape: Shape, dtype: ir.DataType) -> Buffer:
+        """The system provides a page only once it is written."""
+        with self.translating_errors("the KV cache"):
+            array = np.empty(size_in_bytes(shape, dtype) + _ALIGNMENT, np.uint8)
+        address = array.ctypes.data + -array.ctypes.data % _ALIGNMENT
+        return Buffer("cpu", address, shape, dtype, ctypes.memmove, array)
+
+    def report(self) -> dict[str, str]:
+        return {
+            "CPU": self.detect().detail,
+            "Memory": f"{host.memory() / 1e9:.1f} GB, {self.free_bytes() / 1e9:.1f} GB available",
+        }
+
+
+CPU = Cpu()
+CPU_FP32 = Target(CPU, "fp32")
