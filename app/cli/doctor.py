@@ -10,8 +10,8 @@ from dataclasses import replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
+from app.cli.doctor_probes import Outcome, probes
 from app.factory import version
-from app.probes import probes
 from app.settings import Settings, as_variables
 from engine import Engine, EngineError, hardware
 
@@ -19,7 +19,7 @@ Write = Callable[[str], None]
 
 
 def examine(read_settings: Callable[[], Settings], write: Write) -> bool:
-    """Write the report as it goes, so that a crash in a native library leaves all that came before. True if all ran."""
+    """Write the report as it goes, so that a crash in a native library leaves its first part. True if all is well."""
 
     def say(text: str) -> None:
         home, text = Path.home(), as_variables(text)
@@ -35,7 +35,7 @@ def examine(read_settings: Callable[[], Settings], write: Write) -> bool:
             say(f"### Start-up failed\n\n```\n{_explained(error)}\n```\n")
         if warnings:
             say("### Warnings\n\n```\n" + "\n".join(record.getMessage() for record in warnings) + "\n```\n")
-    say("Every step ran." if passed else "A step failed.")
+    say("Every step ran, and every answer was right." if passed else "A step failed, or an answer was wrong.")
     return passed
 
 
@@ -48,7 +48,7 @@ def _examine_model(settings: Settings, say: Write) -> bool:
     say(_table(("Setting", "Value"), rows) if rows else "Every setting is at its default.\n")
 
     started = time.perf_counter()
-    # An empty cache folder holds no remembered verdict, so the decoder check really runs.
+    # An empty cache folder holds no remembered verdict, so the first-start check really runs.
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         Engine.load(replace(options, cache_dir=Path(folder))) as engine,
@@ -60,18 +60,20 @@ def _examine_model(settings: Settings, say: Write) -> bool:
         placed = [(name, at.device, at.precision, f"{at.bytes / 1e6:,.1f} MB") for name, at in info.components.items()]
         say(_table(("Component", "Device", "Precision", "Size"), placed))
         notes = info.notes or ("Nothing was compared: this model or these settings leave one decoder.",)
-        say("### Decoder check\n\n" + "".join(f"- {note}\n" for note in notes))
+        say("### First-start check\n\n" + "".join(f"- {note}\n" for note in notes))
 
         say("### Probes\n\n" + _table(("Probe", "Result", "Speed", "Reply"), []).rstrip())
-        faults = []
+        faults, passed = [], not info.failed
         for name, probe in probes(engine).items():
             try:
-                say(_row((name, *probe())))
+                outcome = probe()
             except Exception as error:
+                outcome = Outcome("FAILED")
                 faults.append(f"{name}: {_explained(error)}")
-                say(_row((name, "FAILED", "", "")))
+            say(_row((name, *outcome)))
+            passed = passed and outcome.result in ("ok", "off")
         say("".join(f"\n```\n{fault}\n```\n" for fault in faults))
-        return not faults
+        return passed
 
 
 def _explained(error: Exception) -> str:

@@ -70,7 +70,8 @@ def load_chat_model(options: Options) -> ChatModel:
     # Reading the tokenizer takes seconds, and so does opening the decoder, which needs no interpreter.
     with as_startup_errors(options.model), ThreadPoolExecutor(1) as background:
         family = open_family(options)
-        model = _ChatLoader(family, background.submit(_read_language, family)).load()
+        with Loader(family) as loader:
+            model = _ChatLoader(family, loader, background.submit(_read_language, family)).load()
     host.give_back_memory()
     info = model.info
     log.info("Serving %s on the %s decoder, with a context of %d tokens", info.name, info.decoder, info.context)
@@ -91,10 +92,10 @@ def _read_language(family: ChatFamily) -> _Language:
 
 
 class _ChatLoader:
-    def __init__(self, family: ChatFamily, language: Future[_Language]) -> None:
+    def __init__(self, family: ChatFamily, loader: Loader, language: Future[_Language]) -> None:
         self._family = family
         self._language = language
-        self._loader = Loader(family)
+        self._loader = loader
         self._sessions: dict[Component, Any] = {}
         self._failed: dict[Component, str] = {}
 

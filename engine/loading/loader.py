@@ -65,6 +65,13 @@ class Loader:
         self.notes: list[str] = []
         """One for each candidate that was tried."""
 
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure:
+            self.loan.close()
+
     def choose(
         self, component: Component, build: Callable[[Candidate], E], probe: Callable[[E], Probe[E]]
     ) -> "Fallbacks[E]":

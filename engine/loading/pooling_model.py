@@ -43,10 +43,8 @@ def download_pooling_model(component: Component, name: str, options: Options) ->
 
 
 def load_pooling_model(component: Component, name: str, options: Options) -> PoolingModel:
-    with as_startup_errors(name):
-        family = PoolingFamily(component, name, options)
+    with as_startup_errors(name), Loader(family := PoolingFamily(component, name, options)) as loader:
         tokenizer = PoolingTokenizer(family.files)
-        loader = Loader(family)
         pooler = _pooler(family, loader.plan)
         probe = PoolingProbe.of(component, tokenizer, pooler)
 

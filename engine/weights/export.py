@@ -13,6 +13,8 @@ from engine.runtime.graph import INT8_ACTIVATIONS, check_whole, weight_files
 from engine.weights.matrix import Dense, Matrix, Quantized, Tensor
 
 _ATTENTION_BIAS = 10
+_GAINS = {"SimplifiedLayerNormalization": 1, "RMSNormalization": 1, "SkipSimplifiedLayerNormalization": 2}
+"""Which of an RMS norm's inputs is its gain."""
 
 
 class UnknownLayout(StartupError):
@@ -56,6 +58,16 @@ class Export:
         if value is None or value.const_value is None:
             raise UnknownLayout(f"{self._path.name} has no tensor named {name}")
         return value.const_value
+
+    def gain(self, name: str, scopes: tuple[str, ...]) -> Tensor:
+        """The tensor of that name or, if there is none, the gain of the one RMS norm under any of the scopes."""
+        if name in self._model.graph.initializers:
+            return self.vector(name)
+        nodes = (node for path, node in self._nodes.items() if path and path.startswith(scopes))
+        gains = [node.inputs[_GAINS[node.op_type]] for node in nodes if node.op_type in _GAINS]
+        if len(gains) != 1 or gains[0] is None or gains[0].const_value is None:
+            raise UnknownLayout(f"{self._path.name} has no tensor named {name}, and no norm with a gain in {scopes[0]}")
+        return gains[0].const_value
 
     def matrix(self, scope: str) -> Matrix:
         """The weight of the product in `scope`. Nodes have steady names; their initializers do not."""

@@ -1,6 +1,7 @@
 """On our kernels, a request's logits have the same bits however it is scheduled."""
 
 import hashlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -83,4 +84,5 @@ def test_with_any_number_of_threads_and_after_preemption(cache_dir):
     tight = {"text": "cpu", "threads": 5, "cpu_cache_gb": 0.0007}
     with serve(tight, GEMMA_CACHE_DIR=cache_dir) as server, ThreadPoolExecutor(12) as pool:
         assert list(pool.map(partial(logprobs, server), TEXTS * 3)) == alone * 3
-        assert "gemma_preemptions_total 0.0" not in server.http.get("/metrics").text
+        (count,) = re.findall(r"^gemma_preemptions_total (\S+)$", server.http.get("/metrics").text, re.MULTILINE)
+        assert float(count) > 0

@@ -59,6 +59,16 @@ def test_a_weight_under_another_name_means_the_published_decoder_unless_tuned_is
         load(tmp_path, model, decoder="tuned")
 
 
+def test_a_gain_under_another_name_is_found_through_its_node(tmp_path):
+    change = {}
+    for layer in (4, 5):  # They share caches, as E2B's layers 15 to 34 do.
+        node = f"/model/layers.{layer}/attn/%sq_norm/SimplifiedLayerNormalization"
+        change |= {f"model.layers.{layer}.attn.q_norm.layernorm.weight": f"val_{layer}", node % "": node % "shared/"}
+    rename(model := copy_of_pocket(tmp_path), "q4", change)
+    with load(tmp_path, model) as engine:
+        assert (engine.info.decoder, answer(engine)) == ("tuned", "The sum is 7.")
+
+
 def test_a_weight_of_another_shape_means_the_published_decoder(tmp_path):
     loaded = ir.load(path := copy_of_pocket(tmp_path) / "onnx/decoder_model_merged_q4.onnx")
     weights = loaded.graph.initializers

@@ -135,6 +135,12 @@ def test_an_adapter_as_the_model_brings_its_base_and_its_content_decides_the_cac
     assert file.stat().st_size == before.st_size and np.abs(ours - expected).max() > 0.01
 
 
+def test_an_adapter_from_a_run_that_diverged_is_named_as_the_cause(tmp_path, folders):
+    adapter = copy_of("text-only", tmp_path, lambda tensors: {key: x * np.nan for key, x in tensors.items()})
+    with pytest.raises(StartupError, match=r"The adapter's \S+ holds numbers that are not finite.*earlier checkpoint"):
+        load_chat_model(options(folders["gemma4-e2b"], tmp_path, adapter=str(adapter)))
+
+
 def test_a_text_adapter_fits_the_whole_model_and_keys_of_dead_weights_are_passed_over(tmp_path, folders):
     key = "base_model.model.model.layers.5.self_attn.v_proj.lora_A.weight"
     adapter = copy_of("text-only", tmp_path, lambda tensors: tensors | {key: np.ones((2, 32), np.float32)})

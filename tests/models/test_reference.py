@@ -2,19 +2,20 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from engine import MediaOptions
 from engine.inputs.vision import VisionEncoder
 from engine.loading.chat_model import load_chat_model
 from engine.loading.probes import distance
 from tests.models.cases import CHATS, RECORDED, sample
-from tests.models.driving import chat, engine_on, first_logprobs, options, recorded, tail_logits
+from tests.models.driving import changed, chat, engine_on, first_logprobs, options, recorded, tail_logits
 
 TEXT_MODELS = ["llama-tied", "llama-sharded", "gemma3-text", "gemma3", "gemma3-older"]
 
 
-def logits_for(name, case, cache_dir, config=None, **more):
-    model = load_chat_model(options(RECORDED / name, cache_dir, config, **more))
+def logits_for(name, case, cache_dir, config=None, root=RECORDED, **more):
+    model = load_chat_model(options(root / name, cache_dir, config, **more))
     prompt = model.input_processor.process(chat(CHATS[case]), MediaOptions())
     assert prompt.ids == recorded(name)[f"{case}.ids"].tolist()
     return tail_logits(model, prompt)
@@ -43,10 +44,24 @@ def test_images(name, chunk, cache_dir, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "case", "precision", "limit"),
-    [("gemma3", "images", "quantized", 0.05), ("gemma3", "images", "q4", 0.5), ("llama-tied", "text", "fp16", 0.01)],
+    [("gemma3", "images", "quantized", 0.05), ("llama-tied", "text", "fp16", 0.01)],
 )
 def test_lower_precisions_stay_near(name, case, precision, limit, cache_dir):
     assert distance(logits_for(name, case, cache_dir, precision=precision), recorded(name)[f"{case}.logits"]) < limit
+
+
+def test_four_bits_stay_near_when_the_weights_lie_on_their_grid(cache_dir, tmp_path):
+    """Rounding random weights moves the logits further than swapping two of them does, so here nothing is rounded."""
+    folder = changed("gemma3", tmp_path)
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file)
+        for name, weight in tensors.items():
+            if weight.ndim == 2:
+                step = 2.0 ** np.ceil(np.log2(float(np.abs(weight).max()) / 7))
+                tensors[name] = (np.rint(weight.astype(np.float32) / step) * step).astype(weight.dtype)
+        save_file(tensors, file)
+    exact, four_bits = (logits_for("gemma3", "images", cache_dir, root=tmp_path, precision=x) for x in ("fp32", "q4"))
+    assert 0 < distance(four_bits, exact) < 0.05
 
 
 def test_a_cached_prefix_never_ends_inside_an_image(cache_dir):

@@ -21,11 +21,12 @@ from openai.types.chat import ChatCompletion
 from PIL import Image
 from typer.testing import CliRunner
 
-from app.cli import batch
+from app.cli import batch, doctor_probes
 from app.cli.connection import Connection
 from app.cli.run import Conversation, chat, show
 from engine import Engine, GenerationFailed, Overloaded
 from tests.media.makers import saved
+from tests.support.loading import load
 from tests.support.paths import CACHE, POCKET, ROOT
 from tests.support.server import free_port
 
@@ -72,11 +73,12 @@ def rows(report):
 def test_doctor_reports_every_probe_and_no_secret(run):
     result = run("doctor", "--model", MODEL, GEMMA_API_KEY="hunter2", HF_TOKEN="hunter3", GEMMA_ENABLE_VISON="0")
     table = rows(result.stdout)
-    assert result.exit_code == 0, result.stdout
-    assert [table[name][2] for name in ("text", "image", "audio")] == ["'The sum is 7.'", "'red'", "'low'"]
+    assert [table[name][::2] for name in ("text", "color")] == [["ok", "'The sum is 7.'"], ["ok", "'red'"]]
+    assert [table[name][0] for name in ("word", "speech")] == ["WRONG", "WRONG"], "it knows only colors and tones"
+    assert result.exit_code == 1 and "an answer was wrong" in result.stdout
     assert all("tokens/s" in table[name][1] for name in ("prefill", "decode", "4 at once"))
     assert table["decoder"][0] in ("cpu", "gpu")
-    assert "tuned" in result.stdout.partition("### Decoder check")[2].partition("###")[0]
+    assert "tuned" in result.stdout.partition("### First-start check")[2].partition("###")[0]
     assert "Did you mean GEMMA_ENABLE_VISION?" in result.stdout
     assert table["GEMMA_API_KEY"] == table["HF_TOKEN"] == ["(set)"]
     assert "hunter" not in result.output
@@ -91,8 +93,27 @@ def test_doctor_goes_on_after_a_failed_probe(run, pocket, monkeypatch):
     monkeypatch.setattr(Engine, "load", lambda options: contextlib.nullcontext(pocket))
     monkeypatch.setattr(pocket, "submit", submit)
     result = run("doctor")
-    assert (result.exit_code, rows(result.stdout)["image"][0], rows(result.stdout)["audio"][0]) == (1, "FAILED", "ok")
-    assert "image: The encoder broke." in result.stdout
+    assert result.exit_code == 1 and "color: The encoder broke." in result.stdout
+    assert [rows(result.stdout)[name][0] for name in ("color", "speech")] == ["FAILED", "WRONG"]
+
+
+@pytest.mark.parametrize(("change", "outcome"), [(None, "ok"), ("prompt_ids", "WRONG"), ("reply_ids", "WRONG")])
+def test_doctor_compares_the_default_model_with_its_record(run, reference, monkeypatch, change, outcome):
+    """The pocket model and transformers' answer stand in for them."""
+    case = next(case for case in reference.values() if case["messages"][0]["content"] == "What is 3 plus 4?")
+    ids = {name: case[name][::-1] if name == change else case[name] for name in ("prompt_ids", "reply_ids")}
+    monkeypatch.setattr(doctor_probes, "DEFAULT_MODEL", MODEL)
+    monkeypatch.setattr(doctor_probes, "RECORDED_MESSAGE", "What is 3 plus 4?")
+    monkeypatch.setattr(doctor_probes, "RECORDED_PROMPT", ids["prompt_ids"])
+    monkeypatch.setattr(doctor_probes, "RECORDED_REPLY", ids["reply_ids"])
+    result = run("doctor", "--model", MODEL, GEMMA_ENABLE_VISION="0", GEMMA_ENABLE_AUDIO="0")
+    assert (rows(result.stdout)["recorded ids"][0], result.exit_code) == (outcome, int(outcome == "WRONG"))
+
+
+@pytest.mark.hub
+def test_real_weights_read_doctors_word(smolvlm, cache_dir):
+    with load(cache_dir, smolvlm, vision=True, config={"image_tokens": 64}) as engine:
+        assert doctor_probes.probes(engine)["word"]().result == "ok"
 
 
 def test_doctor_still_describes_the_machine_when_start_up_fails(run):

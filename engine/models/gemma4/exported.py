@@ -1,6 +1,5 @@
 """Gemma 4's ONNX export."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -77,9 +76,15 @@ class ExportedWeights:
         return self.matrix("lm_head.weight").dtype
 
     def vector(self, name: str) -> Tensor:
-        name = re.sub(r"self_attn\.(._norm)", r"attn.\1.layernorm", name.removeprefix(PREFIX))
-        final = f"layers.{self._layers}.final_norm_layernorm.weight"
-        return self._export.vector(f"model.{final if name == 'norm.weight' else name}")
+        match name.removeprefix(PREFIX).split("."):
+            case ["layers", i, "self_attn", norm, "weight"]:
+                scopes = f"/model/layers.{i}/attn/{norm}/", f"/model/layers.{i}/attn/shared/{norm}/"
+                return self._export.gain(f"model.layers.{i}.attn.{norm}.layernorm.weight", scopes)
+            case ["layers", i, norm, "weight"]:
+                return self._export.gain(f"model.layers.{i}.{norm}.weight", (f"/model/layers.{i}/{norm}/",))
+            case ["norm", "weight"]:
+                return self._export.vector(f"model.layers.{self._layers}.final_norm_layernorm.weight")
+        return self._export.vector(f"model.{name.removeprefix(PREFIX)}")
 
     def matrix(self, name: str) -> Matrix:
         match name.removeprefix(PREFIX).split(".")[:-1]:

@@ -1,0 +1,57 @@
+"""Closing a model gives everything back."""
+
+import gc
+import subprocess
+import sys
+
+import onnxruntime
+import pytest
+
+from engine import Overloaded
+from engine.loading.resources import lent
+from engine.runner.model_runner import ModelRunner
+from engine.runtime.devices.cpu import CPU
+from tests.pooling.cases import RECORDED
+from tests.support.loading import answer, load
+from tests.support.paths import ROOT
+
+CYCLES = """
+import sys, psutil
+from pathlib import Path
+from tests.support.loading import answer, load
+
+kept = []
+for _ in range(20):
+    with load(Path(sys.argv[1]), media=True, embedding_model=sys.argv[2]) as engine:
+        answer(engine, "Count to 50.")
+        engine.embed("a text")
+        loaded = psutil.Process().memory_info().rss
+    kept.append(engine)
+    print(loaded, psutil.Process().memory_info().rss, psutil.Process().num_threads())
+"""
+
+
+def alive():
+    gc.collect()
+    return sum(type(each) in (onnxruntime.InferenceSession, ModelRunner) for each in gc.get_objects())
+
+
+def test_a_closed_engine_holds_no_session_and_no_cache(cache_dir):
+    before = alive(), lent(CPU)
+    with load(cache_dir, media=True, embedding_model=str(RECORDED / "bert")) as engine:
+        answer(engine)
+        assert alive() == before[0] + 6
+        assert lent(CPU) > before[1] + sum(placed.bytes for placed in engine.info.components.values())
+    assert (alive(), lent(CPU)) == before
+    assert engine.stats().component_runs["decoder"] > 0
+    with pytest.raises(Overloaded):
+        engine.tokenize("Hello")
+
+
+@pytest.mark.slow
+def test_loading_and_closing_twenty_times_leaves_memory_flat(cache_dir):
+    command = [sys.executable, "-c", CYCLES, cache_dir, RECORDED / "bert"]
+    cycles = [list(map(int, line.split())) for line in subprocess.check_output(command, cwd=ROOT).splitlines()]
+    (loaded, closed, threads), (_, last_closed, last_threads) = cycles[4], cycles[-1]
+    assert last_closed - closed < loaded - closed, "fifteen more cycles keep less than one loaded model takes"
+    assert last_threads <= threads
