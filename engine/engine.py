@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from engine.bulk import in_order
 from engine.config import Component, Options
+from engine.core.encoder_queue import EncoderQueue
 from engine.core.engine_core import STOPPING, EngineCore
 from engine.core.intake import Intake
 from engine.core.runner import Runner
@@ -28,8 +29,8 @@ from engine.media.lease import Lease, MediaBudget
 from engine.models.bert.family import EXAMPLES
 from engine.pooling.service import Embeddings, PoolingService, Ranking
 from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
-from engine.runner.encoder_runner import EncoderRunner
 from engine.runtime import host
+from engine.spec_decode.ngram_proposer import NgramProposer
 from engine.status import Report, Stats, public_name
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ class Engine:
         self._media_budget = MediaBudget(int(config.media_memory_mb * 1e6))
         self._jobs: dict[Job, Lease] = {}
         self._observers: list[Callable[[Report], None]] = []
-        self._scheduler = Scheduler(model.runner, config, self._ended)
+        self._scheduler = Scheduler(model.runner, NgramProposer(), config)
         self._core = EngineCore(self._scheduler, model.runner, self._ended)
         try:
             with as_startup_errors(options.model):
@@ -66,7 +67,7 @@ class Engine:
         except StartupError:
             self._core.stop()
             raise
-        self._encoder_runner = EncoderRunner(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
+        self._encoder_queue = EncoderQueue(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
         # Two pools, so that slow URLs and long videos never hold up a text request.
         self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
         self._pooling = {
@@ -125,13 +126,13 @@ class Engine:
     def submit(self, request: Request | Prompt) -> Generation:
         """Check a request, decode its media and queue it. Raises InvalidRequest or Overloaded."""
         request = _request(request)
-        self._intake.enter(len(self._scheduler.paused))
+        self._intake.enter(len(self._scheduler.paused_since))
         return self._admit(request, self._media_budget.lease(), time.monotonic())
 
     async def asubmit(self, request: Request | Prompt) -> Generation:
         """`submit`, off the event loop. Cancelling the call cancels the request."""
         request = _request(request)
-        self._intake.enter(len(self._scheduler.paused))
+        self._intake.enter(len(self._scheduler.paused_since))
         lease = self._media_budget.lease()
         future = self._off_loop(request.prompt, partial(self._admit, request, lease, time.monotonic()))
         try:
@@ -195,7 +196,7 @@ class Engine:
             finally:
                 self._intake.leave()
 
-        self._intake.enter(len(self._scheduler.paused))
+        self._intake.enter(len(self._scheduler.paused_since))
         with self._media_budget.lease() as lease:
             return await asyncio.wrap_future(self._off_loop(prompt, counted))
 
@@ -216,11 +217,11 @@ class Engine:
 
     def flush_cache(self) -> None:
         """Requests submitted from now on reuse nothing that was cached before."""
-        self._encoder_runner.clear()
+        self._encoder_queue.clear()
         self._core.send(self._scheduler.cache.flush)
 
     def observe(self, callback: Callable[[Report], None]) -> None:
-        """Have `callback` told how each admitted request went. It runs on the core's thread, so keep it quick."""
+        """Have `callback` told how each admitted request went. All streams wait for it, so keep it quick."""
         self._observers.append(callback)
 
     def stats(self) -> Stats:
@@ -234,7 +235,7 @@ class Engine:
             cache_bytes=scheduler.cache.used_bytes,
             cache_budget_bytes=scheduler.cache.config.limits.budget,
             prefix_cache_bytes=scheduler.cache.prefix_bytes,
-            encoder_cache_bytes=self._encoder_runner.nbytes,
+            encoder_cache_bytes=self._encoder_queue.nbytes,
             steps=scheduler.steps,
             preemptions=scheduler.preemptions,
             drafted_tokens=scheduler.drafted,
@@ -257,7 +258,7 @@ class Engine:
         for service in self._pooling.values():
             service.close()
         self._core.stop()
-        self._encoder_runner.close()
+        self._encoder_queue.close()
         for pool in self._preparers.values():
             pool.shutdown(wait=False)
         self._chat_model = None
@@ -311,7 +312,7 @@ class Engine:
             lease.release()
             self._intake.leave()
             raise
-        self._encoder_runner.encode(job)
+        self._encoder_queue.encode(job)
         return job.generation
 
     def _prepare(self, request: Request, lease: Lease, submitted: float) -> Job:

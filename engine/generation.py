@@ -118,7 +118,7 @@ class Generation:
         self._wake_core()  # It may have paused this request for its backlog.
         return None
 
-    # The rest is the core's end.
+    # The rest is the engine's end.
 
     @property
     def backlog(self) -> int:

@@ -10,7 +10,8 @@ from concurrent.futures import Future
 from functools import partial
 
 from engine.core.batch import Batch, Row, Sampled
-from engine.core.runner import Result, Runner, whole
+from engine.core.outbox import Outbox, Output
+from engine.core.runner import RowResult, Runner
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
 from engine.errors import DeviceLost, EngineError, GenerationFailed, Overloaded
@@ -22,17 +23,20 @@ _IDLE_SECONDS = 0.25  # How late it may notice that a time limit has passed.
 STOPPING = "The server is shutting down. Send the request again once it is back."
 
 
-def step(scheduler: Scheduler, runner: Runner) -> bool:
+def step(scheduler: Scheduler, runner: Runner, send: Callable[[list[Output]], None]) -> bool:
     """False if there was nothing to run."""
-    if not (batch := scheduler.schedule()):
+    batch = scheduler.schedule()
+    send(scheduler.take_outputs())  # The ends of requests that were canceled or have failed.
+    if not batch:
         return False
-    logits = _execute(runner, batch)
+    results = _execute(runner, batch)
     choices = [scheduler.running[row.table].choice for row in batch.rows]
-    scheduler.update(batch, map(_sample, choices, batch.rows, logits))
+    scheduler.update(batch, map(_sample, choices, batch.rows, results))
+    send(scheduler.take_outputs())
     return True
 
 
-def _execute(runner: Runner, batch: Batch) -> list[Result | Exception]:
+def _execute(runner: Runner, batch: Batch) -> list[RowResult | Exception]:
     """If the batch fails, each row is tried alone, so that only those at fault end their requests."""
     try:
         return [*runner.execute(batch)]
@@ -42,20 +46,21 @@ def _execute(runner: Runner, batch: Batch) -> list[Result | Exception]:
         if len(batch.rows) == 1:
             return [error]
     alone = (_execute(runner, Batch([row]))[0] for row in batch.rows)
-    return [result if isinstance(result, Exception) else whole(result) for result in alone]
+    return [result if isinstance(result, Exception) else RowResult(result.all_logits()) for result in alone]
 
 
-def _sample(choice: Choice, row: Row, logits: Result | Exception) -> Sampled | Exception:
+def _sample(choice: Choice, row: Row, result: RowResult | Exception) -> Sampled | Exception:
     """Each token comes from the model's own logits. A draft only decides how many of them are of use."""
-    if isinstance(logits, Exception):
-        return logits
+    if isinstance(result, Exception):
+        return result
     sampled = Sampled([], [], [])
     try:
-        sampled.scores.extend(choice.score(id, logits[at]) for at, id in enumerate(row.targets))
-        for at, guess in zip(range(len(row.targets), len(logits)), [*row.draft, None], strict=False):
-            token, events = choice.advance(logits[at])
-            sampled.tokens.extend([] if token is None else [token])
+        sampled.scores.extend(choice.score(id, result.at(at)) for at, id in enumerate(row.targets))
+        for at, guess in zip(range(len(row.targets), row.wanted), [*row.draft, None], strict=False):
+            token, events = choice.advance(result.at(at))
             sampled.events.extend(events)
+            if token is not None:
+                sampled.tokens.append(token)
             if choice.finished or token != guess:
                 break
     except Exception as error:
@@ -64,9 +69,10 @@ def _sample(choice: Choice, row: Row, logits: Result | Exception) -> Sampled | E
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, runner: Runner, on_lost: Callable[[Job], None]) -> None:
-        """`on_lost` stands in for the scheduler's `on_end` for jobs that are left when the thread ends."""
-        self._scheduler, self._on_lost = scheduler, on_lost
+    def __init__(self, scheduler: Scheduler, runner: Runner, on_end: Callable[[Job], None]) -> None:
+        """`on_end` is called exactly once for each job, just before its reader can see the end."""
+        self._scheduler = scheduler
+        self._outbox = Outbox(on_end)
         self._inbox: deque[Job | Callable[[], None]] = deque()
         self._lock, self._woken = threading.Lock(), threading.Event()
         self._refusal: Callable[[], EngineError] | None = None
@@ -128,10 +134,12 @@ class EngineCore:
         with self._lock:
             self._refusal = error
         # The runner is not touched again, since it may be what failed.
+        outputs = self._scheduler.take_outputs()
         for job in dict.fromkeys([*self._scheduler.jobs, *(item for item in self._inbox if isinstance(item, Job))]):
             job.error = error()
-            self._on_lost(job)
-            job.generation.put([], last=True, error=job.error)
+            outputs.append(Output(job, [], last=True, error=job.error))
+        self._outbox.send(outputs)
+        self._outbox.close()
 
     def _turn(self, runner: Runner) -> None:
         self._woken.clear()
@@ -141,5 +149,5 @@ class EngineCore:
             else:
                 item()
             self._inbox.popleft()
-        if not step(self._scheduler, runner):
+        if not step(self._scheduler, runner, self._outbox.send):
             self._woken.wait(_IDLE_SECONDS)

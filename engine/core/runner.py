@@ -12,8 +12,26 @@ from engine.kv_cache.config import CacheConfig
 from engine.sampling.scores import Shortlist
 
 Logits = NDArray[np.float32]
-Result = Logits | list[Shortlist]
-"""A row's logits, [wanted, vocabulary], or a shortlist for each wanted position."""
+
+
+@dataclass(frozen=True)
+class RowResult:
+    """What a step gave for a row's wanted positions: their logits, or a shortlist for each."""
+
+    logits: Logits | None = None
+    """[wanted, vocabulary]"""
+    shortlists: Sequence[Shortlist] = ()
+
+    def at(self, position: int) -> Logits | Shortlist:
+        return self.shortlists[position] if self.logits is None else self.logits[position]
+
+    def all_logits(self) -> Logits:
+        """They outlast the runner's next step. With no wanted position, their width means nothing."""
+        if self.logits is not None:
+            return self.logits
+        if not self.shortlists:
+            return np.empty((0, 0), np.float32)
+        return np.stack([shortlist.fetch() for shortlist in self.shortlists])
 
 
 @dataclass(frozen=True)
@@ -30,16 +48,9 @@ class Runner(Protocol):
     cache: CacheConfig
     capabilities: Capabilities = Capabilities()
 
-    def execute(self, batch: Batch) -> Sequence[Result]:
+    def execute(self, batch: Batch) -> Sequence[RowResult]:
         """One for each row. After a failure, the same rows may be run again."""
 
     def capture(self) -> None:
         """Capture graphs, if its target does. Call it on the thread that will execute, before any step."""
         return
-
-
-def whole(result: Result) -> Logits:
-    """Logits that outlast the runner's next step. With no wanted position, their width means nothing."""
-    if isinstance(result, list):
-        return np.stack([shortlist.fetch() for shortlist in result]) if result else np.empty((0, 0), np.float32)
-    return result

@@ -3,17 +3,19 @@
 import itertools
 import time
 from bisect import insort
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from engine.config import EngineConfig
 from engine.core.batch import Batch, Row, Sampled
+from engine.core.outbox import Output
 from engine.core.prompt_scores import PromptScores
 from engine.core.runner import Runner
-from engine.core.sequence import Job, Sequence, as_failure
+from engine.core.sequence import Job, Sequence, Status, as_failure
 from engine.errors import EngineError, GenerationFailed
 from engine.events import Event
 from engine.kv_cache.block_pool import shared_length
 from engine.kv_cache.manager import BlockTable, KVCacheManager
+from engine.spec_decode.proposer import Proposer, Stream
 
 BACKLOG = 1024
 """Unread events at which a request is paused and gives up its blocks."""
@@ -27,20 +29,21 @@ _WORTH_SHARING = 16
 """Fewer tokens than this are quicker to compute again than to wait for."""
 _SCORED = 64
 """The most positions of prompts that a step scores. Each has a row of logits: 1 MB, with Gemma's vocabulary."""
-_BEFORE_MARK = 64
-"""A prompt that parts from an earlier one within so many tokens of a mark still finds the sliding layers' window."""
+_BEFORE_BREAKPOINT = 64
+"""A prompt that parts from another this near to a breakpoint still finds the sliding layers' window."""
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, config: EngineConfig, on_end: Callable[[Job], None]) -> None:
-        """`on_end` is called exactly once for each job, just before its reader can see the end."""
-        self._config, self._on_end = config, on_end
+    def __init__(self, runner: Runner, proposer: Proposer, config: EngineConfig) -> None:
+        self._config = config
+        self._proposer = proposer
         self._chunk = runner.cache.limits.chunk
         self._capabilities = runner.capabilities
+        self._outputs: list[Output] = []
         self.cache = KVCacheManager(runner.cache)
         self.jobs: dict[Job, list[Sequence]] = {}
         """Each job's unfinished sequences."""
-        self.paused: dict[Job, float] = {}
+        self.paused_since: dict[Job, float] = {}
         self.waiting: list[Sequence] = []
         self.running: dict[BlockTable, Sequence] = {}
         self._ranks = itertools.count()
@@ -57,7 +60,7 @@ class Scheduler:
         for job in list(self.jobs):
             self._review(job)
         rows: dict[BlockTable, Row] = {}
-        self._place((one.row(1) for one in self._oldest_first() if one.table and one.pending == 1), rows)
+        self._place((each.row(1) for each in self._oldest_first() if each.status is Status.DECODING), rows)
         self._admit()
         self._place(self._prompt_rows(set(rows)), rows)
         self._add_drafts(rows)
@@ -73,25 +76,46 @@ class Scheduler:
                 continue
             if isinstance(outcome, Exception):
                 self.fail(sequence.job, as_failure(outcome))
-                continue
-            accepted = max(len(outcome.tokens) - 1, 0)
-            self.drafted, self.accepted = self.drafted + len(row.draft), self.accepted + accepted
-            sequence.advance(row.end - len(row.draft) + accepted, outcome.tokens)
-            if sequence.job.scores and outcome.scores:
-                sequence.job.scores.add(outcome.scores)
-            if sequence.choice.finished:
-                self._retire(sequence, outcome.events)
-                continue
-            if outcome.events:
-                sequence.job.generation.put(outcome.events)
-            marked = any(row.start < mark <= sequence.computed + _BEFORE_MARK for mark in sequence.marks)
-            self.cache.publish(row.table, sequence.prefix, row.start, sequence.computed, everything=marked)
+            else:
+                self._advance(sequence, row, outcome)
+        self._propose()
+
+    def take_outputs(self) -> list[Output]:
+        """What there is to deliver since the last call. Each job gets exactly one that is its last."""
+        outputs, self._outputs = self._outputs, []
+        return outputs
 
     def fail(self, job: Job, error: EngineError) -> None:
         for sequence in self.jobs[job]:
-            self._leave(sequence, spoiled=True)
+            self._leave(sequence, Status.FINISHED, spoiled=True)
         job.error = error
         self._end(job, [], error)
+
+    def _advance(self, sequence: Sequence, row: Row, sampled: Sampled) -> None:
+        accepted = max(len(sampled.tokens) - 1, 0)
+        self.drafted += len(row.draft)
+        self.accepted += accepted
+        sequence.advance(row.end - len(row.draft) + accepted, sampled.tokens)
+        if sequence.job.scores and sampled.scores:
+            sequence.job.scores.add(sampled.scores)
+        if sequence.choice.finished:
+            self._retire(sequence, sampled.events)
+            return
+        if sampled.events:
+            self._outputs.append(Output(sequence.job, sampled.events))
+        near = any(row.start < point <= sequence.computed + _BEFORE_BREAKPOINT for point in sequence.breakpoints)
+        self.cache.publish(row.table, sequence.prefix, row.start, sequence.computed, everything=near)
+
+    def _propose(self) -> None:
+        if not (self._config.draft_tokens and self._capabilities.many_logits):
+            return
+        sequences = [each for each in self.running.values() if each.status is Status.DECODING and each.generated]
+        streams = [
+            Stream(each, each.ids, min(self._config.draft_tokens, each.job.max_tokens - each.generated - 1))
+            for each in sequences
+        ]
+        for sequence, draft in zip(sequences, self._proposer.propose(streams), strict=True):
+            sequence.draft = draft
 
     def _review(self, job: Job) -> None:
         generation, now = job.generation, time.monotonic()
@@ -103,16 +127,16 @@ class Scheduler:
                     self._retire(sequence, sequence.choice.abort())
             except Exception as error:
                 self.fail(job, as_failure(error))
-        elif job not in self.paused:
+        elif job not in self.paused_since:
             if generation.backlog >= BACKLOG:
-                self.paused[job] = now
+                self.paused_since[job] = now
                 for sequence in self.jobs[job]:
-                    self._leave(sequence)
+                    self._leave(sequence, Status.PAUSED)
         elif not generation.backlog:
-            del self.paused[job]
+            del self.paused_since[job]
             for sequence in self.jobs[job]:
-                insort(self.waiting, sequence)
-        elif now - max(self.paused[job], generation.last_read) > self._config.stalled_client_seconds:
+                self._leave(sequence, Status.WAITING)
+        elif now - max(self.paused_since[job], generation.last_read) > self._config.stalled_client_seconds:
             self.fail(job, GenerationFailed("The client stopped reading. Read on, or raise stalled_client_seconds."))
 
     def _admit(self) -> None:
@@ -132,20 +156,21 @@ class Scheduler:
             if not (table := self.cache.open(match, len(sequence.ids))):
                 return  # Later ones do not overtake it, or a long prompt might wait forever.
             self.waiting.remove(sequence)
-            self.running[table], sequence.table, sequence.computed = sequence, table, match.length
+            self.running[table] = sequence
+            sequence.start(table, match.length)
             if match.shared - match.length >= _WORTH_SHARING:
-                sequence.marks.add(match.shared)  # Two prompts part here, so a third may well do so.
+                sequence.breakpoints.add(match.shared)  # Two prompts part here, so a third may well do so.
             if sequence.choice is job.choices[0] and job.first_token is None:
                 job.generation.cached_tokens = match.length
 
     def _follows_another(self, sequence: Sequence, cached: int) -> bool:
         """Whether a running sequence is about to compute this one's beginning. If so, it is asked to publish it."""
         for leader in self.running.values() if self.cache.reuses else ():
-            if leader.pending > 1:
+            if leader.status is Status.PREFILLING:
                 shared = min(shared_length(sequence.prefix.keys, leader.prefix.keys), sequence.reusable)
-                promised = leader.job is sequence.job or shared in leader.marks
+                promised = leader.job is sequence.job or shared in leader.breakpoints
                 if shared > leader.computed and shared - cached >= (1 if promised else _WORTH_SHARING):
-                    leader.marks.add(shared)
+                    leader.breakpoints.add(shared)
                     return True
         return False
 
@@ -158,14 +183,20 @@ class Scheduler:
         share = long_budget = max(self._chunk // _SHARED_CHUNK, 1) if streams else budget
         scores = _SCORED if self._capabilities.many_logits else 1
         for sequence in prompts:
-            if sequence.job.unscored and scores < 1:
+            if not sequence.running or (sequence.job.unscored and scores < 1):
                 continue
-            cost, long = 1 + sequence.computed // _DEEP, sequence.pending > share
-            if sequence.table and (allowed := min(budget, long_budget) if long else budget) > 0:
-                yield (row := sequence.row(max(allowed // cost, 1), scores))
-                scores -= len(row.targets) if sequence.table else 0
-                spent = len(row.ids) * cost if sequence.table else 0  # It may have had to give way itself.
-                budget, long_budget = budget - spent, long_budget - spent * long
+            long = sequence.pending > share
+            allowed = min(budget, long_budget) if long else budget
+            if allowed <= 0:
+                continue
+            cost = 1 + sequence.computed // _DEEP
+            row = sequence.row(max(allowed // cost, 1), scores)
+            yield row
+            if sequence.running:  # It may have had to give way itself.
+                scores -= len(row.targets)
+                budget -= len(row.ids) * cost
+                if long:
+                    long_budget -= len(row.ids) * cost
 
     def _place(self, wanted: Iterable[Row], rows: dict[BlockTable, Row]) -> None:
         """Find blocks for each row. The youngest sequences give way, which may be the row's own."""
@@ -174,20 +205,14 @@ class Scheduler:
             while row.table in rows and not self.cache.extend(row.table, row.start, row.end):
                 table, youngest = max(self.running.items(), key=lambda pair: pair[1])
                 rows.pop(table, None)
-                self._leave(youngest)
-                insort(self.waiting, youngest)
+                self._leave(youngest, Status.WAITING)
                 self.preemptions += 1
 
     def _add_drafts(self, rows: dict[BlockTable, Row]) -> None:
         """They take only tokens and blocks that are left over."""
-        if not self._capabilities.many_logits:
-            return
-        streams = [row for row in rows.values() if self.running[row.table].pending == 1]
         budget = self._chunk - sum(len(row.ids) for row in rows.values())
-        for row in streams:
-            sequence = self.running[row.table]
-            most = min(self._config.draft_tokens, budget, sequence.job.max_tokens - sequence.generated - 1)
-            draft = sequence.proposer.propose(most, len(streams)) if most > 0 else []
+        for row in list(rows.values()):
+            draft = self.running[row.table].draft[: max(budget, 0)]
             if draft and self.cache.extend(row.table, row.start, row.end + len(draft)):
                 rows[row.table] = Row(row.table, row.start, [*row.ids, *draft], 1 + len(draft), row.embeddings)
                 budget -= len(draft)
@@ -195,29 +220,31 @@ class Scheduler:
     def _oldest_first(self) -> list[Sequence]:
         return sorted(self.running.values())
 
-    def _leave(self, sequence: Sequence, *, spoiled: bool = False) -> None:
-        """Take a sequence out, wherever it is."""
-        if table := sequence.table:
+    def _leave(self, sequence: Sequence, status: Status, *, spoiled: bool = False) -> None:
+        """Take a sequence from wherever it is, and give it a status in which it does not run."""
+        if sequence.running:
+            table = sequence.table
             if not spoiled and sequence.computed > table.reused:
                 self.cache.publish(table, sequence.prefix, 0, sequence.computed, everything=True)
             self.cache.close(table, spoiled=spoiled)
             del self.running[table]
-        elif sequence in self.waiting:
+        elif sequence.status is Status.WAITING:
             self.waiting.remove(sequence)
-        sequence.table, sequence.computed = None, 0
+        sequence.stop(status)
+        if status is Status.WAITING:
+            insort(self.waiting, sequence)
 
     def _retire(self, sequence: Sequence, events: list[Event]) -> None:
         """`events` are its last."""
         job = sequence.job
-        self._leave(sequence)
+        self._leave(sequence, Status.FINISHED)
         self.jobs[job].remove(sequence)
         if self.jobs[job]:
-            job.generation.put(events)
+            self._outputs.append(Output(job, events))
         else:
             self._end(job, events, None)
 
     def _end(self, job: Job, events: list[Event], error: EngineError | None) -> None:
         del self.jobs[job]
-        self.paused.pop(job, None)
-        self._on_end(job)
-        job.generation.put(events, last=True, error=error)
+        self.paused_since.pop(job, None)
+        self._outputs.append(Output(job, events, last=True, error=error))

@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,6 @@ from engine.generation import Generation
 from engine.inputs.prompt import Prompt
 from engine.kv_cache.manager import BlockTable, Prefix
 from engine.sampling.choice import Choice
-from engine.spec_decode.ngram_proposer import NgramProposer
 from engine.status import Report
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,16 @@ class Job:
         )
 
 
+class Status(Enum):
+    WAITING = auto()
+    PAUSED = auto()
+    """Its reader has fallen behind."""
+    PREFILLING = auto()
+    DECODING = auto()
+    """Only its latest token is left to compute."""
+    FINISHED = auto()
+
+
 class Sequence:
     """Only the core's thread touches it. Sequences sort in their order of arrival."""
 
@@ -68,16 +78,22 @@ class Sequence:
         self.prefix = Prefix(list(self.ids))
         for place in job.prompt.placeholders:  # Negative, so that no token equals it.
             self.prefix.keys[place.start : place.end] = [~int.from_bytes(place.item.key)] * place.item.length
-        self.table: BlockTable | None = None
-        """None while it is not running."""
+        self.status = Status.WAITING
+        self.table = BlockTable({})
+        """Its blocks, while it is running."""
         self.computed = 0
         """How many positions its blocks hold."""
-        self.marks = {*job.prompt.marks, len(self.ids)}
+        self.breakpoints = {*job.prompt.marks, len(self.ids)}
         """Lengths from which another sequence is likely to go on."""
-        self.proposer = NgramProposer(self.ids)
+        self.draft: list[int] = []
+        """The proposer's guess of what follows `ids`."""
 
     def __lt__(self, other: "Sequence") -> bool:
         return self._rank < other._rank
+
+    @property
+    def running(self) -> bool:
+        return self.status in (Status.PREFILLING, Status.DECODING)
 
     @property
     def pending(self) -> int:
@@ -93,21 +109,30 @@ class Sequence:
         due = self.job.unscored
         return (due.start if due else len(self.ids)) - 1
 
+    def start(self, table: BlockTable, cached: int) -> None:
+        self.table = table
+        self.advance(cached, [])
+
+    def stop(self, status: Status) -> None:
+        """A runner may keep state under a weak reference to the table, so it is let go."""
+        self.status = status
+        self.table = BlockTable({})
+        self.computed = 0
+
     def advance(self, computed: int, tokens: list[int]) -> None:
         self.computed = computed
         self.ids += tokens
         self.prefix.keys += tokens
+        self.draft = []
+        self.status = Status.DECODING if self.pending == 1 else Status.PREFILLING
         self.job.generated += len(tokens)
-        if tokens and self.job.first_token is None:  # The prompt is computed, so its media leave their budget.
-            for place in self.job.prompt.placeholders:
+        if tokens and self.job.first_token is None:
+            self.job.first_token = time.monotonic()
+            for place in self.job.prompt.placeholders:  # The prompt is computed, so its media leave their budget.
                 place.item.discard()
-        for token in tokens:
-            self.proposer.append(token)
-            self.job.first_token = self.job.first_token or time.monotonic()
 
     def row(self, most: int, most_wanted: int = 1) -> Row:
         """Its next `most` positions or fewer. What is left of a bidirectional item is a row to itself, and whole."""
-        assert self.table
         start, end, bidirectional = self.computed, self.computed + min(most, self.pending), False
         if due := self.job.unscored:
             # Only a row's last positions get logits, so it ends where the run of scores does.

@@ -99,7 +99,7 @@ def _time(decoder: Decoder, embedder: Executable) -> Rows:
         for rows in steps:
             start = time.perf_counter()
             for result in dummy_run.step(rows):
-                sampler.draw(Scores(result[0], decoder.vocab_size).leading(sampler.reach)[0])
+                sampler.draw(Scores(result.at(0), decoder.vocab_size).leading(sampler.reach)[0])
             seconds.append(time.perf_counter() - start)
         return sum(len(row.ids) for row in steps[0]) / float(np.median(seconds))
 

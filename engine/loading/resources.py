@@ -1,5 +1,6 @@
 """The one owner of the process's threads and memory. Each loaded model holds a loan of them."""
 
+import logging
 import weakref
 from collections.abc import Mapping
 
@@ -9,6 +10,8 @@ from engine.runtime import host
 from engine.runtime.devices.base import Device
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import Executable, share_threads
+
+log = logging.getLogger(__name__)
 
 _GPU_ACTIVATIONS = 1.5e9
 """Left free for the decoder's steps, and for what the encoders take beyond their warm-up."""
@@ -30,6 +33,9 @@ class Loan:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
         self.threads = host.threads(config.threads)
+        if config.threads and config.threads > self.threads:
+            message = "threads is %d, but only %d can run at once here, so that many are used."
+            log.warning(message, config.threads, self.threads)
         share_threads(self.threads)
         self._activations: dict[Component, int] = {}
         self._held: dict[str, tuple[Device, int]] = {}

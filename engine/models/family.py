@@ -33,8 +33,11 @@ class Candidate:
     decoder: DecoderKind | None = None
 
     def __str__(self) -> str:
-        name = f"{self.decoder} decoder" if self.decoder else self.component
-        return f"{name} {self.target}"
+        if self.decoder:
+            return f"{self.decoder} decoder {self.target}"
+        if self.component in ("embedding", "rerank"):
+            return f"{self.component} model {self.target}"
+        return f"{self.component} {self.target}"
 
 
 def exact(target: Target) -> Target:

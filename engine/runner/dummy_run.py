@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.core.batch import Batch, Row
-from engine.core.runner import Logits, Result, Runner, whole
+from engine.core.runner import Logits, RowResult, Runner
 from engine.errors import GenerationFailed
 from engine.kv_cache.manager import BlockTable, KVCacheManager
 from engine.sampling.scores import Shortlist
@@ -19,7 +19,7 @@ class DummyRun:
         """For a new sequence."""
         return BlockTable({window: [] for window in self._manager.pools})
 
-    def step(self, rows: Sequence[Row]) -> Sequence[Result]:
+    def step(self, rows: Sequence[Row]) -> Sequence[RowResult]:
         """The tuned and the published decoder also take several rows of one sequence, in order."""
         starts, ends = {row.table: row.start for row in reversed(rows)}, {row.table: row.end for row in rows}
         if not all(self._manager.extend(table, starts[table], end) for table, end in ends.items()):
@@ -29,9 +29,11 @@ class DummyRun:
     def run(self, rows: Sequence[Row]) -> Logits:
         """The rows' logits, one after the other. Raises GenerationFailed if a shortlist disagrees with them."""
         results = self.step(rows)
-        for shortlist in (one for result in results if isinstance(result, list) for one in result):
-            _verify(shortlist)
-        return np.concatenate([logits for logits in map(whole, results) if len(logits)] or [whole(results[0])])
+        for result in results:
+            for shortlist in result.shortlists:
+                _verify(shortlist)
+        parts = [result.all_logits() for result in results]
+        return np.concatenate([part for part in parts if len(part)] or parts[:1])
 
 
 def _verify(shortlist: Shortlist) -> None:

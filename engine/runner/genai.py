@@ -13,7 +13,7 @@ import onnxruntime_genai
 
 from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.core.runner import Capabilities, Logits, Runner
+from engine.core.runner import Capabilities, Logits, RowResult, Runner
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.manager import BlockTable
 from engine.layers.attention.backend import BLOCK_SIZE
@@ -80,8 +80,8 @@ class GenaiRunner(Runner):
         self.cache = replace(cache, reserve=self._capacity)
         self._held: WeakKeyDictionary[BlockTable, _Held] = WeakKeyDictionary()  # Each goes when its sequence leaves.
 
-    def execute(self, batch: Batch) -> list[Logits]:
-        return [self._run(row) for row in batch.rows]
+    def execute(self, batch: Batch) -> list[RowResult]:
+        return [RowResult(self._run(row)) for row in batch.rows]
 
     def _capacity(self, length: int) -> int:
         capacity = self._bucket

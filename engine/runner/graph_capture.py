@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from engine.core.batch import Row
-from engine.core.runner import Logits, Result
+from engine.core.runner import Logits, RowResult
 from engine.kv_cache.config import CacheConfig
 from engine.kv_cache.manager import BlockTable
 from engine.kv_cache.storage import Storage
@@ -96,7 +96,7 @@ class CapturedGraphs:
             self._bind(graph)
             self._run(graph, [row] * graph.size)
 
-    def replay(self, rows: Sequence[Row]) -> list[Result] | None:
+    def replay(self, rows: Sequence[Row]) -> list[RowResult] | None:
         """None if no graph takes so many tokens."""
         count, longest = sum(len(row.ids) for row in rows), max(row.end for row in rows)
         if not (graph := next((g for g in self._graphs if count <= g.size and longest in g.lengths), None)):
@@ -107,13 +107,14 @@ class CapturedGraphs:
         ids, logits, normalizers = (array[:count] for array in graph.outputs.arrays.values())
         order, normalizers = ids.argsort(axis=1), np.logaddexp.reduce(normalizers, axis=1, dtype=np.float64)
         ids, logits = (np.take_along_axis(array, order, axis=1) for array in (ids, logits))
-        results, end = list[Result](), 0
-        for row in rows:
-            wanted = range((end := end + len(row.ids)) - row.wanted, end)
+        results = []
+        for row, end in zip(rows, accumulate(len(row.ids) for row in rows), strict=True):
+            wanted = range(end - row.wanted, end)
             if np.isfinite(normalizers[wanted.start : end]).all():
-                results.append([Shortlist(ids[n], logits[n], normalizers[n], partial(self._row, n)) for n in wanted])
+                shortlists = [Shortlist(ids[n], logits[n], normalizers[n], partial(self._row, n)) for n in wanted]
+                results.append(RowResult(shortlists=shortlists))
             else:  # The sampler says what is wrong.
-                results.append(np.stack([self._row(n) for n in wanted]))
+                results.append(RowResult(np.stack([self._row(n) for n in wanted])))
         return results
 
     def _planned(self, id: int, rows: Sequence[Row], lengths: range) -> _Graph:

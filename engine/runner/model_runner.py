@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.core.runner import Logits, Result, Runner
+from engine.core.runner import Logits, RowResult, Runner
 from engine.kv_cache.config import CacheConfig, CacheLimits
 from engine.kv_cache.storage import Storage
 from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Queries, Span, slots
@@ -66,12 +66,13 @@ class ModelRunner(Runner):
         if self._session.target.graph_capture:
             self._graphs = CapturedGraphs(self._session, self._storage, self.cache, self._vocab_size, feed)
 
-    def execute(self, batch: Batch) -> Sequence[Result]:
+    def execute(self, batch: Batch) -> Sequence[RowResult]:
         self._storage.copy(batch.copies)
         if self._graphs and (results := self._graphs.replay(batch.rows)):
             return results
         logits = self._run_in_parts(batch.rows)
-        return [logits[start:end] for start, end in pairwise(accumulate((row.wanted for row in batch.rows), initial=0))]
+        edges = accumulate((row.wanted for row in batch.rows), initial=0)
+        return [RowResult(logits[start:end]) for start, end in pairwise(edges)]
 
     def _run_in_parts(self, rows: Sequence[Row]) -> Logits:
         if (scratch := self._scratch_bytes(rows)) > MOST_SCRATCH:

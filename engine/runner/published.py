@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.core.runner import Logits, Runner
+from engine.core.runner import Logits, RowResult, Runner
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.storage import Storage
 from engine.layers.attention.backend import BLOCK_SIZE, slots
@@ -44,9 +44,9 @@ class PublishedRunner(Runner):
         copied = sum(tensor.block_bytes for tensor in caches) // BLOCK_SIZE
         return CacheConfig.fit(caches, BLOCK_SIZE, limits, scratch=copied)
 
-    def execute(self, batch: Batch) -> list[Logits]:
+    def execute(self, batch: Batch) -> list[RowResult]:
         self._storage.copy(batch.copies)
-        return [self._run(row) for row in batch.rows]
+        return [RowResult(self._run(row)) for row in batch.rows]
 
     def _run(self, row: Row) -> Logits:
         kept, places = max(1, row.wanted), slots(row.table.blocks[0], BLOCK_SIZE, 0, row.end)[None]

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from engine import Delta, Finished, Generation, Token
-from engine.core.runner import Runner
+from engine.core.runner import RowResult, Runner
 from engine.core.sequence import Job
 from engine.inputs.prompt import Prompt
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
@@ -47,7 +47,7 @@ class ScriptedRunner(Runner):
             for offset in range(size):
                 self.slots[window, target, offset] = self.slots.get((window, source, offset))
         self.runs.append(batch.rows)
-        results = list(map(self._run, batch.rows))
+        results = [RowResult(self._run(row)) for row in batch.rows]
         if self.faults:
             self.faults -= 1
             raise RuntimeError("scripted")

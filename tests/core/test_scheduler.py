@@ -1,6 +1,7 @@
 """The scheduler and the block manager, with no model."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from hypothesis import strategies as st
 from engine import EngineConfig, GenerationFailed, OutOfMemory
 from engine.core import scheduler as scheduling
 from engine.core.engine_core import step
+from engine.core.outbox import deliver
 from engine.core.scheduler import Scheduler
 from engine.inputs.prompt import MultiModalItem, PlaceholderRange
 from engine.kv_cache.block_pool import shared_length
 from engine.kv_cache.manager import PASSED
 from engine.spec_decode.ngram_proposer import NgramProposer
+from engine.spec_decode.proposer import Stream
 from tests.core.scripted import ScriptedRunner, job, lone_reply, successor, tokens
 
 
@@ -22,14 +25,14 @@ class Core:
     def __init__(self, config=None, **runner):
         self.runner, self.ended = ScriptedRunner(**runner), Counter()
         config = EngineConfig(**{"max_running": self.runner.cache.limits.running} | (config or {}))
-        self.scheduler = Scheduler(self.runner, config, lambda job: self.ended.update([job]))
+        self.scheduler = Scheduler(self.runner, NgramProposer(), config)
         self.add, self.cache = self.scheduler.add, self.scheduler.cache
 
     def __repr__(self):
         return f"Core({self.runner.cache})"
 
     def step(self):
-        return step(self.scheduler, self.runner)
+        return step(self.scheduler, self.runner, partial(deliver, on_end=lambda job: self.ended.update([job])))
 
     def finish(self, *jobs):
         for one in jobs:
@@ -232,7 +235,7 @@ def test_eight_short_prompts_take_one_pass_or_two(first_alone):
 
 
 def test_decodes_drafts_and_several_prompts_share_a_step(monkeypatch):
-    monkeypatch.setattr(NgramProposer, "propose", lambda self, most, streams: [0, 0][:most])
+    monkeypatch.setattr(NgramProposer, "propose", lambda self, streams: [[0, 0][: each.most] for each in streams])
     core, jobs = Core(chunk=64), [job([n], 20) for n in range(2)] + [job([n] * 10, 20) for n in (3, 4)]
     for pair in (jobs[:2], jobs[2:]):
         for one in pair:
@@ -245,10 +248,13 @@ def test_decodes_drafts_and_several_prompts_share_a_step(monkeypatch):
 
 
 def test_more_streams_draft_only_what_is_surer():
-    proposer = NgramProposer(list(range(50)))
-    for token in range(9):
-        proposer.append(token)
-    assert len(proposer.propose(8, 1)) > len(proposer.propose(8, 4)) > len(proposer.propose(8, 16))
+    def draft_length(streams):
+        proposer, keys = NgramProposer(), [job([0], 1) for _ in range(streams)]
+        for generated in range(1, 10):
+            drafts = proposer.propose([Stream(key, [*range(50), *range(generated)], 8) for key in keys])
+        return len(drafts[0])
+
+    assert draft_length(1) > draft_length(4) > draft_length(16)
 
 
 @pytest.mark.parametrize("steps_before", [0, 1, 20])

@@ -5,10 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine import EngineConfig, Options
-from engine.loading.plan import Plan
+from engine import EngineConfig
+from engine.loading.resources import Loan
 from engine.runtime import host
-from tests.support.paths import POCKET
 
 GB = 10**9
 V2 = [("/", "", "cgroup2", "rw,nsdelegate")]
@@ -93,7 +92,7 @@ def test_no_more_threads_than_can_run_at_once(process, limit, asked, expected):
     assert host.threads(asked, process("0::/a", V2, {"a/cpu.max": f"{limit} 100000"})) == expected
 
 
-def test_a_model_gets_no_more_threads_than_the_machine_has(cache_dir, caplog):
-    plan = Plan(Options(str(POCKET / "model"), cache_dir=cache_dir, config=EngineConfig(text="cpu", threads=1024)))
-    assert plan.threads <= os.cpu_count()
-    assert f"threads is 1024, but only {plan.threads} can run" in caplog.text
+def test_a_model_gets_no_more_threads_than_the_machine_has(caplog):
+    loan = Loan(EngineConfig(threads=1024))
+    assert loan.threads <= os.cpu_count()
+    assert f"threads is 1024, but only {loan.threads} can run" in caplog.text

@@ -1,4 +1,4 @@
-"""Runs the encoders beside the core, one medium at a time, and remembers their outputs."""
+"""Runs the encoders beside the core, one media item at a time, and remembers their outputs."""
 
 import contextlib
 from collections import OrderedDict
@@ -14,7 +14,7 @@ from engine.inputs.prompt import MultiModalItem
 from engine.media.lease import Abandoned
 
 
-class EncoderRunner:
+class EncoderQueue:
     def __init__(self, limit: int, wake_core: Callable[[], None], on_lost: Callable[[DeviceLost], None]) -> None:
         self._limit, self._wake_core, self._on_lost = limit, wake_core, on_lost
         self._thread = ThreadPoolExecutor(1, "engine-encoder")

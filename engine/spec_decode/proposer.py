@@ -1,0 +1,26 @@
+"""Speculative decoding: a proposer guesses each stream's next tokens, and the next step checks them.
+
+A draft only decides which positions a step computes. Every token is still sampled from the model's own logits, so the
+output is the same with and without it.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
+
+
+class Stream(NamedTuple):
+    """A sequence for which a token has just been sampled."""
+
+    key: Hashable
+    """It lives as long as the sequence does, so a proposer can keep its state under a weak reference to it."""
+    ids: Sequence[int]
+    """The prompt and the reply so far."""
+    most: int
+    """The longest draft that is of use. It may be 0."""
+
+
+class Proposer(Protocol):
+    """It belongs to the core's thread."""
+
+    def propose(self, streams: Sequence[Stream]) -> list[list[int]]:
+        """A draft for each. It is called once in a step, after sampling."""
