@@ -296,7 +296,7 @@ class Engine:
         choices = model.decoding.choices(request, prompt.ids, max_tokens)
         notices = *prompt.notices, *model.decoding.notices(request)
         generation = Generation(request.id, len(prompt.ids), notices, self._core.wake)
-        return Job(generation, prompt, choices, max_tokens, submitted, time.monotonic())
+        return Job(generation, prompt.salted(request.cache_salt), choices, max_tokens, submitted, time.monotonic())
 
     def _ended(self, job: Job) -> None:
         self._jobs.pop(job).release()

@@ -3,8 +3,8 @@
 import io
 import mimetypes
 import uuid
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import MISSING, dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar, get_args
 
@@ -173,10 +173,21 @@ class Message:
     tool_call_id: str | None = None
     """For a tool's result: the call it answers. Without it, `name` or the order of the calls decides."""
     name: str | None = None
+    """Who speaks, which the model is told. For a tool's result: the tool."""
 
     @property
     def parts(self) -> tuple[Part, ...]:
         return (self.content,) if isinstance(self.content, str) else self.content
+
+    @classmethod
+    def joined(cls, messages: Sequence["Message"]) -> "Message":
+        """Several of one speaker's as one, with a blank line between their texts."""
+        if len(messages) == 1:
+            return messages[0]
+        parts = [part for message in messages if any(message.parts) for part in ("\n\n", *message.parts)]
+        thought = "\n\n".join(message.reasoning for message in messages if message.reasoning)
+        calls = tuple(call for message in messages for call in message.tool_calls)
+        return replace(messages[0], content=parts[1:], reasoning=thought, tool_calls=calls)
 
 
 def _messages(messages: str | Iterable[Message | Json]) -> tuple[Message, ...]:
@@ -190,6 +201,9 @@ def _message(fields: Json, at: int) -> Message:
         role: Role = "system" if fields["role"] == "developer" else fields["role"]
         if role not in get_args(Role):
             raise InvalidRequest(f"messages[{at}] has the role {role!r}. Use system, user, assistant or tool.")
+        for name in ("images", "videos", "audios"):
+            if fields.get(name):
+                raise InvalidRequest(f"messages[{at}] has {name}. Put each one in its content, as a part.")
         calls = tuple(
             ToolCall.parse(call["function"]["name"], call["function"].get("arguments", {}), call.get("id", ""))
             for call in fields.get("tool_calls") or ()
@@ -219,6 +233,8 @@ class Chat:
     continue_final_message: bool = False
     truncate: bool = False
     """Leave the oldest turns out, with a notice, where the whole would be refused or leave the reply little room."""
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template, as in transformers. Google's reads `preserve_thinking`."""
 
 
 @dataclass(frozen=True)
@@ -292,3 +308,5 @@ class Request:
     media: MediaOptions = field(default_factory=MediaOptions)
     n: int = 1
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    cache_salt: str = ""
+    """Only requests with the same salt share cached prefixes."""

@@ -68,6 +68,8 @@ class Sequence:
         self.prefix = Prefix(list(self.ids))
         for place in job.prompt.placeholders:  # Negative, so that no token equals it.
             self.prefix.keys[place.start : place.end] = [~int.from_bytes(place.item.key)] * place.item.length
+        if job.prompt.salt:  # Every prefix starts here.
+            self.prefix.keys[0] = ~int.from_bytes(job.prompt.salt + str(self.prefix.keys[0]).encode())
         self.table: BlockTable | None = None
         """None while it is not running."""
         self.computed = 0

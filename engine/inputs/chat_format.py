@@ -1,7 +1,7 @@
 """How a family writes a conversation and reads a reply."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from engine.errors import InvalidRequest
@@ -55,6 +55,15 @@ def merged(parts: Iterable[Part]) -> list[str | Media]:
         elif part:
             runs.append([part])
     return ["".join(run) if isinstance(run, list) else run for run in runs]
+
+
+def attributed(message: Message) -> Message:
+    """With its speaker's name before its text, since no format has another place for one."""
+    if not message.name or message.role == "tool" or not any(message.parts):
+        return message
+    label = f"{message.name}: "
+    content = label + message.content if isinstance(message.content, str) else (label, *message.parts)
+    return replace(message, content=content, name=None)
 
 
 def final_message(chat: Chat) -> Message:

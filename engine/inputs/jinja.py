@@ -52,7 +52,7 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise _unreadable(source.path, f"line {error.lineno}: {error.message}") from error
 
-    def render(self, **variables: object) -> str:
+    def render(self, /, **variables: object) -> str:
         try:
             return self._compiled.render({"tools": None, "documents": None} | variables)
         except Exception as error:  # A template is a program, and may raise anything.

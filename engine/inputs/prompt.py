@@ -1,7 +1,8 @@
 """A prompt on its way to the model: first pieces, then ids."""
 
+import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,3 +85,13 @@ class Prompt:
     placeholders: tuple[PlaceholderRange, ...] = ()
     marks: tuple[int, ...] = ()
     notices: tuple[str, ...] = ()
+    salt: bytes = b""
+
+    def salted(self, salt: str) -> "Prompt":
+        """It then shares neither a cached prefix nor an encoder's rows with a prompt that has another salt."""
+        if not salt:
+            return self
+        digest = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        for place in self.placeholders:
+            place.item.key = hashlib.sha256(digest + place.item.key).digest()
+        return replace(self, salt=digest)

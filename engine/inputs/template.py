@@ -1,17 +1,19 @@
 """The chat format of a model that brings its own Jinja template. What a template can do is learned by trying it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from engine.errors import InvalidRequest, StartupError
-from engine.inputs.chat_format import Markers, final_message, merged
+from engine.inputs.chat_format import Markers, attributed, final_message, merged
 from engine.inputs.jinja import Template, find_template
 from engine.inputs.prompt import Mark, Piece
 from engine.inputs.tokenizer import Tokenizer, require_unicode
 from engine.outputs.parser import ReplyParser
-from engine.request import Chat, Media, Modality, Part, Tool
+from engine.request import Chat, Media, Message, Modality, Part, Role, Tool
 
 Json = dict[str, Any]
 
@@ -21,6 +23,12 @@ _FIRST_DISGUISE = 0xD801
 PROBE = "gemma-server-probe"
 _ANSWER = "gemma-server-answer"
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_OWN_VARIABLES = {"messages", "add_generation_prompt", "tools"}
+_TWICE: Mapping[Role, tuple[Role, ...]] = {
+    "system": ("system", "system", "user"),
+    "user": ("user", "user"),
+    "assistant": ("user", "assistant", "assistant", "user"),
+}
 _NO_TOOLS = "This model cannot call tools. Leave tools, tool calls and tool results out, or serve Gemma 4."
 
 
@@ -45,6 +53,10 @@ class TemplateFormat:
         dialog = self._try([question, answer, question]) or self._try([question, answer])
         briefed = self._try([self._sample("system", _ANSWER), question])
         self._drops_system = bool(briefed) and _ANSWER not in briefed
+        self._needs_user = _ANSWER in briefed and not self._keeps_apart(["system"])
+        late_system = self._keeps_apart(["user", "assistant", "system", "user"])
+        self._system_only_first = _ANSWER in briefed and not late_system
+        self._merged_roles = {role for role, roles in _TWICE.items() if not self._keeps_apart(roles)}
         # A tag that the template writes is a control token, whether or not the tokenizer calls it special.
         written = {tag for text in (dialog, briefed, *self._template.literals) for tag in _TAG.findall(text)}
         tokenizer.reserve(written & tokenizer.added, special=False)
@@ -61,6 +73,7 @@ class TemplateFormat:
     def render(self, chat: Chat) -> list[Piece]:
         final_message(chat)
         self._refuse_what_it_lacks(chat)
+        chat = replace(chat, messages=self._alternating([attributed(message) for message in chat.messages]))
         messages, variables = self._messages(chat), self._variables(chat)
         if chat.continue_final_message:
             pieces = self._split(self._unfinished(messages, variables))
@@ -96,16 +109,44 @@ class TemplateFormat:
             raise InvalidRequest(
                 "This model's chat template leaves system messages out. Put the text in a user message.", "messages"
             )
+        if self._needs_user and all(message.role == "system" for message in chat.messages):
+            raise InvalidRequest("This model's chat template needs a user message. Add one.", "messages")
+
+    def _alternating(self, messages: list[Message]) -> list[Message]:
+        """Neighbors of one role become one message, where the template would refuse, drop or run them together.
+
+        If it takes a system message only at the start, a later one is the user's.
+        """
+        if self._system_only_first:
+            start = next((at for at, message in enumerate(messages) if message.role != "system"), len(messages))
+            messages[start:] = [replace(m, role="user") if m.role == "system" else m for m in messages[start:]]
+        result: list[Message] = []
+        for role, run in groupby(messages, lambda message: None if message.tool_calls else message.role):
+            neighbors = list(run)
+            result += [Message.joined(neighbors)] if role in self._merged_roles else neighbors
+        return result
 
     def _messages(self, chat: Chat) -> list[Json]:
         """As the template takes them. One that is to be continued ends with CUT and a space."""
         *earlier, last = chat.messages
-        ending = CUT + " " if chat.continue_final_message else ""
-        messages = [{"role": message.role, "content": self._content(message.parts)} for message in earlier]
-        return [*messages, {"role": last.role, "content": self._content(last.parts, ending)}]
+        return [*map(self._message, earlier), self._message(last, CUT + " " if chat.continue_final_message else "")]
+
+    def _message(self, message: Message, ending: str = "") -> Json:
+        return {"role": message.role, "content": self._content(message.parts, ending)}
 
     def _variables(self, chat: Chat) -> Json:
-        return {}
+        if taken := chat.template_variables.keys() & {*_OWN_VARIABLES, *self._tokenizer.named}:
+            message = f"The server sets the template's variable {min(taken)} itself. Leave it out."
+            raise InvalidRequest(message, "chat_template_kwargs")
+        return {name: self._plain(value) for name, value in chat.template_variables.items()}
+
+    def _plain(self, value: Any) -> Any:
+        """With every string disguised, keys too."""
+        if isinstance(value, str):
+            return self._disguised(value)
+        if isinstance(value, Mapping):
+            return {self._plain(key): self._plain(item) for key, item in value.items()}
+        return [self._plain(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _content(self, parts: Sequence[Part], ending: str = "") -> str | list[Json]:
         items = [self._medium(part) if isinstance(part, Media) else self._disguised(part) for part in merged(parts)]
@@ -161,12 +202,17 @@ class TemplateFormat:
     def _sample(self, role: str, text: str) -> Json:
         return {"role": role, "content": text if self._takes_strings else [{"type": "text", "text": text}]}
 
-    def _try(self, messages: list[Json], **variables: object) -> str:
+    def _try(self, messages: list[Json], /, **variables: object) -> str:
         """Empty if the template refuses."""
         try:
             return self._text(messages, variables, open_turn=True)
         except InvalidRequest:
             return ""
+
+    def _keeps_apart(self, roles: Sequence[Role]) -> bool:
+        """Whether the template shows a message of each of these roles, with something between them."""
+        between = self._try([self._sample(role, PROBE) for role in roles]).split(PROBE)[1:]
+        return len(between) >= len(roles) and all(between[:-1])
 
     def _shows(self, content: object) -> bool:
         """Whether the template takes content of this form, and does not just print the list."""

@@ -1,6 +1,10 @@
 """Stop strings over a text that arrives in pieces."""
 
+from collections import deque
 from collections.abc import Iterable
+
+from engine.inputs.tokenizer import Tokenizer
+from engine.outputs.parser import Parsed, ReplyParser
 
 
 class Stops:
@@ -34,6 +38,40 @@ class Stops:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+class ControlStops:
+    """Stop strings that spell a control token. The parsed text leaves those out, so they match the reply as written."""
+
+    def __init__(self, stops: Iterable[str], include: bool, tokenizer: Tokenizer) -> None:
+        spelling = [stop for stop in stops if any(isinstance(piece, int) for piece in tokenizer.split(stop))]
+        self._stops = Stops(spelling, include)
+        self._verbatim = ReplyParser(tokenizer, spell_controls=True) if spelling else None
+        self._held: deque[tuple[str, Parsed]] = deque()
+        self._safe = 0
+        """How many characters of the held tokens are no part of a stop string."""
+
+    @property
+    def matched(self) -> str | None:
+        return self._stops.matched
+
+    def feed(self, token: int, parsed: Parsed, armed: bool) -> list[Parsed]:
+        """What this token and earlier ones were parsed as, as far as it is safe to send."""
+        if self._verbatim is None:
+            return [parsed]
+        written = self._verbatim.feed(token).text
+        self._held.append((written, parsed))
+        self._safe += len(self._stops.feed(written, armed))
+        released = []
+        while self._held and (self.matched or len(self._held[0][0]) <= self._safe):
+            written, (text, reasoning, calls) = self._held.popleft()
+            cut, self._safe = written[self._safe :], max(self._safe - len(written), 0)
+            released.append(Parsed(text.removesuffix(cut), reasoning.removesuffix(cut), calls))
+        return released
+
+    def flush(self) -> list[Parsed]:
+        held, self._held = self._held, deque()
+        return [parsed for _, parsed in held]
 
 
 def _start_of_partial(text: str, stop: str) -> int:

@@ -61,7 +61,7 @@ class Decoding:
             parser.lead = self._format.lead if fresh else ""
             verbatim = ReplyParser(self._tokenizer, spell_controls=True) if spelled and tools is None else None
             sampler, rules = Sampler(sampling, prompt_ids, index, self._size), Rules(limits, parser)
-            output = OutputProcessor(index, sampling, parser, verbatim)
+            output = OutputProcessor(index, sampling, self._tokenizer, parser, verbatim)
             choices.append(Choice(sampling, max_tokens, self._tokenizer, self._ends, sampler, rules, output))
         return choices
 

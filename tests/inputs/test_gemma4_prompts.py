@@ -67,17 +67,6 @@ def test_only_the_thoughts_of_the_current_tool_loop_are_kept():
     assert render(USER, thoughtful, RESULT, answer, USER) == START + LOOP + "Done.<turn|>\n" + START[len("<bos>") :]
 
 
-def test_results_find_their_calls_by_id_name_or_order():
-    calls = Message("assistant", tool_calls=(ToolCall("f", {}, "1"), ToolCall("g", {}, "2")))
-    for first, second, expected in [
-        ({"tool_call_id": "2"}, {"tool_call_id": "1"}, "gf"),
-        ({"name": "g"}, {"name": "f"}, "gf"),
-        ({}, {}, "fg"),
-    ]:
-        text = render(USER, calls, Message("tool", "x", **first), Message("tool", "y", **second))
-        assert "".join(part[0] for part in text.split("response:")[1:]) == expected
-
-
 def test_the_last_message_can_be_continued():
     assert render(USER, Message("assistant", "One, "), continue_final_message=True) == START + "One, "
     thought = Message("assistant", reasoning="First")
@@ -147,9 +136,12 @@ def test_a_plain_declaration():
         ({"oneOf": [{"const": "a"}, {"const": "b"}]}, "{enum:[`a`,`b`],type:`STRING`}"),
         ({"type": "integer", "enum": [1, 2]}, "{description:`One of: 1, 2.`,type:`INTEGER`}"),
         ({"type": "integer", "minimum": 0, "description": "Age."}, "{description:`Age. Minimum: 0.`,type:`INTEGER`}"),
-        ({"type": "object", "title": "T"}, "{properties:{},type:`OBJECT`}"),
+        ({"type": "object", "title": "T"}, "{description:`Title: T.`,properties:{},type:`OBJECT`}"),
         ({"type": "string", "description": None}, "{type:`STRING`}"),
-        ({"type": "array", "prefixItems": [{"type": "number"}] * 2}, "{items:{type:`NUMBER`},type:`ARRAY`}"),
+        (
+            {"type": "array", "prefixItems": [{"type": "number"}] * 2},
+            "{description:`Items in order: number, number.`,items:{type:`NUMBER`},type:`ARRAY`}",
+        ),
         ({"type": []}, "{description:`Any JSON value.`,type:`STRING`}"),
         (True, "{description:`Any JSON value.`,type:`STRING`}"),
     ],
@@ -164,8 +156,9 @@ def test_fault_nested_and_recursive_models_are_unfolded():
         next: "Node | None" = None
 
     assert shown({"$ref": "#/$defs/Node", "description": "Head."}, **{"$defs": Node.model_json_schema()["$defs"]}) == (
-        "{description:`Head.`,properties:{kind:{enum:[`a`],type:`STRING`},next:{description:`Shaped like the "
-        "enclosing Node.`,nullable:true,properties:{},type:`OBJECT`}},required:[`kind`],type:`OBJECT`}"
+        "{description:`Head. Title: Node.`,properties:{kind:{enum:[`a`],type:`STRING`},next:{description:`Shaped like "
+        "the enclosing Node. Default: null.`,nullable:true,properties:{},type:`OBJECT`}},required:[`kind`],"
+        "type:`OBJECT`}"
     )
 
 

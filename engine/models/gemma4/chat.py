@@ -5,17 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from engine.errors import InvalidRequest
-from engine.inputs.chat_format import Markers, final_message, merged, with_results
+from engine.inputs.chat_format import Markers, attributed, final_message, merged, with_results
 from engine.inputs.prompt import Mark, Piece
 from engine.inputs.tokenizer import Tokenizer, require_unicode
 from engine.models.gemma4 import notation
 from engine.models.gemma4.call_grammar import call_grammar
 from engine.models.gemma4.declarations import declarations
 from engine.models.gemma4.reply import Gemma4Parser
+from engine.models.gemma4.results import in_call_order
 from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Media, Message, Part, Tool
 
 _THINK = re.compile(r"(?:\s*<\|think\|>)+")
+_THOUGHT = re.compile(r"\s*<\|channel>thought\n.*?<channel\|>", re.DOTALL)
 _PAIRS = ("turn", "channel", "tool", "tool_call", "tool_response", "image", "audio")
 _CONTROLS = (
     *("<bos>", "<eos>", "<|think|>", '<|"|>', "<|image|>", "<|audio|>", "<|video|>"),
@@ -50,7 +52,7 @@ class Gemma4Format:
         pieces = [
             self._bos,
             *self._system_turn(system, thinking, chat.tools),
-            *self._turns(messages, thinking, chat.continue_final_message),
+            *self._turns(messages, chat),
         ]
         return [piece for piece in pieces if piece != ""]
 
@@ -69,17 +71,18 @@ class Gemma4Format:
         if system and isinstance(system.content, str):
             yield system.content.strip()
         elif system:
-            yield from (part if isinstance(part, Media) else f"{part}".strip() + " " for part in system.parts)
+            yield from (part if isinstance(part, Media) else part.strip() + " " for part in merged(system.parts))
         for declaration in declarations(tools):
             yield from self._block(self._tool, declaration)
         if tools:
             yield Mark()  # Agents load more as they go.
         yield from (self._turn[1], "\n", Mark())
 
-    def _turns(self, messages: list[Message], thinking: bool, unfinished: bool) -> Iterator[Piece]:
+    def _turns(self, messages: list[Message], chat: Chat) -> Iterator[Piece]:
         groups = with_results(messages)
         last_user = max((at for at, (message, _) in enumerate(groups) if message.role == "user"), default=-1)
-        in_model_turn = False
+        preserved = bool(chat.template_variables.get("preserve_thinking"))
+        in_model_turn = after_text = False
         for at, (message, results) in enumerate(groups):
             if in_model_turn and message.role != "assistant":
                 yield from (self._turn[1], "\n")
@@ -89,14 +92,19 @@ class Gemma4Format:
                 continue
             if not in_model_turn:
                 yield from (self._turn[0], "model\n")
-            in_model_turn = True
-            open_ended = unfinished and at == len(groups) - 1
-            yield from self._model_message(message, results, at > last_user, open_ended)
+                in_model_turn, after_text = True, False
+            open_ended = chat.continue_final_message and at == len(groups) - 1
+            keep_thought = at > last_user or (preserved and bool(message.tool_calls))
+            pieces = [piece for piece in self._model_message(message, results, keep_thought, open_ended) if piece != ""]
+            if after_text and (isinstance(pieces[0], str) if pieces else open_ended):
+                yield "\n\n"
+            yield from pieces
+            after_text = isinstance(pieces[-1], str) if pieces else after_text
             if open_ended:
                 return
 
         if groups and groups[-1][1]:  # After a tool's result the same turn goes on.
-            yield from (self._thought[0], "thought\n") if thinking else ()
+            yield from (self._thought[0], "thought\n") if chat.thinking else ()
             return
         yield from (self._turn[1], "\n") if in_model_turn else ()
         yield from (self._turn[0], "model\n")
@@ -104,7 +112,7 @@ class Gemma4Format:
     def _model_message(
         self, message: Message, results: list[Message], keep_thought: bool, open_ended: bool
     ) -> Iterator[Piece]:
-        parts = without_thoughts(message.parts)
+        parts = merged(message.parts)
         if message.reasoning and keep_thought:
             yield from (self._thought[0], "thought\n" + message.reasoning)
             if open_ended and not parts:
@@ -115,10 +123,11 @@ class Gemma4Format:
         for call in message.tool_calls:
             require_unicode(call.name + (call.unparsed or ""))
             yield from self._block(self._call, f"call:{call.name}{call.unparsed or notation.write(call.arguments)}")
-        for name, result in zip(answered(message, results), results, strict=True):
+        for result in results:
+            require_unicode(result.name or "")
             text = merged(part for part in result.parts if isinstance(part, str))
             value = notation.write({"value": text[0] if text else ""})
-            yield from self._block(self._result, f"response:{name}{value}")
+            yield from self._block(self._result, f"response:{result.name}{value}")
             yield from (part for part in result.parts if isinstance(part, Media))
 
     def _block(self, pair: tuple[int, int], text: str) -> Iterator[Piece]:
@@ -130,11 +139,13 @@ class Gemma4Format:
 
 
 def normalized(chat: Chat) -> Chat:
-    """With thinking on or off, and only the tools that the model is to see."""
+    """With thinking on or off, results behind their calls and in order, and only the tools that the model is to see."""
     if final_message(chat).tool_calls:
         raise InvalidRequest("The last message calls tools. Add a tool message with each result.", "messages")
     switched = [_without_switch(message) for message in chat.messages]
-    messages = [message for message, _ in switched]
+    messages = []
+    for message, results in with_results(message for message, _ in switched):
+        messages += attributed(_without_thought(message)), *in_call_order(message.tool_calls, results)
     thinking = bool(chat.thinking) or any(on for _, on in switched)
     # A model that is shown tools and then denied them answers badly, but past calls need their declarations.
     hidden = chat.tool_choice == "none" and not any(message.tool_calls for message in messages)
@@ -143,35 +154,22 @@ def normalized(chat: Chat) -> Chat:
 
 def _without_switch(message: Message) -> tuple[Message, bool]:
     """Google's way to ask for thinking is to start the system message with the token's name."""
-    first = message.parts[0] if message.role == "system" and message.parts else None
-    if not isinstance(first, str) or not (match := _THINK.match(first)):
-        return message, False
+    rest = _without_start(message, _THINK) if message.role == "system" else message
+    return rest, rest is not message
+
+
+def _without_thought(message: Message) -> Message:
+    """A reply from a server that did not parse it starts with its thought. Anywhere else, the markers are quoted."""
+    return _without_start(message, _THOUGHT) if message.role == "assistant" else message
+
+
+def _without_start(message: Message, start: re.Pattern[str]) -> Message:
+    first = message.parts[0] if message.parts else None
+    if not isinstance(first, str) or not (match := start.match(first)):
+        return message
     rest = first[match.end() :]
     content = rest if isinstance(message.content, str) else (*([rest] if rest.strip() else []), *message.parts[1:])
-    return replace(message, content=content), True
-
-
-def answered(caller: Message, results: list[Message]) -> Iterator[str]:
-    """For each result, the name of its tool."""
-    calls = caller.tool_calls
-    by_id: dict[str | None, list[str]] = {}
-    for call in calls:
-        by_id.setdefault(call.id, []).append(call.name)
-    for at, result in enumerate(results):
-        names = by_id.get(result.tool_call_id or None, [])
-        unknown = result.tool_call_id and not names and "" not in by_id
-        if len(names) == 1:
-            yield names[0]
-        elif result.name:
-            require_unicode(result.name)
-            yield result.name
-        elif at < len(calls) and not unknown:
-            yield calls[at].name
-        else:
-            raise InvalidRequest(
-                "A tool message answers none of the calls before it. Give it the tool_call_id of one of them.",
-                "messages",
-            )
+    return replace(message, content=content)
 
 
 def _trimmed(parts: Iterable[Part], keep_end: bool = False) -> Iterator[str | Media]:
@@ -181,12 +179,3 @@ def _trimmed(parts: Iterable[Part], keep_end: bool = False) -> Iterator[str | Me
             yield item
         else:
             yield item.lstrip() if keep_end and at == len(items) else item.strip()
-
-
-def without_thoughts(parts: Iterable[Part]) -> list[str | Media]:
-    """A reply from a server that did not parse it may still spell out its thought."""
-    return [_answer_only(part) if isinstance(part, str) else part for part in merged(parts)]
-
-
-def _answer_only(text: str) -> str:
-    return "".join(part.partition("<|channel>")[0] for part in text.split("<channel|>"))

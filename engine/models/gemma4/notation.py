@@ -7,7 +7,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.errors import InvalidRequest
 from engine.inputs.tokenizer import require_unicode
@@ -26,6 +26,21 @@ _SINGLE_QUOTED = re.compile(r"'((?:[^'\\]|\\['\\])*)'")
 _BACKTICKED = re.compile(r"`([^`]*)`(?=\s*[,:=}\])])")
 _LITERALS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
 _CLOSERS = {"{": "}", "(": ")"}
+
+
+class Word(NamedTuple):
+    """A value that the model wrote without quotes. What it is depends on the type that was declared for it."""
+
+    text: str
+
+    def value(self) -> Any:
+        """What it looks like. Raises ValueError for a number that is out of range."""
+        if not _NUMBER.fullmatch(self.text):
+            return _LITERALS.get(self.text, self.text)
+        number = json.loads(self.text)
+        if isinstance(number, float) and not math.isfinite(number):
+            raise ValueError("out of range")
+        return number
 
 
 def quoted(text: str) -> str:
@@ -58,7 +73,7 @@ def write(value: Any, quote_keys: bool = False, depth: int = 0) -> str:
 
 
 def read_call(text: str) -> tuple[str, dict[str, Any]] | None:
-    """`call:NAME{...}`, or None if it has no one plain meaning.
+    """`call:NAME{...}`, or None if it has no one plain meaning. Each bare value is a Word.
 
     Slips with only one reading are mended: round brackets, `=`, JSON's or Python's quotes and literals, backticks,
     bare words, spaces and a trailing comma.
@@ -108,7 +123,7 @@ class _Reader:
         if self._skip("{"):
             return self._members("}", depth)
         if not self._skip("["):
-            return self._string() if self._at_string() else _scalar(self._take(_WORD)[0].rstrip())
+            return self._string() if self._at_string() else _word(self._take(_WORD)[0].rstrip())
         items = []
         while not self._skip("]"):
             items.append(self._value(depth + 1))
@@ -152,14 +167,7 @@ class _Reader:
         raise ValueError("unexpected text")
 
 
-def _scalar(word: str) -> Any:
-    if word in _LITERALS:
-        return _LITERALS[word]
-    if _NUMBER.fullmatch(word):
-        number = json.loads(word)
-        if isinstance(number, float) and not math.isfinite(number):
-            raise ValueError("out of range")
-        return number
-    if re.search(r"\s\S+[:=]", word):
+def _word(text: str) -> Word:
+    if re.search(r"\s\S+[:=]", text):
         raise ValueError("it may be two members with no comma between them")
-    return word
+    return Word(text)

@@ -1,10 +1,12 @@
 """Splits Gemma 4's reply into thought, answer and calls, by token id."""
 
+import contextlib
 import uuid
 from collections.abc import Sequence
 
 from engine.inputs.chat_format import Markers
 from engine.inputs.tokenizer import Tokenizer
+from engine.models.gemma4.arguments import typed
 from engine.models.gemma4.notation import QUOTE, read_call
 from engine.outputs.parser import Parsed, ReplyParser
 from engine.request import Tool, ToolCall
@@ -67,9 +69,12 @@ class Gemma4Parser(ReplyParser):
         if self._call is None:
             return Parsed(rest)
         text, self._call = "".join(self._call) + rest, None
-        if (call := read_call(text)) is None:
-            return Parsed(text.replace(QUOTE, '"'))
-        return Parsed(calls=(ToolCall(self._declared(call[0]), call[1], f"call_{uuid.uuid4().hex[:24]}"),))
+        if call := read_call(text):
+            name = self._declared(call[0])
+            tool = next((tool for tool in self._tools or () if tool.name == name), Tool(name))
+            with contextlib.suppress(ValueError):
+                return Parsed(calls=(ToolCall(name, typed(call[1], tool), f"call_{uuid.uuid4().hex[:24]}"),))
+        return Parsed(text.replace(QUOTE, '"'))
 
     def _past_header(self, text: str) -> str | None:
         """None for a token that belongs to the channel's name."""

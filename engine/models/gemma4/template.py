@@ -2,18 +2,18 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from engine.errors import ContextExceeded, InvalidRequest
-from engine.inputs.chat_format import ChatFormat, with_results
+from engine.inputs.chat_format import ChatFormat
 from engine.inputs.jinja import find_template
 from engine.inputs.prompt import Mark, Piece
-from engine.inputs.template import CUT, PROBE, Json, TemplateFormat, uses_tools
+from engine.inputs.template import PROBE, Json, TemplateFormat, uses_tools
 from engine.inputs.tokenizer import Tokenizer
-from engine.models.gemma4.chat import Gemma4Format, answered, normalized, without_thoughts
+from engine.models.gemma4.chat import Gemma4Format, normalized
+from engine.models.gemma4.dialect import in_dialect
 from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Media, Message, Modality, Tool, ToolCall
 
@@ -29,7 +29,7 @@ _TURN = _QUESTION, Message("assistant", " An answer. ", reasoning="A thought.")
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
 _TOOLS = (Tool(PROBE, "A tool.", _PARAMETERS),)
 _CALL = Message("assistant", tool_calls=(ToolCall(PROBE, {"a": "b"}, "1"),))
-_LOOP = Chat((_QUESTION, _CALL, Message("tool", "A result.", tool_call_id="1")), _TOOLS)
+_LOOP = Chat((_QUESTION, _CALL, Message("tool", "A result.", tool_call_id="1", name=PROBE)), _TOOLS)
 # None of these touches what Google's revisions disagree on, or a fault that our format leaves out.
 _SAMPLES = (
     Chat((_QUESTION,)),
@@ -72,6 +72,8 @@ class Gemma4TemplateFormat(TemplateFormat):
         question = [self._sample("user", "?")]
         plain, thinking = (self._try(question, enable_thinking=on) for on in (False, True))
         self.thinking = "<|think|>" in thinking or thinking.rstrip().endswith("<|channel>thought")
+        tool = Tool("f", "A tool.", _PARAMETERS | {"properties": {"a": {"type": "string", "default": PROBE}}})
+        self._shows_schemas = PROBE in self._try(question, tools=self._tools([tool]))
         declared, loop = (self._try(each, **self._variables(_LOOP)) for each in (question, self._messages(_LOOP)))
         self.tools = PROBE in declared and f'<|tool_call>call:{PROBE}{{a:<|"|>b<|"|>}}<tool_call|>' in loop
         self._has_other_syntax = (PROBE in declared and not self.tools) or (thinking != plain and not self.thinking)
@@ -94,10 +96,8 @@ class Gemma4TemplateFormat(TemplateFormat):
             raise ContextExceeded(
                 f"There are {len(chat.messages)} messages; this model's chat template takes {MAX_MESSAGES}. Send fewer."
             )
-        chat = normalized(chat)
-        ordered = [each for first, results in with_results(chat.messages) for each in (first, *results)]
         try:
-            return super().render(replace(chat, messages=ordered))
+            return super().render(normalized(chat))
         except RecursionError as error:
             raise InvalidRequest("A tool's schema or arguments nest too deeply. Flatten them.", "tools") from error
 
@@ -117,29 +117,23 @@ class Gemma4TemplateFormat(TemplateFormat):
         super()._refuse_what_it_lacks(chat)
 
     def _variables(self, chat: Chat) -> Json:
-        functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in chat.tools]
-        tools = [{"type": "function", "function": self._plain(function)} for function in functions]
-        return {"enable_thinking": bool(chat.thinking), "tools": tools or None}
+        simplified = in_dialect(chat.tools)  # It also checks the schemas, which the reply's parser relies on.
+        tools = self._tools(chat.tools if self._shows_schemas else simplified)
+        return super()._variables(chat) | {"enable_thinking": bool(chat.thinking), "tools": tools or None}
 
-    def _messages(self, chat: Chat) -> list[Json]:
-        messages: list[Json] = []
-        groups = with_results(chat.messages)
-        for at, (message, results) in enumerate(groups, 1):
-            unfinished = chat.continue_final_message and at == len(groups)
-            messages.append(self._message(message, CUT + " " if unfinished else ""))
-            if message.tool_calls:
-                messages[-1]["tool_calls"] = self._calls(message.tool_calls)
-            for name, result in zip(answered(message, results), results, strict=True):
-                answers = self._plain({"name": name, "tool_call_id": result.tool_call_id or ""})
-                messages.append(self._message(result) | answers)
-        return messages
+    def _tools(self, tools: Sequence[Tool]) -> list[Json]:
+        functions = [{"name": t.name, "description": t.description, "parameters": t.parameters} for t in tools]
+        return [{"type": "function", "function": self._plain(function)} for function in functions]
 
     def _message(self, message: Message, ending: str = "") -> Json:
-        parts = without_thoughts(message.parts) if message.role == "assistant" else message.parts
         thought = self._disguised(message.reasoning)
-        if thought and not parts:
+        if thought and not any(message.parts):
             thought, ending = thought + ending, ""
-        written = {"role": message.role, "content": self._content(parts, ending)}
+        written = super()._message(message, ending)
+        if message.tool_calls:
+            written["tool_calls"] = self._calls(message.tool_calls)
+        if message.role == "tool":
+            written |= self._plain({"name": message.name, "tool_call_id": message.tool_call_id or ""})
         return written | dict.fromkeys(("reasoning_content", "reasoning", "thinking") if thought else (), thought)
 
     def _calls(self, calls: Sequence[ToolCall]) -> list[Json]:
@@ -151,14 +145,6 @@ class Gemma4TemplateFormat(TemplateFormat):
             id = call.id if clear else f"unnamed_{at}"
             written.append(self._plain({"id": id, "type": "function", "function": function}))
         return written
-
-    def _plain(self, value: Any) -> Any:
-        """With every string disguised, keys too."""
-        if isinstance(value, str):
-            return self._disguised(value)
-        if isinstance(value, Mapping):
-            return {self._plain(key): self._plain(item) for key, item in value.items()}
-        return [self._plain(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _medium(self, media: Media) -> str | Json:
         """A template that knows only text gets the placeholder in the text."""
