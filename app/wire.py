@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
+from app.foreign_fields import refuse_unread, respelled
 from engine import Guide, InvalidRequest, Message, Modality, Token, TooLarge, ToolCall
 
 MAX_ITEMS = 16_384
@@ -87,6 +88,9 @@ Arguments = Annotated[JsonObject | str, BeforeValidator(_counted)]
 """A past call's, for ToolCall.parse. As text they need not be valid JSON."""
 GuideSchema = Annotated[JsonObjectOrText | None, BeforeValidator(lambda value: None if value == "" else value)]
 """Clients with a settings form send an empty string for "no guide"."""
+CacheSalt = Annotated[
+    str, Field(max_length=1024, description="Only requests with the same salt share cached prefixes.")
+]
 Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 """A response field that is left out, not null, when it has no value."""
 
@@ -102,6 +106,10 @@ class Body(BaseModel):
 
     refused: ClassVar[Mapping[str, str]] = {}
     """Options that we know and cannot honor, each with the reason. They pass while they are false or empty."""
+    foreign: ClassVar[Mapping[str, str]] = {}
+    """Fields that some route reads. Those that this one does not are refused in the same way."""
+    has_sampling: ClassVar[bool] = False
+    """Sampling settings are taken in any protocol's spelling."""
 
     @model_validator(mode="before")
     @classmethod
@@ -113,20 +121,27 @@ class Body(BaseModel):
         for name, reason in cls.refused.items():
             if data.get(name):
                 raise unsupported(name, reason)
-        return {name: value for name, value in data.items() if value is not None}
+        refuse_unread(data, cls.foreign, cls.model_fields)
+        given = {name: value for name, value in data.items() if value is not None}
+        return respelled(given, cls.model_fields) if cls.has_sampling else given
 
 
 def unsupported(name: str, reason: str) -> InvalidRequest:
     return InvalidRequest(f"{name} is not supported: {reason}.", name)
 
 
-def hosted_notices(types: Sequence[str]) -> list[str]:
-    names = ", ".join(dict.fromkeys(types))
-    return [f"Tools of these types were left out, since the server does not provide them: {names}."] if types else []
+def unavailable_tool(type: str, where: str) -> InvalidRequest:
+    message = f"{where}: the server does not provide a tool of the type {type!r}. Leave it out, or declare a function."
+    return InvalidRequest(message, "tools")
 
 
 def hosted_refusal(type: str) -> InvalidRequest:
     return unsupported("tool_choice", f"it forces {type}, which the server does not provide, so declare a function")
+
+
+def described(description: str, label: str, facts: object) -> str:
+    """A tool's description, with facts that the model's format has no other place for."""
+    return f"{description}\n{label}: {json.dumps(facts, ensure_ascii=False)}".strip() if facts else description
 
 
 def required(value: T | None, where: str) -> T:

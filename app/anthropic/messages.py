@@ -12,6 +12,7 @@ from app.anthropic.request import CountRequest, MessagesRequest
 from app.blocks import Block, Blocks, Change, whole_blocks
 from app.errors import AnthropicError
 from app.exchange import CurrentExchange, Exchange
+from app.openai.options import Thinking
 from app.routing import protocol_router, streams
 from app.streaming import NAMED_SSE
 from app.wire import Omitted
@@ -56,7 +57,9 @@ class MessageUsage(BaseModel):
 
 
 class Stop(BaseModel):
-    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None = None
+    stop_reason: (
+        Literal["end_turn", "max_tokens", "stop_sequence", "tool_use", "model_context_window_exceeded"] | None
+    ) = None
     stop_sequence: str | None = None
 
 
@@ -92,7 +95,6 @@ class TokenCount(BaseModel):
 async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that may hold media, thoughts and tool calls."""
     await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields={"stop": "stop_sequences"})
-    exchange.notices += body.toolbox.notices
     writer = _Writer(body, exchange)
     return exchange.stream(writer.events(), NAMED_SSE) if body.stream else await exchange.whole(writer.whole)
 
@@ -105,8 +107,8 @@ async def count_tokens(body: CountRequest, exchange: CurrentExchange) -> TokenCo
 
 class _Writer:
     def __init__(self, body: MessagesRequest, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self._hides_thought = body.thinking is not None and body.thinking.display == "omitted"
+        self._exchange, self._max_tokens = exchange, body.max_tokens
+        self._hides_thought = isinstance(body.thinking, Thinking) and body.thinking.display == "omitted"
 
     def whole(self, events: list[Event]) -> MessageReply:
         content = [_content(block, done=True) for block in whole_blocks(map(self._shown, events))]
@@ -122,7 +124,8 @@ class _Writer:
                 for told in _tell(change):
                     yield told
             if isinstance(event, Finished):
-                yield MessageEvent(type="message_delta", delta=vars(_stop(event)), usage=self._usage(event))
+                stop = _stop(event, self._max_tokens)
+                yield MessageEvent(type="message_delta", delta=vars(stop), usage=self._usage(event))
                 yield MessageEvent(type="message_stop")
 
     def _shown(self, event: Event) -> Event:
@@ -130,7 +133,7 @@ class _Writer:
 
     def _message(self, content: list[ReplyBlock], end: Finished | None) -> MessageReply:
         id, model = f"msg_{self._exchange.id}", self._exchange.engine.info.name
-        stop = _stop(end) if end else Stop()
+        stop = _stop(end, self._max_tokens) if end else Stop()
         return MessageReply(id=id, model=model, content=content, usage=self._usage(end), **vars(stop))
 
     def _usage(self, end: Finished | None) -> MessageUsage:
@@ -142,14 +145,18 @@ class _Writer:
         )
 
 
-def _stop(end: Finished) -> Stop:
+def _stop(end: Finished, max_tokens: int) -> Stop:
     if end.reason == "abort":  # No stop reason says so, and a cut answer must not pass for a whole one.
         raise GenerationFailed("The request was aborted before its answer was complete.")
     if end.reason == "stop" and isinstance(end.matched, str):
         return Stop(stop_reason="stop_sequence", stop_sequence=end.matched)
     if end.reason == "tool_calls":
         return Stop(stop_reason="tool_use")
-    return Stop(stop_reason="max_tokens" if end.reason == "length" else "end_turn")
+    if end.reason == "length":
+        return Stop(
+            stop_reason="max_tokens" if end.completion_tokens >= max_tokens else "model_context_window_exceeded"
+        )
+    return Stop(stop_reason="end_turn")
 
 
 def _content(block: Block, done: bool) -> ReplyBlock:

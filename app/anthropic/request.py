@@ -9,10 +9,23 @@ from pydantic import ConfigDict, Field
 from pydantic.config import JsonDict
 
 from app.anthropic.tools import ToolChange, ToolDefinition, Tools, ToolUseChoice
+from app.foreign_fields import IN_A_MESSAGE, IN_A_PROMPT, IN_A_REQUEST
 from app.media_fields import MediaFields
-from app.openai.messages import Detail, as_data_uri, with_detail
-from app.openai.options import THINKS
-from app.wire import ADAPTERS, Body, Integer, Items, JsonObject, Number, prefilled, required, stop_strings, unsupported
+from app.openai.messages import Attachments, Detail, as_data_uri, with_detail
+from app.openai.options import ThinkingOptions
+from app.wire import (
+    ADAPTERS,
+    Body,
+    CacheSalt,
+    Integer,
+    Items,
+    JsonObject,
+    Number,
+    prefilled,
+    required,
+    stop_strings,
+    unsupported,
+)
 from engine import Chat, Document, Guide, Media, Message, Part, Request, Sampling, ToolCall
 
 
@@ -27,6 +40,10 @@ class Citations(Body):
     refused = {"enabled": "the model cannot cite documents"}
 
 
+class Transformations(Body):
+    oversized_image: Literal["downsize"] = Field("downsize", description="An image is always scaled to its budget.")
+
+
 class _Block(Body):
     text: str | None = None
     source: Source | None = None
@@ -34,6 +51,7 @@ class _Block(Body):
     context: str = ""
     detail: Detail | None = Field(None, description="Our addition: `high` adds a picture of each page of a PDF.")
     citations: Citations | Items[JsonObject] | None = None
+    transformations: Transformations | None = None
 
 
 class PlainBlock(_Block):
@@ -63,13 +81,16 @@ class ContentBlock(_Block):
     tool_use_id: str | None = None
     content: str | Items[PlainBlock] = ""
     is_error: bool = False
+    status: Literal["completed", "failed"] = Field("completed", description="`failed` is the same as is_error.")
     tool: ToolChange | None = Field(None, description="The one that is added or removed.")
 
     def result(self, where: str, tools: Tools) -> Message:
         for block in () if isinstance(self.content, str) else self.content:
             tools.load(block.tool_name)
         result = Message("tool", _parts(self.content, f"{where}.content"), tool_call_id=self.tool_use_id)
-        return replace(result, content=("Error: ", *result.parts)) if self.is_error else result
+        return (
+            replace(result, content=("Error: ", *result.parts)) if self.is_error or self.status == "failed" else result
+        )
 
 
 def _block_parts(block: PlainBlock | ContentBlock, where: str) -> list[Part]:
@@ -97,15 +118,18 @@ def _parts(content: str | list[PlainBlock], where: str) -> str | tuple[Part, ...
     return tuple(part for index, block in enumerate(content) for part in _block_parts(block, f"{where}[{index}]"))
 
 
-class Turn(Body):
+class Turn(Attachments):
+    foreign = IN_A_MESSAGE
+
     role: Literal["user", "assistant", "system"]
     content: str | Items[ContentBlock] | None = Field(None, description="Only a system turn may lack it.")
+    name: str | None = Field(None, description="Our addition: who speaks.")
     clear_at: Literal["next_user_message", "never"] = Field("never", description="When a system turn's text expires.")
 
     def translate(self, where: str, tools: Tools) -> Iterator[Message]:
         """Tool results are blocks of a user's turn here, and messages of their own to the model."""
         if isinstance(self.content, str):
-            yield Message(self.role, self.content)
+            yield Message(self.role, self.around(self.content, f"{where}."), name=self.name)
             return
         blocks = (self.content or []) if self.role == "system" else required(self.content, f"{where}.content")
         parts, thoughts, calls, results = [], [], [], []
@@ -125,16 +149,9 @@ class Turn(Body):
             else:
                 parts += _block_parts(block, place)
         yield from results
-        if parts or thoughts or calls or not (results or self.role == "system"):
-            yield Message(self.role, tuple(parts), "\n".join(thoughts), tuple(calls))
-
-
-class ThinkingConfig(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Integer | None = None
-    display: Literal["summarized", "updates", "titles", "omitted"] = Field(
-        "summarized", description="`omitted` hides the thought; the others show all of it."
-    )
+        content = self.around(tuple(parts), f"{where}.")
+        if content or thoughts or calls or not (results or self.role == "system"):
+            yield Message(self.role, content, "\n".join(thoughts), tuple(calls), name=self.name)
 
 
 class OutputFormat(Body):
@@ -143,6 +160,8 @@ class OutputFormat(Body):
 
 
 class OutputConfig(Body):
+    refused = {"task_budget": "use max_tokens"}
+
     format: OutputFormat | None = None
 
 
@@ -150,10 +169,13 @@ _BILLING = "x-anthropic-billing-header:"
 _EXAMPLE: JsonDict = {"max_tokens": 256, "messages": [{"role": "user", "content": "Why is the sky blue?"}]}
 
 
-class CountRequest(MediaFields):
+class CountRequest(MediaFields, ThinkingOptions):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
+    foreign = IN_A_PROMPT
     refused = {
         **ADAPTERS,
+        "thread": "the server holds no threads, so send the whole conversation",
+        "compaction": "ask for a summary in a message",
         "container": "the server runs no code",
         "mcp_servers": "the server runs no tools itself",
     }
@@ -163,7 +185,6 @@ class CountRequest(MediaFields):
     system: str | Items[PlainBlock] = ""
     tools: Items[ToolDefinition] = []
     tool_choice: ToolUseChoice = ToolUseChoice.model_validate({})
-    thinking: ThinkingConfig | None = None
 
     @cached_property
     def toolbox(self) -> Tools:
@@ -176,29 +197,30 @@ class CountRequest(MediaFields):
             expired = turn.clear_at == "next_user_message" and index < last_user
             translated = list(turn.translate(f"messages[{index}]", self.toolbox))
             messages += [message for message in translated if not (expired and message.role == "system")]
-        chat = Chat(
-            messages,
-            thinking=THINKS[self.thinking.type] if self.thinking else None,
-            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
-            continue_final_message=bool(messages) and prefilled(messages),
-        )
+        chat = self.with_thinking(Chat(messages, continue_final_message=bool(messages) and prefilled(messages)))
         return self.toolbox.offered(chat, self.tool_choice)
 
     def _system(self) -> str | tuple[Part, ...]:
         """Without the line that Claude Code starts it with. That changes, and all after it would miss the cache."""
         system = _parts(self.system, "system")
-        if isinstance(system, str):
-            return system.partition("\n")[2] if system.startswith(_BILLING) else system
-        return system[1:] if system and isinstance(system[0], str) and system[0].startswith(_BILLING) else system
+        first, *rest = [system] if isinstance(system, str) else system or [""]
+        if not isinstance(first, str) or not first.startswith(_BILLING):
+            return system
+        text = first.partition("\n")[2]
+        return text if isinstance(system, str) else tuple(filter(None, [text, *rest]))
 
 
 class MessagesRequest(CountRequest):
+    foreign = IN_A_REQUEST
+    has_sampling = True
+
     max_tokens: Integer = Field(description="Thought included.")
     stream: bool = False
     temperature: Number | None = None
     top_p: Number | None = None
     top_k: Integer | None = None
     stop_sequences: Items[str] = []
+    cache_salt: CacheSalt = ""
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="The same as output_config.format.")
 
@@ -213,4 +235,4 @@ class MessagesRequest(CountRequest):
         )
         output = (self.output_config and self.output_config.format) or self.output_format
         guide = Guide("json", output.schema_, "output_config.format.schema", strict=False) if output else None
-        return Request(self.chat(), sampling, guide, self.media(), id=id)
+        return Request(self.chat(), sampling, guide, self.media(), id=id, cache_salt=self.cache_salt)

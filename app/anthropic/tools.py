@@ -5,15 +5,19 @@ from typing import Literal
 
 from pydantic import Field
 
-from app.wire import Body, JsonObject, hosted_notices, hosted_refusal, required
+from app.anthropic.client_tools import CLIENT_TOOLS
+from app.wire import Body, Items, JsonObject, described, hosted_refusal, required, unavailable_tool
 from engine import Chat, InvalidRequest, Tool
 
 
 class ToolDefinition(Body):
-    type: str = Field("custom", max_length=64, description="A tool of any other type is left out.")
+    refused = dict.fromkeys(("parameters", "function"), "give the tool a name and an input_schema")
+
+    type: str = Field("custom", max_length=64, description="Or a version of bash, text_editor, memory or tool_search.")
     name: str | None = None
     description: str = ""
     input_schema: JsonObject | None = None
+    input_examples: Items[JsonObject] = []
     strict: bool = False
     defer_loading: bool = Field(False, description="Hidden until a tool_reference or a tool_addition names it.")
 
@@ -35,19 +39,14 @@ class Tools:
 
     def __init__(self, definitions: list[ToolDefinition]) -> None:
         self._tools: dict[str, Tool] = {}
-        self._hosted: dict[str, str] = {}
+        self._searches: list[str] = []
         for index, definition in enumerate(definitions):
             if definition.name in self._tools:
                 raise InvalidRequest(f"tools[{index}]: two tools are named {definition.name!r}. Rename one.", "tools")
             self._define(definition, f"tools[{index}]")
-        # Anthropic's own search would have loaded the deferred tools, and it is left out.
-        searchless = any(type.startswith("tool_search") for type in self._hosted.values())
-        self._deferred = {tool.name for tool in definitions if tool.defer_loading and not searchless}
+        # Anthropic's own search would have found the deferred tools, so in its place they are all shown.
+        self._deferred = {tool.name for tool in definitions if tool.defer_loading and not self._searches}
         self._removed: set[str] = set()
-
-    @property
-    def notices(self) -> list[str]:
-        return hosted_notices(list(self._hosted.values()))
 
     def load(self, name: str | None) -> None:
         """It goes last, so that the prompt before it stays in the cache."""
@@ -58,7 +57,7 @@ class Tools:
     def change(self, change: ToolChange, adding: bool, where: str) -> None:
         if change.definition:
             name = self._define(change.definition, f"{where}.definition")
-        elif (name := required(change.name, f"{where}.name")) not in self._tools and name not in self._hosted:
+        elif (name := required(change.name, f"{where}.name")) not in self._tools and name not in self._searches:
             raise InvalidRequest(f"{where} names {name[:128]!r}, which is not in tools. Declare it there.", where)
         self.load(name)
         (self._removed.discard if adding else self._removed.add)(name)
@@ -68,8 +67,8 @@ class Tools:
         self.load(chosen)
         hidden = self._deferred | self._removed
         tools = tuple(tool for name, tool in self._tools.items() if name not in hidden)
-        if chosen in self._hosted or (choice.type == "any" and self._hosted and not tools):
-            raise hosted_refusal(chosen or next(iter(self._hosted)))
+        if chosen in self._searches or (choice.type == "any" and self._searches and not tools):
+            raise hosted_refusal(chosen or self._searches[0])
         return replace(
             chat,
             tools=tools,
@@ -79,10 +78,17 @@ class Tools:
         )
 
     def _define(self, definition: ToolDefinition, where: str) -> str:
-        if definition.type != "custom":
-            self._hosted[name := definition.name or definition.type] = definition.type
+        if definition.type.startswith("tool_search"):
+            self._searches.append(name := definition.name or definition.type)
             return name
-        name = required(definition.name, f"{where}.name")
-        schema = required(definition.input_schema, f"{where}.input_schema")
-        self._tools[name] = Tool(name, definition.description, schema, definition.strict)
+        if definition.type == "custom":
+            name = required(definition.name, f"{where}.name")
+            tool = Tool(name, definition.description, required(definition.input_schema, f"{where}.input_schema"))
+        elif definition.type in CLIENT_TOOLS:
+            tool = CLIENT_TOOLS[definition.type]
+            name = definition.name or tool.name
+        else:
+            raise unavailable_tool(definition.type, where)
+        description = described(tool.description, "Examples of arguments", definition.input_examples)
+        self._tools[name] = Tool(name, description, tool.parameters, definition.strict)
         return name

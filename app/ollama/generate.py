@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from app.errors import OllamaError
 from app.exchange import CurrentExchange, Exchange
-from app.ollama.context import Turn
+from app.ollama.context import Turn, digests
 from app.ollama.request import OllamaChatRequest, OllamaGenerateRequest
 from app.openai.usage import TokenLogprob, token_logprobs
 from app.routing import protocol_router, streams
@@ -147,7 +147,7 @@ class _Writer:
         body = self._body
         if isinstance(body, OllamaChatRequest) or body.raw:
             return {}
-        turn = Turn(system=body.system, user=body.prompt, assistant=text, media=len(body.images))
+        turn = Turn(system=body.system, user=body.prompt, assistant=text, media=digests(body.attached()))
         return {"context": [*body.context, *turn.ids(self._exchange.engine)]}
 
     def _piece(self, source: Reply | Delta, **fields: Any) -> OllamaReply:

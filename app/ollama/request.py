@@ -1,21 +1,22 @@
 """The bodies of /api/chat and /api/generate."""
 
-import base64
 import re
 from typing import Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from app.exchange import Exchange
+from app.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, nested
 from app.media_fields import MediaFields
-from app.ollama.context import recalled
-from app.openai.messages import PastToolCall, translate_calls, translate_role
-from app.openai.options import Effort
-from app.openai.tools import FunctionTool, Toolbox
+from app.ollama.context import digests, recalled
+from app.openai.messages import Attachments, PastToolCall, translate_calls, translate_role
+from app.openai.options import ThinkingOptions
+from app.openai.tools import ToolOptions
 from app.wire import (
     ADAPTERS,
     ANY_OBJECT,
     Body,
+    CacheSalt,
     Integer,
     Items,
     JsonObject,
@@ -26,12 +27,14 @@ from app.wire import (
     stop_strings,
     unsupported,
 )
-from engine import Chat, Guide, Media, Message, RawPrompt, Request, Sampling
+from engine import Chat, Guide, InvalidRequest, Message, RawPrompt, Request, Sampling
 
 
 class ModelOptions(Body):
     """What is left out comes from the model's generation_config.json."""
 
+    foreign = IN_A_REQUEST
+    has_sampling = True
     refused = {"mirostat": "use top_k, top_p or min_p"}
 
     num_predict: Integer = Field(-1, description="Negative: to the end of the context.")
@@ -70,76 +73,57 @@ class ModelOptions(Body):
         )
 
 
-class WithImages(Body):
-    images: Items[str] = Field([], description="Base64 or URLs. Also a video, a WAV in base64 or a data:audio/ URI.")
+class OllamaMessage(Attachments):
+    foreign = IN_A_MESSAGE
 
-    def attached(self, prefix: str = "") -> tuple[Media, ...]:
-        return tuple(
-            Media("audio" if _is_audio(data) else "image", data, f"{prefix}images[{index}]")
-            for index, data in enumerate(self.images)
-        )
-
-    def around(self, text: str, prefix: str = "") -> str | tuple[str | Media, ...]:
-        """Images go before the text and audio after it, as the model was trained."""
-        media = self.attached(prefix)
-        images, audio = ([item for item in media if item.kind == kind] for kind in ("image", "audio"))
-        return (*images, *([text] if text else []), *audio) if media else text
-
-
-def _is_audio(data: str) -> bool:
-    """Ollama has no field for audio: its clients put a WAV file among the images."""
-    if data.startswith("data:audio/"):
-        return True
-    try:
-        head = base64.b64decode(data[:16])
-    except ValueError:
-        return False
-    return head.startswith(b"RIFF") and head.endswith(b"WAVE")
-
-
-class OllamaMessage(WithImages):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     thinking: str = ""
     tool_calls: Items[PastToolCall] = []
     tool_name: str | None = None
     tool_call_id: str | None = None
+    name: str | None = Field(None, description="Our addition: who speaks.")
 
     def translate(self, where: str) -> Message:
         calls = translate_calls(self.tool_calls, where)
         content = self.around(self.content, f"{where}.")
-        return Message(translate_role(self.role), content, self.thinking, calls, self.tool_call_id, self.tool_name)
+        name = (self.tool_name if self.role == "tool" else None) or self.name
+        return Message(translate_role(self.role), content, self.thinking, calls, self.tool_call_id, name)
 
 
-class OllamaRequest(MediaFields):
+class OllamaRequest(MediaFields, ThinkingOptions):
+    foreign = IN_A_REQUEST
     refused = ADAPTERS
 
     model: str | None = Field(None, description="Any name is served by the loaded model.")
     stream: bool = True
     options: ModelOptions = ModelOptions.model_validate({})
     format: Literal["", "json"] | JsonObject = Field("", description="`json`, or a JSON schema.")
-    think: bool | Effort | None = None
+    system: str = ""
     truncate: bool = Field(True, description="Leave the oldest turns out where the context is too short.")
     keep_alive: Number | str = Field(-1, description="The model is never unloaded.")
     logprobs: bool = False
     top_logprobs: Integer | None = None
+    cache_salt: CacheSalt = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _into_options(cls, data: object) -> object:
+        return nested(data, "options")
 
     @property
     def unloads(self) -> bool:
         """A duration of zero, such as 0 or `0s`."""
         return re.fullmatch(r"[+-]?[0.]+[a-zµ]{0,2}", str(self.keep_alive)) is not None
 
-    def thinks(self) -> bool | None:
-        return self.think != "none" if isinstance(self.think, str) else self.think
-
     def request(self, prompt: Chat | RawPrompt, id: str) -> Request:
         schema = ANY_OBJECT if isinstance(self.format, str) else self.format
         guide = None if self.format == "" else Guide("json", schema, "format", strict=False)
         sampling = self.options.sampling(logprob_count(self.logprobs, self.top_logprobs))
-        return Request(prompt, sampling, guide, self.media(), id=id)
+        return Request(prompt, sampling, guide, self.media(), id=id, cache_salt=self.cache_salt)
 
 
-class OllamaChatRequest(OllamaRequest):
+class OllamaChatRequest(OllamaRequest, ToolOptions):
     model_config = ConfigDict(
         json_schema_extra={
             "examples": [{"messages": [{"role": "user", "content": "Why is the sky blue?"}], "stream": False}]
@@ -147,36 +131,32 @@ class OllamaChatRequest(OllamaRequest):
     )
 
     messages: Items[OllamaMessage] = Field([], description="A last message by the assistant is continued.")
-    tools: Items[FunctionTool] = []
 
     def translate(self, exchange: Exchange) -> Request | None:
         """None for the empty request by which clients ask Ollama to load a model."""
         if not self.messages:
             return None
-        messages = tuple(message.translate(f"messages[{index}]") for index, message in enumerate(self.messages))
-        chat = Chat(
-            messages, thinking=self.thinks(), continue_final_message=prefilled(messages), truncate=self.truncate
-        )
-        toolbox = Toolbox(self.tools)
-        exchange.notices += toolbox.notices
-        return self.request(toolbox.offered(chat), exchange.id)
+        messages = [Message("system", self.system)] if self.system else []
+        messages += [message.translate(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        chat = Chat(messages, continue_final_message=prefilled(messages), truncate=self.truncate)
+        return self.request(self.with_tools(self.with_thinking(chat)), exchange.id)
 
 
-class OllamaGenerateRequest(WithImages, OllamaRequest):
+class OllamaGenerateRequest(Attachments, OllamaRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Why is the sky blue?", "stream": False}]})
     refused = {
         **ADAPTERS,
         "suffix": "the model cannot fill in the middle",
+        **dict.fromkeys(("width", "height", "steps"), "the model writes only text"),
         "template": "the model's own format is always used, so send a finished prompt with raw",
     }
 
     prompt: str = ""
-    system: str = ""
     context: TokenIds = Field([], description="The last reply's, to go on with that talk.")
     raw: bool = Field(False, description="No template is applied: control tokens and media placeholders count.")
 
     def translate(self, exchange: Exchange) -> Request | None:
-        if not (self.prompt or self.images):
+        if not (self.prompt or self.attached()):
             return None
         if self.raw:
             for name, given in (("system", self.system), ("think", self.thinks()), ("context", self.context)):
@@ -184,11 +164,13 @@ class OllamaGenerateRequest(WithImages, OllamaRequest):
                     raise unsupported(name, "with raw, write it into the prompt")
             return self.request(RawPrompt(self.prompt, self.attached()), exchange.id)
         turns = recalled(exchange.engine, self.context)
-        if any(turn.media for turn in turns):
-            exchange.notices.append("The images of earlier turns are not in context. Use /api/chat to keep them.")
+        if {digest for turn in turns for digest in turn.media} - set(digests(self.attached())):
+            raise InvalidRequest(
+                "context cannot hold the images of earlier turns. Send them again, or use /api/chat.", "context"
+            )
         system = self.system or next((turn.system for turn in reversed(turns) if turn.system), "")
         messages = [Message("system", system)] if system else []
         for turn in turns:
             messages += Message("user", turn.user), Message("assistant", turn.assistant)
         messages.append(Message("user", self.around(self.prompt)))
-        return self.request(Chat(messages, thinking=self.thinks(), truncate=self.truncate), exchange.id)
+        return self.request(self.with_thinking(Chat(messages, truncate=self.truncate)), exchange.id)

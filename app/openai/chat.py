@@ -101,7 +101,6 @@ async def create_chat_completion(body: ChatRequest, exchange: CurrentExchange) -
     limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     fields = {"max_tokens": limit, "logprobs": "top_logprobs"}
     await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields=fields)
-    exchange.notices += body.toolbox.notices
     writer = _Writer(body, exchange)
     return exchange.stream(writer.chunks()) if body.stream else await exchange.whole(writer.completion)
 

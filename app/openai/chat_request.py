@@ -7,30 +7,27 @@ from pydantic import ConfigDict, Field
 
 from app.media_fields import MediaFields
 from app.openai.guides import GuideOptions
-from app.openai.messages import ChatMessage
+from app.openai.messages import ChatMessage, Content, translate_content
 from app.openai.options import SamplingOptions, ThinkingOptions
 from app.openai.tools import ToolOptions
 from app.wire import Integer, Items, first, logprob_count, only_guide, unsupported
-from engine import Chat, Request
+from engine import Chat, Message, Request
 
 
 class Conversation(MediaFields, ThinkingOptions, ToolOptions):
     """Everything that decides a chat's prompt."""
 
     messages: Items[ChatMessage] = []
+    system: Content = Field("", description="A system message that goes before `messages`.")
     continue_final_message: bool = Field(False, description="Go on with the last message, which is the assistant's.")
     add_generation_prompt: bool = Field(True, description="It may be false only with continue_final_message.")
 
     def chat(self) -> Chat:
         if not (self.add_generation_prompt or self.continue_final_message):
             raise unsupported("add_generation_prompt", "it may be false only with continue_final_message")
-        chat = Chat(
-            tuple(message.translate(f"messages[{index}]") for index, message in enumerate(self.messages)),
-            thinking=self.thinks(),
-            thinking_budget=self.thinking_budget(),
-            continue_final_message=self.continue_final_message,
-        )
-        return self.with_tools(chat)
+        messages = [Message("system", translate_content(self.system, "system"))] if self.system else []
+        messages += [message.translate(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        return self.with_tools(self.with_thinking(Chat(messages, continue_final_message=self.continue_final_message)))
 
 
 class ChatRequest(GuideOptions, SamplingOptions, Conversation):
@@ -64,4 +61,6 @@ class ChatRequest(GuideOptions, SamplingOptions, Conversation):
         if self.stream and self.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "a chat's stream has no place for them, so leave stream out")
         sampling = replace(sampling, prompt_logprobs=self.prompt_logprobs)
-        return Request(self.chat(), sampling, only_guide(list(self.guides())), self.media(), self.n, id)
+        return Request(
+            self.chat(), sampling, only_guide(list(self.guides())), self.media(), self.n, id, self.cache_salt
+        )

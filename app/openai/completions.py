@@ -41,7 +41,8 @@ class CompletionRequest(GuideOptions, SamplingOptions):
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
         sampling = self.sampling(self.max_tokens, self.logprobs)
         sampling = replace(sampling, prompt_logprobs=max(counts, default=None), prompt_logprobs_start=scored.first)
-        return Request(RawPrompt(prompt), sampling, only_guide(list(self.guides())), n=self.n, id=id)
+        guide = only_guide(list(self.guides()))
+        return Request(RawPrompt(prompt), sampling, guide, n=self.n, id=id, cache_salt=self.cache_salt)
 
 
 class CompletionLogprobs(BaseModel):

@@ -1,13 +1,15 @@
 """Chat messages, with every spelling of a media part that clients use."""
 
+import base64
 import mimetypes
 from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
 
+from app.foreign_fields import IN_A_MESSAGE
 from app.wire import MODALITIES, Arguments, Body, Integer, Items, first, required
-from engine import Document, InvalidRequest, Media, Message, Part, Role, ToolCall, file_part
+from engine import Document, InvalidRequest, Media, Message, Modality, Part, Role, ToolCall, file_part
 
 Detail = Literal["auto", "low", "high", "original"]
 DETAIL_TOKENS: dict[Detail, int | None] = {"auto": None, "low": 70, "high": 560, "original": 1120}
@@ -145,23 +147,61 @@ def translate_calls(calls: list[PastToolCall], where: str) -> tuple[ToolCall, ..
     return tuple(call.translate(f"{where}.tool_calls[{index}]") for index, call in enumerate(calls))
 
 
-class ChatMessage(Body):
+class Attachments(Body):
+    """Media beside a text, as Ollama takes them."""
+
+    images: Items[str] = Field([], description="Base64 or URLs. Also a video, a WAV in base64 or a data:audio/ URI.")
+    videos: Items[str] = []
+    audios: Items[str] = []
+
+    def attached(self, prefix: str = "") -> tuple[Media, ...]:
+        given: dict[Modality, list[str]] = {"image": self.images, "video": self.videos, "audio": self.audios}
+        return tuple(
+            Media("audio" if kind == "image" and _is_audio(data) else kind, data, f"{prefix}{kind}s[{index}]")
+            for kind, sources in given.items()
+            for index, data in enumerate(sources)
+        )
+
+    def around(self, content: str | tuple[Part, ...], prefix: str = "") -> str | tuple[Part, ...]:
+        """What is seen goes before the text and audio after it, as the model was trained."""
+        if not (media := self.attached(prefix)):
+            return content
+        seen, heard = [item for item in media if item.kind != "audio"], [item for item in media if item.kind == "audio"]
+        return (*seen, *filter(None, [content] if isinstance(content, str) else content), *heard)
+
+
+def _is_audio(data: str) -> bool:
+    """Ollama has no field for audio: its clients put a WAV file among the images."""
+    if data.startswith("data:audio/"):
+        return True
+    try:
+        head = base64.b64decode(data[:16])
+    except ValueError:
+        return False
+    return head.startswith(b"RIFF") and head.endswith(b"WAVE")
+
+
+class ChatMessage(Attachments):
+    foreign = IN_A_MESSAGE
     refused = {"function_call": "use tool_calls", "audio": "the model writes only text"}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
     reasoning_content: str = ""
     reasoning: str = Field("", description="The same as reasoning_content.")
+    thinking: str = Field("", description="The same as reasoning_content.")
+    refusal: str | None = Field(None, description="It stands in for an empty `content`.")
     tool_calls: Items[PastToolCall] = []
     tool_call_id: str | None = None
-    name: str | None = None
+    name: str | None = Field(None, description="Who speaks, which the model is told. For a result: the tool.")
 
     def translate(self, where: str) -> Message:
-        content = (self.content or "") if self.role in ("assistant", "tool") else self.content
+        optional = self.role in ("assistant", "tool") or self.attached()
+        content = (self.content or self.refusal or "") if optional else required(self.content, f"{where}.content")
         return Message(
             translate_role(self.role),
-            translate_content(required(content, f"{where}.content"), f"{where}.content"),
-            reasoning=self.reasoning_content or self.reasoning,
+            self.around(translate_content(content, f"{where}.content"), f"{where}."),
+            reasoning=self.reasoning_content or self.reasoning or self.thinking,
             tool_calls=translate_calls(self.tool_calls, where),
             tool_call_id=self.tool_call_id,
             name=self.name,

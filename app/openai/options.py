@@ -1,14 +1,16 @@
 """The sampling and thinking fields that OpenAI's routes share."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from app.wire import ADAPTERS, Body, Integer, Items, LogitBias, Number, first, stop_strings
-from engine import Sampling
+from app.foreign_fields import IN_A_REQUEST
+from app.wire import ADAPTERS, Body, CacheSalt, Integer, Items, LogitBias, Number, first, stop_strings
+from engine import Chat, Sampling
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-THINKS: dict[str, bool | Literal["auto"]] = {"enabled": True, "adaptive": "auto", "disabled": False}
+_THINKS: dict[str, bool | Literal["auto"]] = {"enabled": True, "adaptive": "auto", "disabled": False}
 
 
 class StreamOptions(Body):
@@ -22,6 +24,8 @@ class StreamOptions(Body):
 class SamplingOptions(Body):
     """What is left out comes from the model's generation_config.json."""
 
+    foreign = IN_A_REQUEST
+    has_sampling = True
     refused = {
         "use_beam_search": "there is no beam search",
         "truncate_prompt_tokens": "a prompt is never cut, so shorten it first",
@@ -58,6 +62,7 @@ class SamplingOptions(Body):
     min_tokens: Integer = 0
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    cache_salt: CacheSalt = ""
 
     def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
         return Sampling(
@@ -83,18 +88,29 @@ class SamplingOptions(Body):
 
 
 class TemplateArguments(Body):
+    """The chat template's variables."""
+
+    model_config = ConfigDict(extra="allow")
+
     enable_thinking: bool | None = None
+    preserve_thinking: bool | None = Field(None, description="Keep the thoughts before earlier turns' tool calls.")
 
 
 class Reasoning(Body):
     effort: Effort | None = None
     enabled: bool | None = None
     max_tokens: Integer | None = None
+    summary: str | None = Field(None, description="In a response, any value but `none` repeats the thought as one.")
+    generate_summary: str | None = Field(None, description="The same as summary.")
+    context: str | None = Field(None, description="`all_turns` is the same as preserve_thinking.")
 
 
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
     budget_tokens: Integer | None = None
+    display: Literal["summarized", "updates", "titles", "omitted"] = Field(
+        "summarized", description="In Anthropic's protocol, `omitted` hides the thought; the others show all of it."
+    )
 
 
 class ThinkingOptions(Body):
@@ -102,25 +118,33 @@ class ThinkingOptions(Body):
 
     chat_template_kwargs: TemplateArguments | None = None
     enable_thinking: bool | None = None
-    think: bool | None = None
+    think: bool | Effort | None = None
     thinking: bool | Thinking | None = None
     reasoning_effort: Effort | None = Field(None, description="Any value but `none` switches thinking on.")
     reasoning: Reasoning | None = None
     thinking_token_budget: Integer | None = Field(None, description="The thought's most tokens; -1 for no limit.")
     max_thinking_tokens: Integer | None = Field(None, description="The same as thinking_token_budget.")
 
+    def with_thinking(self, chat: Chat) -> Chat:
+        variables: dict[str, Any] = {}
+        if self.reasoning and self.reasoning.context == "all_turns":
+            variables["preserve_thinking"] = True
+        if self.chat_template_kwargs:
+            variables |= self.chat_template_kwargs.model_dump(exclude_none=True)
+        return replace(chat, thinking=self.thinks(), thinking_budget=self._budget(), template_variables=variables)
+
     def thinks(self) -> bool | Literal["auto"] | None:
         effort = first(self.reasoning_effort, self.reasoning.effort if self.reasoning else None)
         return first(
             self.chat_template_kwargs.enable_thinking if self.chat_template_kwargs else None,
             self.enable_thinking,
-            self.think,
-            THINKS[self.thinking.type] if isinstance(self.thinking, Thinking) else self.thinking,
+            self.think != "none" if isinstance(self.think, str) else self.think,
+            _THINKS[self.thinking.type] if isinstance(self.thinking, Thinking) else self.thinking,
             effort != "none" if effort else None,
             self.reasoning.enabled if self.reasoning else None,
         )
 
-    def thinking_budget(self) -> int | None:
+    def _budget(self) -> int | None:
         budget = first(
             self.thinking_token_budget,
             self.max_thinking_tokens,

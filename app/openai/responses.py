@@ -29,10 +29,11 @@ from app.openai.responses_reply import (
     ResponseObject,
     ResponseStatus,
     ResponseUsage,
+    SummaryText,
     call_item,
 )
 from app.openai.responses_request import ResponsesRequest
-from app.openai.responses_store import MAX_BYTES, WHY_LOST, Blob, ResponseStore, Stored
+from app.openai.responses_store import WHY_LOST, Blob, ResponseStore, Stored
 from app.openai.tools import FunctionTool
 from app.openai.usage import Tally, TokenLogprob, token_logprobs
 from app.routing import protocol_router, streams
@@ -67,8 +68,6 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange, sto
     thread = await run_in_threadpool(body.thread, store)
     await exchange.submit(body.translate(thread.chat, exchange.id), fields=_FIELDS)
     exchange.notices += body.toolbox.notices
-    if body.store and thread.history is None:
-        exchange.notices.append(f"The response is not stored: its conversation is over {MAX_BYTES:,} bytes.")
     writer = _Writer(body, exchange, store, thread.history)
     if body.stream:
         return exchange.stream(writer.events(), NAMED_SSE, writer.failure)
@@ -140,17 +139,32 @@ class _Writer:
         block, scored = change.block, change.block.kind == "text"
         subject = "output_text" if scored else "reasoning_text"
         place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
+        summary = self._tell_summary(change) if self._body.summarizes and not scored else ()
         if change.step == "open":
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
             yield self._event("content_part.added", part=self._text(block) if scored else _thought(block), **place)
+            yield from summary
         elif change.step == "grow":
             logprobs = self._logprobs(change.tokens) if scored else None
             yield self._event(f"{subject}.delta", delta=change.text, logprobs=logprobs, **place)
+            yield from summary
         else:
             logprobs = self._logprobs(block.tokens) if scored else None
             yield self._event(f"{subject}.done", text=block.text, logprobs=logprobs, **place)
             yield self._event("content_part.done", part=self._text(block) if scored else _thought(block), **place)
+            yield from summary
             yield self._event("output_item.done", output_index=block.index, item=self._item(block, done=True))
+
+    def _tell_summary(self, change: Change) -> Iterator[ResponseEvent]:
+        block = change.block
+        place = {"item_id": self._id(block), "output_index": block.index, "summary_index": 0}
+        if change.step == "open":
+            yield self._event("reasoning_summary_part.added", part=SummaryText(text=""), **place)
+        elif change.step == "grow":
+            yield self._event("reasoning_summary_text.delta", delta=change.text, **place)
+        else:
+            yield self._event("reasoning_summary_text.done", text=block.text, **place)
+            yield self._event("reasoning_summary_part.done", part=SummaryText(text=block.text), **place)
 
     def _tell_call(self, change: Change) -> Iterator[ResponseEvent]:
         """A call arrives whole, so all of it is told as its block closes."""
@@ -177,7 +191,8 @@ class _Writer:
         if call := block.call:
             return call_item(call, self._body.toolbox[call.name], id, status)
         if block.kind == "thought":
-            return ReasoningItem(id=id, status=status, content=[_thought(block)] if done else [])
+            summary = [SummaryText(text=block.text)] if done and self._body.summarizes else []
+            return ReasoningItem(id=id, status=status, summary=summary, content=[_thought(block)] if done else [])
         return MessageItem(id=id, status=status, content=[self._text(block)] if done else [])
 
     def _text(self, block: Block) -> OutputText:

@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from app.openai.messages import Content, ContentPart, translate_content, translate_role
+from app.foreign_fields import IN_A_MESSAGE
+from app.openai.messages import Attachments, Content, ContentPart, translate_content, translate_role
 from app.openai.tools import FunctionTool, Toolbox, qualified
 from app.wire import Arguments, Body, Integer, Items, JsonObject, required
 from engine import Message, Part, ToolCall
@@ -31,8 +32,10 @@ class ShellOutput(Body):
         return "".join(text.rstrip("\n") + "\n" for text in (self.stdout, self.stderr, end) if text)
 
 
-class InputItem(Body):
+class InputItem(Attachments):
     """A message has `role` and `content`; a call `call_id`, `name` and `arguments`; a result `call_id` and `output`."""
+
+    foreign = IN_A_MESSAGE
 
     type: Literal[
         "message",
@@ -90,7 +93,9 @@ class InputItem(Body):
             thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
             return Message("assistant", reasoning=thought)
         content = translate_content(required(self.content, f"{where}.content"), f"{where}.content")
-        return Message(translate_role(required(self.role, f"{where}.role")), content)
+        return Message(
+            translate_role(required(self.role, f"{where}.role")), self.around(content, f"{where}."), name=self.name
+        )
 
     def _call(self, where: str) -> ToolCall:
         name, arguments = self.type.removesuffix("_call"), self.arguments
@@ -121,11 +126,6 @@ class InputItem(Body):
 
 def joined(items: Iterable[Message]) -> Iterator[Message]:
     """A thought, text and calls are separate items here, and one assistant message to the model."""
-    for role, group in itertools.groupby(items, lambda item: item.role):
+    for (role, _), group in itertools.groupby(items, lambda item: (item.role, item.name)):
         run = list(group)
-        if role != "assistant" or len(run) == 1:
-            yield from run
-        else:
-            parts = tuple(part for item in run for part in item.parts)
-            calls = tuple(call for item in run for call in item.tool_calls)
-            yield Message(role, parts, "".join(item.reasoning for item in run), calls)
+        yield from [Message.joined(run)] if role == "assistant" else run

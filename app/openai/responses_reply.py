@@ -26,6 +26,11 @@ class ReasoningText(BaseModel):
     text: str
 
 
+class SummaryText(BaseModel):
+    type: Literal["summary_text"] = "summary_text"
+    text: str
+
+
 class MessageItem(BaseModel):
     type: Literal["message"] = "message"
     id: str
@@ -38,7 +43,7 @@ class ReasoningItem(BaseModel):
     type: Literal["reasoning"] = "reasoning"
     id: str
     status: ItemStatus
-    summary: tuple[()] = ()
+    summary: list[SummaryText] = Field(description="The whole thought again, if `reasoning.summary` asks for one.")
     content: list[ReasoningText]
 
 
@@ -146,7 +151,8 @@ class ResponseEvent(BaseModel):
     item: Omitted[OutputItem] = None
     item_id: Omitted[str] = None
     content_index: Omitted[int] = None
-    part: Omitted[OutputText | ReasoningText] = None
+    summary_index: Omitted[int] = None
+    part: Omitted[OutputText | ReasoningText | SummaryText] = None
     delta: Omitted[str] = None
     text: Omitted[str] = None
     logprobs: Omitted[list[TokenLogprob]] = None

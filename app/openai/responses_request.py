@@ -1,6 +1,7 @@
 """The body of a Responses API request."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
@@ -12,7 +13,7 @@ from app.openai.guides import GuideOptions, ResponseFormat
 from app.openai.options import SamplingOptions, ThinkingOptions
 from app.openai.responses_items import InputItem, joined
 from app.openai.responses_store import MAX_BYTES, WHY_LOST, Blob, ResponseStore
-from app.openai.tools import ToolOptions
+from app.openai.tools import Toolbox, ToolOptions
 from app.wire import Allowance, Body, Integer, Items, only_guide, required
 from engine import Chat, Message, Request, TooLarge
 
@@ -41,11 +42,13 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         "prompt": "the server stores no prompts, so use instructions and input",
         "background": "wait for the reply or stream it",
         "context_management": "use truncation",
+        "continue_final_message": "use /v1/chat/completions",
         "moderation": "the server has no moderation model",
     }
 
     input: str | Items[InputItem]
     instructions: str | None = Field(None, description="For this response only.")
+    system: str | None = Field(None, description="Like instructions, and before them.")
     previous_response_id: str | None = Field(None, max_length=256)
     store: bool = Field(True, description="Keep the response and its input in memory, while there is room.")
     max_output_tokens: Integer | None = Field(None, description="Thought included. By default, the whole context.")
@@ -59,26 +62,36 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
     def logprobs(self) -> int | None:
         return self.top_logprobs or (0 if "message.output_text.logprobs" in self.include else None)
 
+    @property
+    def summarizes(self) -> bool:
+        summary = self.reasoning and (self.reasoning.summary or self.reasoning.generate_summary)
+        return bool(summary) and summary != "none"
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools, optional_search=True)
+
     def thread(self, store: ResponseStore) -> Thread:
         earlier, given, allowance = self._earlier(store), self._given(store), Allowance()
         past = [item for blob in earlier for item in _ITEMS.validate_python(from_json(blob.json), context=allowance)]
         placed = [("previous_response_id", item) for item in past]
         placed += [(f"input[{index}]", item) for index, item in enumerate(given)]
-        messages = [Message("system", self.instructions)] if self.instructions else []
+        messages = [Message("system", text) for text in (self.system, self.instructions) if text]
         messages += joined(filter(None, (item.translate(where, self.toolbox) for where, item in placed)))
-        truncate = self.truncation == "auto"
-        chat = self.with_tools(
-            Chat(messages, thinking=self.thinks(), thinking_budget=self.thinking_budget(), truncate=truncate)
-        )
+        chat = self.with_tools(self.with_thinking(Chat(messages, truncate=self.truncation == "auto")))
         if not self.store:
             return Thread(chat, None)
         history = (*earlier, Blob(_ITEMS.dump_json(given, exclude_unset=True)))
-        return Thread(chat, history if sum(len(blob.json) for blob in history) < MAX_BYTES else None)
+        if sum(len(blob.json) for blob in history) >= MAX_BYTES:
+            raise TooLarge(
+                f"The conversation is over {MAX_BYTES:,} bytes, too much to store. Send store: false.", "store"
+            )
+        return Thread(chat, history)
 
     def translate(self, chat: Chat, id: str) -> Request:
         guides = [*self.guides(), *(self.text.format.guides("text.format") if self.text and self.text.format else ())]
         sampling = self.sampling(self.max_output_tokens, self.logprobs)
-        return Request(chat, sampling, only_guide(guides), self.media(), id=id)
+        return Request(chat, sampling, only_guide(guides), self.media(), id=id, cache_salt=self.cache_salt)
 
     def _earlier(self, store: ResponseStore) -> tuple[Blob, ...]:
         if not (id := self.previous_response_id):

@@ -6,6 +6,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.exchange import CurrentExchange
+from app.foreign_fields import IN_A_PROMPT
 from app.openai.chat_request import Conversation
 from app.routing import protocol_router
 from app.wire import Body, TokenIds
@@ -18,6 +19,7 @@ class TokenizeRequest(Conversation):
     """Either `prompt`, or `messages` with whatever else decides a chat's prompt."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Rain is"}]})
+    foreign = IN_A_PROMPT
 
     prompt: str | None = None
     add_special_tokens: bool = Field(True, description="False: `prompt` gets no leading BOS token.")

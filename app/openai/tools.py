@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import Field
 
 from app.openai.client_tools import CLIENT_TOOLS
-from app.wire import Body, Items, JsonObject, hosted_notices, hosted_refusal, required
+from app.wire import Body, Items, JsonObject, described, hosted_refusal, required, unavailable_tool
 from engine import Chat, Guide, InvalidRequest, Tool
 
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -28,9 +28,13 @@ class InputFormat(InputGrammar):
 
 
 class Function(Body):
+    refused = dict.fromkeys(("input_schema", "inputSchema"), "put the schema in parameters")
+
     name: str | None = None
     description: str = ""
     parameters: JsonObject = Field(default_factory=dict, description="A JSON schema.")
+    output_schema: JsonObject | None = Field(None, description="Of the result. The model is shown it.")
+    response: JsonObject | None = Field(None, description="The same as output_schema.")
     strict: bool = Field(False, description="A grammar makes the arguments fit `parameters`.")
     format: InputFormat | None = Field(None, description="What a custom tool's input must match.")
 
@@ -46,6 +50,7 @@ class Function(Body):
 
 class Environment(Body):
     type: str = "local"
+    skills: Items[JsonObject] = []
 
 
 class SingleTool(Function):
@@ -53,7 +58,7 @@ class SingleTool(Function):
         "function",
         max_length=64,
         description="function, custom, namespace, or one that the client runs: shell, local_shell, apply_patch or "
-        "tool_search. Any other is taken for a hosted tool, and left out.",
+        "tool_search. Any other is refused, but for a web_search among a response's tools, which is left out.",
     )
     function: Function | None = None
     custom: Function | None = None
@@ -62,19 +67,28 @@ class SingleTool(Function):
     environment: Environment | None = None
 
     def tool(self, where: str) -> Tool | None:
-        """None for a hosted one."""
+        """None for a hosted search."""
         if self.type in ("function", "custom"):
             nested = self.custom if self.type == "custom" else self.function
             fields, where = nested or self, f"{where}.{self.type}" if nested else where
             name = required(fields.name, f"{where}.name")
             if self.type == "custom":
                 return fields.custom_tool(name, where)
-            return Tool(name, fields.description, fields.parameters, fields.strict or self.strict)
+            description = described(fields.description, "Schema of the result", fields.output_schema or fields.response)
+            return Tool(name, description, fields.parameters, fields.strict or self.strict)
         if self.type == "tool_search":
             search = CLIENT_TOOLS[self.type]
             stated = Tool(search.name, self.description or search.description, self.parameters or search.parameters)
             return stated if self.execution == "client" else None
-        return None if self.environment and self.environment.type != "local" else CLIENT_TOOLS.get(self.type)
+        if self.type.startswith("web_search"):
+            return None
+        environment = self.environment or Environment()
+        if self.type not in CLIENT_TOOLS:
+            raise unavailable_tool(self.type, where)
+        if environment.type != "local":
+            raise InvalidRequest(f"{where}: the server runs no containers. Use a local environment.", "tools")
+        tool = CLIENT_TOOLS[self.type]
+        return replace(tool, description=described(tool.description, "Skills, to be read by path", environment.skills))
 
 
 class FunctionTool(SingleTool):
@@ -112,7 +126,9 @@ class ToolChoice(AllowedTools):
 
 
 class Toolbox:
-    def __init__(self, tools: Iterable[FunctionTool], where: str = "tools") -> None:
+    def __init__(self, tools: Iterable[FunctionTool], where: str = "tools", optional_search: bool = False) -> None:
+        """With `optional_search`, a web search beside other tools is left out: Codex offers one in every request."""
+        self._optional_search = optional_search
         self._hosted: list[str] = []
         self._offers: dict[str, Offer] = {}
         self._offered: set[str] = set()
@@ -135,7 +151,9 @@ class Toolbox:
 
     @property
     def notices(self) -> list[str]:
-        return hosted_notices(self._hosted)
+        """A hosted tool search is no loss, since the tools that it would find are shown."""
+        searches = dict.fromkeys(type for type in self._hosted if type != "tool_search")
+        return [f"The tool {type} was left out, since the server does not provide it." for type in searches]
 
     def offered(self, chat: Chat, choice: Literal["auto", "none", "required", "any"] | ToolChoice = "auto") -> Chat:
         if isinstance(choice, str):
@@ -145,7 +163,9 @@ class Toolbox:
             return replace(self._with(chat, self._shown(name), "required"), required_tool=name)
         allowed = choice.allowed_tools or choice
         groups = {tool.name for tool in allowed.tools if tool.type == "namespace" and not tool.tools}
-        names = {self._declared(name) for name in Toolbox(allowed.tools, "tool_choice.tools")._offers}
+        names = {
+            self._declared(name) for name in Toolbox(allowed.tools, "tool_choice.tools", self._optional_search)._offers
+        }
         if not names <= self._offers.keys():
             raise InvalidRequest("tool_choice allows a tool that is not in tools. Declare it there.", "tool_choice")
         offers = [offer for name, offer in self._offers.items() if name in names or offer.namespace in groups]
@@ -154,6 +174,8 @@ class Toolbox:
     def _with(self, chat: Chat, offers: list[Offer], mode: Literal["auto", "none", "required"]) -> Chat:
         if mode == "required" and self._hosted and not offers:
             raise hosted_refusal(self._hosted[0])
+        if self.notices and not self._offers:
+            raise unavailable_tool(self._hosted[0], "tools")
         self._offered = {offer.tool.name for offer in offers}
         return replace(chat, tools=tuple(offer.tool for offer in offers), tool_choice=mode)
 
@@ -183,6 +205,8 @@ class Toolbox:
             namespace = required(entry.name, f"{place}.name") if entry.type == "namespace" else None
             for at, member in enumerate([entry] if namespace is None else entry.tools):
                 tool = member.tool(place if namespace is None else f"{place}.tools[{at}]")
+                if tool is None and member.type != "tool_search" and not self._optional_search:
+                    raise unavailable_tool(member.type, place)
                 if tool is None:
                     self._hosted.append(member.type)
                     continue

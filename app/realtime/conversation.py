@@ -4,7 +4,7 @@ import base64
 import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from app.openai.messages import DETAIL_TOKENS
 from app.realtime.events import AudioFormat, Content, Json, NewItem, Outbox, Refusal, new_id
@@ -50,7 +50,7 @@ class Item:
             room -= seconds
         bulky = {"audio", "image_url", "file_data"}
         shown = [content.model_dump(exclude=bulky, exclude_none=True) for content in new.content]
-        message = Message(required(new.role, f"{where}.role"), parts)
+        message = Message(required(new.role, f"{where}.role"), parts, name=new.name)
         return cls.of(message, new.type, new.id, role=new.role, content=shown)
 
     @property
@@ -117,9 +117,7 @@ class Conversation:
         at = len(self.items) if after is None else 0
         if after not in (None, "root"):
             at = self.items.index(self.find(after, "previous_item_id")) + 1
-        answered = item.message.tool_call_id
-        if answered and not any(call.id == answered for each in self.items[:at] for call in each.message.tool_calls):
-            raise InvalidRequest(f"No call before this output has the call_id {answered}.", "item.call_id")
+        require_calls([item], self.items[:at], "item.call_id")
         self.items.insert(at, item)
         self.announce("added", item)
         if _fullness(self.items) > 1:
@@ -140,6 +138,14 @@ class Conversation:
             if item in self.items:
                 self.items.remove(item)
                 self._outbox.send("conversation.item.deleted", item_id=item.id)
+
+
+def require_calls(items: Sequence[Item], earlier: Sequence[Item], where: str) -> None:
+    calls = {None, *(call.id for item in earlier for call in item.message.tool_calls)}
+    for item in items:
+        if item.message.tool_call_id not in calls:
+            raise InvalidRequest(f"No call before this output has the call_id {item.message.tool_call_id}.", where)
+        calls.update(call.id for call in item.message.tool_calls)
 
 
 def _stays(item: Item) -> bool:
@@ -165,9 +171,6 @@ def messages(items: Sequence[Item]) -> Iterator[Message]:
     """A reply's text and calls are separate items, and one message to the model. A result goes when its call does."""
     calls = {None, *(call.id for item in items for call in item.message.tool_calls)}
     kept = (item.message for item in items if item.message.tool_call_id in calls)
-    for role, group in itertools.groupby(kept, lambda message: message.role):
+    for (role, _), group in itertools.groupby(kept, lambda message: (message.role, message.name)):
         run = list(group)
-        if role == "assistant":
-            parts = [part for message in run for part in message.parts]
-            run = [replace(run[0], content=parts, tool_calls=tuple(call for each in run for call in each.tool_calls))]
-        yield from run
+        yield from [Message.joined(run)] if role == "assistant" else run

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from app.errors import explain
+from app.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, LIMITS
 from app.openai.audio_request import ServerVad
 from app.openai.messages import Detail
 from app.settings import as_variables
@@ -150,6 +151,7 @@ class FunctionTool(Function):
 class ReplyOptions(Body):
     """A session has them, and a response may have its own."""
 
+    foreign = {**IN_A_REQUEST, **dict.fromkeys(LIMITS, "use max_output_tokens")}
     refused = {"prompt": "the server stores no prompts, so use instructions"}
 
     instructions: str = ""
@@ -209,6 +211,8 @@ class Content(Body):
 
 
 class NewItem(Body):
+    foreign = IN_A_MESSAGE
+
     type: Literal["message", "function_call", "function_call_output", "item_reference"]
     id: Id | None = None
     role: Literal["user", "assistant", "system"] | None = None

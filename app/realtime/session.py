@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from app.errors import invalid
 from app.logs import Tally
 from app.openai.audio import logprobs, transcript
-from app.realtime.conversation import MAX_AUDIO_SECONDS, RETENTION, Conversation, Item, audio_bytes
+from app.realtime.conversation import MAX_AUDIO_SECONDS, RETENTION, Conversation, Item, audio_bytes, require_calls
 from app.realtime.events import (
     ClientEvent,
     InputTranscription,
@@ -225,6 +225,7 @@ class Session:
                 else Item.read(new, self._options.audio.input.format, f"response.input[{at}]")
                 for at, new in enumerate(options.input)
             ]
+            require_calls(items, (), "response.input")
         truncation = self._options.truncation
         retention = {"auto": RETENTION}.get(truncation) if isinstance(truncation, str) else truncation.retention_ratio
         self.responses.append(Response(self._shared, options, items, retention, self._done))

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
+from app.foreign_fields import IN_A_REQUEST, nested
 from app.media_fields import MediaFields
 from app.prompt_logprobs import Scored
 from app.wire import (
     ADAPTERS,
     MODALITIES,
     Body,
+    CacheSalt,
     GuideSchema,
     Integer,
     Items,
@@ -32,6 +34,8 @@ MediaData = str | Items[str | Items[str] | None]
 class SamplingParams(Body):
     """The defaults are SGLang's, not the model's."""
 
+    foreign = IN_A_REQUEST
+    has_sampling = True
     refused = {
         "structural_tag": "use json_schema, regex or ebnf",
         "stop_regex": "use stop",
@@ -95,6 +99,7 @@ class GenerateRequest(MediaFields):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"text": "Rain is", "sampling_params": {"max_new_tokens": 32}}]}
     )
+    foreign = IN_A_REQUEST
     refused = {
         "input_embeds": "send text or input_ids",
         **ADAPTERS,
@@ -117,6 +122,13 @@ class GenerateRequest(MediaFields):
     logprob_start_len: Integer | Items[Integer] = Field(
         -1, description="With return_logprob, the prompt is scored from this position on. -1 scores none of it."
     )
+    cache_salt: CacheSalt | Items[CacheSalt] = ""
+    extra_key: CacheSalt | Items[CacheSalt] = Field("", description="It is appended to cache_salt.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _into_sampling_params(cls, data: object) -> object:
+        return nested(data, "sampling_params")
 
     @property
     def is_batch(self) -> bool:
@@ -150,10 +162,11 @@ class GenerateRequest(MediaFields):
         if len({params.n for params in settings}) > 1:
             raise InvalidRequest("sampling_params.n must be the same for every prompt of a batch.", "sampling_params")
         samplings = map(SamplingParams.sampling, settings, self._logprobs(count), scored)
+        salts = map(str.__add__, _each(self.cache_salt, count, "cache_salt"), _each(self.extra_key, count, "extra_key"))
         return [
-            Request(RawPrompt(prompt, media), sampling, params.guide(), self.media(), params.n, id)
-            for prompt, media, params, sampling, id in zip(
-                prompts, self._attached(count), settings, samplings, ids, strict=True
+            Request(RawPrompt(prompt, media), sampling, params.guide(), self.media(), params.n, id, salt)
+            for prompt, media, params, sampling, id, salt in zip(
+                prompts, self._attached(count), settings, samplings, ids, salts, strict=True
             )
         ]
 

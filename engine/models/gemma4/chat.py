@@ -143,7 +143,7 @@ def normalized(chat: Chat) -> Chat:
     if final_message(chat).tool_calls:
         raise InvalidRequest("The last message calls tools. Add a tool message with each result.", "messages")
     switched = [_without_switch(message) for message in chat.messages]
-    messages = []
+    messages: list[Message] = []
     for message, results in with_results(message for message, _ in switched):
         messages += attributed(_without_thought(message)), *in_call_order(message.tool_calls, results)
     thinking = bool(chat.thinking) or any(on for _, on in switched)

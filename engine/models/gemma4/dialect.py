@@ -91,7 +91,7 @@ def _single(walk: Walk, schema: Schema) -> Schema:
     if positions := schema.get("prefixItems"):
         schema["items"] = _either([*positions, schema["items"]] if schema.get("items") else positions)
     kinds = types(schema)
-    first, *others = [kind for kind in kinds if kind != "null"] or kinds or [None]
+    first, *others = [kind for kind in kinds if kind != "null"] or kinds or [""]
     if first:
         schema["type"] = first
     if "null" in kinds and first != "null":

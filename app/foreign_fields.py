@@ -1,0 +1,106 @@
+"""Fields of another protocol. Clients mix them up, and to ignore one would drop content or a limit without a word."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from engine import InvalidRequest
+
+Json = dict[str, Any]
+
+LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict")
+_NO_LIMIT = 2**63 - 1
+_NESTS = ("options", "sampling_params")
+# Each setting's spellings, with the value at which it does nothing. So does an empty one.
+_SETTINGS: Mapping[tuple[str, ...], object] = {
+    LIMITS: None,
+    ("min_tokens", "min_new_tokens"): 0,
+    ("stop", "stop_sequences"): None,
+    ("seed", "sampling_seed"): -1,
+    ("repetition_penalty", "repeat_penalty"): 1,
+    **{(name,): None for name in ("temperature", "top_p", "top_k", "logit_bias", "stop_token_ids")},
+    **{(name,): 1 for name in ("n", "typical_p", "tfs_z")},
+    **{(name,): 0 for name in ("min_p", "presence_penalty", "frequency_penalty", "ignore_eos")},
+    **{(name,): 0 for name in ("mirostat", "dry_multiplier", "xtc_probability")},
+}
+
+_ATTACHMENTS = ("images", "videos", "audios")
+_IN_CONTENT = "put each one in a message's content"
+
+# Each field with its fix, for a route that does not read it.
+IN_A_MESSAGE: Mapping[str, str] = {
+    **dict.fromkeys((*_ATTACHMENTS, "image", "video", "audio"), _IN_CONTENT),
+    **dict.fromkeys(("tool_calls", "tool_responses"), "send calls and results in this protocol's own form"),
+}
+IN_A_PROMPT: Mapping[str, str] = {
+    **dict.fromkeys(("messages", "prompt", "input", "suffix"), "send the text in the route's own field, as in /docs"),
+    **dict.fromkeys(("system", "instructions", "documents"), "put the text in a message, or in the prompt"),
+    **dict.fromkeys((*_ATTACHMENTS, "image_data", "audio_data", "video_data"), f"{_IN_CONTENT}, on a chat route"),
+    **dict.fromkeys(("tools", "functions"), "send tools to a chat route"),
+    **dict.fromkeys(("enable_thinking", "think"), "use the route's own switch, or write it into a raw prompt"),
+    "chat_template": "send a finished prompt to /v1/completions",
+}
+_GUIDES = (
+    *("response_format", "output_format", "format", "structured_outputs", "json_schema", "regex", "ebnf", "grammar"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+IN_A_REQUEST: Mapping[str, str] = {
+    **IN_A_PROMPT,
+    **dict.fromkeys(_GUIDES, "bind the answer with the route's own field, as in /docs"),
+    "logprobs": "ask for them with the route's own field, or use /v1/chat/completions",
+}
+
+
+def refuse_unread(data: Json, fixes: Mapping[str, str], read: Collection[str]) -> None:
+    for name, fix in fixes.items():
+        if name not in read and data.get(name) and data[name] != {"type": "text"}:
+            raise _unread(name, fix)
+
+
+def respelled(data: Json, read: Collection[str]) -> Json:
+    """With each sampling setting under the name that is read. That name wins, but of several limits the least holds."""
+    data = dict(data)
+    nests = [nest for name in _NESTS if isinstance(nest := data.get(name), dict)]
+    for names, neutral in _SETTINGS.items():
+        strays = [(name, data[name]) for name in names if name in data and name not in read]
+        strays += [(name, nest[name]) for nest in nests for name in names if nest.get(name) is not None]
+        own = [name for name in names if name in read]
+        for name, value in strays:
+            if value in (neutral, "", [], {}):
+                continue
+            if not own:
+                raise _unread(name, "leave it out")
+            target = next((name for name in own if name in data), own[-1])
+            data[target] = _least(data.get(target), name, value) if names is LIMITS else data.get(target, value)
+    return data
+
+
+def nested(data: object, nest: str) -> object:
+    """For protocols that keep the sampling settings in an object, or one for each prompt: with those from the top."""
+    if not isinstance(data, dict):
+        return data
+    others = [data[name] for name in _NESTS if name != nest and isinstance(data.get(name), dict)]
+    names = [name for names in _SETTINGS for name in names]
+    strays = {name: place[name] for place in (*others, data) for name in names if place.get(name) is not None}
+    if not strays:
+        return data
+
+    def filled(settings: object) -> object:
+        """`respelled` looks for strays in a nest."""
+        return settings | {nest: strays} if isinstance(settings, dict) else settings
+
+    inner = data.get(nest) or {}
+    return data | {nest: [filled(each) for each in inner] if isinstance(inner, list) else filled(inner)}
+
+
+def _least(own: object, name: str, stray: object) -> object:
+    """In llama.cpp's and Ollama's spellings, a negative limit is none."""
+    if type(stray) is not int or (stray < 0 and not name.endswith("_predict")):
+        raise InvalidRequest(f"{name} must be a whole number of 0 or more.", name)
+    limit = stray if stray >= 0 else _NO_LIMIT
+    if own is None or own == -1:
+        return limit
+    return min(own, limit) if type(own) is int else own
+
+
+def _unread(name: str, fix: str) -> InvalidRequest:
+    return InvalidRequest(f"{name} is not supported here: {fix}.", name)
