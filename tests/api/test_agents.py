@@ -1,14 +1,16 @@
 """Small requests in the shapes that Codex CLI and Claude Code send."""
 
 import re
+from typing import get_args
 
 import openai
 import pytest
+from anthropic.types.beta import BetaMemoryTool20250818Command
 
 from app.anthropic.request import CountRequest
 from app.openai.responses_request import ResponsesRequest
 from app.openai.responses_store import ResponseStore
-from tests.api.samples import CITY, FUNCTION, SUM, TOOL, WEATHER, events, user
+from tests.api.samples import CITY, FUNCTION, SUM, WEATHER, events, user
 from tests.support.text import FORMAT, TOKENIZER, spelled
 
 GREEDY = {"model": "any", "temperature": 0, "max_output_tokens": 200, "store": False}
@@ -125,18 +127,9 @@ def test_a_search_loads_deferred_tools():
     assert declared(responses_prompt(items, tools=tools)) == ["tool_search", "note", "sky.get_weather"]
 
 
-@pytest.mark.parametrize(
-    ("path", "body", "forced"),
-    [
-        ("/v1/responses", {"input": WEATHER, "tools": [WEATHER_TOOL, {"type": "web_search"}]}, {"type": "web_search"}),
-        (
-            "/v1/chat/completions",
-            {"messages": user(WEATHER), "tools": [TOOL, {"type": "web_search"}]},
-            {"type": "web_search"},
-        ),
-    ],
-)
-def test_a_hosted_tool_is_left_out_unless_it_is_forced(server, path, body, forced):
+def test_codexs_web_search_is_left_out_unless_it_is_forced(server):
+    forced = {"type": "web_search"}
+    path, body = "/v1/responses", {"input": WEATHER, "tools": [WEATHER_TOOL, forced]}
     response = server.http.post(path, json=body | {"temperature": 0})
     assert '{\\"city\\": \\"Lima\\"}' in response.text and "web_search" in response.headers["x-gemma-notice"]
     for fields in ({"tool_choice": forced}, {"tool_choice": "required", "tools": [forced]}):
@@ -213,6 +206,31 @@ def test_anthropics_tools_are_loaded_added_and_removed():
     assert declared(changed) == ["a", "c"] and changed.count("<|turn>system") == 1
     passing = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
     assert "Hurry." in prompt(passing) and "Hurry." not in prompt(passing, *user(SUM))
+
+
+def test_anthropics_client_tools_are_declared(anthropic_client):
+    names = {
+        "bash_20250124": "bash",
+        "text_editor_20250728": "str_replace_based_edit_tool",
+        "memory_20250818": "memory",
+    }
+    tools = [{"type": type, "name": name} for type, name in names.items()]
+    tools[0]["input_examples"] = [{"command": "ls -l"}]
+    chat = CountRequest.model_validate({"messages": user(SUM), "tools": tools}).chat()
+    assert declared(shown(chat)) == list(names.values()) and "ls -l" in shown(chat)
+    commands, memory = get_args(get_args(BetaMemoryTool20250818Command)[0]), chat.tools[2].parameters["properties"]
+    assert set(memory) == {name for command in commands for name in command.model_fields}
+    assert set(memory["command"]["enum"]) == {get_args(each.model_fields["command"].annotation)[0] for each in commands}
+    fields = {"tools": tools, "tool_choice": {"type": "tool", "name": "bash"}, "max_tokens": 200}
+    [call] = anthropic_client.messages.create(
+        model="any", messages=user(SUM), **fields, extra_body={"temperature": 0}
+    ).content
+    assert (call.type, call.name) == ("tool_use", "bash")
+
+
+def test_only_the_billing_line_is_left_out():
+    system = [{"type": "text", "text": "x-anthropic-billing-header: a;\nBe brief."}]
+    assert "system\nBe brief." in shown(CountRequest.model_validate({"messages": user(SUM), "system": system}).chat())
 
 
 @pytest.mark.hub

@@ -67,6 +67,10 @@ def test_stop_reasons_and_prefill(ask):
     assert ask([*user(SUM), {"role": "assistant", "content": "The sum is"}]).content[0].text == " 7."
 
 
+def test_a_full_context_has_its_own_stop_reason(ask):
+    assert ask(user("7 " * 2040), max_tokens=500).stop_reason == "model_context_window_exceeded"
+
+
 def test_a_schema(ask):
     message = ask(user(SUM), output_config={"format": {"type": "json_schema", "schema": VERDICT}})
     assert json.loads(message.content[0].text) in VERDICTS
@@ -77,7 +81,7 @@ def test_a_schema(ask):
     [
         ({"messages": []}, "messages"),
         ({"messages": user([{"type": "document", "source": {"type": "base64", "data": "JVBERi0x" * 8}}])}, "PDF"),
-        ({"messages": user(SUM), "tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "forces"),
+        ({"messages": user(SUM), "tools": [SEARCH]}, "does not provide"),
     ],
 )
 def test_a_bad_request_raises_the_clients_error(ask, fields, message):

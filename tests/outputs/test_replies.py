@@ -11,6 +11,7 @@ from tests.support.text import FORMAT, TOKENIZER, ask, events_of, ids_of, play, 
 
 TOOLS = ask(tools=(Tool("add"), Tool("read-file")))
 THINKING = ask(thinking=True)
+STRING = {"type": "string"}
 THOUGHT = "<|channel>thought\nAdd them.<channel|>"
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="▁"), max_size=12)
 AWKWARD = TEXT | st.sampled_from(['<|"|>', "<tool_call|>", "a:b", " a", "true", "{", "'", "\\", "\n"])
@@ -191,3 +192,53 @@ def test_abort_sends_what_was_held():
     assert events[0].text == ""
     [reply] = replies(events + choice.abort())
     assert (reply.text, reply.finished, choice.abort()) == ("a", Finished(0, "abort", 1), [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        *((STRING, word, word) for word in ("94107", "1.10", "12e3", "1e999", "-0", "true", "9" * 30)),
+        (STRING, "null", None),
+        ({"enum": ["None", "Some"]}, "None", "None"),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"type": ["string", "integer"]}, "7", 7),
+        ({"type": ["string", "integer"]}, "1.10", "1.10"),
+        ({"anyOf": [STRING, {"type": "number"}]}, "7", 7),
+        ({"type": "number"}, "1.10", 1.1),
+        ({}, "1.10", 1.1),
+        ({"items": STRING}, "[1,2.50]", ["1", "2.50"]),
+        ({"prefixItems": [{"type": "integer"}, STRING]}, "[1,2]", [1, "2"]),
+        ({"additionalProperties": STRING, "properties": {"n": {}}}, "{n:1,m:2}", {"n": 1, "m": "2"}),
+        ({"anyOf": [{"$ref": "#"}, {"type": "null"}]}, "{a:{zip:1}}", {"a": {"zip": "1"}}),
+    ],
+)
+def test_a_bare_value_has_its_declared_type(schema, written, value):
+    tool = Tool("Send", "", {"properties": {"a": schema, "zip": STRING}})
+    [call] = called(f"call:send{{a:{written}}}", ask(tools=(tool,))).tool_calls
+    assert repr(call.arguments) == repr({"a": value})
+
+
+@pytest.mark.parametrize("prompt", [THINKING, RawPrompt("<|turn>model\n")], ids=["chat", "raw"])
+@pytest.mark.parametrize(
+    ("stop", "reasoning", "text"),
+    [
+        ("<channel|>", "Add them.", ""),
+        ("em.<channel|>Ni", "Add th", ""),
+        ("<|channel>thought", "", ""),
+        ("\n<|turn>user", "Add them.", "Nine\nand ten"),
+    ],
+)
+def test_a_stop_string_may_spell_a_control_token(prompt, stop, reasoning, text):
+    written = THOUGHT + "Nine\nand ten\n<|turn>user\nMore"
+    reply = play(written, prompt, stop=(stop,))
+    assert (reply.reasoning, reply.text, reply.finished.matched) == (reasoning, text, stop)
+    assert stop not in TOKENIZER.decode(token.id for token in reply.tokens[:-1])
+
+
+def test_stop_strings_with_control_tokens_lose_nothing_else():
+    assert play("One\n<|turn>model\n", stop=("\n<|turn>user",)).text == "One\nmodel\n"
+    assert play("One\n<|turn>user\n", stop=("\n<|turn>user",), include_stop=True).text == "One\nuser"
+    assert play("a<turn|>b", stop=("<turn|>",), ignore_eos=True).finished.completion_tokens == 2
+    assert play(THOUGHT + "Nine", THINKING, stop=("channel", "|")).text == "Nine"
+    reply = called("call:add{a:1}<tool_call|><|tool_call>call:add{a:2}", stop=("<tool_call|>",))
+    assert ([call.arguments for call in reply.tool_calls], reply.finished.reason) == ([{"a": 1}], "tool_calls")

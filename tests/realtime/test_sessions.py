@@ -151,6 +151,8 @@ def test_a_bad_event_gets_an_error_and_changes_nothing(server):
     cases = [
         (update(output_modalities=["audio"], instructions="x"), "has no voice"),
         ({"type": "response.create", "response": {"output_modalities": ["audio", "text"]}}, "has no voice"),
+        ({"type": "response.create", "response": {"input": [orphan]}}, "No call before"),
+        (update(max_tokens=5), "use max_output_tokens"),
         (update(turn_detection=None), "audio.input.turn_detection"),
         (update(audio={"input": {"format": {"type": "audio/pcm", "rate": 16000}}}), "is 24000"),
         (update(audio={"input": {"transcription": {"language": "xx"}}}), "ISO 639-1"),
