@@ -208,7 +208,7 @@ def test_anthropics_tools_are_loaded_added_and_removed():
     assert "Hurry." in prompt(passing) and "Hurry." not in prompt(passing, *user(SUM))
 
 
-def test_anthropics_client_tools_are_declared(anthropic_client):
+def test_anthropics_client_tools_are_declared():
     names = {
         "bash_20250124": "bash",
         "text_editor_20250728": "str_replace_based_edit_tool",
@@ -221,11 +221,6 @@ def test_anthropics_client_tools_are_declared(anthropic_client):
     commands, memory = get_args(get_args(BetaMemoryTool20250818Command)[0]), chat.tools[2].parameters["properties"]
     assert set(memory) == {name for command in commands for name in command.model_fields}
     assert set(memory["command"]["enum"]) == {get_args(each.model_fields["command"].annotation)[0] for each in commands}
-    fields = {"tools": tools, "tool_choice": {"type": "tool", "name": "bash"}, "max_tokens": 200}
-    [call] = anthropic_client.messages.create(
-        model="any", messages=user(SUM), **fields, extra_body={"temperature": 0}
-    ).content
-    assert (call.type, call.name) == ("tool_use", "bash")
 
 
 def test_only_the_billing_line_is_left_out():

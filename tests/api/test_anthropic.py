@@ -68,7 +68,8 @@ def test_stop_reasons_and_prefill(ask):
 
 
 def test_a_full_context_has_its_own_stop_reason(ask):
-    assert ask(user("7 " * 2040), max_tokens=500).stop_reason == "model_context_window_exceeded"
+    long = {"format": {"type": "json_schema", "schema": {"const": "7 " * 100}}}
+    assert ask(user("7 " * 2030), max_tokens=500, output_config=long).stop_reason == "model_context_window_exceeded"
 
 
 def test_a_schema(ask):
