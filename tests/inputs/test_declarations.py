@@ -27,6 +27,7 @@ def shape(kind, **properties):
         ),
         ({"type": "array", "uniqueItems": True}, "uniqueItems: true."),
         ({"type": "array", "prefixItems": [TEXT, WHOLE]}, "Items in order: string, integer."),
+        ({"prefixItems": [TEXT], "items": False}, "Maximum items: 1. Items in order: string."),
         ({"additionalProperties": WHOLE}, "Values of any other keys: integer."),
         ({"additionalProperties": True}, "It may have any other keys."),
         ({"anyOf": [WHOLE, {"enum": ["all"]}]}, 'May also be: {"enum":["all"]}.'),

@@ -1,6 +1,6 @@
 """A tool's schema as one tree, with its references and `allOf` written out."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 
 from engine.models.gemma4.schema import Schema, Walk, types
 
@@ -24,8 +24,8 @@ def unfolded(walk: Walk, node: object, place: str = "#", depth: int = 0, inside:
 
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema.pop("items")
-    if schema.get("items") is True:
-        del schema["items"]
+    if isinstance(schema.get("items"), bool) and not schema.pop("items"):
+        schema.setdefault("maxItems", len(schema.get("prefixItems", ())))
     if "const" in schema:
         schema["enum"] = [schema.pop("const")]
     for key, value in schema.items():
@@ -49,6 +49,7 @@ def unfolded(walk: Walk, node: object, place: str = "#", depth: int = 0, inside:
             parts.append(unfolded(walk, target, reference, depth + 1, (*inside, reference)))
     for part in parts:
         schema = both(schema, part)
+        walk.count(place, sum(len(value) for value in schema.values() if isinstance(value, Sized)))  # What was copied.
     return schema
 
 
