@@ -5,6 +5,10 @@ import uuid
 
 import pytest
 
+from app.openai import responses_request
+from app.openai.responses_store import ResponseStore
+from engine import TooLarge
+from engine.inputs.prompt import MultiModalItem, PlaceholderRange, Prompt
 from tests.api.samples import CITY, COLOR, RED, SUM, TONES, TOOL, WEATHER, turn, user, video
 from tests.support.paths import ROOT
 
@@ -165,6 +169,24 @@ def test_a_salt_parts_the_prefix_cache(server, path):
     read = counts(post(server, path))[0]
     cached = [counts(post(server, path, cache_salt=salt))[2] for salt in (one, other, one, "")]
     assert cached == [0, 0, read - 1, read - 1]
+
+
+def test_a_salt_parts_the_encoders_cache():
+    def key(salt):
+        place = PlaceholderRange(0, MultiModalItem(b"picture", 1, 1, list))
+        return Prompt([1], (place,)).salted(salt).placeholders[0].item.key
+
+    assert key("a") == key("a") and len({key(""), key("a"), key("b")}) == 3
+
+
+def test_a_conversation_that_cannot_be_stored_is_refused(monkeypatch):
+    def thread(**fields):
+        return responses_request.ResponsesRequest.model_validate({"input": SUM, **fields}).thread(ResponseStore())
+
+    monkeypatch.setattr(responses_request, "MAX_BYTES", 10)
+    assert thread(store=False).history is None
+    with pytest.raises(TooLarge, match="store: false"):
+        thread()
 
 
 def test_thinking_and_tool_choice_work_in_any_spelling(server):
