@@ -13,11 +13,24 @@ from llguidance import LLMatcher, LLTokenizer
 SAFE_LENGTH = 1024
 """A grammar of this many characters can do neither."""
 SECONDS = 10
+_MAX_STEPS = 500_000
 _STACK_BYTES = 2 * 2**20  # Less than the server's own threads have.
 
 
 class TooComplex(ValueError):
     pass
+
+
+class Budget:
+    """Bounds our own analysis of a schema or grammar, which may take far more steps than it has characters."""
+
+    def __init__(self) -> None:
+        self._steps = _MAX_STEPS
+
+    def spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise TooComplex(f"its parts combine in more than {_MAX_STEPS:,} ways. Simplify it.")
 
 
 def try_out(grammar: str) -> None:

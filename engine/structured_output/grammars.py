@@ -8,23 +8,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import any_to_lark
 
 from engine.errors import InvalidRequest
 from engine.inputs.chat_format import ChatFormat
 from engine.inputs.tokenizer import Tokenizer
 from engine.request import Guide, Tool
 from engine.structured_output.grammar_trial import TooComplex, try_out
-from engine.structured_output.json_schemas import locate_problem, locate_width, mended, read_schema
-from engine.structured_output.rewrites import loosen, rewrite
+from engine.structured_output.json_schemas import locate_problem, locate_width, read_schema
+from engine.structured_output.lark import as_lark
+from engine.structured_output.rewrites import WHITESPACE, Loss, for_llguidance, loosen, rewrite
 
 MAX_GUIDE_BYTES = 256 * 1024
 MAX_TOOLS_BYTES = 1024 * 1024
-MAX_GBNF_RULES = 500
 _CACHED = 32
 _NAMED = 8
-# One space, or one line break and an indent: enough for either style of JSON, and no room to pad.
-_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 
 
 class Compiled(NamedTuple):
@@ -63,6 +60,8 @@ class Grammars:
             key = json.dumps([(t.name, t.strict, *rest) for t, *rest in zip(tools, bound, texts, strict=True)])
             _check_size(key, MAX_TOOLS_BYTES)
             return self._compile_calls(key)
+        except RecursionError as error:
+            raise InvalidRequest("The schemas of the tools are nested too deeply. Flatten them.", "tools") from error
         except ValueError as error:
             raise InvalidRequest(f"The grammar of the tools cannot be used: {_brief(str(error))}", "tools") from error
 
@@ -70,14 +69,16 @@ class Grammars:
         """As Lark. It is compiled alone first, so that a fault is told under its own name."""
         self.guide(guide)
         if guide.kind != "regex":
-            return any_to_lark(str(guide.value))
+            return as_lark(str(guide.value))
         return str(json.loads(LLMatcher.grammar_from_regex(str(guide.value)))["grammars"][0]["lark_grammar"])
 
     def _build_calls(self, key: str) -> Compiled:
         tools, notices = [], list[str]()
         for name, strict, schema, lark in json.loads(key):
             rewrite(schema)
-            lost = [] if strict else loosen(schema)
+            lost = loosen(schema)
+            if strict and lost:
+                raise InvalidRequest(f"The parameters of tool {name!r}, at {lost[0].place}: {lost[0].refusal}", "tools")
             tool = Tool(name, "", schema or {}, schema is not None, Guide("grammar", lark) if lark else None)
             try:
                 if tool.strict and not strict:
@@ -93,7 +94,9 @@ class Grammars:
         if kind != "json":
             return Compiled(self._build(_grammar(kind, text)), ())
         rewrite(schema := read_schema(text))
-        lost = [] if strict else loosen(schema)
+        lost = loosen(schema)
+        if strict and lost:
+            raise InvalidRequest(f"{where} at {lost[0].place} cannot be used: {lost[0].refusal}", where)
         try:
             return Compiled(self._build(_grammar(kind, json.dumps(schema))), _notice(where, lost))
         except ValueError as error:
@@ -140,9 +143,10 @@ class _Vocabulary:
         return [self._bytes[byte] for byte in text if byte in self._bytes]  # The normalizer changed it.
 
 
-def _notice(subject: str, lost: list[str]) -> tuple[str, ...]:
+def _notice(subject: str, lost: list[Loss]) -> tuple[str, ...]:
+    named = "; ".join(f"{loss.what} at {loss.place}" for loss in lost[:_NAMED])
     more = f"; and {len(lost) - _NAMED} more" if len(lost) > _NAMED else ""
-    return (f"{subject}: not enforced: {'; '.join(lost[:_NAMED])}{more}.",) if lost else ()
+    return (f"{subject}: not enforced: {named}{more}.",) if lost else ()
 
 
 def _check_size(text: str, limit: int) -> None:
@@ -152,7 +156,7 @@ def _check_size(text: str, limit: int) -> None:
 
 def _grammar(kind: str, text: str) -> str:
     if kind == "json":
-        return LLMatcher.grammar_from_json_schema(mended(text), overrides={"whitespace_pattern": _WHITESPACE})
+        return LLMatcher.grammar_from_json_schema(for_llguidance(text), overrides={"whitespace_pattern": WHITESPACE})
     if kind == "regex":
         return LLMatcher.grammar_from_regex(text)
     if kind == "choice":
@@ -162,12 +166,7 @@ def _grammar(kind: str, text: str) -> str:
         # One terminal, since a rule may have only so many alternatives.
         terminal = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
         return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + terminal.replace("\x7f", r"\u007f"))
-    if text.count("::=") > MAX_GBNF_RULES:  # The converter's time grows steeply with them.
-        raise TooComplex(f"it has more than {MAX_GBNF_RULES} rules. Simplify it, or write it in Lark.")
-    try:
-        return LLMatcher.grammar_from_lark(any_to_lark(text))
-    except Exception as error:  # The converter raises nothing narrower.
-        raise ValueError(f"it is neither Lark (with a start rule) nor GBNF (with a root): {error}") from error
+    return LLMatcher.grammar_from_lark(as_lark(text))
 
 
 def _brief(problem: str) -> str:

@@ -6,39 +6,43 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
 from engine.structured_output.grammar_trial import SAFE_LENGTH, TooComplex, try_out
 
-_NUDGE = 1e-9
+Node = dict[str, Any]
+
 _SAFE_PROPERTIES = 2000
 _SEARCHED_PARTS = 2000
 _SEARCHED_LARGE_PARTS = 20  # Each takes a child process.
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SLOTS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-OVERLAP = "the options of a oneOf may overlap. Use anyOf."
+_ELSEWHERE = {"$ref", "$defs", "definitions", "required", "minProperties", "description"}
+_MAPS = ("properties", "patternProperties")
+_SLOTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def read_schema(text: str) -> Any:
     return json.loads(text, parse_float=_finite, parse_constant=_finite)
 
 
-def mended(schema: str) -> str:
-    """llguidance 1.9 lets a whole exclusive bound itself through when the other bound is less than 1 away."""
-    document = read_schema(schema)
-    for _, node in parts(document):
-        if not isinstance(node, dict):
-            continue
-        lows, highs = (
-            [node[key] for key in keys if isinstance(node.get(key), int | float)]
-            for keys in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
-        )
-        if lows and highs and max(lows) < min(highs) and math.floor(min(highs)) - math.ceil(max(lows)) == 0:
-            for key, step in (("exclusiveMinimum", _NUDGE), ("exclusiveMaximum", -_NUDGE)):
-                if isinstance(node.get(key), int | float) and node[key] % 1 == 0 and abs(node[key]) < 1e6:
-                    node[key] = round(node[key] + step, 9)
-    return json.dumps(document)
+def field(node: Node, key: str, kind: type) -> Any:
+    """Empty if it is absent or of another kind, which llguidance reports."""
+    return node[key] if isinstance(node.get(key), kind) else kind()
+
+
+def resolve(reference: object, root: Any) -> Any:
+    """None unless it is a pointer to a part of the schema."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
+        return None
+    node = root
+    for step in reference.split("/")[1:]:
+        name = unquote(step).replace("~1", "/").replace("~0", "~")
+        try:
+            node = node[int(name)] if isinstance(node, list) else node[name]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return node
 
 
 def schema_problem(schema: str) -> str:
@@ -50,17 +54,15 @@ def schema_problem(schema: str) -> str:
     except ValueError as error:
         found = locate_width(read_schema(schema)) if isinstance(error, TooComplex) else None
         problem = found[1] if found else str(error)
-    # The library's own advice here names an option that callers do not have.
-    return OVERLAP if problem.startswith("oneOf constraints are not supported") else problem.strip()
+    return problem.strip()
 
 
 def locate_problem(schema: Any) -> tuple[str, str] | None:
     """The place, as a JSON pointer, and the problem: found by trying each part without the parts inside it."""
-    searched = list(itertools.islice(parts(schema), _SEARCHED_PARTS))
     large = 0
-    for place, node in searched:
+    for place, node in itertools.islice(parts(schema), _SEARCHED_PARTS):
         if isinstance(node, Mapping):
-            inner = {path.split("/")[0] for path, _ in _children(node)} | {"$ref", "required", "description"}
+            inner = {path.split("/")[0] for path, _ in _children(node)} | _ELSEWHERE
             alone = json.dumps({key: node[key] for key in node if key not in inner})
             large += len(alone) > SAFE_LENGTH / 2
             if large > _SEARCHED_LARGE_PARTS:
@@ -69,11 +71,6 @@ def locate_problem(schema: Any) -> tuple[str, str] | None:
                 return place, problem
         elif not isinstance(node, bool):
             return place, "a schema must be an object."
-    definitions = {key: schema[key] for key in ("$defs", "definitions") if isinstance(schema, dict) and key in schema}
-    unions = [(place, node) for place, node in searched if isinstance(node, Mapping) and "oneOf" in node]
-    for place, node in reversed(unions[:_SEARCHED_LARGE_PARTS]):
-        if schema_problem(json.dumps({**node, **definitions})) == OVERLAP:
-            return place, OVERLAP
     return None
 
 
@@ -94,12 +91,19 @@ def _finite(text: str) -> float:
 
 
 def parts(schema: object) -> Iterator[tuple[str, Any]]:
+    """Each part that is in use, with its place. The caller may change a part before those inside it are listed."""
     queue: deque[tuple[str, Any]] = deque([("#", schema)])
+    seen: dict[int, object] = {}  # It holds the parts, so that no id is used again.
     while queue:
         place, node = queue.popleft()
+        if id(node) in seen:
+            continue
+        seen[id(node)] = node
         yield place, node
         if isinstance(node, Mapping):
             queue.extend((f"{place[:300]}/{path}", child) for path, child in _children(node))
+            if (target := resolve(node.get("$ref"), schema)) is not None:
+                queue.append((node["$ref"], target))
 
 
 def _children(node: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -10,17 +10,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from engine.structured_output.gbnf import Alternatives, Characters, Node, Repeat, Series, is_gbnf, read_gbnf
+from engine.structured_output.gbnf import Alternatives, Characters, Node, Repeat, Series
+from engine.structured_output.grammar_trial import Budget, TooComplex
 
-_MAX_STEPS = 500_000  # Under a second.
 _NOT_ASCII = 128  # The lexer reads bytes, so any two such characters may begin alike.
 
 
-def as_lark(grammar: str) -> str:
-    """A grammar in Lark or GBNF. Raises ValueError."""
-    if not is_gbnf(grammar):
-        return grammar
-    root = read_gbnf(grammar)
+def write_lark(root: Node) -> str:
     writer = _Writer(_lexemes(root))
     return "\n".join([f"start: {writer.symbol(root, inside=False)}", *writer.lines])
 
@@ -30,11 +26,11 @@ def _lexemes(root: Node) -> set[Node]:
     regular: dict[Node, bool] = {}
     if _is_regular(root, regular):
         return {root}
-    lexemes, budget = {node for node in regular if regular[node]}, _Budget()
+    lexemes, budget = {node for node in regular if regular[node]}, Budget()
     try:
         while greedy := _Automaton(root, lexemes, budget).greedy_lexemes():
             lexemes -= greedy
-    except _OverBudget:
+    except TooComplex:
         return {node for node in regular if isinstance(node, Characters)}
     return lexemes
 
@@ -49,20 +45,6 @@ def _is_regular(node: Node, known: dict[Node, bool]) -> bool:
     return known[node]
 
 
-class _OverBudget(Exception):
-    pass
-
-
-class _Budget:
-    def __init__(self) -> None:
-        self._steps = _MAX_STEPS
-
-    def spend(self, steps: int) -> None:
-        self._steps -= steps
-        if self._steps < 0:
-            raise _OverBudget
-
-
 @dataclass(eq=False)
 class _State:
     lexeme: Node | None
@@ -75,7 +57,7 @@ class _State:
 class _Automaton:
     """Matches all that the grammar does and more, since it forgets repeat counts and where a rule was called from."""
 
-    def __init__(self, root: Node, lexemes: set[Node], budget: _Budget) -> None:
+    def __init__(self, root: Node, lexemes: set[Node], budget: Budget) -> None:
         self._lexemes, self._budget = lexemes, budget
         self._rules: dict[Node, tuple[_State, _State]] = {}
         self._start, _ = self._build(root, None)

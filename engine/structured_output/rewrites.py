@@ -1,16 +1,19 @@
 """Rewrites, in place, the JSON schemas that pydantic, zod and people write into what llguidance can compile."""
 
-import contextlib
 import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.structured_output.grammar_trial import SAFE_LENGTH
-from engine.structured_output.json_schemas import OVERLAP, parts, schema_problem
+from engine.structured_output.json_schemas import Node, field, parts, read_schema, resolve, schema_problem
+from engine.structured_output.numbers import inexact_constant, is_small_divisor, narrow_bounds
+from engine.structured_output.objects import close_objects
+from engine.structured_output.unions import Unions
 
-Node = dict[str, Any]
+WHITESPACE = r"\x20"
+"""What may stand between two tokens of JSON. A model spends whatever more it is given on padding."""
 
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
@@ -43,40 +46,100 @@ _UNENFORCEABLE = (
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef"),
 )
+_NAMING = {"then", "else", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"}
+"""These may allow properties that the object does not list."""
+_IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
 _PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
 _LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
+# Those of zod's email, each with a pattern that says the same.
+_AHEAD = {r"(?!\.)": r"^(?:[^.][\s\S]*)?$", r"(?!.*\.\.)": r"^(?:\.?[^.])*\.?$"}
+_DECIMAL = "^(?!^[-+.]*$)"
+"""How some releases of pydantic start the pattern of a Decimal, which they also take as a number."""
+
+
+class Loss(NamedTuple):
+    what: str
+    place: str
+    fix: str = "Remove it, and check the reply yourself"
+
+    @property
+    def refusal(self) -> str:
+        return f"no grammar can enforce {self.what}. {self.fix}."
 
 
 def rewrite(schema: object) -> None:
     """Whatever matches the schema afterward matched it before."""
+    names = _named_parts(schema)
     for _, node in parts(schema):
         if not isinstance(node, dict):
             continue
+        if isinstance(node.get("$ref"), str):
+            name, mark, pointer = node["$ref"].partition("#/")
+            node["$ref"] = f"{names[name]}{mark[1:]}{pointer}" if name in names else node["$ref"]
+        node.pop("$schema", None)  # Under an old draft, llguidance ignores newer keywords such as const.
         _rewrite_numbers(node)
         _rewrite_string(node)
         if isinstance(node.get("propertyNames"), dict):
             _rewrite_names(node, schema)
+        if "unevaluatedProperties" in node and not node.keys() & _IN_PLACE:
+            node.setdefault("additionalProperties", node.pop("unevaluatedProperties"))
         if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
             node.pop("uniqueItems", None)
         if isinstance(node.get("properties"), dict):
             node["properties"] = {name: value != _NEVER and value for name, value in node["properties"].items()}
         if isinstance(node.get("anyOf"), list):
             node["anyOf"] = [option for option in node["anyOf"] if option != _NEVER]
+            _drop_decimal_text(node["anyOf"])
 
 
-def loosen(schema: object) -> list[str]:
+def loosen(schema: object) -> list[Loss]:
     """Take out of a rewritten schema what no grammar can enforce, and say what that was."""
-    nodes, lost = [], []
+    unions, lost = Unions(schema), []
     for place, node in parts(schema):
-        if isinstance(node, dict):
-            nodes.append((place, node))
-            lost += [f"{what} at {place}" for what in _loosen(node)]
-    unions = [(place, node) for place, node in nodes if isinstance(node.get("oneOf"), list)]
-    if unions and schema_problem(json.dumps(schema)) == OVERLAP:
-        for place, node in unions:
+        if not isinstance(node, dict):
+            continue
+        if isinstance(node.get("oneOf"), list):
+            if not unions.exclusive(node):
+                lost.append(Loss("that only one option of a oneOf matches", place, "Use anyOf"))
             _also(node, "anyOf", node.pop("oneOf"))
-            lost.append(f"that only one option of the oneOf at {place} matches")
+        lost += _loosen_pattern(node, place)
+        for key in _unenforceable(node):
+            del node[key]
+            lost.append(Loss(key, place))
+            if key in _NAMING:
+                node.setdefault("additionalProperties", True)
     return lost
+
+
+def for_llguidance(text: str) -> str:
+    """The last step, which Gemma's own notation does not need. Raises ValueError."""
+    close_objects(schema := read_schema(text))
+    for place, node in parts(schema):
+        if not isinstance(node, dict):
+            continue
+        if (number := inexact_constant(node)) is not None:
+            raise ValueError(f"{number} at {place} has too many digits to be matched exactly. Make it a string.")
+        narrow_bounds(node)
+        if node.get("nullable") is True and isinstance(node.get("type"), str):  # As in OpenAPI.
+            node["type"] = [node["type"], "null"]
+    return json.dumps(schema)
+
+
+def _named_parts(schema: object) -> dict[str, str]:
+    """A pointer for each $id and $anchor of the schema and of its definitions."""
+    if not isinstance(schema, dict):
+        return {}
+    places = {"#": schema}
+    for key in ("$defs", "definitions"):
+        places |= {f"#/{key}/{name}": node for name, node in field(schema, key, dict).items() if isinstance(node, dict)}
+    names = {str(node["$id"]): place for place, node in places.items() if "$id" in node}
+    return names | {f"#{node['$anchor']}": place for place, node in places.items() if "$anchor" in node}
+
+
+def _drop_decimal_text(options: list[Any]) -> None:
+    patterns = [field(option, "pattern", str) if isinstance(option, dict) else "" for option in options]
+    if any(isinstance(option, dict) and option.get("type") == "number" for option in options):
+        options[:] = [option for option, text in zip(options, patterns, strict=True) if not text.startswith(_DECIMAL)]
 
 
 def _also(node: Node, key: str, value: object) -> None:
@@ -101,14 +164,14 @@ def _rewrite_numbers(node: Node) -> None:
 
 
 def _rewrite_string(node: Node) -> None:
-    if isinstance(pattern := node.get("pattern"), str) and pattern.startswith("^(?="):
+    if isinstance(pattern := node.get("pattern"), str) and pattern.startswith(("^(?=", "^(?!")):
         _, *units = _units(pattern)
-        ahead = list(itertools.takewhile(lambda unit: unit.startswith("(?="), units))
+        ahead = list(itertools.takewhile(lambda unit: unit.startswith("(?=") or unit in _AHEAD, units))
         node["pattern"] = "^" + "".join(units[len(ahead) :])
         for unit in ahead:  # A look-ahead at the start is a second pattern.
             inner = unit[3:-1]
             anchored = inner.endswith("$") and not inner.endswith("\\$") and "|" not in _units(inner)
-            _also(node, "pattern", f"^{inner}" if anchored else f"^(?:{inner})")
+            _also(node, "pattern", _AHEAD.get(unit, f"^{inner}" if anchored else f"^(?:{inner})"))
     if not isinstance(name := node.get("format"), str) or name in _UNCHECKED_FORMATS:
         return
     del node["format"]
@@ -123,9 +186,8 @@ def _rewrite_string(node: Node) -> None:
 def _rewrite_names(node: Node, root: Any) -> None:
     """A map's rule for its keys becomes a list of properties, or a pattern."""
     names = node["propertyNames"]
-    if match := re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", str(names.get("$ref"))):
-        with contextlib.suppress(LookupError, TypeError, ValueError):
-            names = dict(root[match[1]][match[2]])
+    if isinstance(target := resolve(names.get("$ref"), root), dict):
+        names = target
     rules = {key: value for key, value in names.items() if key not in ("type", "title", "description")}
     values = node.get("additionalProperties", True)
     if rules and node.keys() & {"properties", "patternProperties"}:
@@ -144,35 +206,41 @@ def _rewrite_names(node: Node, root: Any) -> None:
     del node["propertyNames"]
 
 
-def _loosen(node: Node) -> Iterator[str]:
-    doomed = [key for key in _UNENFORCEABLE if key in node]
-    doomed += ["format"] if node.get("format") in _UNCHECKED_FORMATS else []
-    doomed += ["$ref"] if not str(node.get("$ref", "#")).startswith("#") else []
-    if node.get("properties") and not _all_required(node):
-        doomed += [key for key in ("minProperties", "maxProperties") if key in node]
-    large = [key for pair in _BOUNDS.items() for key in pair if isinstance(node.get(key), int | float)]
-    doomed += [key for key in large if abs(node[key]) > _LARGEST]
-    doomed += ["multipleOf"] if "multipleOf" in node and _fails({"multipleOf": node["multipleOf"]}) else []
-    if isinstance(pattern := node.get("pattern"), str):
-        node["pattern"] = _without_looks(pattern)
-        if _fails({"pattern": node["pattern"]}):
-            doomed.append("pattern")
-        elif node["pattern"] != pattern:
-            yield "the look-arounds of the pattern"
-    for key in doomed:
-        del node[key]
-        yield key
+def _unenforceable(node: Node) -> list[str]:
+    keys = [key for key in _UNENFORCEABLE if key in node]
+    if node.get("format") in _UNCHECKED_FORMATS:
+        keys.append("format")
+    if not _can_count_properties(node):
+        keys += [key for key in ("minProperties", "maxProperties") if key in node]
+    if node.get("type") != "number":
+        bounds = [key for pair in _BOUNDS.items() for key in pair if isinstance(node.get(key), int | float)]
+        keys += [key for key in bounds if abs(node[key]) > _LARGEST]
+    if "multipleOf" in node and not is_small_divisor(node["multipleOf"]):
+        keys.append("multipleOf")
+    return keys
 
 
-def _all_required(node: Node) -> bool:
-    properties, required = node["properties"], node.get("required")
-    return isinstance(properties, dict) and isinstance(required, list) and properties.keys() <= set(map(str, required))
+def _can_count_properties(node: Node) -> bool:
+    required = set(map(str, field(node, "required", list)))
+    if field(node, "minProperties", int) > len(required) + 1:  # A grammar would count a repeated key twice.
+        return False
+    if field(node, "properties", dict).keys() <= required:
+        return True
+    closed = node.get("additionalProperties", False) is False and "patternProperties" not in node
+    return closed and node.get("maxProperties") in (None, len(required) + 1)
 
 
-def _fails(schema: Node) -> bool:
-    """A long one is left to the one trial of the whole grammar, since each trial takes a process."""
-    text = json.dumps(schema)
-    return len(text) < SAFE_LENGTH - 100 and bool(schema_problem(text))
+def _loosen_pattern(node: Node, place: str) -> Iterator[Loss]:
+    if not isinstance(pattern := node.get("pattern"), str):
+        return
+    node["pattern"] = _without_looks(pattern)
+    text = json.dumps({"pattern": node["pattern"]})
+    # A long one is left to the one trial of the whole grammar, since each trial takes a process.
+    if len(text) < SAFE_LENGTH - 100 and (problem := schema_problem(text)):
+        del node["pattern"]
+        yield Loss("the pattern", place, f"Correct or remove it: {problem}")
+    elif node["pattern"] != pattern:
+        yield Loss("the look-arounds of the pattern", place, "Remove them, and check the reply yourself")
 
 
 def _units(pattern: str) -> list[str]:

@@ -15,23 +15,27 @@ from engine.models.gemma4 import notation
 from engine.models.gemma4.schema import Schema, Unfolded, Walk, combined, type_of, types
 from engine.request import Tool
 from engine.structured_output.grammar_trial import SAFE_LENGTH
-from engine.structured_output.json_schemas import mended, schema_problem
+from engine.structured_output.json_schemas import schema_problem
+from engine.structured_output.rewrites import for_llguidance
 
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _STRINGS = {"minLength", "maxLength", "pattern", "format"}
 _SHAPES = {"type", "properties", "required", "additionalProperties", "items", "prefixItems", "minItems", "maxItems"}
-_COMPOSITES = {"$ref", "allOf", "anyOf", "oneOf"}
+_COMPOSITES = {"$ref", "allOf", "anyOf"}
 _NATIVE = _NUMBERS | _STRINGS | _SHAPES | _COMPOSITES | {"enum", "const"}
 _FOREIGN = {
     *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "additionalItems"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired"),
-    *("dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
+    *("dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef", "oneOf"),
 }
 _BINDING = _NATIVE | _FOREIGN
+_URI_START = r"([A-Za-z0-9._~:?@!&()*+,;=-]|%[0-9A-Fa-f]{2})"
+_URI_PART = f"({_URI_START}|/)"
 # These formats have no fixed length, so the model must be able to end them with its own quote token.
 _FORMATS = {
     "email": r"^[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@([A-Za-z0-9]+(-+[A-Za-z0-9]+)*\.)+[A-Za-z]{2,}$",
-    "uri": r"^[a-z][a-z0-9+.-]*:[A-Za-z0-9._~:/?#@!&()*+,;=%-]+$",
+    "uri": rf"^[a-z][a-z0-9+.-]*:(//[A-Za-z0-9._~-]*(:[0-9]+)?([/?]{_URI_PART}*)?|/?{_URI_START}{_URI_PART}*)"
+    rf"(#{_URI_PART}*)?$",
 }
 _TRIAL_COST = 100_000  # In characters, so that a request can start only so many trials.
 _MAX_MEMBERS = 64  # The bits in a rule's parameter.
@@ -50,10 +54,9 @@ def call_grammar(tools: Sequence[Tool], quote: int, close: int) -> str:
     rules: list[str] = []
     unfolded, calls = Unfolded(), []
     for tool in tools:
-        members = _Arguments(Walk(tool, unfolded), rules).rule() if tool.strict else "any_members"
-        calls.append(_literal(f"call:{tool.name}{{") + " " + members)
-    head = [f'start: ({" | ".join(calls)}) "}}" <[{close}]>', f"quote: <[{quote}]>"]
-    return "\n".join([*head, 'any_members: (any_member ("," any_member)*)?', *rules, _ANY])
+        arguments = _Arguments(Walk(tool, unfolded), rules).rule() if tool.strict else "any_object"
+        calls.append(_literal(f"call:{tool.name}") + " " + arguments)
+    return "\n".join([f"start: ({' | '.join(calls)}) <[{close}]>", f"quote: <[{quote}]>", *rules, _ANY])
 
 
 def _literal(text: str) -> str:
@@ -70,11 +73,13 @@ class _Arguments:
         self._references: dict[str, str] = {}
 
     def rule(self) -> str:
-        """The members of the arguments, without their braces."""
         if grammar := self._walk.tool.grammar:
             text = self._define(f"%lark {{\n{grammar.value}\n}}")
-            return f'"input:" quote {text} quote'
-        return self._value(self._walk.tool.parameters or {"properties": {}}, "#", 0, top=True)
+            return f'"{{" "input:" quote {text} quote "}}"'
+        parameters = self._walk.tool.parameters or {"properties": {}}
+        if parameters.get("properties") == {} and not parameters.keys() & (_COMPOSITES | _FOREIGN | {"required"}):
+            parameters = {"additionalProperties": False, **parameters}  # A tool without parameters.
+        return self._value(parameters, "#", 0, top=True)
 
     def _name(self) -> str:
         self._rules.append("")
@@ -105,7 +110,7 @@ class _Arguments:
         if top:
             if "object" not in (types(schema) or ["object"]):
                 self._walk.refuse(place, 'the type must be "object"')
-            return self._members(schema, place, depth)
+            return self._typed("object", schema, place, depth)
         kinds = types(schema) or (["string"] if schema.keys() & _STRINGS else [])
         kinds = kinds or (["number"] if schema.keys() & _NUMBERS else ["array"] if schema.keys() & _SHAPES else [])
         return self._define(" | ".join(self._typed(kind, schema, place, depth) for kind in kinds) or "any")
@@ -121,9 +126,7 @@ class _Arguments:
             return self._references[value]
         if not value:
             self._walk.refuse(place, f"{keyword} is empty")
-        if keyword == "oneOf":
-            self._check(schema, place)  # llguidance proves that no two options overlap, or refuses.
-        if keyword in ("anyOf", "oneOf"):
+        if keyword == "anyOf":
             groups = {f"{place}/{keyword}/{at}": [option] for at, option in enumerate(value)}
         else:
             groups = {place: [self._walk.target(value, place)] if keyword == "$ref" else value}
@@ -237,10 +240,8 @@ class _Arguments:
         The rules' parameter has a bit for each member written so far; the required ones come first.
         """
         declared, required = schema.get("properties", {}), list(dict.fromkeys(schema.get("required", ())))
-        others = schema.get("additionalProperties", "properties" not in schema)
+        others = schema.get("additionalProperties", not declared)
         names = required + [name for name in declared if name not in required and declared[name] is not False]
-        if len(names) > _MAX_MEMBERS:
-            self._walk.refuse(place, f"a grammar can bind at most {_MAX_MEMBERS} parameters. Group them in objects")
         members = []
         for name in names:
             node = declared.get(name, schema.get("additionalProperties", True))
@@ -263,11 +264,9 @@ class _Arguments:
         return self._define(f"{one}::0x0" + ("" if required else ' | ""'))
 
     def _json(self, schema: Schema, place: str, top: bool = False) -> str:
-        document = self._check(schema, place)
         if top:
-            keys = ", ".join(sorted(schema.keys() & (_BINDING - _SHAPES)))
-            self._walk.refuse(place, f"{keys} cannot bind the arguments as a whole. Move it into a property")
-        return self._define(f"%json {mended(document)}")
+            schema = schema | {"type": "object"}
+        return self._define(f"%json {self._check(schema, place)}")
 
     def _check(self, schema: Schema, place: str) -> str:
         """The schema as a document of its own that llguidance accepts."""
@@ -275,7 +274,10 @@ class _Arguments:
         if "$ref" in json.dumps(document):
             document["$defs"] = {"tool": _rebased(self._walk.tool.parameters)}
         document["x-guidance"] = {"whitespace_flexible": False}
-        text = json.dumps(document)
+        try:
+            text = for_llguidance(json.dumps(document))
+        except ValueError as error:
+            self._walk.refuse(place, str(error).rstrip("."))
         self._walk.count(place, len(text) + (_TRIAL_COST if len(text) > SAFE_LENGTH else 0))
         if problem := schema_problem(text):
             self._walk.refuse(place, problem.rstrip("."))
