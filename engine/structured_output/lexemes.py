@@ -1,8 +1,8 @@
 """Writes a GBNF grammar as Lark that matches exactly the same texts.
 
 GBNF works on characters. llguidance first cuts the text into lexemes, each as long as it can be, and never goes back: a
-lexeme for `[^\\n]+` swallows the `.` that should follow it. Lexemes of one character are always right, but their masks take
-hundreds of times longer. So each part without recursion starts as one lexeme, and is split only if it could swallow something.
+lexeme for `[^\\n]+` swallows the `.` that should follow it. Lexemes of one character are always right, but their masks
+are slow. So each part without recursion starts as one lexeme, and is split only if it could swallow something.
 """
 
 import json

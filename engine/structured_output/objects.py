@@ -22,7 +22,7 @@ def close_objects(schema: object) -> None:
         if not field(node, "properties", dict) or "additionalProperties" in node:
             continue
         others = companions.of(node)
-        names = dict.fromkeys(name for part in (node, *others) for name in _names(part), True)
+        names = {name: True for part in (node, *others) for name in _names(part)}
         least = max(field(part, "minProperties", int) for part in (node, *others))
         if least <= len(names) and not any(map(_allows_more, others)):
             closed.append((node, names, bool(others)))
