@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 from app.errors import error_body, explain, respelled, route_path
 from app.settings import as_variables
 from app.streaming import SSE_WITH_DONE, Framing, Stream
-from engine import Chat, Delta, Engine, Event, Generation, InvalidRequest, MediaOptions, RawPrompt, Request
+from engine import Chat, Delta, Engine, Event, Generation, Guide, InvalidRequest, MediaOptions, RawPrompt, Request
 
 NOTICE_HEADER = "X-Gemma-Notice"
 _NOTICE_CHARACTERS = 2000  # Proxies refuse a response whose headers pass 4 KB.
@@ -50,8 +50,8 @@ class Exchange:
         while (await self.http.receive())["type"] != "http.disconnect":
             pass
 
-    async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions) -> list[int]:
-        return await self.attend(self.engine.atokenize(prompt, media))
+    async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions, guide: Guide | None = None) -> list[int]:
+        return await self.attend(self.engine.atokenize(Request(prompt, guide=guide), media))
 
     async def submit(self, *requests: Request, fields: Mapping[str, str] | None = None) -> None:
         """Have all of them admitted, before any byte of the response, so that a refusal is a real status.

@@ -164,25 +164,24 @@ class Engine:
         service = self._service("rerank")
         return await service.arun(service.reranking(query, documents, truncate, max_tokens_per_doc))
 
-    def tokenize(self, prompt: Prompt, media: MediaOptions | None = None) -> list[int]:
+    def tokenize(self, prompt: Request | Prompt, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
-        prompt = _request(prompt).prompt
         with self._media_budget.lease() as lease:
-            return self._model.input_processor.process(prompt, media or MediaOptions(), lease).ids
+            return self._ids(_request(prompt), media, lease)
 
-    async def atokenize(self, prompt: Prompt, media: MediaOptions | None = None) -> list[int]:
+    async def atokenize(self, prompt: Request | Prompt, media: MediaOptions | None = None) -> list[int]:
         """`tokenize`, off the event loop. It decodes media, so it takes a place in the queue like a request."""
-        prompt = _request(prompt).prompt
+        request = _request(prompt)
 
         def counted() -> list[int]:
             try:
-                return self._model.input_processor.process(prompt, media or MediaOptions(), lease).ids
+                return self._ids(request, media, lease)
             finally:
                 self._intake.leave()
 
         self._intake.enter(len(self._scheduler.paused))
         with self._media_budget.lease() as lease:
-            return await asyncio.wrap_future(self._off_loop(prompt, counted))
+            return await asyncio.wrap_future(self._off_loop(request.prompt, counted))
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
@@ -259,6 +258,10 @@ class Engine:
             )
         return self._pooling[component]
 
+    def _ids(self, request: Request, media: MediaOptions | None, lease: Lease) -> list[int]:
+        prompt = self._model.decoding.prompt(request)
+        return self._model.input_processor.process(prompt, media or request.media, lease).ids
+
     def _submit_in_turn(self, request: Request) -> Generation:
         self._intake.wait_to_enter()
         return self._admit(request, self._media_budget.lease(), time.monotonic())
@@ -292,6 +295,7 @@ class Engine:
         model = self._model
         request = replace(request, prompt=model.input_processor.resolved(request.prompt))
         model.decoding.check(request)
+        request = replace(request, prompt=model.decoding.prompt(request))
         prompt, max_tokens = model.input_processor.fitted(request, lease)
         choices = model.decoding.choices(request, prompt.ids, max_tokens)
         notices = *prompt.notices, *model.decoding.notices(request)

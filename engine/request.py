@@ -276,7 +276,7 @@ class Guide:
     where: str = "guide"
     """The caller's name for this field, for error messages."""
     strict: bool = True
-    """False: what a schema asks and no grammar can enforce is named in a notice, and not refused."""
+    """False: what a schema asks and no grammar can enforce is shown to the model, with a notice."""
 
 
 def _prompt(prompt: Chat | RawPrompt | str | Iterable[Message | Json]) -> Chat | RawPrompt:

@@ -100,7 +100,8 @@ async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Re
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, exchange: CurrentExchange) -> TokenCount:
     """How many tokens the conversation's prompt holds."""
-    return TokenCount(input_tokens=len(await exchange.tokenize(await run_in_threadpool(body.chat), body.media())))
+    ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media(), body.guide())
+    return TokenCount(input_tokens=len(ids))
 
 
 class _Writer:

@@ -164,6 +164,12 @@ class CountRequest(MediaFields):
     tools: Items[ToolDefinition] = []
     tool_choice: ToolUseChoice = ToolUseChoice.model_validate({})
     thinking: ThinkingConfig | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = Field(None, description="The same as output_config.format.")
+
+    def guide(self) -> Guide | None:
+        output = (self.output_config and self.output_config.format) or self.output_format
+        return Guide("json", output.schema_, "output_config.format.schema") if output else None
 
     @cached_property
     def toolbox(self) -> Tools:
@@ -199,8 +205,6 @@ class MessagesRequest(CountRequest):
     top_p: Number | None = None
     top_k: Integer | None = None
     stop_sequences: Items[str] = []
-    output_config: OutputConfig | None = None
-    output_format: OutputFormat | None = Field(None, description="The same as output_config.format.")
 
     def translate(self, id: str) -> Request:
         sampling = Sampling(
@@ -211,6 +215,4 @@ class MessagesRequest(CountRequest):
             top_k=self.top_k,
             stop=stop_strings(self.stop_sequences),
         )
-        output = (self.output_config and self.output_config.format) or self.output_format
-        guide = Guide("json", output.schema_, "output_config.format.schema", strict=False) if output else None
-        return Request(self.chat(), sampling, guide, self.media(), id=id)
+        return Request(self.chat(), sampling, self.guide(), self.media(), id=id)

@@ -134,7 +134,7 @@ class OllamaRequest(MediaFields):
 
     def request(self, prompt: Chat | RawPrompt, id: str) -> Request:
         schema = ANY_OBJECT if isinstance(self.format, str) else self.format
-        guide = None if self.format == "" else Guide("json", schema, "format", strict=False)
+        guide = None if self.format == "" else Guide("json", schema, "format")
         sampling = self.options.sampling(logprob_count(self.logprobs, self.top_logprobs))
         return Request(prompt, sampling, guide, self.media(), id=id)
 

@@ -10,7 +10,7 @@ from app.openai.guides import GuideOptions
 from app.openai.messages import ChatMessage
 from app.openai.options import SamplingOptions, ThinkingOptions
 from app.openai.tools import ToolOptions
-from app.wire import Integer, Items, first, logprob_count, only_guide, unsupported
+from app.wire import Integer, Items, first, logprob_count, unsupported
 from engine import Chat, Request
 
 
@@ -64,4 +64,4 @@ class ChatRequest(GuideOptions, SamplingOptions, Conversation):
         if self.stream and self.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "a chat's stream has no place for them, so leave stream out")
         sampling = replace(sampling, prompt_logprobs=self.prompt_logprobs)
-        return Request(self.chat(), sampling, only_guide(list(self.guides())), self.media(), self.n, id)
+        return Request(self.chat(), sampling, self.guide(), self.media(), self.n, id)

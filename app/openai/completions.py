@@ -17,7 +17,7 @@ from app.openai.options import SamplingOptions
 from app.openai.usage import Tally, Usage
 from app.prompt_logprobs import PromptLogprobs, Scored, ranked
 from app.routing import protocol_router, streams
-from app.wire import Integer, Items, Omitted, TokenIds, logprob, only_guide, raw_prompts, unsupported
+from app.wire import Integer, Items, Omitted, TokenIds, logprob, raw_prompts, unsupported
 from engine import Delta, Event, Finished, FinishReason, RawPrompt, Reply, Request, Token, replies
 
 router = protocol_router("OpenAI")
@@ -41,7 +41,7 @@ class CompletionRequest(GuideOptions, SamplingOptions):
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
         sampling = self.sampling(self.max_tokens, self.logprobs)
         sampling = replace(sampling, prompt_logprobs=max(counts, default=None), prompt_logprobs_start=scored.first)
-        return Request(RawPrompt(prompt), sampling, only_guide(list(self.guides())), n=self.n, id=id)
+        return Request(RawPrompt(prompt), sampling, self.guide(), n=self.n, id=id)
 
 
 class CompletionLogprobs(BaseModel):

@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from app.wire import ANY_OBJECT, Body, GuideSchema, Items, JsonObject, first, required
+from app.wire import ANY_OBJECT, Body, GuideSchema, Items, JsonObject, first, only_guide, required
 from engine import Guide
 
 
 class NamedSchema(Body):
     name: str | None = None
+    description: str = ""
     schema_: JsonObject | None = Field(None, alias="schema")
     strict: bool = Field(False, description="Refuse what no grammar can enforce, where the default gives a notice.")
 
@@ -22,13 +23,15 @@ class ResponseFormat(NamedSchema):
     json_schema: NamedSchema | None = None
 
     def guides(self, where: str) -> Iterator[Guide]:
-        schema = (self.json_schema or self).schema_
-        strict = self.strict or (self.json_schema or self).strict
+        named = self.json_schema or self
+        schema = named.schema_
+        if schema is not None and named.description and named.description != schema.get("description"):
+            schema = {**schema, "description": f"{named.description}\n{schema.get('description', '')}".strip()}
         place = f"{where}.schema" if self.schema_ is not None else f"{where}.json_schema.schema"
         if self.type == "json_schema":
-            yield Guide("json", required(schema, place), place, strict)
+            yield Guide("json", required(schema, place), place, self.strict or named.strict)
         elif self.type == "json_object":
-            yield Guide("json", schema or ANY_OBJECT, where, strict)
+            yield Guide("json", schema or ANY_OBJECT, where)
 
 
 class StructuredOutputs(Body):
@@ -57,6 +60,9 @@ class GuideOptions(Body):
     regex: str | None = Field(None, description="The same as guided_regex.")
     ebnf: str | None = Field(None, description="The same as guided_grammar.")
     grammar: str | None = Field(None, description="The same as guided_grammar.")
+
+    def guide(self) -> Guide | None:
+        return only_guide(list(self.guides()))
 
     def guides(self) -> Iterator[Guide]:
         if self.response_format:

@@ -79,7 +79,7 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange, sto
 async def count_input_tokens(body: ResponsesRequest, exchange: CurrentExchange, store: CurrentStore) -> InputTokens:
     """How many tokens the request's prompt holds, before any truncation."""
     thread = await run_in_threadpool(body.thread, store)
-    return InputTokens(input_tokens=len(await exchange.tokenize(thread.chat, body.media())))
+    return InputTokens(input_tokens=len(await exchange.tokenize(thread.chat, body.media(), body.guide())))
 
 
 @router.get("/v1/responses/{id}", response_model=ResponseObject)

@@ -1,5 +1,6 @@
 """The body of a Responses API request."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,8 +14,8 @@ from app.openai.options import SamplingOptions, ThinkingOptions
 from app.openai.responses_items import InputItem, joined
 from app.openai.responses_store import MAX_BYTES, WHY_LOST, Blob, ResponseStore
 from app.openai.tools import ToolOptions
-from app.wire import Allowance, Body, Integer, Items, only_guide, required
-from engine import Chat, Message, Request, TooLarge
+from app.wire import Allowance, Body, Integer, Items, required
+from engine import Chat, Guide, Message, Request, TooLarge
 
 _ITEMS = TypeAdapter(list[InputItem])
 
@@ -75,10 +76,14 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         history = (*earlier, Blob(_ITEMS.dump_json(given, exclude_unset=True)))
         return Thread(chat, history if sum(len(blob.json) for blob in history) < MAX_BYTES else None)
 
+    def guides(self) -> Iterator[Guide]:
+        yield from super().guides()
+        if self.text and self.text.format:
+            yield from self.text.format.guides("text.format")
+
     def translate(self, chat: Chat, id: str) -> Request:
-        guides = [*self.guides(), *(self.text.format.guides("text.format") if self.text and self.text.format else ())]
         sampling = self.sampling(self.max_output_tokens, self.logprobs)
-        return Request(chat, sampling, only_guide(guides), self.media(), id=id)
+        return Request(chat, sampling, self.guide(), self.media(), id=id)
 
     def _earlier(self, store: ResponseStore) -> tuple[Blob, ...]:
         if not (id := self.previous_response_id):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from app.exchange import CurrentExchange
 from app.openai.chat_request import Conversation
+from app.openai.guides import GuideOptions
 from app.routing import protocol_router
 from app.wire import Body, TokenIds
 from engine import InvalidRequest, RawPrompt
@@ -14,7 +15,7 @@ from engine import InvalidRequest, RawPrompt
 router = protocol_router("OpenAI")
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(GuideOptions, Conversation):
     """Either `prompt`, or `messages` with whatever else decides a chat's prompt."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Rain is"}]})
@@ -50,7 +51,7 @@ async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenize
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequest("Send either prompt or messages.", "prompt")
     if body.prompt is None:
-        ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media())
+        ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media(), body.guide())
     else:  # Not as a whole RawPrompt, which would want a medium for each placeholder.
         bos = await exchange.tokenize(RawPrompt(""), body.media()) if body.add_special_tokens else []
         ids = [*bos, *dropwhile(bos.__contains__, await run_in_threadpool(engine.encode, body.prompt))]

@@ -15,6 +15,7 @@ from engine.request import Chat, RawPrompt, Request, Sampling, Tool
 from engine.sampling.choice import Choice
 from engine.sampling.sampler import Sampler
 from engine.sampling.settings import check_chat, check_sampling, read_defaults, with_defaults
+from engine.structured_output.chats import begun_json, with_schema
 from engine.structured_output.grammars import Compiled, Grammars
 from engine.structured_output.rules import Limits, Rules
 
@@ -45,6 +46,12 @@ class Decoding:
                 raise InvalidRequest("max_tokens must be a whole number of 1 or more, not 0.", "max_tokens")
         if request.sampling.min_tokens and len({*request.sampling.stop_token_ids, *self._ends}) >= self._size:
             raise InvalidRequest("Every token is a stop token, so min_tokens cannot be met.", "stop_token_ids")
+
+    def prompt(self, request: Request) -> Chat | RawPrompt:
+        """With the guide's schema, if the model must read it. It compiles the guide. Raises InvalidRequest."""
+        if isinstance(request.prompt, Chat) and request.guide and (schema := self._grammars.guide(request.guide).shown):
+            return with_schema(request.prompt, schema)
+        return request.prompt
 
     def choices(self, request: Request, prompt_ids: list[int], max_tokens: int) -> list[Choice]:
         """Compiles the request's grammars, so keep it off the core's thread. Raises InvalidRequest."""
@@ -87,6 +94,8 @@ class Decoding:
         limits, chat = Limits(self._format.markers, self._ends, answer, call), request.prompt
         if not isinstance(chat, Chat):
             return limits
+        if request.guide and request.guide.kind == "json" and (begun := begun_json(chat)):
+            limits = replace(limits, answer=self._grammars.resumed(request.guide, begun))
         several = chat.parallel_tool_calls and chat.required_tool is None
         max_calls = 0 if not _callable(chat) else None if several else 1
         return replace(limits, max_calls=max_calls, must_call=_must_call(chat), thinking_budget=chat.thinking_budget)

@@ -13,6 +13,7 @@ from engine.errors import InvalidRequest
 from engine.inputs.chat_format import ChatFormat
 from engine.inputs.tokenizer import Tokenizer
 from engine.request import Guide, Tool
+from engine.structured_output.chats import has_prose
 from engine.structured_output.grammar_trial import TooComplex, try_out
 from engine.structured_output.json_schemas import locate_problem, locate_width, read_schema
 from engine.structured_output.lark import as_lark
@@ -29,6 +30,8 @@ class Compiled(NamedTuple):
     """Shared: advance only a `deep_copy` of it."""
     notices: tuple[str, ...]
     """What was asked for and is not enforced."""
+    shown: str = ""
+    """A schema that says more than the matcher enforces, so that the model must read it."""
 
 
 class Grammars:
@@ -51,6 +54,19 @@ class Grammars:
             raise InvalidRequest(f"{guide.where} is nested too deeply. Flatten it.", guide.where) from error
         except ValueError as error:
             raise InvalidRequest(f"{guide.where} cannot be used: {_brief(str(error))}", guide.where) from error
+
+    def resumed(self, guide: Guide, text: str) -> LLMatcher:
+        """The guide's matcher after a text that the caller wrote."""
+        matcher = self.guide(guide).matcher.deep_copy()
+        assert self._tokenizer
+        tokens = self._tokenizer.greedy_tokenize(text)
+        if matcher.try_consume_tokens(tokens) < len(tokens):
+            raise InvalidRequest(
+                f"The JSON that the last message starts does not fit {guide.where}. Write the properties in the "
+                "schema's order, or leave the message out.",
+                guide.where,
+            )
+        return matcher
 
     def calls(self, tools: Sequence[Tool], forced: bool) -> Compiled:
         """A strict tool's arguments fit its schema. With `forced`, so do the others', as far as a grammar can."""
@@ -97,8 +113,9 @@ class Grammars:
         lost = loosen(schema)
         if strict and lost:
             raise InvalidRequest(f"{where} at {lost[0].place} cannot be used: {lost[0].refusal}", where)
+        shown = json.dumps(read_schema(text), ensure_ascii=False) if lost or has_prose(schema) else ""
         try:
-            return Compiled(self._build(_grammar(kind, json.dumps(schema))), _notice(where, lost))
+            return Compiled(self._build(_grammar(kind, json.dumps(schema))), _notice(where, lost), shown)
         except ValueError as error:
             found = locate_width(schema) if isinstance(error, TooComplex) else locate_problem(schema)
             if found is None:
