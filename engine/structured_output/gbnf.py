@@ -125,7 +125,8 @@ class _Reader:
         return self._characters(_complement(ranges) if negated else ranges)
 
     def _characters(self, ranges: list[tuple[int, int]]) -> Node:
-        ranges = _complement([*_complement(ranges), _SURROGATES])
+        if any(last >= _SURROGATES[0] for _, last in ranges):
+            ranges = _complement([*_complement(ranges), _SURROGATES])
         if not ranges:
             self._fail(r"no character can match. Past \uFFFF, write \U and eight digits")
         return Characters(ranges=ranges)

@@ -136,6 +136,8 @@ class Grammars:
             matcher.compute_bitmask()
         if matcher.is_error():
             problem = matcher.get_error().removesuffix("<non-verbose/>")
+            if problem.startswith("panic"):  # With a backtrace, which says nothing to the caller.
+                raise TooComplex("it has too many parts to compile. Simplify it.")
             raise ValueError("no text can match it." if problem.startswith("NoExtension") else problem)
         return matcher
 

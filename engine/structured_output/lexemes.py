@@ -159,7 +159,7 @@ def _literal(node: Node) -> str | None:
         return None
     text = ""
     for item in node.items:
-        if not isinstance(item, Characters) or item.ranges[0][0] != item.ranges[-1][1]:
+        if not isinstance(item, Characters) or len(item.ranges) > 1 or item.ranges[0][0] != item.ranges[0][1]:
             return None
         text += chr(item.ranges[0][0])
     return text

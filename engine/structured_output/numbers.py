@@ -59,7 +59,7 @@ def _is_exact(number: float) -> bool:
 
 
 def _round_inward(node: Node) -> None:
-    context = decimal.Context(prec=_DIGITS)
+    context, rounded = decimal.Context(prec=_DIGITS), False
     steps = (context.next_plus, max), (context.next_minus, min)
     for (inclusive, exclusive), (step, tighter) in zip(_SIDES, steps, strict=True):
         for key in (inclusive, exclusive):
@@ -68,6 +68,9 @@ def _round_inward(node: Node) -> None:
             if not _is_exact(node[key]) or (key == exclusive and abs(node[key]) >= _EXACT):
                 inside = float(step(step(Decimal(repr(node.pop(key))))))  # The first step may be a tiny one.
                 node[inclusive] = tighter([inside, *_numbers(node.get(inclusive))])
+                rounded = True
+    if rounded and all(_is_number(node.get(key)) for key, _ in _SIDES) and node["minimum"] > node["maximum"]:
+        raise ValueError(f"a minimum and a maximum differ only past {_DIGITS - 1} digits. Widen them, or use a string.")
 
 
 def _nudge_exclusive(node: Node) -> None:

@@ -42,6 +42,7 @@ VALUES = [
     {"type": "string", "pattern": "^ab"},
     {"type": "string", "pattern": "^a$|^b$"},
     {"type": "string", "format": "date"},
+    {"type": "string", "format": "uri", "minLength": 30, "maxLength": 40},
     {"type": "string", "format": "email", "maxLength": 20},
     {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5},
     {"type": "integer", "multipleOf": 5, "minimum": -20, "maximum": 20},
@@ -73,6 +74,27 @@ def test_arguments_fit_the_schema(schema):
         reply = babble(seed, chat(schema))
         assert reply.finished.reason == "tool_calls", reply.text
         validator.validate(reply.tool_calls[0].arguments)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {f"p{number}": {"const": number} for number in range(65)}, "required": ["p64"]},
+        {"patternProperties": {"^x$": {"const": 1}}, "additionalProperties": False, "minProperties": 1},
+    ],
+)
+def test_arguments_that_the_notation_cannot_bind_are_bound_as_json(schema):
+    tools = Tool("f", parameters=schema, strict=True), Tool("f2", parameters=holding({"const": 1}), strict=True)
+    calls = [babble(seed, ask(tools=tools, tool_choice="required")).tool_calls[0] for seed in range(8)]
+    assert {call.name for call in calls} == {"f", "f2"}
+    for call in calls:
+        jsonschema_rs.validate(schema if call.name == "f" else holding({"const": 1}), call.arguments)
+
+
+def test_a_tool_without_parameters_takes_none():
+    for parameters in ({}, {"type": "object", "properties": {}}, {"type": "object", "properties": {}, "required": []}):
+        assert permits("<|tool_call>call:f{}<tool_call|>", chat(parameters))
+        assert not permits("<|tool_call>call:f{a", chat(parameters))
 
 
 def test_members_come_in_any_order_once_each_in_gemmas_own_notation():
@@ -107,6 +129,7 @@ def test_what_cannot_be_bound_is_refused_at_its_place(schema, complaint):
     [
         ("regex", r"^\d+/x?$", "12/", "12"),
         ("regex", "a*", "", "b"),
+        ("grammar", 'root ::= text "."\ntext ::= [^\\n]+', "Hi.", "Hi"),
         ("grammar", "start: line+\nline: /[+-]/ /.*/ LF -> change\n%import common.LF", '+a "}"\n-\n', "+a"),
     ],
 )

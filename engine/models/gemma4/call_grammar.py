@@ -77,7 +77,7 @@ class _Arguments:
             text = self._define(f"%lark {{\n{grammar.value}\n}}")
             return f'"{{" "input:" quote {text} quote "}}"'
         parameters = self._walk.tool.parameters or {"properties": {}}
-        if parameters.get("properties") == {} and not parameters.keys() & (_COMPOSITES | _FOREIGN | {"required"}):
+        if parameters.get("properties") == {} and not any(map(parameters.get, (*_COMPOSITES, *_FOREIGN, "required"))):
             parameters = {"additionalProperties": False, **parameters}  # A tool without parameters.
         return self._value(parameters, "#", 0, top=True)
 
