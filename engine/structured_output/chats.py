@@ -6,7 +6,7 @@ from dataclasses import replace
 from engine.request import Chat, Message
 from engine.structured_output.json_schemas import field, parts
 
-_STRING_OR_SPACE = re.compile(r'("(?:\\.?|[^"\\])*+"?)|[ \t\r\n]+')
+_STRING_OR_SPACE = re.compile(r'("(?:\\.?|[^"\\])*+"?)|([}\]])[ \t\r\n]+|[ \t\r\n]+')
 
 
 def has_prose(schema: object) -> bool:
@@ -37,4 +37,4 @@ def begun_json(chat: Chat) -> str:
     text = "".join(part for part in chat.messages[-1].parts if isinstance(part, str)).lstrip()
     if not text.startswith(("{", "[")):
         return ""
-    return _STRING_OR_SPACE.sub(lambda found: found[1] or " ", text)
+    return _STRING_OR_SPACE.sub(lambda found: found[1] or found[2] or " ", text)

@@ -8,6 +8,8 @@ from typing import Any
 
 from engine.structured_output.json_schemas import Node
 
+LARGEST = 2**63 - 1024
+"""llguidance reads a bound as a float, and counts in 64 bits."""
 _EXACT = 2**53
 _EXACT_POWER = 22  # The largest power of ten that a float holds exactly.
 _DIGITS = 15
@@ -22,6 +24,7 @@ def inexact_constant(node: Node) -> float | None:
 
 def narrow_bounds(node: Node) -> None:
     """To bounds that llguidance keeps."""
+    _close_far_range(node)
     _round_inward(node)
     _nudge_exclusive(node)
 
@@ -58,6 +61,20 @@ def _is_exact(number: float) -> bool:
     return power < 0 or float(written) == written
 
 
+def _close_far_range(node: Node) -> None:
+    """For a range with one end, llguidance needs the next power of ten, which may not fit."""
+    lows, highs = _bounds(node)
+    if lows and not highs and 10**17 < max(lows) < LARGEST:
+        node["maximum"] = LARGEST
+    if highs and not lows and -LARGEST < min(highs) < -(10**17):
+        node["minimum"] = -LARGEST
+
+
+def _bounds(node: Node) -> list[list[float]]:
+    """The lower ones and the upper ones."""
+    return [[node[key] for key in keys if _is_number(node.get(key))] for keys in _SIDES]
+
+
 def _round_inward(node: Node) -> None:
     context, rounded = decimal.Context(prec=_DIGITS), False
     steps = (context.next_plus, max), (context.next_minus, min)
@@ -75,7 +92,7 @@ def _round_inward(node: Node) -> None:
 
 def _nudge_exclusive(node: Node) -> None:
     """llguidance 1.9 lets a whole exclusive bound itself through when the other bound is less than 1 away."""
-    lows, highs = ([node[key] for key in keys if _is_number(node.get(key))] for keys in _SIDES)
+    lows, highs = _bounds(node)
     if lows and highs and max(lows) < min(highs) and math.floor(min(highs)) - math.ceil(max(lows)) == 0:
         for key, step in (("exclusiveMinimum", _NUDGE), ("exclusiveMaximum", -_NUDGE)):
             if _is_number(node.get(key)) and node[key] % 1 == 0 and abs(node[key]) < 1e6:

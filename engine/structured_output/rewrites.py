@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from engine.structured_output.grammar_trial import SAFE_LENGTH
 from engine.structured_output.json_schemas import Node, field, parts, read_schema, resolve, schema_problem
-from engine.structured_output.numbers import inexact_constant, is_small_divisor, narrow_bounds
+from engine.structured_output.numbers import LARGEST, inexact_constant, is_small_divisor, narrow_bounds
 from engine.structured_output.objects import close_objects
 from engine.structured_output.unions import Unions
 
@@ -17,7 +17,6 @@ WHITESPACE = r"\x20"
 
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
-_LARGEST = 2**63 - 1024  # llguidance reads a bound as a float, and counts in 64 bits.
 _ENDLESS = 2**31  # No reply is this long.
 _NEVER: Node = {"not": {}}
 
@@ -77,6 +76,7 @@ def rewrite(schema: object) -> None:
             name, mark, pointer = node["$ref"].partition("#/")
             node["$ref"] = f"{names[name]}{mark[1:]}{pointer}" if name in names else node["$ref"]
         node.pop("$schema", None)  # Under an old draft, llguidance ignores newer keywords such as const.
+        node.pop("discriminator", None)  # With any key beside a union, llguidance refuses one that recurs.
         _rewrite_numbers(node)
         _rewrite_string(node)
         if isinstance(node.get("propertyNames"), dict):
@@ -159,8 +159,8 @@ def _rewrite_numbers(node: Node) -> None:
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and bound in node:  # As in draft 4.
             node[exclusive] = node.pop(bound)
         for key in (bound, exclusive):
-            if isinstance(node.get(key), int | float) and sign * node[key] > _LARGEST:
-                node[key] = sign * _LARGEST
+            if isinstance(node.get(key), int | float) and sign * node[key] > LARGEST:
+                node[key] = sign * LARGEST
 
 
 def _rewrite_string(node: Node) -> None:
@@ -214,7 +214,7 @@ def _unenforceable(node: Node) -> list[str]:
         keys += [key for key in ("minProperties", "maxProperties") if key in node]
     if node.get("type") != "number":
         bounds = [key for pair in _BOUNDS.items() for key in pair if isinstance(node.get(key), int | float)]
-        keys += [key for key in bounds if abs(node[key]) > _LARGEST]
+        keys += [key for key in bounds if abs(node[key]) > LARGEST]
     if "multipleOf" in node and not is_small_divisor(node["multipleOf"]):
         keys.append("multipleOf")
     return keys

@@ -137,8 +137,8 @@ def test_a_match_that_cannot_be_kept_is_not_promised(bind, schema):
 
 @pytest.mark.parametrize("bind", [as_guide, as_tool])
 def test_only_the_definitions_in_use_count(bind):
-    parts = {"Unused": {"uniqueItems": True}, "Id": {"$anchor": "id", "const": 7}}
-    assert written(*bind(holding({"$ref": "#id"}) | {"$defs": parts}, strict=True)) == ({"p": 7}, "")
+    parts = {"Unused": {"uniqueItems": True}, "Id": {"const": 7}}
+    assert written(*bind(holding({"$ref": "#/$defs/Id"}) | {"$defs": parts}, strict=True)) == ({"p": 7}, "")
     with pytest.raises(InvalidRequest, match=r"#/parts/Unused.*uniqueItems"):
         written(*bind(holding({"$ref": "#/parts/Unused"}) | {"parts": parts}, strict=True))
 
@@ -173,6 +173,13 @@ def test_zods_email_is_enforced(address):
     pattern = r"^(?!\.)(?!.*\.\.)([a-z'\.]*)[a-z]@([a-z]+\.)+[a-z]{2,}$"
     guide = Guide("json", {"type": "string", "pattern": pattern})
     assert permits(f'"{address}"<turn|>', guide=guide) == bool(re.match(pattern, address))
+
+
+@pytest.mark.parametrize(("name", "reference"), [({"$anchor": "a"}, "#a"), ({"$id": "urn:a"}, "urn:a")])
+def test_a_part_that_is_referred_to_by_name_is_checked_too(name, reference):
+    schema = holding({"$ref": reference}) | {"$defs": {"A": name | {"const": 2**53 + 1}}}
+    with pytest.raises(InvalidRequest, match="too many digits"):
+        written(*as_guide(schema, strict=True))
 
 
 def test_nullable_allows_null():
