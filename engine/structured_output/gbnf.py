@@ -7,7 +7,7 @@ from typing import NoReturn
 
 _NAME = r"[\w-]+"
 _SPACE = r"(?:[\s\ufeff]|#[^\r\n]*+)*+"
-_HEAD = rf"({_NAME})[ \t]*::="
+_HEAD = rf"({_NAME})\s*::="
 _CHARACTER = r"""\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\[trnfv]|\\[^\w\r\n]|[^\\]"""
 _ESCAPES = {"t": "\t", "r": "\r", "n": "\n", "f": "\f", "v": "\v"}
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}

@@ -21,6 +21,8 @@ def as_lark(grammar: str) -> str:
     grammar = grammar.removeprefix("\ufeff")
     if is_gbnf(grammar):
         return write_lark(read_gbnf(grammar))
+    if grammar.lstrip().startswith("{"):
+        raise ValueError("it is JSON, not GBNF or Lark. Send a schema in a field for JSON schemas.")
     pieces, at = [], 0
     while token := _TOKEN.search(grammar, at):
         pieces.append(grammar[at : token.end()])

@@ -47,8 +47,11 @@ class _Companions:
         self._root, self._budget = root, Budget()
         self._found = defaultdict[int, dict[int, Node]](dict)
         for node in nodes:
-            groups = [self._in_place(group) for group in self._groups(node)]
-            if node.keys() & _SHAPING:
+            groups, shapes = list(self._groups(node)), bool(node.keys() & _SHAPING)
+            if len(groups) + shapes < 2:
+                continue
+            groups = [self._in_place(group) for group in groups]
+            if shapes:
                 groups.append([node])
             for first, second in itertools.combinations(groups, 2):
                 self._join(first, second)

@@ -91,9 +91,9 @@ def test_a_finished_guide_outranks_min_tokens_and_ignore_eos():
         ("grammar", "root ::= missing", "missing"),
         ("grammar", "start: missing", "missing"),
         ("regex", r"[^\s\S]", "no text can match"),
-        # In this process, these two could overflow llguidance's stack.
+        # In this process, these two would overflow llguidance's stack.
         ("grammar", "start: r0\n" + "".join(f'r{n}: r{n + 1} "a"?\n' for n in range(9999)) + 'r9999: "a"', "nest too"),
-        ("json", {"$ref": "#/0", **{n: {"$ref": f"#/{n + 1}"} for n in range(7000)}, 7000: {}}, "Simplify it"),
+        ("json", {"$ref": "#/0", **{n: {"$ref": f"#/{n + 1}"} for n in range(7000)}, 7000: {}}, "nest too"),
     ],
     ids=lambda value: str(value)[:20],
 )
