@@ -68,13 +68,10 @@ class Loss(NamedTuple):
 
 def rewrite(schema: object) -> None:
     """Whatever matches the schema afterward matched it before."""
-    names = _named_parts(schema)
+    _pin_references(schema)
     for _, node in parts(schema):
         if not isinstance(node, dict):
             continue
-        if isinstance(node.get("$ref"), str):
-            name, mark, pointer = node["$ref"].partition("#/")
-            node["$ref"] = f"{names[name]}{mark[1:]}{pointer}" if name in names else node["$ref"]
         node.pop("$schema", None)  # Under an old draft, llguidance ignores newer keywords such as const.
         node.pop("discriminator", None)  # With any key beside a union, llguidance refuses one that recurs.
         _rewrite_numbers(node)
@@ -125,10 +122,26 @@ def for_llguidance(text: str) -> str:
     return json.dumps(schema)
 
 
-def _named_parts(schema: object) -> dict[str, str]:
-    """A pointer for each $id and $anchor of the schema and of its definitions."""
+def _pin_references(schema: object) -> None:
+    """Each becomes a pointer that stays true when the options of unions are moved."""
     if not isinstance(schema, dict):
-        return {}
+        return
+    names, labels = _named_parts(schema), dict[str, str]()
+    for _, node in parts(schema):
+        if not isinstance(node, dict) or not isinstance(node.get("$ref"), str):
+            continue
+        name, mark, pointer = node["$ref"].partition("#/")
+        if name in names:
+            node["$ref"] = f"{names[name]}{mark[1:]}{pointer}"
+        target = resolve(node["$ref"], schema)
+        if re.search("/(any|one)Of/[0-9]", node["$ref"]) and target is not None:
+            label = labels.setdefault(node["$ref"], f"union-option-{len(labels)}")
+            schema["$defs"] = field(schema, "$defs", dict)
+            schema["$defs"][label], node["$ref"] = target, f"#/$defs/{label}"
+
+
+def _named_parts(schema: Node) -> dict[str, str]:
+    """A pointer for each $id and $anchor of the schema and of its definitions."""
     places = {"#": schema}
     for key in ("$defs", "definitions"):
         places |= {f"#/{key}/{name}": node for name, node in field(schema, key, dict).items() if isinstance(node, dict)}

@@ -182,6 +182,14 @@ def test_a_part_that_is_referred_to_by_name_is_checked_too(name, reference):
         written(*as_guide(schema, strict=True))
 
 
+@pytest.mark.parametrize("bind", [as_guide, as_tool])
+@pytest.mark.parametrize("key", ["anyOf", "oneOf"])
+def test_a_reference_into_a_union_keeps_its_target(bind, key):
+    union = {key: [{"not": {}} if key == "anyOf" else False, {"const": 1}, {"const": 2}]}
+    schema = {"properties": {"a": union, "b": {"$ref": f"#/properties/a/{key}/1"}}, "required": ["b"]}
+    assert written(*bind(schema, strict=True))[0]["b"] == 1
+
+
 def test_nullable_allows_null():
     assert permits('{"p":null}<turn|>', guide=Guide("json", holding({"type": "string", "nullable": True})))
 
