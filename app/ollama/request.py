@@ -118,7 +118,7 @@ class OllamaRequest(MediaFields, ThinkingOptions):
 
     def request(self, prompt: Chat | RawPrompt, id: str) -> Request:
         schema = ANY_OBJECT if isinstance(self.format, str) else self.format
-        guide = None if self.format == "" else Guide("json", schema, "format", strict=False)
+        guide = None if self.format == "" else Guide("json", schema, "format")
         sampling = self.options.sampling(logprob_count(self.logprobs, self.top_logprobs))
         return Request(prompt, sampling, guide, self.media(), id=id, cache_salt=self.cache_salt)
 
