@@ -14,6 +14,7 @@ from engine.errors import (
 )
 from engine.events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from engine.generation import Generation
+from engine.inputs.text_files import decode_text
 from engine.loading.gpu_report import write_gpu_report
 from engine.media.pcm import PcmStream
 from engine.media.voice import Listener, Utterance, VoiceDetection
@@ -91,6 +92,7 @@ __all__ = [
     "Transcription",
     "Utterance",
     "VoiceDetection",
+    "decode_text",
     "file_part",
     "hardware",
     "replies",

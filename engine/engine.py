@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, get_args, overload
 
 from engine.bulk import in_order
 from engine.config import Component, Options
@@ -19,7 +19,7 @@ from engine.core.sequence import Job
 from engine.errors import EngineError, InvalidRequest, Overloaded
 from engine.events import Reply
 from engine.generation import Generation
-from engine.inputs.processor import has_media
+from engine.inputs.processor import Workload, workload
 from engine.loading.load import Model, download, load
 from engine.media.lease import Lease, MediaBudget
 from engine.pooling.load import PoolingModel, download_pooling, load_pooling
@@ -57,8 +57,10 @@ class Engine:
         self._core = EngineCore(self._scheduler, model.runner, self._ended)
         self._core.call(model.capture)
         self._encoder_runner = EncoderRunner(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
-        # Two pools, so that slow URLs and long videos never hold up a text request.
-        self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
+        # A pool for each, so that long videos never hold up a text request, nor slow PDFs a picture.
+        self._preparers = {
+            kind: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for kind in get_args(Workload)
+        }
         self._pooling = {name: PoolingService(each, config, self._core.crash) for name, each in pooling.items()}
         self._intakes = self._intake, *(service.intake for service in self._pooling.values())
 
@@ -266,7 +268,7 @@ class Engine:
     def _off_loop(self, prompt: Chat | RawPrompt, work: Callable[[], T]) -> Future[T]:
         """Hand the caller's place in the intake to `work`, or give it up if `work` never runs."""
         try:
-            future = self._preparers[has_media(prompt)].submit(work)
+            future = self._preparers[workload(prompt)].submit(work)
         except RuntimeError as error:
             self._intake.leave()
             raise Overloaded(STOPPING) from error

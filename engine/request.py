@@ -74,7 +74,7 @@ class Media:
 
 @dataclass(frozen=True, eq=False)
 class Document:
-    """A PDF or a text file."""
+    """A PDF, a Word file or a text file."""
 
     source: _Converted[str | bytes | Path, str | bytes] = _Converted(_file)
     """As for Media."""
@@ -82,7 +82,7 @@ class Document:
     """What the model is told that it is called."""
     where: str = "document"
     pictures: bool = False
-    """Show every page of a PDF as a picture too, not only those with little text."""
+    """Show every page of a PDF as a picture too, not only those that have more than plain text."""
     image_tokens: int | None = None
 
 

@@ -71,7 +71,8 @@ def serve(
 def run_command(
     prompt: Annotated[list[str] | None, typer.Argument(help="It follows any piped text.", show_default=False)] = None,
     file: Annotated[
-        list[Path] | None, typer.Option("--file", "-f", help="An image, audio, video, PDF or text file. Repeat it.")
+        list[Path] | None,
+        typer.Option("--file", "-f", help="An image, audio, video, PDF, Word or text file. Repeat it."),
     ] = None,
     system: Annotated[str | None, typer.Option("--system", "-s", help="The system prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(min=0, max=2, help="0 always takes the likeliest token.")] = None,

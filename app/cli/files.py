@@ -4,7 +4,6 @@ import base64
 import codecs
 import contextlib
 import io
-import json
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from app.cli.connection import CommandError
+from engine import InvalidRequest, decode_text
 
 MOST_BYTES = 2 << 30
 STDIN = Path("-")
@@ -57,9 +57,9 @@ def piped_part(data: bytes) -> Part:
     if _document_type(data) != "text/plain":
         return _attachment("standard input", data)
     try:
-        return text_part(io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read().rstrip())
-    except UnicodeError as error:
-        raise CommandError(f"Standard input is not UTF-8 or UTF-16 text. Convert it first. ({error})") from error
+        return text_part(decode_text(data).rstrip())
+    except InvalidRequest as error:
+        raise CommandError(f"Standard input: {error}") from error
 
 
 def duration(file: IO[bytes]) -> float | None:
@@ -76,7 +76,7 @@ def _attachment(name: str, data: bytes) -> Part:
     uri = f"data:{media_type or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"
     if not media_type and (kind := _medium(data)):
         return Part(name, {"type": f"input_{kind}", "url": uri})
-    # If the content is of no known kind, the server goes by the name, and so says what is wrong with a DOCX or an MP4.
+    # If the content is of no known kind, the server goes by the name, and so reads a DOCX or says what is wrong with an MP4.
     return Part(name, {"type": "input_file", "filename": name, "file_data": uri})
 
 

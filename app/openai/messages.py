@@ -24,7 +24,8 @@ class File(Body):
     refused = {"file_id": "the server stores no files, so send the content as a data URI in file_data"}
 
     file_data: str | None = Field(
-        None, description="A PDF or a text file, as a data URI or base64; or a data URI of an image, audio or video."
+        None,
+        description="A PDF, Word or text file, as a data URI or base64; or a data URI of an image, audio or video.",
     )
     file_url: str | None = None
     filename: str = Field("", max_length=1024)

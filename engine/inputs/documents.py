@@ -1,37 +1,44 @@
-"""PDFs and text files, as text and pictures for a message."""
+"""PDFs, Word files and text files, as text and pictures for a message.
 
-import contextlib
+A script reads each of the first two, and prints these records:
+
+    {"text", "label"}      a page or passage, and its heading if it has one. It comes with three flags:
+        "figure"           a picture follows it
+        "essential"        that picture may not be left out
+        "scanned"          it is an image, with no text to speak of
+    {"read"}               all of the text has been printed
+    {"of", "picture"}      the picture that follows the passage with this index, as base64
+    {"fault", "count"}     why the file is refused
+"""
+
 import io
 import json
-import subprocess
-import sys
-import tempfile
 import threading
-import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+
+import anydoc
 
 from engine.errors import InvalidRequest, TooLarge
-from engine.media import Sources, blaming
+from engine.inputs import document_process
+from engine.inputs.document_process import Record
+from engine.inputs.figures import Figure
+from engine.inputs.text_files import decode_text
+from engine.media import Sources
 from engine.media.faults import damaged
+from engine.media.images import looks_like_image
 from engine.media.lease import Lease
 from engine.request import Document, Media
 
 MAX_BYTES = 64 << 20
 MAX_PAGES = 1000
 MAX_PICTURES = 100
-SECONDS = 60
 _READERS = 2  # Child processes at once.
-_POLL_SECONDS = 0.1
-_SCRIPT = Path(__file__).with_name("pdf_pages.py")
+_PDF_SCRIPT = Path(__file__).with_name("pdf_pages.py")
+_WORD_SCRIPT = Path(__file__).with_name("word_parts.py")
 _BLIND = "this server cannot see: Options.vision is off, or its model takes text only"
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # Office's older container, which also holds any file that has a password.
 
-
-@dataclass(frozen=True)
-class Contents:
-    parts: tuple[str | Media, ...]
-    notices: tuple[str, ...] = ()
+Contents = tuple[str | Media | Figure, ...]
 
 
 class DocumentReader:
@@ -43,71 +50,86 @@ class DocumentReader:
 
     def read(self, document: Document, most_characters: int, lease: Lease) -> Contents:
         """Past `most_characters` it may stop early."""
-        with (
-            blaming(document.where),
-            self._sources.open(Media("image", document.source, document.where), lease) as file,
-        ):
+        with self._sources.open_labeled(Media("image", document.source, document.where), lease) as (file, charset):
             if (size := file.seek(0, io.SEEK_END)) > MAX_BYTES:
                 raise TooLarge(f"it is {size:,} bytes; the limit for a document is {MAX_BYTES:,}. Send it in parts.")
             file.seek(0)
-            head = file.read(1024)
-            file.seek(0)
-            if head.lstrip().startswith(b"%PDF-") or (document.name.lower().endswith(".pdf") and b"%PDF-" in head):
-                contents = self._pdf(file, document, most_characters, lease)
-            else:
-                contents = Contents((_text(file, json.detect_encoding(head), most_characters), "\n"))
-        lease.take(sum(len(part if isinstance(part, str) else part.source) for part in contents.parts))
+            parts = self._parts(file.read(), charset, document, most_characters, lease)
+        lease.take(sum(map(_size, parts)))
         name = f" name={json.dumps(document.name, ensure_ascii=False)}" if document.name else ""
-        return Contents((f"<document{name}>\n", *contents.parts, "</document>\n"), contents.notices)
+        return f"<document{name}>\n", *parts, "</document>\n"
 
-    def _pdf(self, file: IO[bytes], document: Document, most_characters: int, lease: Lease) -> Contents:
+    def _parts(self, data: bytes, charset: str | None, document: Document, most: int, lease: Lease) -> Contents:
+        head = data[:1024]
+        if head.lstrip().startswith(b"%PDF-") or (document.name.lower().endswith(".pdf") and b"%PDF-" in head):
+            return self._run(_PDF_SCRIPT, [MAX_PAGES, MAX_PICTURES, most], data, document, lease)
+        if head.startswith(b"PK\3\4") and anydoc.format_from_bytes(data) == "docx":
+            return self._run(_WORD_SCRIPT, [MAX_PICTURES, most], data, document, lease)
+        if head.startswith(_COMPOUND_FILE):
+            raise InvalidRequest(
+                "it is an older Office file, such as DOC or XLS, or has a password. Save it as DOCX, PDF or CSV, "
+                "without one."
+            )
+        if b"\0" in head and looks_like_image(head):
+            return (Media("image", data, document.where, document.image_tokens),)
+        enough = 4 * (most + 4)  # For more than `most` characters in any encoding.
+        text = decode_text(data[:enough], charset, whole=len(data) <= enough)
+        if len(data) > enough or len(text) > most:
+            return (text[: most + 1].ljust(most + 1),)  # One that was cut must stay too long to pass.
+        return text.rstrip(), "\n"
+
+    def _run(self, script: Path, limits: list[int], data: bytes, document: Document, lease: Lease) -> Contents:
         if document.pictures and not self._sees:
             raise InvalidRequest(f"pictures of its pages were asked for, but {_BLIND}. Leave detail out.")
         pictures = "all" if document.pictures else "needed" if self._sees else "none"
         with self._places:
-            answer = _run([pictures, MAX_PAGES, MAX_PICTURES, most_characters], file.read(), lease)
-        if "fault" in answer:
-            raise _refusal(answer["fault"], answer.get("count", 0))
-        pages = answer["pages"]
-        unseen = [number for number, page in enumerate(pages, 1) if page["drawn"] and not self._sees]
-        if unseen and all(page["scanned"] or not page["text"] for page in pages):
-            raise InvalidRequest(f"it is a scan, and {_BLIND}. Switch vision on, or send a PDF that holds its text.")
-        parts: list[str | Media] = []
-        for number, page in enumerate(pages, 1):
-            parts.append(f"[Page {number}]\n{page['text']}".rstrip() + "\n")
-            if "picture" in page:
-                parts.append(Media("image", page["picture"], f"{document.where}, page {number}", document.image_tokens))
-        left_out = f"{document.where}: the pictures of pages {', '.join(map(str, unseen))} were left out: {_BLIND}."
-        return Contents(tuple(parts), (left_out,) if unseen else ())
+            lease.check()
+            records, failure = document_process.run(script, [pictures, *limits], data, lease)
+        if fault := next((record for record in records if "fault" in record), None):
+            raise _refusal(fault["fault"], fault.get("count", 0))
+        if failure and not any("read" in record for record in records):
+            raise failure
+        passages = [record for record in records if "text" in record]
+        for record in records:
+            if "picture" in record:
+                passages[record["of"]]["picture"] = record["picture"]
+        if not self._sees and _is_scan(passages):
+            raise InvalidRequest(f"it is a scan, and {_BLIND}. Switch vision on, or send a file that holds its text.")
+        return self._assembled(passages, document, failure)
+
+    def _assembled(self, passages: list[Record], document: Document, failure: InvalidRequest | None) -> Contents:
+        parts: list[str | Media | Figure] = []
+        for number, passage in enumerate(passages, 1):
+            label = passage.get("label")
+            parts.append(f"[{label}]\n{passage['text']}".rstrip() + "\n" if label else passage["text"])
+            name = label.lower() if label else f"picture {number}"
+            if "picture" in passage:
+                media = Media("image", passage["picture"], f"{document.where}, {name}", document.image_tokens)
+                parts.append(media if passage["essential"] else Figure(document.where, name, media))
+            elif passage["essential"] and failure:
+                raise failure
+            elif passage["figure"]:
+                parts.append(Figure(document.where, name, None, self._why_unseen(passages)))
+        return tuple(parts)
+
+    def _why_unseen(self, passages: list[Record]) -> str:
+        if not self._sees:
+            return _BLIND
+        if sum("picture" in passage for passage in passages) == MAX_PICTURES:
+            return f"a document may have {MAX_PICTURES} pictures"
+        return "they could not be drawn"
 
 
-def _text(file: IO[bytes], encoding: str, most_characters: int) -> str:
-    unknown = "it is neither a PDF nor Unicode text. Export it as a PDF, or save it as UTF-8."
-    try:
-        text = io.TextIOWrapper(io.BytesIO(file.read()), encoding).read(most_characters + 1)
-    except UnicodeError as error:
-        raise InvalidRequest(unknown) from error
-    if "\0" in text:
-        raise InvalidRequest(unknown)
-    return text if len(text) > most_characters else text.rstrip()  # One that was cut must stay too long to pass.
+def _is_scan(passages: list[Record]) -> bool:
+    """Whether nothing but pictures could tell what it says."""
+    unread = [passage["scanned"] or not passage["text"].strip() for passage in passages]
+    return all(unread) and any(passage["figure"] for passage in passages)
 
 
-def _run(arguments: list[object], data: bytes, lease: Lease) -> dict[str, Any]:
-    deadline = time.monotonic() + SECONDS
-    with tempfile.TemporaryFile() as given:
-        given.write(data)
-        given.seek(0)
-        command = [sys.executable, "-P", str(_SCRIPT), *map(str, arguments)]
-        with subprocess.Popen(command, stdin=given, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
-            try:
-                while time.monotonic() < deadline:
-                    lease.check()
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        output, _ = child.communicate(timeout=_POLL_SECONDS)
-                        return {"fault": "damaged"} if child.returncode else json.loads(output)
-            finally:
-                child.kill()
-    raise InvalidRequest(f"it could not be read in {SECONDS} s. Send fewer pages, or export it again.")
+def _size(part: str | Media | Figure) -> int:
+    if isinstance(part, Figure):
+        return _size(part.media or "")
+    return len(part if isinstance(part, str) else part.source)
 
 
 def _refusal(fault: str, count: int) -> InvalidRequest:
@@ -117,7 +139,9 @@ def _refusal(fault: str, count: int) -> InvalidRequest:
         case "pages":
             return InvalidRequest(f"the PDF has {count:,} pages; the limit is {MAX_PAGES:,}. Send it in parts.")
         case "pictures":
-            return InvalidRequest(
-                f"{count} of its pages need a picture; the limit is {MAX_PICTURES}. Send it in parts."
-            )
+            return InvalidRequest(f"it needs {count} pictures; the limit is {MAX_PICTURES}. Send it in parts.")
+        case "layers":
+            return InvalidRequest(f"page {count} has too many transparent layers to draw. Send it as an image.")
+        case "unpacked":
+            return TooLarge(f"it unpacks to over {count} MiB, which is the limit. Send it in parts.")
     return damaged("it cannot be read as a PDF")

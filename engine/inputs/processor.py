@@ -2,14 +2,16 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile, groupby
-from typing import get_args
+from typing import Literal, get_args
 
 from engine.errors import ContextExceeded, InvalidRequest
+from engine.inputs import figures
 from engine.inputs.chat_format import ChatFormat, with_results
 from engine.inputs.documents import Contents, DocumentReader
+from engine.inputs.figures import LEFT_OUT, Figure
 from engine.inputs.multimodal import MultiModalProcessor
 from engine.inputs.prompt import Expansion, Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
 from engine.inputs.tokenizer import Tokenizer
@@ -57,15 +59,24 @@ class InputProcessor:
 
     def process(self, prompt: Chat | RawPrompt, options: MediaOptions, lease: Lease | None = None) -> Prompt:
         """The whole prompt, whether or not it fits."""
-        return self._process(prompt, _Work(options, lease or Lease()), max(self.context, MAX_COUNTED))
+        work, most = _Work(options, lease or Lease()), max(self.context, MAX_COUNTED)
+        return self._illustrated(prompt, self._process(prompt, work, most), Sampling(), work)
 
     def fitted(self, request: Request, lease: Lease) -> tuple[Prompt, int]:
         """A request's prompt, and the most tokens that its reply may have."""
-        work = _Work(request.media, lease)
-        if isinstance(request.prompt, Chat) and request.prompt.truncate:
-            prompt = self._truncated(request.prompt, request.sampling, work)
+        work, given = _Work(request.media, lease), request.prompt
+        notices = []
+        if isinstance(given, Chat) and given.truncate:
+            kept, prompt = self._truncated(given, request.sampling, work)
+            if dropped := len(given.messages) - len(kept.messages):
+                notices.append(
+                    f"The oldest messages, {dropped} in all, were left out to fit the context of {self.context} tokens."
+                )
+            given = kept
         else:
-            prompt = self._process(request.prompt, work, self.context)
+            prompt = self._process(given, work, self.context)
+        prompt = self._illustrated(given, prompt, request.sampling, work)
+        prompt = replace(prompt, notices=(*notices, *prompt.notices))
         return prompt, _reply_limit(len(prompt.ids), request, self.context)
 
     def encode(self, text: str, special: bool) -> list[int]:
@@ -77,13 +88,18 @@ class InputProcessor:
         if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
             raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
 
-    def _process(self, prompt: Chat | RawPrompt, work: _Work, most: int) -> Prompt:
-        """Text that is sure to pass `most` tokens is refused without being tokenized whole."""
+    def _process(
+        self, prompt: Chat | RawPrompt, work: _Work, most: int, shown: Collection[Figure] = (), gap: str = ""
+    ) -> Prompt:
+        """Text that is sure to pass `most` tokens is refused without being tokenized whole.
+
+        `gap` stands for each of the documents' figures that is not `shown`.
+        """
         prompt = self.resolved(prompt)
         notices: list[str] = []
         added: list[int] = []
         if isinstance(prompt, Chat):
-            messages = [self._read(message, work, notices) for message in prompt.messages]
+            messages = [self._read(message, work, shown, gap) for message in prompt.messages]
             pieces = self.format.render(replace(prompt, messages=messages))
         else:
             pieces = self._raw(prompt)
@@ -116,31 +132,71 @@ class InputProcessor:
             )
         return ids
 
-    def _truncated(self, chat: Chat, sampling: Sampling, work: _Work) -> Prompt:
+    def _illustrated(self, chat: Chat | RawPrompt, bare: Prompt, sampling: Sampling, work: _Work) -> Prompt:
+        """The prompt with as many of its documents' figures as leave the reply room. `bare` has none of them."""
+        documents = [[part for part in work.documents[each] if isinstance(part, Figure)] for each in _documents(chat)]
+        if not (found := [figure for document in documents for figure in document]):
+            return bare
+        needed = max(1, sampling.min_tokens, (sampling.max_tokens or 0) * sampling.max_tokens_must_fit)
+        gap = len(self.tokenizer.encode(LEFT_OUT)) + 1
+        room = min(self._prompt_limit(sampling), self.context - needed) - len(bare.ids) - gap * len(found)
+        places = PARTS - len(bare.placeholders)
+        shown: set[Figure] = set()
+        # The latest document is the likeliest to be asked about.
+        for figure in (figure for document in reversed(documents) for figure in document):
+            if len(shown) >= places and figure.media:
+                figure.why_left_out = f"a request may have {PARTS} media"
+            elif figure.media and room > 0 and (cost := self._figure_cost(figure, work)):
+                room -= cost
+                if room >= 0:
+                    shown.add(figure)
+        prompt = bare
+        try:
+            prompt = self._process(chat, work, self.context, shown, LEFT_OUT)
+        except InvalidRequest as error:  # Some templates have no place for a picture in a system message.
+            for figure in shown:
+                figure.why_left_out = str(error).rstrip(".")
+        if prompt is bare or len(prompt.ids) > self.context - needed:
+            prompt, shown = bare, set()
+        return replace(prompt, notices=(*prompt.notices, *figures.notices(found, shown)))
+
+    def _figure_cost(self, figure: Figure, work: _Work) -> int | None:
+        """None if it cannot be shown, as when a Word file holds a picture in Windows' own format."""
+        assert figure.media
+        try:
+            pieces = self._expand(figure.media, work, self.context).pieces
+        except ContextExceeded:
+            return self.context
+        except InvalidRequest as error:
+            figure.why_left_out = str(error).removeprefix(f"{figure.media.where}: ").rstrip(".")
+            return None
+        return length(pieces) + sum(len(self.tokenizer.encode(piece)) for piece in pieces if isinstance(piece, str))
+
+    def _prompt_limit(self, sampling: Sampling) -> int:
+        """How far a prompt is filled where there is a choice. The reply keeps up to 1/8 of the context."""
+        return self.context - max(sampling.min_tokens, min(sampling.max_tokens or self.context, self.context // 8))
+
+    def _truncated(self, chat: Chat, sampling: Sampling, work: _Work) -> tuple[Chat, Prompt]:
         truncation = Truncation([item for first, results in with_results(chat.messages) for item in (first, *results)])
 
-        def after(cut: int) -> Prompt:
-            kept = truncation.kept(cut)
-            prompt = self._process(replace(chat, messages=kept), work, self.context)
-            dropped = len(chat.messages) - len(kept)
-            notice = (
-                f"The oldest messages, {dropped} in all, were left out to fit the context of {self.context} tokens."
-            )
-            return replace(prompt, notices=(notice, *prompt.notices)) if dropped else prompt
+        def after(cut: int) -> tuple[Chat, Prompt]:
+            kept = replace(chat, messages=truncation.kept(cut))
+            return kept, self._process(kept, work, self.context)
 
-        shortest = after(truncation.most)
-        limit = self.context - max(sampling.min_tokens, min(sampling.max_tokens or self.context, self.context // 8))
+        least, shortest = after(truncation.most)
+        limit = self._prompt_limit(sampling)
         room = limit - len(shortest.ids)
         while room > 0 and (cut := truncation.cut(room, lambda message: self._cost(message, work))) < truncation.most:
             with contextlib.suppress(ContextExceeded):
-                if len((prompt := after(cut)).ids) <= limit:
-                    return prompt
+                kept, prompt = after(cut)
+                if len(prompt.ids) <= limit:
+                    return kept, prompt
             room = room * 3 // 4  # The costs are estimates.
-        return shortest
+        return least, shortest
 
     def _cost(self, message: Message, work: _Work) -> int:
         try:
-            parts = self._read(message, work, []).parts
+            parts = self._read(message, work).parts
             media = sum(length(self._expand(p, work, self.context).pieces) for p in parts if isinstance(p, Media))
         except ContextExceeded:
             return self.context
@@ -167,7 +223,7 @@ class InputProcessor:
             message = f"{_TOO_LONG}: it has about {tokens} tokens, but this server's context holds {self.context}."
             raise ContextExceeded(f"{message} Shorten it.", tokens=tokens, most=self.context - 1)
 
-    def _read(self, message: Message, work: _Work, notices: list[str]) -> Message:
+    def _read(self, message: Message, work: _Work, shown: Collection[Figure] = (), gap: str = "") -> Message:
         """With each document's contents in its place."""
         if not any(isinstance(part, Document) for part in message.parts):
             return message
@@ -180,10 +236,13 @@ class InputProcessor:
                 if len(work.documents) >= PARTS:
                     raise ContextExceeded(f"The request has over {PARTS} documents, which is the limit. Send fewer.")
                 work.documents[part] = self.documents.read(part, _CHARACTERS_A_TOKEN * self.context, work.lease)
-                read = [text for each in work.documents.values() for text in each.parts if isinstance(text, str)]
+                read = [text for each in work.documents.values() for text in each if isinstance(text, str)]
                 self._check_characters(read)
-            parts += work.documents[part].parts
-            notices += work.documents[part].notices
+            for item in work.documents[part]:
+                if not isinstance(item, Figure):
+                    parts.append(item)
+                else:
+                    parts.append(item.media if item.media and item in shown else gap)
         return replace(message, content=parts)
 
     def _expanded(self, pieces: list[Piece], work: _Work, notices: list[str]) -> list[Piece]:
@@ -261,7 +320,18 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
     return room if sampling.max_tokens is None else min(room, sampling.max_tokens)
 
 
-def has_media(prompt: Chat | RawPrompt) -> bool:
+def _documents(prompt: Chat | RawPrompt) -> list[Document]:
+    messages = prompt.messages if isinstance(prompt, Chat) else ()
+    return [part for message in messages for part in message.parts if isinstance(part, Document)]
+
+
+Workload = Literal["text", "media", "documents"]
+
+
+def workload(prompt: Chat | RawPrompt) -> Workload:
+    """The slowest kind of work that preparing it takes."""
     if isinstance(prompt, RawPrompt):
-        return bool(prompt.media)
-    return any(not isinstance(part, str) for message in prompt.messages for part in message.parts)
+        return "media" if prompt.media else "text"
+    if _documents(prompt):
+        return "documents"
+    return "media" if any(isinstance(part, Media) for message in prompt.messages for part in message.parts) else "text"

@@ -58,6 +58,16 @@ def sample_picture(width: int, height: int) -> Image.Image:
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)).resize((width, height))
 
 
+def look(seen: Still, resize: Resize, show: Callable[[Image.Image], Pieces], room: int, lease: Lease) -> Pieces:
+    """Each page, one after the other."""
+    pieces: Pieces = []
+    for page in seen.pages(resize):
+        picture = show(page)
+        check_room(length(pieces) + length(picture), room, "Lower the image token budget")
+        pieces += charged(picture, lease)
+    return pieces
+
+
 def watch(seen: Moving, resize: Resize, show: Callable[[Image.Image], Pieces], room: int, lease: Lease) -> Pieces:
     """Each frame behind its time, as mm:ss."""
     pieces: Pieces = []
@@ -147,9 +157,8 @@ class VisionProcessor:
             notices.append(f"The image token budget was raised to {least}, the least that this model takes.")
         with self._sources.open(media, lease) as file, open_visual(file, Pace.of(options, _FRAMES), lease) as seen:
             if isinstance(seen, Still):
-                pieces = layout.show(seen.render(layout.resize(budget or self._budget or layout.default_budget)))
-                check_room(length(pieces), room, "Lower the image token budget")
-                return Expansion(charged(pieces, lease), (*notices, *seen.notices))
+                resize = layout.resize(budget or self._budget or layout.default_budget)
+                return Expansion(look(seen, resize, layout.show, room, lease), tuple(notices))
             if seen.has_sound and options.use_audio_in_video:
                 raise InvalidRequest("this model cannot hear the soundtrack. Leave use_audio_in_video out.")
             if seen.has_sound:

@@ -51,16 +51,17 @@ class Fetcher:
     def tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    def fetch(self, location: str, into: IO[bytes], lease: Lease) -> None:
-        """`seconds` is for all of a request's downloads together."""
+    def fetch(self, location: str, into: IO[bytes], lease: Lease) -> str | None:
+        """Returns the charset that the host stated. `seconds` is for all of a request's downloads together."""
         started = time.monotonic()
         try:
-            self._follow(location, into, lease, started + self.seconds - lease.fetch_seconds)
+            charset = self._follow(location, into, lease, started + self.seconds - lease.fetch_seconds)
         finally:
             lease.fetch_seconds += time.monotonic() - started
         lease.check()
+        return charset
 
-    def _follow(self, location: str, into: IO[bytes], lease: Lease, deadline: float) -> None:
+    def _follow(self, location: str, into: IO[bytes], lease: Lease, deadline: float) -> str | None:
         try:
             url = httpx.URL(location)
             for _ in range(limits.REDIRECTS + 1):
@@ -68,7 +69,7 @@ class Fetcher:
                     if not response.has_redirect_location:
                         self._save(response, url.host, into)
                         self._check_time(deadline)  # A body that we cut off can look as if it had ended.
-                        return
+                        return response.charset_encoding
                     url = url.join(response.headers["location"])
         except (httpx.InvalidURL, ValueError) as error:
             raise InvalidRequest("the URL, or one that it redirects to, is malformed. Check it.") from error

@@ -20,6 +20,7 @@ from engine.media.lease import Lease
 from engine.request import Media
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{1,15}):", re.IGNORECASE)  # One letter is a Windows drive.
+_CHARSET = re.compile(r'\s*data:[^,]*;\s*charset="?([^";,\s]+)', re.IGNORECASE)
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _LONGEST_PATH = 4096
 _SHORTEST_BASE64 = 44  # The smallest GIF. Anything shorter is more likely a path.
@@ -35,20 +36,27 @@ class Sources:
     @contextlib.contextmanager
     def open(self, media: Media, lease: Lease) -> Iterator[IO[bytes]]:
         """A seekable file. An InvalidRequest raised here or inside the block is made to name `media.where`."""
+        with self.open_labeled(media, lease) as (file, _):
+            yield file
+
+    @contextlib.contextmanager
+    def open_labeled(self, media: Media, lease: Lease) -> Iterator[tuple[IO[bytes], str | None]]:
+        """As `open`, with the charset that a data URI or a URL's host states."""
         with blaming(media.where), contextlib.ExitStack() as stack:
             lease.check()
-            source = media.source
+            source, charset = media.source, None
             if isinstance(source, bytes):
                 file: IO[bytes] = io.BytesIO(source)
             elif not isinstance(source, str):
                 raise InvalidRequest(f"only audio can be given as an array. {_FORMS}")
             elif source[:256].lstrip().lower().startswith(("http:", "https:")):
                 file = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
-                self.fetcher.fetch(source.strip(), file, lease)
+                charset = self.fetcher.fetch(source.strip(), file, lease)
             else:
                 file = stack.enter_context(self._local(source.strip()))
+                charset = stated[1] if (stated := _CHARSET.match(source[:512])) else None
             check_file(file)
-            yield file
+            yield file, charset
 
     def _local(self, source: str) -> IO[bytes]:
         scheme = match[1].lower() if (match := _SCHEME.match(source)) else None

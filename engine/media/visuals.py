@@ -23,6 +23,7 @@ _EXPECTED = (
     "an image or a video in a known format. Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, MP4, MOV, WebM or MKV"
 )
 _ANIMATION_PIXELS = limits.DECODED_PIXELS // 50  # Every frame is decoded, twice, and slowly.
+_SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # A TIFF's tag, and its bits for what is no page.
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,24 @@ class Still:
     image: Image.Image
     file: IO[bytes]
     lease: Lease
-    notices: tuple[str, ...] = ()
+
+    def pages(self, resize: Resize) -> Iterator[Image.Image]:
+        """A TIFF or a HEIF may have several. A JPEG's further pictures are gain maps and previews."""
+        if self.image.format not in ("TIFF", "HEIF"):
+            yield self.render(resize)
+            return
+        for index in itertools.count():
+            with decoding():
+                try:
+                    self.image.seek(index)
+                except EOFError:
+                    return
+            if index == limits.PARTS:
+                raise InvalidRequest(f"it has over {limits.PARTS} pages, which is the limit. Send it in parts.")
+            if index and getattr(self.image, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _PREVIEW_OR_MASK:
+                continue
+            limits.check_size(*self.image.size, limits.IMAGE_PIXELS)
+            yield self.render(resize)
 
     def render(self, resize: Resize) -> Image.Image:
         with _if_large(self.image.size, self.lease, "still"):
@@ -106,11 +124,7 @@ def open_visual(file: IO[bytes], pace: Pace, lease: Lease) -> Iterator[Still | M
                 yield Moving(_Animation(image, count, pace, lease))
             return
         if not (several and image.format == "GIF"):
-            # A JPEG's further pictures are gain maps and previews.
-            pages = several and image.format in ("TIFF", "HEIF")
-            yield Still(
-                image, file, lease, ("Only the first page of an image with several was read.",) if pages else ()
-            )
+            yield Still(image, file, lease)
             return
     size = check_whole(file, lease)
     with open_container(file, size, _EXPECTED) as scout, open_container(file, size, _EXPECTED) as reader:

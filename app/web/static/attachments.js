@@ -9,6 +9,7 @@ const EXTENSIONS = {
   audio: ["wav", "mp3", "m4a", "aac", "flac", "ogg", "oga", "opus"],
   video: ["mp4", "webm", "mov", "mkv", "avi"],
 };
+const WORD = "application/vnd.openxmlformats-officedocument.wordprocessingml.document";
 
 export const isOffered = (kind, config) => kind === "document" || config.modalities.includes(kind);
 export const megabytes = (bytes) => `${(bytes / 2 ** 20).toLocaleString("en", { maximumSignificantDigits: 3 })} MB`;
@@ -29,13 +30,14 @@ export async function readAttachment(file, config) {
 async function classify(file) {
   const [extension, type] = [file.name.split(".").pop().toLowerCase(), file.type.split(";")[0]];
   if (extension === "pdf" || type === "application/pdf") return { kind: "document", type: "application/pdf" };
+  if (extension === "docx" || type === WORD) return { kind: "document", type: WORD };
   const kinds = Object.keys(EXTENSIONS);
   const named = kinds.find((kind) => EXTENSIONS[kind].includes(extension));
   // Source code has any name, and systems take TypeScript for a video. But only UTF-16, after its mark, has zero bytes.
   const head = new Uint8Array(await file.slice(0, 4096).arrayBuffer());
   if (!named && (!head.includes(0) || head[0] + head[1] === 0xff + 0xfe)) return { kind: "document", type: "text/plain" };
   const kind = kinds.find((kind) => type.startsWith(`${kind}/`)) ?? named;
-  if (!kind) throw new Error("it is not an image, a sound, a video, a PDF or text.");
+  if (!kind) throw new Error("it is not an image, a sound, a video, a PDF, a Word (DOCX) file or text.");
   return { kind, type };
 }
 

@@ -78,7 +78,7 @@ class Page {
   #connected(config) {
     dismiss("server");
     const { model, device, modalities, can_think } = config;
-    const names = [...modalities.map((kind) => (kind === "image" ? "images" : kind)), "PDFs", "text files"];
+    const names = [...modalities.map((kind) => (kind === "image" ? "images" : kind)), "PDFs", "Word files", "text files"];
     byId("offer").textContent = `Write a message, and attach, paste or drop ${new Intl.ListFormat("en", { type: "disjunction" }).format(names)}.`;
     Object.assign(byId("model"), { textContent: model.split(/[\\/]/).findLast(Boolean), title: model });
     Object.assign(byId("device"), { textContent: device, hidden: false });

@@ -15,7 +15,7 @@ from engine.config import Options
 from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.inputs.prompt import Expansion, MultiModalItem
-from engine.inputs.vision import VISION_OFF, Pieces, charged, check_room, length, picture_bytes, picture_key, watch
+from engine.inputs.vision import VISION_OFF, Pieces, check_room, length, look, picture_bytes, picture_key, watch
 from engine.media import (
     Moving,
     NoPicture,
@@ -140,9 +140,8 @@ class Gemma4MultiModalProcessor:
                 return Expansion(self._listen(file, room, _TOO_LONG, lease))
             if isinstance(seen, Still):
                 budget = budget or self._budget
-                pieces = self._picture(self._stills, budget, self._image, seen.render(self._stills.resize(budget)))
-                check_room(length(pieces), room, "Lower the image token budget")
-                return Expansion(charged(pieces, lease), seen.notices)
+                show = functools.partial(self._picture, self._stills, budget, self._image)
+                return Expansion(look(seen, self._stills.resize(budget), show, room, lease))
             unheard = self._why_unheard(seen, options.use_audio_in_video)
             budget = budget or self._frames.budget
             show = functools.partial(self._picture, self._frames, budget, self._video)
