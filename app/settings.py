@@ -109,6 +109,7 @@ class Settings(BaseSettings):
     max_body_mb: float = Field(150, gt=0, le=4096)
 
     embedding_model: _Model | None = None
+    embedding_truncate: bool = False
     rerank_model: _Model | None = None
     served_name: str | None = None
     adapter: _Model | None = None
@@ -151,6 +152,7 @@ class Settings(BaseSettings):
             hub_token=self.hf_token or self.access_token,
             config=EngineConfig.read(path) if self.engine_config or path.exists() else EngineConfig(),
             embedding_model=self.embedding_model,
+            embedding_truncate=self.embedding_truncate,
             rerank_model=self.rerank_model,
             served_name=self.served_name,
             adapter=self.adapter,

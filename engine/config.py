@@ -127,3 +127,4 @@ class Options:
     rerank_model: str | None = None
     served_name: str | None = None
     adapter: str | None = None
+    embedding_truncate: bool = False

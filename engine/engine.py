@@ -25,6 +25,7 @@ from engine.media.lease import Lease, MediaBudget
 from engine.pooling.load import PoolingModel, download_pooling, load_pooling
 from engine.pooling.service import Embeddings, PoolingService, Ranking
 from engine.pooling.source import EXAMPLES
+from engine.pooling.tokenizer import PoolingTokenizer
 from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
 from engine.runner.encoder_runner import EncoderRunner
 from engine.status import Report, Stats, public_name
@@ -134,11 +135,14 @@ class Engine:
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
     ) -> Embeddings:
-        """A vector for each of any number of texts. One that is too long is refused, or with `truncate` cut."""
+        """A vector for each of any number of texts. One that is too long is refused, or with `truncate` cut.
+
+        None leaves that to `Options.embedding_truncate`.
+        """
         service = self._service("embedding")
-        return service.run(service.embedding(texts, prompt_name, dimensions, truncate))
+        return service.run(service.embedding(texts, prompt_name, dimensions, self._cuts(truncate)))
 
     async def aembed(
         self,
@@ -146,11 +150,11 @@ class Engine:
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
     ) -> Embeddings:
         """`embed`, off the event loop. Cancelling the call drops what is left."""
         service = self._service("embedding")
-        return await service.arun(service.embedding(texts, prompt_name, dimensions, truncate))
+        return await service.arun(service.embedding(texts, prompt_name, dimensions, self._cuts(truncate)))
 
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False, max_tokens_per_doc: int | None = None
@@ -193,6 +197,10 @@ class Engine:
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         self._model.input_processor.check_ids(list(ids))
         return self._model.input_processor.tokenizer.decode(ids, skip_special_tokens)
+
+    def pooling_tokenizer(self, component: Component) -> PoolingTokenizer:
+        """That of the `embedding` or `rerank` model, for its `tokenize` and `detokenize`."""
+        return self._service(component).tokenizer
 
     def abort(self, id: str | None) -> int:
         """Cancel the admitted requests with this id, or all of them, and say how many there were."""
@@ -260,6 +268,9 @@ class Engine:
                 f"{EXAMPLES[component]}, and start again."
             )
         return self._pooling[component]
+
+    def _cuts(self, truncate: bool | None) -> bool:
+        return self.options.embedding_truncate if truncate is None else truncate
 
     def _submit_in_turn(self, request: Request) -> Generation:
         self._intake.wait_to_enter()

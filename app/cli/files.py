@@ -76,7 +76,7 @@ def _attachment(name: str, data: bytes) -> Part:
     uri = f"data:{media_type or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"
     if not media_type and (kind := _medium(data)):
         return Part(name, {"type": f"input_{kind}", "url": uri})
-    # If the content is of no known kind, the server goes by the name, and so reads a DOCX or says what is wrong with an MP4.
+    # What is left is the server's to tell: it reads a DOCX, and says what is wrong with a damaged MP4.
     return Part(name, {"type": "input_file", "filename": name, "file_data": uri})
 
 

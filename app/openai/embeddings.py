@@ -22,7 +22,7 @@ class EmbeddingRequest(EmbeddingFields):
 
     input: str | Items[str]
     encoding_format: Literal["float", "base64"] = "float"
-    truncate: bool = Field(False, description="Cut a text that is too long for the model, and do not refuse it.")
+    truncate: bool | None = Field(None, description="Cut a text that is too long. GEMMA_EMBEDDING_TRUNCATE by default.")
     input_type: Literal["query", "document", "passage"] | None = Field(None, description="As `prompt_name`.")
 
     @field_validator("input", mode="before")

@@ -9,9 +9,11 @@ from app.exchange import CurrentExchange
 from app.openai.chat_request import Conversation
 from app.routing import protocol_router
 from app.wire import Body, TokenIds
-from engine import InvalidRequest, RawPrompt
+from engine import Component, Engine, InvalidRequest, RawPrompt
 
 router = protocol_router("OpenAI")
+
+_MODEL = "The embedding or reranking model's name chooses its tokenizer. Any other is the chat model's."
 
 
 class TokenizeRequest(Conversation):
@@ -19,6 +21,7 @@ class TokenizeRequest(Conversation):
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Rain is"}]})
 
+    model: str | None = Field(None, description=_MODEL)
     prompt: str | None = None
     add_special_tokens: bool = Field(True, description="False: `prompt` gets no leading BOS token.")
     return_token_strs: bool = False
@@ -34,6 +37,7 @@ class Tokenized(BaseModel):
 class DetokenizeRequest(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [2, 300, 400]}]})
 
+    model: str | None = Field(None, description=_MODEL)
     tokens: TokenIds
     skip_special_tokens: bool = False
 
@@ -49,6 +53,8 @@ async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenize
     engine = exchange.engine
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequest("Send either prompt or messages.", "prompt")
+    if component := _pooling_component(engine, body.model):
+        return await run_in_threadpool(_tokenize_for_pooling, engine, component, body)
     if body.prompt is None:
         ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media())
     else:  # Not as a whole RawPrompt, which would want a medium for each placeholder.
@@ -64,4 +70,23 @@ async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenize
 @router.post("/detokenize")
 def detokenize(body: DetokenizeRequest, exchange: CurrentExchange) -> Detokenized:
     """The text that the ids spell."""
-    return Detokenized(prompt=exchange.engine.detokenize(body.tokens, body.skip_special_tokens))
+    engine = exchange.engine
+    component = _pooling_component(engine, body.model)
+    tokenizer = engine.pooling_tokenizer(component) if component else engine
+    return Detokenized(prompt=tokenizer.detokenize(body.tokens, body.skip_special_tokens))
+
+
+def _pooling_component(engine: Engine, name: str | None) -> Component | None:
+    if name == engine.info.name:
+        return None
+    return next((component for component, model in engine.info.pooling.items() if model.name == name), None)
+
+
+def _tokenize_for_pooling(engine: Engine, component: Component, body: TokenizeRequest) -> Tokenized:
+    if body.prompt is None:
+        raise InvalidRequest(f"The {component} model takes no messages. Send its text as prompt.", "messages")
+    tokenizer = engine.pooling_tokenizer(component)
+    ids = tokenizer.tokenize(body.prompt, body.add_special_tokens)
+    spellings = [tokenizer.detokenize([id]) for id in ids] if body.return_token_strs else None
+    context = engine.info.pooling[component].context
+    return Tokenized(tokens=ids, count=len(ids), max_model_len=context, token_strs=spellings)

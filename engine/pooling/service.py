@@ -59,6 +59,7 @@ class PoolingService:
 
     def __init__(self, model: PoolingModel, config: EngineConfig, on_lost: Callable[[DeviceLost], None]) -> None:
         self.intake, self._model = Intake(config.max_running + config.max_waiting), model
+        self.tokenizer = model.tokenizer
         self._batcher = Batcher(model.runner, _RUN_TOKENS[model.placement.device], on_lost)
         self._no_rows = np.zeros((0, model.info.dimensions), np.float32)
 

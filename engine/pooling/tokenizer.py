@@ -13,6 +13,8 @@ from engine.pooling.files import PoolingFiles, TextSettings
 
 CHARACTERS_A_TOKEN = 32
 """A text is read up to this many characters for each token that the model takes, so that a book costs no more."""
+MAX_COUNTED_CHARACTERS = 1 << 20
+"""Of a text that is only tokenized, which may pass the model's length."""
 _AT_ONCE = 256  # The tokenizer's results take a hundred times the memory of their text.
 _SAME_PROMPTS = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
@@ -61,13 +63,28 @@ class PoolingTokenizer:
         backend.encode_special_tokens = True  # Despite the name: a text that spells [SEP] stays text.
         self._single, self._pair = _Frame(backend.encode("a")), _Frame(backend.encode("a", "a"))
 
+    def tokenize(self, text: str, framed: bool = True) -> list[int]:
+        """A text's ids, uncut. `framed` adds what `texts` does: the default prompt and the control tokens."""
+        if len(text) > MAX_COUNTED_CHARACTERS:
+            raise InvalidRequest(
+                f"The text has {len(text):,} characters; the limit is {MAX_COUNTED_CHARACTERS:,}. Count it in parts."
+            )
+        ids, _ = next(self._encode([text], self._prompt(None) if framed else "", MAX_COUNTED_CHARACTERS))
+        return self._single.around(ids, cut=False).ids.tolist() if framed else ids
+
+    def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        size = self._backend.get_vocab_size()
+        if (wrong := next((id for id in ids if not 0 <= id < size), None)) is not None:
+            raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {size - 1}.")
+        return self._backend.decode(list(ids), skip_special_tokens)
+
     def texts(self, texts: Sequence[str], prompt_name: str | None, truncate: bool) -> list[Input]:
         prompt, room = self._prompt(prompt_name), self.settings.max_tokens - self._single.size
         before = self._single.opening + len(next(self._encode([prompt]))[0]) if prompt else 0
         inputs: list[Input] = []
         for index, (ids, unread) in enumerate(self._encode(texts, prompt)):
             if (cut := unread or len(ids) > room) and not truncate:
-                raise self._too_long(f"input[{index}]", len(ids) + self._single.size, unread)
+                raise self._too_long(f"input[{index}]", len(ids) + self._single.size, unread, paired=False)
             length = min(len(ids), room) + self._single.size
             if not length:
                 raise InvalidRequest(f"input[{index}] is empty. Leave it out.", f"input[{index}]")
@@ -83,7 +100,7 @@ class PoolingTokenizer:
             lost = query_unread or (unread and len(ids) == len(whole))
             if (over := lost or len(asked) + len(ids) > room) and not truncate:
                 size = len(asked) + len(ids) + self._pair.size
-                raise self._too_long(f"documents[{index}]", size, lost, " with the query")
+                raise self._too_long(f"documents[{index}]", size, lost, paired=True)
             half = (room + (len(asked) > len(ids))) // 2
             kept = asked[: max(half, room - len(ids))]
             inputs.append(self._pair.around(kept, ids[: room - len(kept)], cut=over or len(ids) < len(whole)))
@@ -100,9 +117,9 @@ class PoolingTokenizer:
         found = [prompts[same] for same in _SAME_PROMPTS.get(name, (name,)) if same in prompts]
         return next(filter(None, found), "") if found else self._prompt(None)
 
-    def _encode(self, texts: Sequence[str], prompt: str = "") -> Iterator[tuple[list[int], bool]]:
+    def _encode(self, texts: Sequence[str], prompt: str = "", limit: int = 0) -> Iterator[tuple[list[int], bool]]:
         """Each text's ids, and whether its end was left unread."""
-        limit = CHARACTERS_A_TOKEN * self.settings.max_tokens
+        limit = limit or CHARACTERS_A_TOKEN * self.settings.max_tokens
         for start in range(0, len(texts), _AT_ONCE):
             some = texts[start : start + _AT_ONCE]
             read = [prompt + text[:limit] for text in some]
@@ -111,10 +128,15 @@ class PoolingTokenizer:
             encodings = self._backend.encode_batch_fast(read, add_special_tokens=False)
             yield from ((encoding.ids, len(text) > limit) for encoding, text in zip(encodings, some, strict=True))
 
-    def _too_long(self, where: str, tokens: int, unread: bool, beside: str = "") -> InvalidRequest:
+    def _too_long(self, where: str, tokens: int, unread: bool, paired: bool) -> InvalidRequest:
         most = self.settings.max_tokens
         size = f"over {CHARACTERS_A_TOKEN * most:,} characters" if unread else f"{tokens:,} tokens"
+        problem = f"has {size}, and the model takes {most:,} tokens"
+        if paired:
+            return InvalidRequest(f"{where} with the query {problem}. Split it, or set truncate to true.", where)
         return InvalidRequest(
-            f"{where}{beside} has {size}, and the model takes {most:,} tokens. Split it, or set truncate to true.",
+            f"{where} {problem}. Split it into chunks of about {most // 2:,} words or {most * 3:,} characters of "
+            "English. To cut off what is over, send truncate: true, or for requests that do not say, set "
+            "Options.embedding_truncate to true.",
             where,
         )

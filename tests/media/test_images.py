@@ -89,10 +89,26 @@ def test_a_large_photo_decoded_at_reduced_size_is_nearly_the_same():
     assert distance(scene.resize((960, 624)), small) < 2
 
 
-def test_further_pages_are_reported():
-    data = saved(picture(), "TIFF", save_all=True, append_images=[Image.fromarray(picture("blue"))])
-    with open_visual(io.BytesIO(data), Pace(None, 32), Lease()) as seen:
-        assert "first page" in seen.notices[0]
+def tiff_pages(*pages):
+    first, *rest = pages
+    first.save(file := io.BytesIO(), "TIFF", save_all=True, append_images=rest)
+    with open_visual(file, Pace(None, 32), Lease()) as seen:
+        return [(page.size, page.getpixel((0, 0))) for page in seen.pages(Resize(lambda *size: size))]
+
+
+def test_every_page_of_a_tiff_is_read_and_no_preview():
+    preview = Image.new("RGB", (4, 4))
+    preview.encoderinfo = {"tiffinfo": {254: 1}}
+    pages = tiff_pages(Image.new("RGB", (40, 30), "red"), preview, Image.new("1", (20, 50), 1))
+    assert pages == [((40, 30), (255, 0, 0)), ((20, 50), (255, 255, 255))]
+
+
+def test_a_tiffs_further_pages_have_limits_too():
+    page = Image.new("1", (8, 8))
+    with pytest.raises(InvalidRequest, match="100001x1 pixels"):
+        tiff_pages(page, Image.new("1", (100_001, 1)))
+    with pytest.raises(InvalidRequest, match="over 256 pages"):
+        tiff_pages(*[page] * 257)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

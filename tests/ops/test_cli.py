@@ -183,8 +183,8 @@ def test_run_names_the_cause_of_a_failure(run, ask, host):
     locked = host(api_key="plum")
     for result, cause in [
         (ask("-f", MEDIA / "red-top.png", "-f", "cut.png", "Hi"), "cut.png: "),
-        (ask("-f", "padded.txt", "Hi"), "padded.txt: it is neither a PDF nor Unicode text"),
-        (ask("-f", Path("report.zip").rename("a.docx"), "Hi"), "a.docx: it is neither a PDF nor Unicode text"),
+        (ask("-f", "padded.txt", "Hi"), "padded.txt: it is not a PDF, a Word"),
+        (ask("-f", Path("report.zip").rename("a.docx"), "Hi"), "a.docx: it is not a PDF, a Word"),
         (ask("-f", "cut.mp4", "Hi"), "cut.mp4: the file is truncated"),
         (ask("-f", "missing.png", "Hi"), "Cannot read missing.png"),
         (ask(input=""), "nothing to answer"),

@@ -4,6 +4,7 @@ import numpy as np
 import ollama
 import openai
 import pytest
+import transformers
 
 from tests.pooling.cases import QUERY, RECORDED, TEXTS
 from tests.support.server import serve
@@ -52,6 +53,34 @@ def test_ollama_embeddings(searching, expected):
         assert (client.embed("any").embeddings, client.embeddings("any").embedding) == ([], [])
         with pytest.raises(ollama.ResponseError, match=r"input\[7\] has"):
             client.embed("any", TEXTS, truncate=False)
+
+
+@pytest.mark.slow
+def test_a_setting_cuts_for_clients_that_cannot_ask(client, expected):
+    with pytest.raises(openai.BadRequestError, match=r"chunks of about \d+ words.*set GEMMA_EMBEDDING_TRUNCATE"):
+        client.embeddings.create(model="", input=TEXTS)
+    variables = {"GEMMA_EMBEDDING_MODEL": RECORDED / "roberta", "GEMMA_EMBEDDING_TRUNCATE": "true"}
+    with serve({"precision": {"embedding": "fp32"}}, **variables) as server:
+        response = server.http.post("/v1/embeddings", json={"input": TEXTS})
+        same([item["embedding"] for item in response.json()["data"]], expected["roberta"])
+        assert "Cut 1 of the texts" in response.headers["x-gemma-notice"]
+        assert server.http.post("/v1/embeddings", json={"input": TEXTS, "truncate": False}).status_code == 400
+
+
+@pytest.mark.parametrize("name", ["roberta", "bert-rerank"])
+def test_tokenize_uses_the_named_models_tokenizer(searching, name):
+    def post(path, **body):
+        return searching.http.post(path, json={"model": name} | body)
+
+    theirs, text = transformers.AutoTokenizer.from_pretrained(RECORDED / name), " ".join([QUERY] * 500)
+    for special in (True, False):
+        counted = post("/tokenize", prompt=text, add_special_tokens=special).json()
+        assert counted["tokens"] == theirs.encode(text, add_special_tokens=special)
+    assert counted["max_model_len"] == searching.http.get(f"/v1/models/{name}").json()["max_model_len"]
+    assert post("/detokenize", tokens=counted["tokens"][:3]).json()["prompt"] == theirs.decode(counted["tokens"][:3])
+    assert post("/tokenize", messages=[{"role": "user", "content": "Hi"}]).status_code == 400
+    assert post("/tokenize", prompt="a" * (2**20 + 1)).status_code == 400
+    assert post("/detokenize", tokens=[10**6]).status_code == 400
 
 
 def test_a_cut_is_never_silent(searching):

@@ -1,0 +1,96 @@
+"""Whatever a reader sees on a page reaches the model, as text or as the page's picture."""
+
+import pytest
+
+from engine import Media
+from engine.inputs.figures import Figure
+from tests.support.documents import PROSE, SAMPLES, pdf, prompt, read, uri, written
+
+
+def seen(data):
+    """The text of a PDF of one page, and whether its picture follows."""
+    _, text, *pictures, _ = read(data)
+    return text.removeprefix("[Page 1]\n"), any(
+        isinstance(p, Media) or (isinstance(p, Figure) and p.media) for p in pictures
+    )
+
+
+def sample(name):
+    return seen((SAMPLES / name).read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [  # As pdftotext -layout gives them, apart from the widths of the gaps.
+        ("filled-form.pdf", ["Boat: Sloop", "Tender:", "Berth: North 14", "Masts: 2", "Past fines: 0"]),
+        ("turned-table.pdf", [f"{day} March, ferry ticket to the island {day + 35}" for day in range(10, 14)]),
+        ("arabic.pdf", ["تغادر العبارة الميناء في الساعة السابعة صباحا", "سعر التذكرة 45 درهما للشخص"]),
+    ],
+)
+def test_lines_are_in_reading_order(name, lines):
+    found = [" ".join(line.split()) for line in sample(name)[0].splitlines() if line]
+    assert found[-len(lines) :] == lines
+
+
+def test_cells_stay_in_their_columns():
+    text, picture = sample("empty-cells.pdf")
+    heading, deposit, repairs = text.splitlines()[-3:]
+    assert (deposit.index("250.00"), repairs.index("250.00")) == (heading.index("Paid in"), heading.index("Paid out"))
+    assert not picture
+
+
+def test_newspaper_columns_are_read_in_turn():
+    lines = [
+        f"{side} line {row} tells of the ferry and of its long trip to the island and"
+        for side in ("left", "right")
+        for row in range(30)
+    ]
+    text, _ = seen(
+        pdf(" ".join(written(line, 60 + at // 30 * 400, 540 - at % 30 * 14) for at, line in enumerate(lines)))
+    )
+    assert " ".join(text.split()) == " ".join(lines)
+
+
+@pytest.mark.parametrize("name", ["stamped-scan.pdf", "no-unicode-map.pdf"])
+def test_a_page_whose_text_misleads_is_shown(name):
+    text, picture = sample(name)
+    assert picture and "IHUU" not in text
+
+
+def test_a_tick_is_seen(server):
+    files = [(SAMPLES / f"ticked-{which}.pdf").read_bytes() for which in ("first", "second")]
+    first, second = (read(data)[2].media.source for data in files)
+    assert first != second
+    assert len(prompt(server, uri(files[0]))) > 280
+
+
+IMAGE = "BI /W 1 /H 1 /CS /G /BPC 8 /F /AHx ID 40> EI"
+
+
+@pytest.mark.parametrize(
+    ("drawing", "shown"),
+    [
+        pytest.param("10 520 m 890 520 l S", False, id="rule"),
+        pytest.param("10 97 200 0.7 re f", False, id="underline"),
+        pytest.param("3 102 3 3 re f", False, id="bullet"),
+        pytest.param(f"q 60 0 0 40 800 540 cm {IMAGE} Q", False, id="logo"),
+        pytest.param("0.95 g 0 0 900 600 re f 0 g", False, id="shading"),
+        pytest.param(f"q 300 0 0 200 100 200 cm {IMAGE} Q", True, id="photo"),
+        pytest.param(f"q 60 0 0 40 400 250 cm {IMAGE} Q", True, id="signature"),
+        pytest.param("100 200 m 200 300 l 300 250 l S", True, id="chart"),
+        pytest.param("100 550 10 10 re S", True, id="tick box in the margin"),
+        pytest.param("10 103 200 0.7 re f", True, id="struck out"),
+        pytest.param(f"{written('Void', 10, 300)} 1 g 5 295 90 20 re f 0 g", True, id="painted out"),
+        pytest.param(f"{written('10', 10, 300)} {written('3', 23.5, 305, 8)}", True, id="power"),
+    ],
+)
+def test_a_picture_is_spent_on_more_than_decoration(drawing, shown):
+    text, picture = seen(pdf(f"{drawing} {written(PROSE)}"))
+    assert PROSE.strip() in text and picture == shown
+
+
+def test_a_comment_is_read_and_a_link_costs_nothing():
+    place = "/Type /Annot /F 4 /Rect [10 300 30 320]"
+    text, picture = seen(pdf(written(PROSE), annotation=f"<<{place} /Subtype /Text /Contents (Check this)>>"))
+    assert text.endswith("[Comment: Check this]\n") and picture
+    assert seen(pdf(written(PROSE), annotation=f"<<{place} /Subtype /Link>>")) == (PROSE.strip() + "\n", False)
