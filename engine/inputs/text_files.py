@@ -9,8 +9,7 @@ import webencodings
 from engine.errors import InvalidRequest
 
 _NOT_TEXT = "it is not a PDF, a Word (DOCX) file or text. Export it as a PDF, or a spreadsheet as CSV."
-# ASCII can look like the first two. The others are rarer than the short Windows files that look like them.
-_NEVER_GUESSED = ("hz", "utf-7", "cp720", "cp737", "cp856", "cp857", "cp860", "cp861", "cp862", "cp863", "cp864")
+_NEVER_GUESSED = ("hz", "utf-7")  # Plain ASCII can look like them.
 
 
 def decode_text(data: bytes, charset: str | None = None, *, whole: bool = True) -> str:

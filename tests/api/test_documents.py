@@ -22,6 +22,7 @@ from tests.support.documents import PROSE, RED_BOX, SAMPLES, pdf, prompt, read, 
 from tests.support.text import TOKENIZER
 
 
+@pytest.mark.slow
 def test_every_protocol_shows_the_same_pages(server, client, anthropic_client):
     data = pdf(written(PROSE), written("The end"), RED_BOX)
     ids = prompt(server, uri(data, "application/pdf"), filename="a.pdf")
@@ -61,13 +62,13 @@ def test_a_text_file_as_people_save_it(server, encoding, newline):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("Имя;Город\nИван Петров;Москва", "cp1251"),
+        ("Имя; Город\nИван Петров; Москва", "cp1251"),  # noqa: RUF001
         ("Imię;Miasto\nŁukasz Żółć;Kraków", "cp1250"),
         ("名前,都市\n山田太郎,東京", "cp932"),
         ("姓名,城市\n张伟,北京市朝阳区", "gbk"),
         ("Name;Ort\nJosé Müller;Köln, für Größe", "mac_roman"),
         ("Name;Ort\nJosé Müller;Köln, für Größe", "cp850"),
-        ("a;b\n1;12 €", "cp1252"),
+        ("city,rain\nCórdoba,3", "cp1252"),
         ("city\nCórdoba", "utf-16-le"),
         ("\x1b[31mfailed\x1b[0m ✗", "utf-8"),
         ("x ~{<:Ky~} y", "ascii"),

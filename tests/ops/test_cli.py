@@ -26,6 +26,7 @@ from app.cli.connection import Connection
 from app.cli.run import Conversation, chat, show
 from engine import Engine, GenerationFailed, Overloaded
 from tests.media.makers import saved
+from tests.support.documents import SAMPLES, docx, paragraph
 from tests.support.paths import CACHE, POCKET, ROOT
 from tests.support.server import free_port
 
@@ -175,6 +176,14 @@ def test_files_piped_text_and_the_prompt_reach_the_model_in_that_order(run, host
     assert "cut short" in result.stderr
 
 
+def test_run_reads_word_files_and_legacy_text(run, host, pocket, monkeypatch):
+    prompts, submit = [], pocket.asubmit
+    monkeypatch.setattr(pocket, "asubmit", lambda request: prompts.append(request.prompt) or submit(request))
+    Path("a.docx").write_bytes(docx(paragraph("Moored")))
+    run("run", "--url", host(), "--max-tokens", 1, "-f", "a.docx", input=(SAMPLES / "from-excel.csv").read_bytes())
+    assert re.search(r"Moored.*Möbelpolitur;Köln;12 €", pocket.detokenize(pocket.tokenize(prompts[0])), re.S)
+
+
 def test_run_names_the_cause_of_a_failure(run, ask, host):
     Path("cut.png").write_bytes((MEDIA / "red-top.png").read_bytes()[:60])
     Path("padded.txt").write_bytes(b"A fixed-width export\0\0\n")
@@ -188,7 +197,7 @@ def test_run_names_the_cause_of_a_failure(run, ask, host):
         (ask("-f", "cut.mp4", "Hi"), "cut.mp4: the file is truncated"),
         (ask("-f", "missing.png", "Hi"), "Cannot read missing.png"),
         (ask(input=""), "nothing to answer"),
-        (ask(input=b"caf\xe9 noir"), "not UTF-8"),
+        (ask(input=b"caf\xe9 noir" * 1000 + b"\0"), "Standard input: it is not"),
         (ask("--model", MODEL, "Hi"), "--model does not go with --url"),
         (run("run", "--url", "ftp://localhost", "Hi"), "Give the server's address"),
         (run("run", "--url", locked, "Hi"), "Set GEMMA_API_KEY"),

@@ -11,6 +11,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.ops.chatting import STOP, attach, button, field, hold_reply, last_reply, say, script_reply, sent, visit
+from tests.support.documents import SAMPLES, docx, paragraph
 from tests.support.paths import POCKET
 
 MEDIA = POCKET / "media"
@@ -128,6 +129,7 @@ def test_documents(page, server):
     pdf = io.BytesIO()
     Image.open(MEDIA / "red-top.png").save(pdf, "PDF")
     files = {"scan.pdf": pdf.getvalue(), "sum.ts": b"let sum = 7;\r\n", "Makefile": "all: café".encode("utf-16")}
+    files |= {"a.docx": docx(paragraph("Moored")), "stock.csv": (SAMPLES / "from-excel.csv").read_bytes()}
     visit(page, server.url)
     for name, data in files.items():
         attach(page, name, data, "video/mp2t" if name == "sum.ts" else "")
