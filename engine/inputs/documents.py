@@ -106,8 +106,8 @@ class DocumentReader:
             if "picture" in passage:
                 media = Media("image", passage["picture"], f"{document.where}, {name}", document.image_tokens)
                 parts.append(media if passage["essential"] else Figure(document.where, name, media))
-            elif passage["essential"] and failure:
-                raise failure
+            elif passage["essential"] and self._sees:
+                raise failure or InvalidRequest(f"it has little text, and {name} cannot be drawn. Export it as a PDF.")
             elif passage["figure"]:
                 parts.append(Figure(document.where, name, None, self._why_unseen(passages)))
         return tuple(parts)

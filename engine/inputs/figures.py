@@ -1,4 +1,4 @@
-"""Pictures that add to a document's text. They take what room is left, and never get a request refused."""
+"""Pictures that add to a document's text. They take what room is left, and are left out where there is none."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass

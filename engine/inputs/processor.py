@@ -146,8 +146,8 @@ class InputProcessor:
         for figure in (figure for document in reversed(documents) for figure in document):
             if len(shown) >= places and figure.media:
                 figure.why_left_out = f"a request may have {PARTS} media"
-            elif figure.media and room > 0 and (cost := self._figure_cost(figure, work)):
-                room -= cost
+            elif figure.media and room > 0:
+                room -= self._picture_cost(figure.media, work)
                 if room >= 0:
                     shown.add(figure)
         prompt = bare
@@ -160,16 +160,11 @@ class InputProcessor:
             prompt, shown = bare, set()
         return replace(prompt, notices=(*prompt.notices, *figures.notices(found, shown)))
 
-    def _figure_cost(self, figure: Figure, work: _Work) -> int | None:
-        """None if it cannot be shown, as when a Word file holds a picture in Windows' own format."""
-        assert figure.media
+    def _picture_cost(self, media: Media, work: _Work) -> int:
         try:
-            pieces = self._expand(figure.media, work, self.context).pieces
+            pieces = self._expand(media, work, self.context).pieces
         except ContextExceeded:
             return self.context
-        except InvalidRequest as error:
-            figure.why_left_out = str(error).removeprefix(f"{figure.media.where}: ").rstrip(".")
-            return None
         return length(pieces) + sum(len(self.tokenizer.encode(piece)) for piece in pieces if isinstance(piece, str))
 
     def _prompt_limit(self, sampling: Sampling) -> int:

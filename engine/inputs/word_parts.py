@@ -5,6 +5,7 @@ script imports nothing of ours. engine/inputs/documents.py describes the records
 """
 
 import base64
+import contextlib
 import io
 import json
 import posixpath
@@ -17,12 +18,14 @@ from typing import Any
 
 import anydoc
 from lxml import etree
+from PIL import Image, UnidentifiedImageError
 
 Element = Any
 
 _MOST_UNPACKED = 256 << 20
 _LITTLE_TEXT = 100  # Characters.
 _MARK = uuid.uuid4().hex  # On both sides of a picture's number, in the text.
+_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP")
 _MARGINS = ("header", "footer", "comments")
 _OFF = ("0", "false", "off")
 _WINGDINGS = {"6F": "☐", "A8": "☐", "FB": "✗", "FC": "✓", "FD": "☒", "FE": "☑"}
@@ -57,8 +60,9 @@ def records(data: bytes, pictures: str, most_pictures: int, most_characters: int
         yield {"fault": "pictures", "count": len(shown)}
         return
     for at, path in enumerate(shown[:most_pictures]):
-        if path in archive.namelist():
-            yield {"of": at, "picture": base64.b64encode(archive.read(path)).decode()}
+        with contextlib.suppress(KeyError, UnidentifiedImageError):  # It is linked, drawn, or in Windows' own format.
+            Image.open(io.BytesIO(picture := archive.read(path)), formats=_FORMATS)
+            yield {"of": at, "picture": base64.b64encode(picture).decode()}
 
 
 def _parsed(archive: zipfile.ZipFile, path: str) -> Element:

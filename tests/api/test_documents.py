@@ -205,6 +205,11 @@ def test_the_latest_documents_pictures_come_first(pocket):
     assert notice.startswith("old: ") and "new: " not in notice
 
 
+def test_a_wrong_budget_is_refused_and_costs_no_picture(pocket):
+    with pytest.raises(InvalidRequest, match="budget is 100"):
+        answered(pocket, Document(pdf(CHART), image_tokens=100))
+
+
 def test_pictures_past_the_limit_are_left_out(monkeypatch):
     monkeypatch.setattr(documents, "MAX_PICTURES", 2)
     first, second, third = (part for part in read(pdf(CHART, CHART, RED_BOX)) if not isinstance(part, str))

@@ -70,6 +70,8 @@ def test_a_file_of_pictures_alone_is_a_scan():
     assert [part.source for part in read(data) if isinstance(part, Media)] == [RED]
     with pytest.raises(InvalidRequest, match="it is a scan"):
         read(data, sees=False)
+    with pytest.raises(InvalidRequest, match="picture 1 cannot be drawn"):
+        read(docx(PICTURE, image=b"unknown"))
 
 
 def test_the_unpacked_size_is_checked_first():
