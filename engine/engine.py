@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, get_args, overload
 
 from engine.bulk import in_order
 from engine.config import Component, Options
@@ -19,12 +19,13 @@ from engine.core.sequence import Job
 from engine.errors import EngineError, InvalidRequest, Overloaded
 from engine.events import Reply
 from engine.generation import Generation
-from engine.inputs.processor import has_media
+from engine.inputs.processor import Workload, workload
 from engine.loading.load import Model, download, load
 from engine.media.lease import Lease, MediaBudget
 from engine.pooling.load import PoolingModel, download_pooling, load_pooling
 from engine.pooling.service import Embeddings, PoolingService, Ranking
 from engine.pooling.source import EXAMPLES
+from engine.pooling.tokenizer import PoolingTokenizer
 from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
 from engine.runner.encoder_runner import EncoderRunner
 from engine.status import Report, Stats, public_name
@@ -57,8 +58,10 @@ class Engine:
         self._core = EngineCore(self._scheduler, model.runner, self._ended)
         self._core.call(model.capture)
         self._encoder_runner = EncoderRunner(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
-        # Two pools, so that slow URLs and long videos never hold up a text request.
-        self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
+        # A pool for each, so that long videos never hold up a text request, nor slow PDFs a picture.
+        self._preparers = {
+            kind: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for kind in get_args(Workload)
+        }
         self._pooling = {name: PoolingService(each, config, self._core.crash) for name, each in pooling.items()}
         self._intakes = self._intake, *(service.intake for service in self._pooling.values())
 
@@ -132,11 +135,14 @@ class Engine:
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
     ) -> Embeddings:
-        """A vector for each of any number of texts. One that is too long is refused, or with `truncate` cut."""
+        """A vector for each of any number of texts. One that is too long is refused, or with `truncate` cut.
+
+        None leaves that to `Options.embedding_truncate`.
+        """
         service = self._service("embedding")
-        return service.run(service.embedding(texts, prompt_name, dimensions, truncate))
+        return service.run(service.embedding(texts, prompt_name, dimensions, self._cuts(truncate)))
 
     async def aembed(
         self,
@@ -144,11 +150,11 @@ class Engine:
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
     ) -> Embeddings:
         """`embed`, off the event loop. Cancelling the call drops what is left."""
         service = self._service("embedding")
-        return await service.arun(service.embedding(texts, prompt_name, dimensions, truncate))
+        return await service.arun(service.embedding(texts, prompt_name, dimensions, self._cuts(truncate)))
 
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False, max_tokens_per_doc: int | None = None
@@ -190,6 +196,10 @@ class Engine:
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         self._model.input_processor.check_ids(list(ids))
         return self._model.input_processor.tokenizer.decode(ids, skip_special_tokens)
+
+    def pooling_tokenizer(self, component: Component) -> PoolingTokenizer:
+        """That of the `embedding` or `rerank` model, for its `tokenize` and `detokenize`."""
+        return self._service(component).tokenizer
 
     def abort(self, id: str | None) -> int:
         """Cancel the admitted requests with this id, or all of them, and say how many there were."""
@@ -262,6 +272,9 @@ class Engine:
         prompt = self._model.decoding.prompt(request)
         return self._model.input_processor.process(prompt, media or request.media, lease).ids
 
+    def _cuts(self, truncate: bool | None) -> bool:
+        return self.options.embedding_truncate if truncate is None else truncate
+
     def _submit_in_turn(self, request: Request) -> Generation:
         self._intake.wait_to_enter()
         return self._admit(request, self._media_budget.lease(), time.monotonic())
@@ -269,7 +282,7 @@ class Engine:
     def _off_loop(self, prompt: Chat | RawPrompt, work: Callable[[], T]) -> Future[T]:
         """Hand the caller's place in the intake to `work`, or give it up if `work` never runs."""
         try:
-            future = self._preparers[has_media(prompt)].submit(work)
+            future = self._preparers[workload(prompt)].submit(work)
         except RuntimeError as error:
             self._intake.leave()
             raise Overloaded(STOPPING) from error
