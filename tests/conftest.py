@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.paths import CACHE, POCKET, SMOLLM, SMOLVLM
 from tests.support.server import serve
+from tests.support.skips import downloaded, pytest_terminal_summary  # noqa: F401 (the second is a hook)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -47,25 +48,17 @@ def pocket(cache_dir):
         yield engine
 
 
-def _downloaded(name):
-    from huggingface_hub import snapshot_download
-
-    try:
-        snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-    return name
-
-
 @pytest.fixture(scope="session")
 def smollm():
     """SmolLM2's hub id, once its files are in the hub cache."""
-    return _downloaded(SMOLLM)
+    downloaded(SMOLLM, "*.jinja", "*.safetensors")
+    return SMOLLM
 
 
 @pytest.fixture(scope="session")
 def smolvlm():
-    return _downloaded(SMOLVLM)
+    downloaded(SMOLVLM, "*.jinja", "*.safetensors")
+    return SMOLVLM
 
 
 @pytest.fixture(scope="session")

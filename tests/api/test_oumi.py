@@ -11,7 +11,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.server import serve
 
-pytestmark = [pytest.mark.hub, pytest.mark.skipif("OUMI_PYTHON" not in os.environ, reason="OUMI_PYTHON is not set")]
+NEEDS = "Install oumi in an environment of its own, and set OUMI_PYTHON as docs/api.md says."
+pytestmark = [pytest.mark.hub, pytest.mark.skipif("OUMI_PYTHON" not in os.environ, reason=NEEDS)]
 
 
 def run_oumi(server, model, **cases):

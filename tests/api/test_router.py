@@ -12,7 +12,8 @@ import pytest
 from tests.api.samples import COLOR, RED_URI, SUM, TONES, turn, user
 from tests.support.server import free_port, serve
 
-pytestmark = pytest.mark.skipif("VLLM_ROUTER" not in os.environ, reason="VLLM_ROUTER is not set")
+NEEDS = "Install vllm-router, and set VLLM_ROUTER as docs/replicas.md says."
+pytestmark = pytest.mark.skipif("VLLM_ROUTER" not in os.environ, reason=NEEDS)
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """Every variant, in every way that this machine can run it."""
 
-import os
-import platform
 import shutil
 import struct
 import subprocess
@@ -16,22 +14,13 @@ import pytest
 import hatch_build
 from engine import kernels
 from engine.layers.builder import Builder
+from tests.support.skips import need, on_x86_linux
 
 HERE = Path(__file__).parent
 SOURCES = [HERE / "driver.c", *(path for path in hatch_build.SOURCES.glob("*.c") if path.stem != "ort")]
 X86 = ["portable", "avx2", "avx-vnni", "avx512-vnni"]
 WAYS = [f"native {name}" for name in (*X86, "neon-dotprod")] + [f"sanitized {name}" for name in X86]
 WAYS += ["qemu neon-dotprod"]
-
-
-def need(there, what):
-    if not there:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"it needs {what}")
-
-
-def on_x86_linux():
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        pytest.skip("it needs x86-64 Linux")
 
 
 def result_shapes(operator, inputs, attributes):
@@ -97,7 +86,7 @@ def sanitized(tmp_path_factory):
     on_x86_linux()
     need(shutil.which("gcc") and Path("/usr/include/simde").is_dir(), "gcc and libsimde-dev")
     if "avx2" not in kernels.installed()[1]:
-        pytest.skip("it needs AVX2")
+        pytest.skip("They need a CPU that runs the avx2 kernels.")
     folder = tmp_path_factory.mktemp("sanitized")
     gcc = [
         "gcc",
@@ -136,7 +125,7 @@ def run(request):
     if way == "qemu":
         return Driven(request.getfixturevalue("arm"), variant)
     if variant not in kernels.installed()[1]:
-        pytest.skip("this CPU lacks it")
+        pytest.skip(f"They need a CPU that runs the {variant} kernels.")
     return Native(variant)
 
 

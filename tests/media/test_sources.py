@@ -186,7 +186,7 @@ def test_the_name_is_resolved_once_and_the_host_header_kept(site, monkeypatch):
     assert site.seen == [(f"pictures.test:{site.port}", "/photo")]
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+@pytest.mark.skipif(not shutil.which("openssl"), reason="Install openssl.")
 def test_https_checks_the_certificate_against_the_name(site, tmp_path, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a.test -addext subjectAltName=DNS:a.test"

@@ -14,6 +14,7 @@ from engine import Segment, Speech, Transcription
 from engine.media.voice import Listener, Utterance, VoiceDetection, is_silence
 from tests.media.decoded import samples
 from tests.media.makers import HIGH, LOW, MIDDLE, tones, wav
+from tests.support.skips import need
 
 SENTENCES = ["Good morning.", "The train to the coast leaves at half past six.", "Yes.", "Could you turn the heat off?"]
 RECORDING = wav(tones(0, LOW, 0, 0, HIGH, *[0] * 60, MIDDLE))
@@ -22,8 +23,7 @@ RECORDING = wav(tones(0, LOW, 0, 0, HIGH, *[0] * 60, MIDDLE))
 @pytest.fixture(scope="module")
 def spoken():
     """Each sentence from its first sound to its last, at a level of 1."""
-    if not shutil.which("espeak-ng"):
-        pytest.skip("needs espeak-ng to speak")
+    need(shutil.which("espeak-ng"), "espeak-ng")
     sounds = [samples(subprocess.check_output(["espeak-ng", "--stdout", text])) for text in SENTENCES]
     loud = [np.flatnonzero(np.abs(sound) > np.abs(sound).max() / 30) for sound in sounds]
     return [sound[at[0] : at[-1]] / sound[at[0] : at[-1]].std() for sound, at in zip(sounds, loud, strict=True)]

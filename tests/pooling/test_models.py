@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download
 
 from engine import StartupError, kernels
 from engine.loading import isolation
@@ -15,6 +15,7 @@ from engine.pooling import load
 from engine.runtime import cuda, session
 from tests.pooling.cases import BESIDE_IT, EMBEDDERS, EXPORT, LONG_QUERY, QUERY, RECORDED, RERANKER, TEXTS
 from tests.support.hub import files_of, running_hub
+from tests.support.skips import downloaded
 
 FAST = "quantized" if kernels.choose("auto") else "fp32"
 
@@ -38,13 +39,6 @@ def changed(tmp_path, model, file, **changes):
 def state_pooling(folder, content):
     (folder / "1_Pooling").mkdir(exist_ok=True)
     (folder / "1_Pooling" / "config.json").write_text(json.dumps(content))
-
-
-def downloaded(name, weights="model.safetensors"):
-    try:
-        return snapshot_download(name, allow_patterns=["*.json", weights])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 @pytest.mark.parametrize("name", ["bert", "roberta", "bert-export", "gemma-export"])
@@ -81,7 +75,7 @@ def test_only_fp32_carries_over_from_the_chat_model(open_model):
         assert open_model("embedding", "bert", options={"precision": asked}).model.placement.precision == chosen
 
 
-@pytest.mark.skipif(FAST == "fp32", reason="it needs our kernels")
+@pytest.mark.skipif(FAST == "fp32", reason="They need a CPU that runs our kernels.")
 def test_on_our_kernels_a_text_has_the_same_vector_in_any_batch(open_model):
     service = open_model("embedding", "bert")
     np.testing.assert_array_equal(service.embed(TEXTS * 9)[:8], [service.embed(text)[0] for text in TEXTS])
@@ -97,7 +91,7 @@ def test_an_export_that_also_takes_media_is_given_none(open_model, expected, tmp
     assert cosine(open_model("embedding", folder, "fp32").embed(QUERY, "query"), expected["gemma:query"]) > 0.99999
 
 
-@pytest.mark.skipif(FAST == "fp32", reason="it needs our kernels")
+@pytest.mark.skipif(FAST == "fp32", reason="They need a CPU that runs our kernels.")
 def test_a_fast_path_that_is_wrong_gives_way(open_model, expected, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(isolation, "run_apart", lambda probe, *_: probe()[::-1])
     service = open_model("embedding", "bert", options={"cache_dir": tmp_path})
@@ -200,7 +194,7 @@ def test_real_embedders_give_the_reference_and_its_ranking(open_model, expected,
 
 @pytest.mark.hub
 def test_a_real_reranker_gives_the_reference_and_its_ranking(open_model, expected):
-    downloaded(RERANKER)
+    downloaded(RERANKER, "model.safetensors")
     for precision, error in {"auto": 0.2, "fp32": 1e-3}.items():
         service = open_model("rerank", RERANKER, precision)
         assert service.model.placement.precision == (FAST if precision == "auto" else precision)

@@ -325,7 +325,7 @@ def real_cuda():
 
 def test_a_session_that_silently_lands_on_the_cpu_is_noticed(real_cuda, driver, tmp_path, caplog):
     if real_cuda.works:
-        pytest.skip("CUDA works here")
+        pytest.skip("They need a machine where CUDA does not work.")
     with load(tmp_path) as engine:
         assert placed(engine)["decoder"] == ("cpu", "q4")
     assert [record.levelname for record in caplog.records if "Running on the CPU" in record.message] == ["WARNING"]
@@ -337,7 +337,7 @@ def test_a_session_that_silently_lands_on_the_cpu_is_noticed(real_cuda, driver, 
 )
 def test_real_cuda_gives_the_reference(real_cuda, tmp_path, reference, options):
     if not real_cuda.works:
-        pytest.skip(real_cuda.detail)
+        pytest.skip(f"They need an NVIDIA GPU, its driver and `uv sync`. Here: {real_cuda.detail}")
     with load(tmp_path, media=True, require_gpu=True, config={"embed": "gpu"}, **options) as engine:
         assert {device for device, _ in placed(engine).values()} == {"gpu"}
         # The CPU sums fp16 in float32 and CUDA may not. This limit is an estimate, not a measurement.

@@ -12,6 +12,7 @@ from tests.models.driving import gemma4_folder
 from tests.models.test_gemma4_layouts import LIKE_E4B, write
 from tests.runtime.mock_gpu import build
 from tests.support.paths import POCKET, ROOT
+from tests.support.skips import need, on_x86_linux
 
 pytestmark = pytest.mark.mock_gpu
 ALL = ["CUDA graphs", "CudaAttention", "StandardAttention"]
@@ -19,8 +20,10 @@ ALL = ["CUDA graphs", "CudaAttention", "StandardAttention"]
 
 @pytest.fixture(scope="module")
 def exercise(tmp_path_factory, cache_dir):
-    if not (build.PROVIDER.exists() and shutil.which("gcc") and (build.HEADERS / "driver_types.h").exists()):
-        pytest.skip("it needs onnxruntime-gpu on Linux, gcc, and the CUDA toolkit's headers (CUDA_HOME)")
+    on_x86_linux()
+    need(shutil.which("gcc") and shutil.which("nm"), "gcc and binutils")
+    files = build.PROVIDER, build.HEADERS / "driver_types.h", build.HEADERS / "crt" / "host_defines.h"
+    need(all(file.exists() for file in files), "onnxruntime-gpu and CUDA's headers, with `uv sync`")
     environment = build.build(tmp_path_factory.mktemp("mock"))
 
     def exercise(sm, *models, gigabytes=24):

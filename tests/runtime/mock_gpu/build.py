@@ -3,11 +3,12 @@
 import os
 import re
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import onnxruntime
 
-HEADERS = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
+HEADERS = Path(sysconfig.get_path("platlib"), "nvidia", "cu13", "include")  # From two wheels of the dev group.
 PROVIDER = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 SOURCE = Path(__file__).with_name("driver.c")
 LIBRARIES = "libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcurand.so.10", "libcudnn.so.9", "libcudnn.so"
