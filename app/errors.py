@@ -140,7 +140,14 @@ async def _answer(request: Request, error: Exception) -> Response:
         return response
     if isinstance(error, RequestValidationError):
         error = invalid([{**item, "loc": item["loc"][1:]} for item in error.errors()])
+    request.state.reason = _reason(error)
     return error_response(path, *explain(error), error)
+
+
+def _reason(error: Exception) -> str:
+    """For the log: the kind of error, and the top-level field to blame. Deeper down, a name may be the caller's own."""
+    field = re.match(r"[a-z_]{1,40}", error.param or "") if isinstance(error, InvalidRequest) else None
+    return f" reason={type(error).__name__}" + (f" field={field[0]}" if field else "")
 
 
 def route_path(scope: Scope) -> str:

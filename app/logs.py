@@ -1,6 +1,5 @@
 """Where log lines go, and the one line that each request gets."""
 
-import json
 import logging
 import re
 import time
@@ -20,6 +19,7 @@ from app.settings import as_variables
 logger = logging.getLogger("app.requests")
 
 _POLLED = ("/health", "/metrics")
+_RESPONSE_ID = re.compile(r"resp_\w+")  # It opens a stored response.
 
 
 class _Formatter(DefaultFormatter):
@@ -72,7 +72,10 @@ class Tally:
 
 
 class RequestLog:
-    """Gives a request its id, and logs and counts it when it ends. It logs no prompt, reply, header or query."""
+    """Gives a request its id, and logs and counts it when it ends.
+
+    It logs no prompt, reply, header or query, and no refusal's message, which may quote any of them.
+    """
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
@@ -84,7 +87,7 @@ class RequestLog:
         # The id is always ours: the engine aborts by id, so two requests must never share one.
         request_id = scope.setdefault("state", {})["request_id"] = uuid.uuid4().hex
         tally = scope["state"]["tally"] = Tally()
-        started, status, sent, left, reason = time.monotonic(), CLIENT_LEFT, False, False, ""
+        started, status, sent, left = time.monotonic(), CLIENT_LEFT, False, False
 
         async def receive_and_watch() -> Message:
             nonlocal left
@@ -93,7 +96,7 @@ class RequestLog:
             return message
 
         async def send_with_id(message: Message) -> None:
-            nonlocal status, sent, reason
+            nonlocal status, sent
             if message["type"] == "websocket.accept":
                 status = 101
             elif message["type"].endswith("http.response.start"):
@@ -101,7 +104,7 @@ class RequestLog:
                 message.setdefault("headers", [])
                 MutableHeaders(scope=message).update({"x-request-id": request_id, "x-content-type-options": "nosniff"})
             elif message["type"].endswith("http.response.body") and not message.get("more_body"):
-                sent, reason = True, _reason(message.get("body", b"")) if status >= 400 else ""
+                sent = True
             await send(message)
 
         try:
@@ -113,25 +116,16 @@ class RequestLog:
                 logging.DEBUG if scope["path"] in _POLLED and status == 200 else logging.INFO,
                 "%s %s %d %.0fms id=%s client=%s%s%s%s%s",
                 method[:20],
-                quote(scope["path"][:200], errors="replace"),
+                quote(_RESPONSE_ID.sub("resp_...", scope["path"][:200]), errors="replace"),
                 status,
                 seconds * 1000,
                 request_id,
                 quote((scope.get("client") or "-")[0][:60], safe=":"),
                 tally,
-                reason,
+                scope["state"].get("reason", ""),
                 _callers_id(scope),
                 " disconnected" if left else "",
             )
-
-
-def _reason(body: bytes) -> str:
-    """The message of a refusal in any of the protocols, quoted so that it keeps to its line."""
-    try:
-        error = json.loads(body)["error"]
-    except (ValueError, KeyError):
-        return ""
-    return f" reason={json.dumps((error if isinstance(error, str) else error['message'])[:300])}"
 
 
 def _callers_id(scope: Scope) -> str:

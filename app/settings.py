@@ -1,6 +1,5 @@
 """The GEMMA_ variables, from the environment and from .env."""
 
-import difflib
 import logging
 import os
 import re
@@ -13,11 +12,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
 from app.envfile import read_env_file
+from app.misspellings import misspelled
 from engine import DEFAULT_MODEL, EngineConfig, Options, Precision, StartupError
 
 logger = logging.getLogger(__name__)
 
-_SECRETS = ("GEMMA_API_KEY", "HF_TOKEN", "ACCESS_TOKEN")
+_KEY = "GEMMA_API_KEY"
+_SECRETS = (_KEY, "HF_TOKEN", "ACCESS_TOKEN")
+_HUB_TOKEN = re.compile(r"hf_[\w.-]+", re.ASCII)
 _FIELDS = {  # Those of `Options` whose setting has another name.
     "vision": "enable_vision",
     "audio": "enable_audio",
@@ -65,7 +67,7 @@ def _folder(path: Path) -> Path:
 _Lowered = BeforeValidator(str.lower)
 _Path = Annotated[Path, AfterValidator(_expanded)]
 _Model = Annotated[str, AfterValidator(os.path.expanduser)]  # A hub id is no Path.
-_Secret = Annotated[str, AfterValidator(_fits_a_header)]
+_Secret = Annotated[str, Field(min_length=1), AfterValidator(_fits_a_header)]
 
 
 class _Variables(EnvSettingsSource):
@@ -121,14 +123,23 @@ class Settings(BaseSettings):
         return (init_settings,)
 
     @classmethod
-    def read(cls, environment: Mapping[str, str] = os.environ, env_file: Path = Path(".env")) -> "Settings":
-        """The environment outranks the file. An empty value counts as none."""
-        names = [str(field.alias) for field in cls.model_fields.values()]
-        given = [*read_env_file(env_file, environment).items(), *environment.items()]
-        values = {name: value.strip() for name, value in given if value.strip()}
-        if "GEMMA_API_KEY" not in values:
-            _check_misspelled_key(values.keys() - names)
-        _warn_of_strays(values.keys() - names, names, environment)
+    def read(
+        cls, environment: Mapping[str, str] = os.environ, env_file: Path = Path(".env"), *, serving: bool = True
+    ) -> "Settings":
+        """The environment outranks the file. An empty value counts as none, except for the key of a server."""
+        names, file = [str(field.alias) for field in cls.model_fields.values()], read_env_file(env_file)
+        given = [*file.values.items(), *environment.items()]
+        values = {name: text for name, value in given if _is_set(name, text := _unquoted(value))}
+        if serving and _KEY not in values and (_KEY in environment or file.names_key):
+            raise StartupError(
+                f"{_KEY} is named in {'the environment' if _KEY in environment else env_file} but has no value, so the "
+                f"server would be open to anybody. Set it as {_KEY}=value. To serve without a key, remove it."
+            )
+        _check_names(environment, names, "the environment")
+        _check_names(file.values, names, str(env_file))
+        for name in sorted(file.values.keys() - environment.keys() - set(names)):
+            if name.startswith(("HF_", "CUDA_")) and name in values:
+                logger.warning("%s has no effect in .env. Set it in the environment.", name)
         try:
             return cls(**_Variables(cls, {name: values[name] for name in names if name in values})())
         except ValidationError as error:
@@ -176,28 +187,28 @@ def _legible(name: str, value: str) -> str:
             f"{name} holds a control character. In .env, a backslash between double quotes starts an escape: "
             "write a Windows path without the quotes, or with forward slashes."
         )
-    # cmd's `set` and Docker's --env-file leave the quotes in the value.
-    return value[1:-1] if len(value) > 2 and value[0] == value[-1] and value[0] in "\"'" else value
+    return value
 
 
-def _check_misspelled_key(strays: set[str]) -> None:
-    for name in sorted(strays):
-        alike = difflib.SequenceMatcher(None, re.sub("[^A-Z]", "", name.upper()), "GEMMAAPIKEY").ratio() >= 0.9
-        if (alike and name.startswith(("G", "g"))) or re.fullmatch("GEMMA_(API_?)?(KEY|TOKEN).*", name):
-            raise StartupError(
-                f"{name} is not a setting, so the server would start without a key. Name it GEMMA_API_KEY or remove it."
-            )
+def _unquoted(value: str) -> str:
+    """cmd's `set` and Docker's --env-file leave the quotes in the value."""
+    quoted = re.fullmatch(r"""(["'])(.*)\1""", value.strip())
+    return (quoted[2] if quoted else value).strip()
 
 
-def _warn_of_strays(strays: set[str], names: list[str], environment: Mapping[str, str]) -> None:
-    """These are no errors: Kubernetes, for one, sets GEMMA_PORT and more for a service named gemma."""
-    for name in sorted(strays):
-        if name.startswith("GEMMA_") and (close := difflib.get_close_matches(name, names, 1, cutoff=0.8)):
-            logger.warning("%s is not a setting and has no effect. Did you mean %s?", name, close[0])
-        elif name.startswith("GEMMA_") and name not in environment:
-            logger.warning("%s in .env is not a setting and has no effect.", name)
-        elif name.startswith(("HF_", "CUDA_")) and name not in environment:
-            logger.warning("%s has no effect in .env. Set it in the environment.", name)
+def _is_set(name: str, value: str) -> bool:
+    if name == "ACCESS_TOKEN":  # Many programs use this name, and their secrets must not go to the hub.
+        return _HUB_TOKEN.fullmatch(value) is not None
+    return value != ""
+
+
+def _check_names(variables: Mapping[str, str], settings: list[str], where: str) -> None:
+    complaints = []
+    for name, meant in misspelled(variables, settings):
+        guess = f" Did you mean GEMMA_{meant}?" if meant else ""
+        complaints.append(f"{name} in {where} is not a setting.{guess}")
+    if complaints:
+        raise StartupError(" ".join([*complaints, "Correct or remove it. docs/configuration.md lists the settings."]))
 
 
 def _complaint(item: Any, environment: Mapping[str, str], env_file: Path) -> str:

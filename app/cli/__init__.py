@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import typer
 import uvicorn
 
-from app.cli.batch import open_batch
+from app.cli.batch import run_batch
 from app.cli.connection import LOOPBACK, CommandError, connect, remark
 from app.cli.doctor import examine
 from app.cli.files import STDIN, file_part, piped_part, read, text_part
@@ -132,11 +132,7 @@ def batch_command(
 ) -> None:
     """Answer a file of requests. Run it again to resume, and to retry failures. Exits with 1 if a line fails."""
     with _plain_errors():
-        settings = _client_settings(model, url)
-        with open_batch(requests, results) as work:
-            if work.pending:
-                with connect(settings, url) as connection:
-                    work.send(connection, concurrency)
+        work = run_batch(requests, results, connect(_client_settings(model, url), url), concurrency)
     remark(f"{results}: {work.total - work.failed} answered, {work.failed} failed.")
     if work.first_fault:
         remark("The first was line {}: {}".format(*work.first_fault))
@@ -147,7 +143,7 @@ def batch_command(
 def download(model: Model = None) -> None:
     """Fetch the files that these settings need and print their folder, so that the server can start offline."""
     with _plain_errors():
-        typer.echo(Engine.download(_settings(model).options()))
+        typer.echo(Engine.download(_settings(model, serving=False).options()))
 
 
 @cli.command("doctor")
@@ -166,14 +162,14 @@ def doctor_command(
         raise typer.Exit(1)
 
 
-def _settings(model: str | None) -> Settings:
-    return Settings.read({**os.environ, "GEMMA_MODEL": model} if model else os.environ)
+def _settings(model: str | None, serving: bool = True) -> Settings:
+    return Settings.read({**os.environ, "GEMMA_MODEL": model} if model else os.environ, serving=serving)
 
 
 def _client_settings(model: str | None, url: str | None) -> Settings:
     if model and url:
         raise CommandError("--model does not go with --url: a running server answers with the model that it has.")
-    return _settings(model)
+    return _settings(model, serving=False)
 
 
 def _check_address(host: str, port: int) -> None:

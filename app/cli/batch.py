@@ -1,26 +1,22 @@
-"""`gemma-server batch`: a file of requests to a file of results, both in OpenAI's batch format.
-
-The results are the only state. Each one's id is the hash of its request, which is how a later run knows what is left.
-"""
+"""`gemma-server batch`: a file of requests to a file of results, both in OpenAI's batch format."""
 
 import asyncio
 import codecs
 import contextlib
 import hashlib
 import json
-import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
-import filelock
 import httpx
 from pydantic import BaseModel, Field, ValidationError, field_validator
 from tqdm import tqdm
 
 from app.cli.connection import CommandError, Connection
 from app.cli.files import read
+from app.cli.results import ID_PREFIX, Answer, keep_only, locked, read_answers
 from app.errors import RETRY_SECONDS, invalid
 from app.exchange import NOTICE_HEADER
 from app.wire import parse_json
@@ -28,8 +24,6 @@ from app.wire import parse_json
 ATTEMPTS = 120
 """For one request, while the server says that it is full."""
 _BUSY = (429, 503)
-_ID = "batch_req_"
-_OPENING = b'{"id": "' + _ID.encode()
 
 
 class _Request(BaseModel):
@@ -59,7 +53,7 @@ class _Line:
 class Batch:
     """Bad lines get their results at once. `send` gets those of the pending ones."""
 
-    def __init__(self, lines: list[_Line], done: set[str], results: IO[bytes]) -> None:
+    def __init__(self, lines: list[_Line], done: Container[str], results: IO[bytes]) -> None:
         self._results, self.total, self.failed = results, len(lines), 0
         self.first_fault: tuple[int, str] | None = None
         """A line's number, and what is wrong with it."""
@@ -68,21 +62,24 @@ class Batch:
             if line.fault:
                 self._write(line, None, ("invalid_request", line.fault))
 
-    def send(self, connection: Connection, concurrency: int) -> None:
+    def send(self, connection: Connection, models: Mapping[str, str], concurrency: int) -> None:
+        """`models` has the server's fingerprints by name."""
         with tqdm(total=self.total, initial=self.total - len(self.pending), unit="line", disable=None) as bar:
             try:
-                asyncio.run(self._send(connection, concurrency, bar))
+                asyncio.run(self._send(connection, models, concurrency, bar))
             except* CommandError as errors:
                 raise CommandError(f"{errors.exceptions[0]} Then run this command again, and it resumes.") from None
 
-    async def _send(self, connection: Connection, concurrency: int, bar: "tqdm[Any]") -> None:
+    async def _send(
+        self, connection: Connection, models: Mapping[str, str], concurrency: int, bar: "tqdm[Any]"
+    ) -> None:
         lines = iter(self.pending)
 
         async def work() -> None:
             for line in lines:
                 with connection.reaching():
                     reply = await _post(connection, http, _Request.model_validate(parse_json(line.text)))
-                self._record(connection, line, reply)
+                self._record(connection, models, line, reply)
                 bar.set_postfix(failed=self.failed, refresh=False)
                 bar.update()
 
@@ -90,7 +87,7 @@ class Batch:
             for _ in range(concurrency):
                 tasks.create_task(work())
 
-    def _record(self, connection: Connection, line: _Line, reply: httpx.Response) -> None:
+    def _record(self, connection: Connection, models: Mapping[str, str], line: _Line, reply: httpx.Response) -> None:
         try:
             body = reply.json()
         except ValueError:  # A proxy's page.
@@ -98,8 +95,12 @@ class Batch:
         response = {"status_code": reply.status_code, "request_id": reply.headers.get("x-request-id"), "body": body}
         if notice := reply.headers.get(NOTICE_HEADER):
             response["notice"] = notice
-        good = reply.is_success and body is not None
-        self._write(line, response, None if good else ("request_failed", str(connection.refusal(reply))))
+        if not (reply.is_success and isinstance(body, dict)):
+            self._write(line, response, ("request_failed", str(connection.refusal(reply))))
+        elif (model := str(body.get("model"))) in models:
+            self._write(line, response | {"fingerprint": models[model]}, None)
+        else:
+            raise CommandError(f"{connection.url} now answers with another model, {model}. Serve the first one again.")
 
     def _write(self, line: _Line, response: dict[str, Any] | None, fault: tuple[str, str] | None) -> None:
         error = fault and {"code": fault[0], "message": fault[1], "line": line.number}
@@ -111,26 +112,50 @@ class Batch:
             self.first_fault = min(filter(None, [self.first_fault, (line.number, fault[1])]))
 
 
-@contextlib.contextmanager
-def open_batch(source: Path, target: Path) -> Iterator[Batch]:
+def run_batch(
+    source: Path, target: Path, connecting: contextlib.AbstractContextManager[Connection], concurrency: int
+) -> Batch:
+    """The results are not touched until it is known that they belong to these requests and this model."""
     lines = list(_lines(source))
     if not lines:
         raise CommandError(f"{source} holds no requests.")
-    if target.exists() and not target.is_file():
-        raise CommandError(f"{target} is not a plain file. The results need one, so that a batch can resume.")
-    target = target.resolve()
-    lock = target.with_name(f"{target.name}.lock")
+    asked = {line.id for line in lines if not line.fault}
+    with locked(target) as target, contextlib.ExitStack() as stack:
+        answers = read_answers(target, asked)
+        if asked:  # No model is loaded only to report bad lines.
+            connection = stack.enter_context(connecting)
+            models = _served_models(connection)
+            _check_models(answers.values(), models, target)
+        keep_only(answers.values(), target)
+        batch = Batch(lines, answers, stack.enter_context(target.open("ab")))
+        if batch.pending:
+            batch.send(connection, models, concurrency)
+    return batch
+
+
+def _served_models(connection: Connection) -> dict[str, str]:
+    """Their fingerprints by name. Models that share a name count as one."""
+    with httpx.Client(**connection.client_options) as http, connection.reaching():
+        reply = http.get("/v1/models")
+    models: dict[str, str] = {}
     try:
-        with filelock.FileLock(lock, blocking=False), contextlib.ExitStack() as stack:
-            if os.name != "nt":  # There filelock removes it.
-                stack.callback(lock.unlink, missing_ok=True)
-            done = _resume(target, {line.id for line in lines if not line.fault}) if target.exists() else set()
-            with target.open("ab") as results:
-                yield Batch(lines, done, results)
-    except filelock.Timeout:
-        raise CommandError(f"Another batch is writing {target}. Wait for it, or name another file.") from None
-    except OSError as error:
-        raise CommandError(f"Cannot write {target}: {error.strerror}.") from error
+        for card in reply.json()["data"]:
+            models[card["id"]] = models.get(card["id"], "") + card.get("fingerprint", "")
+    except (ValueError, LookupError, TypeError):
+        raise connection.refusal(reply) from None
+    return models
+
+
+def _check_models(answers: Iterable[Answer], models: Mapping[str, str], target: Path) -> None:
+    for answer in answers:
+        # The first release's results have only the name.
+        same = answer.fingerprint in models.values() if answer.fingerprint else answer.model in models
+        if not same:
+            now = "other weights or another adapter under that name" if answer.model in models else ", ".join(models)
+            raise CommandError(
+                f"Line {answer.number} of {target} was answered by {answer.model}, but this run has {now}. "
+                "Resume with the same model, or name another file."
+            )
 
 
 def _lines(source: Path) -> Iterator[_Line]:
@@ -157,41 +182,9 @@ def _lines(source: Path) -> Iterator[_Line]:
             cause = str(error).replace("line 1 column", "column")
             fault = f"The line is {cause}. Write each request as one object on one line."
         # What is hashed is the meaning, so that a file may be saved again with other spacing, or with more lines.
-        id = _ID + hashlib.sha256(json.dumps(number if fault else value).encode()).hexdigest()[:32]
+        id = ID_PREFIX + hashlib.sha256(json.dumps(number if fault else value).encode()).hexdigest()[:32]
         custom_id = value.get("custom_id") if isinstance(value, dict) else None
         yield _Line(number, id, custom_id if isinstance(custom_id, str) else None, text, fault)
-
-
-def _resume(target: Path, asked: set[str]) -> set[str]:
-    """The ids that have an answer. Failures go, to be tried again, and so does a line that a kill cut short."""
-    done: set[str] = set()
-    kept = target.with_name(f"{target.name}.kept")
-    try:
-        with target.open("rb") as old, kept.open("wb") as new:
-            for number, text in enumerate(old, 1):
-                try:
-                    result = json.loads(text)
-                    id, custom_id, failed = str(result["id"]), result["custom_id"], result["error"]
-                except (ValueError, LookupError, TypeError):
-                    torn = not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)])
-                    if torn or not text.strip():
-                        continue
-                    raise CommandError(f"Line {number} of {target} is not a result. Name another file.") from None
-                if not failed and id not in asked:
-                    raise CommandError(
-                        f"Line {number} of {target} answers a request, {custom_id!r}, that has since changed or gone. "
-                        "Delete that line, or name another file."
-                    )
-                if not failed and id not in done:
-                    done.add(id)
-                    new.write(text.rstrip() + b"\n")
-            new.flush()
-            os.fsync(new.fileno())
-        kept.chmod(target.stat().st_mode)
-        kept.replace(target)
-    finally:
-        kept.unlink(missing_ok=True)
-    return done
 
 
 async def _post(connection: Connection, http: httpx.AsyncClient, request: _Request) -> httpx.Response:

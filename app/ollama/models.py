@@ -28,7 +28,7 @@ class ListedModel(BaseModel):
     modified_at: str = EPOCH
     size: int = Field(description="Bytes of the loaded components' weights.")
     size_vram: int = Field(description="Of those, the bytes on the GPU.")
-    digest: str = Field(description="Of the name and precision, not of the weights.")
+    digest: str = Field(description="It changes with the weights, and with anything that /api/show says of it.")
     context_length: int
     details: ModelDetails
 
@@ -57,15 +57,16 @@ class Version(BaseModel):
     version: str = Field(default="0.12.11", description="An Ollama version, because clients switch features on by it.")
 
 
-def _listed(model: ModelInfo | PoolingInfo, parts: list[Placement], precision: str) -> ListedModel:
+def _listed(model: ModelInfo | PoolingInfo, parts: list[Placement], shown: ShownModel) -> ListedModel:
+    """Clients keep what /api/show said for as long as the digest stays the same."""
     return ListedModel(
         name=model.name,
         model=model.name,
         size=sum(part.bytes for part in parts),
         size_vram=sum(part.bytes for part in parts if part.device == "gpu"),
-        digest=hashlib.sha256(f"{model.name} {precision}".encode()).hexdigest(),
+        digest=hashlib.sha256(f"{model.name} {model.fingerprint} {shown.model_dump_json()}".encode()).hexdigest(),
         context_length=model.context,
-        details=_details(model, precision),
+        details=shown.details,
     )
 
 
@@ -77,30 +78,7 @@ def _described(model: ModelInfo | PoolingInfo) -> dict[str, str | int]:
     return {"general.architecture": model.architecture, f"{model.architecture}.context_length": model.context}
 
 
-@router.get("/api/ps", include_in_schema=False)
-@router.get("/api/tags")
-async def ollama_tags(exchange: CurrentExchange) -> ListedModels:
-    """The chat model and the embedding model, which are always loaded. Also at /api/ps."""
-    info = exchange.engine.info
-    parts = [part for name, part in info.components.items() if name not in info.pooling]
-    models = [_listed(info, parts, info.components["decoder"].precision)]
-    if embedding := info.pooling.get("embedding"):
-        models.append(_listed(embedding, [part := info.components["embedding"]], part.precision))
-    return ListedModels(models=models)
-
-
-@router.post("/api/show")
-async def ollama_show(body: ShowRequest, exchange: CurrentExchange) -> ShownModel:
-    """What the model can do here."""
-    info = exchange.engine.info
-    embedding = info.pooling.get("embedding")
-    if embedding and body.model in (embedding.name, f"{embedding.name}:latest") and embedding.name != info.name:
-        return ShownModel(
-            parameters="",
-            details=_details(embedding, info.components["embedding"].precision),
-            model_info=_described(embedding) | {f"{embedding.architecture}.embedding_length": embedding.dimensions},
-            capabilities=["embedding"],
-        )
+def _shown_chat_model(info: ModelInfo) -> ShownModel:
     defaults = {"num_ctx": info.context} | {
         name: getattr(info.defaults, name) for name in ("temperature", "top_k", "top_p")
     }
@@ -117,6 +95,39 @@ async def ollama_show(body: ShowRequest, exchange: CurrentExchange) -> ShownMode
         model_info=_described(info),
         capabilities=[name for name, able in abilities.items() if able],
     )
+
+
+def _shown_embedding_model(info: ModelInfo) -> ShownModel:
+    embedding = info.pooling["embedding"]
+    return ShownModel(
+        parameters="",
+        details=_details(embedding, info.components["embedding"].precision),
+        model_info=_described(embedding) | {f"{embedding.architecture}.embedding_length": embedding.dimensions},
+        capabilities=["embedding"],
+    )
+
+
+@router.get("/api/ps", include_in_schema=False)
+@router.get("/api/tags")
+async def ollama_tags(exchange: CurrentExchange) -> ListedModels:
+    """The chat model and the embedding model, which are always loaded. Also at /api/ps."""
+    info = exchange.engine.info
+    parts = [part for name, part in info.components.items() if name not in info.pooling]
+    models = [_listed(info, parts, _shown_chat_model(info))]
+    if embedding := info.pooling.get("embedding"):
+        parts = [info.components["embedding"]]
+        models.append(_listed(embedding, parts, _shown_embedding_model(info)))
+    return ListedModels(models=models)
+
+
+@router.post("/api/show")
+async def ollama_show(body: ShowRequest, exchange: CurrentExchange) -> ShownModel:
+    """What the model can do here."""
+    info = exchange.engine.info
+    embedding = info.pooling.get("embedding")
+    if embedding and body.model in (embedding.name, f"{embedding.name}:latest") and embedding.name != info.name:
+        return _shown_embedding_model(info)
+    return _shown_chat_model(info)
 
 
 @router.get("/api/version")

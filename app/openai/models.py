@@ -18,6 +18,7 @@ class ModelCard(BaseModel):
     created: int = 0
     owned_by: str = "gemma-server"
     max_model_len: int = Field(description="The most tokens in one request, prompt and reply together.")
+    fingerprint: str = Field(description="It changes with the weights or the adapter, even under one name.")
     type: Literal["model"] = "model"
     display_name: str
     lifecycle: Literal["active"] = "active"
@@ -32,7 +33,10 @@ class ModelList(BaseModel):
 
 def _cards(info: ModelInfo) -> list[ModelCard]:
     models: list[ModelInfo | PoolingInfo] = [info, *info.pooling.values()]
-    return [ModelCard(id=model.name, display_name=model.name, max_model_len=model.context) for model in models]
+    return [
+        ModelCard(id=model.name, display_name=model.name, max_model_len=model.context, fingerprint=model.fingerprint)
+        for model in models
+    ]
 
 
 @router.get("/v1/models")

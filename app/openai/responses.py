@@ -1,6 +1,7 @@
 """/v1/responses."""
 
 import itertools
+import secrets
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Annotated, Any
@@ -110,6 +111,8 @@ class _Writer:
     ) -> None:
         self._body, self._exchange, self._store, self._history = body, exchange, store, history
         self._created, self._numbers = int(time.time()), itertools.count()
+        # It opens the stored response, so the request's id, which is in the log, is only its end.
+        self._key = secrets.token_hex(12) + exchange.id
 
     def whole(self, events: list[Event]) -> ResponseObject:
         return self._finished(whole_blocks(events), replies(events)[0].finished)
@@ -169,7 +172,7 @@ class _Writer:
 
     def _id(self, block: Block) -> str:
         prefix = {"thought": "rs", "text": "msg", "call": "fc"}[block.kind]
-        return f"{prefix}_{self._exchange.id}_{block.index}"
+        return f"{prefix}_{self._key}_{block.index}"
 
     def _item(self, block: Block, done: bool) -> OutputItem:
         id = self._id(block)
@@ -196,7 +199,7 @@ class _Writer:
     def _response(self, blocks: list[Block], end: Finished | None) -> ResponseObject:
         body, info, reason = self._body, self._exchange.engine.info, end.reason if end else None
         return ResponseObject(
-            id=f"resp_{self._exchange.id}",
+            id=f"resp_{self._key}",
             created_at=self._created,
             model=info.name,
             status=_STATUSES.get(reason, "completed"),

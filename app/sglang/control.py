@@ -1,18 +1,21 @@
 """SGLang's routes that describe and steer the server."""
 
+import re
+from pathlib import Path
+
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.exchange import CurrentExchange
 from app.routing import protocol_router
 from app.wire import Body
-from engine import Chat, InvalidRequest, Message, Request, Sampling
+from engine import Chat, Engine, InvalidRequest, Message, Request, Sampling
 
 router = protocol_router("SGLang")
 
 
 class ServedModel(BaseModel):
-    model_path: str
+    model_path: str = Field(description="The hub id. For a folder, the name that it is served under.")
     served_model_name: str
     tokenizer_path: str
     is_generation: bool = True
@@ -46,15 +49,21 @@ class Done(BaseModel):
     success: bool = True
 
 
+def _public_source(engine: Engine) -> str:
+    """Clients load a tokenizer by a hub id. Where a folder lies is not theirs to know."""
+    model = engine.options.model
+    return model if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not Path(model).exists() else engine.info.name
+
+
 @router.get("/get_model_info", include_in_schema=False)
 @router.get("/model_info")
 async def model_info(exchange: CurrentExchange) -> ServedModel:
     """The loaded model. Also at /get_model_info."""
-    info = exchange.engine.info
+    info, source = exchange.engine.info, _public_source(exchange.engine)
     return ServedModel(
-        model_path=exchange.engine.options.model,
+        model_path=source,
         served_model_name=info.name,
-        tokenizer_path=exchange.engine.options.model,
+        tokenizer_path=source,
         has_image_understanding="image" in info.modalities,
         has_audio_understanding="audio" in info.modalities,
         model_type=info.architecture,

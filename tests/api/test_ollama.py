@@ -1,8 +1,13 @@
 import json
+from dataclasses import replace
 
 import ollama
 import pytest
+from fastapi.testclient import TestClient
 
+from app import create_app
+from app.settings import Settings
+from engine import Sampling
 from tests.api.samples import COLOR, RED, SUM, TONES, TOOL, VERDICT, VERDICTS, WEATHER, events, turn, user, video
 
 GREEDY = {"model": "any", "options": {"temperature": 0}}
@@ -110,6 +115,22 @@ def test_the_model_is_listed_and_shown(ollama_client, server):
     assert set(shown.capabilities) == {"completion", "vision", "audio", "tools", "thinking"}
     assert shown.modelinfo[f"{shown.details.family}.context_length"] == 4096
     assert all(part.isdigit() for part in server.http.get("/api/version").json()["version"].split("."))
+
+
+def test_the_digest_changes_with_whatever_a_client_keeps_under_it(pocket, monkeypatch):
+    info = pocket.info
+    changes = [{"modalities": info.modalities - {kind}} for kind in ("image", "audio")]
+    changes += [{"tools": False}, {"thinking": False}, {"context": 512}, {"defaults": Sampling(top_k=3)}]
+    changes += [{"fingerprint": "other weights"}, {}]
+    with TestClient(create_app(Settings(), pocket)) as client:
+
+        def digest(info):
+            monkeypatch.setattr(pocket, "info", info)
+            return client.get("/api/tags").json()["models"][0]["digest"]
+
+        digests = [digest(replace(info, **change)) for change in changes]
+        assert digests[-1] == digest(info)
+    assert len(set(digests)) == len(changes)
 
 
 @pytest.mark.parametrize("options", [{"top_p": 7}, {"mirostat": 1}])

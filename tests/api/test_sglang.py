@@ -4,7 +4,6 @@ import json
 import pytest
 
 from tests.api.samples import BLUE, COLOR, RED, RED_URI, SUM, TONES, VERDICT, VERDICTS, events, turn, video
-from tests.support.paths import POCKET
 
 
 @pytest.fixture
@@ -159,6 +158,6 @@ def test_info_routes(server):
     model, limits = (server.http.get(f"/{name}_info").json() for name in ("model", "server"))
     assert [server.http.get(f"/get_{name}_info").json() for name in ("model", "server")] == [model, limits]
     assert model["served_model_name"] == server.http.get("/health").json()["model"]
-    assert model["model_path"] == model["tokenizer_path"] == str(POCKET / "model")
+    assert model["model_path"] == model["tokenizer_path"] == "model"
     assert (model["is_generation"], model["has_image_understanding"], limits["context_length"]) == (True, True, 4096)
     assert server.http.get("/health_generate").json() == {"success": True}

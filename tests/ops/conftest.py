@@ -12,6 +12,7 @@ import uvicorn
 from app import create_app
 from app.settings import Settings
 from tests.support.paths import POCKET
+from tests.support.skips import need
 
 
 @pytest.fixture
@@ -56,8 +57,7 @@ def microphone(tmp_path_factory):
 def browser(microphone):
     names = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
     program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        pytest.skip("neither Chromium nor Chrome is installed")
+    need(program, "chromium, or Chrome")
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=8_000)

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,6 +27,8 @@ from app.cli.connection import Connection
 from app.cli.run import Conversation, chat, show
 from engine import Engine, GenerationFailed, Overloaded
 from tests.media.makers import saved
+from tests.models.cases import RECORDED
+from tests.pooling.cases import RECORDED as POOLING
 from tests.support.paths import CACHE, POCKET, ROOT
 from tests.support.server import free_port
 
@@ -64,20 +67,27 @@ def test_a_taken_port_is_reported_before_the_model_is_fetched(run):
     assert "Choose another --port" in result.stderr
 
 
+def test_an_empty_key_stops_a_server_but_not_a_download(run):
+    result = run("serve", "--port", "0", "--model", MODEL, GEMMA_API_KEY="")
+    assert (result.exit_code, result.stderr[:22]) == (1, "GEMMA_API_KEY is named")
+    assert run("download", "--model", MODEL, GEMMA_API_KEY="").exit_code == 0
+
+
 def rows(report):
     cells = [line.strip("| ").split(" | ") for line in report.splitlines() if line.startswith("|")]
     return {row[0]: row[1:] for row in cells}
 
 
 def test_doctor_reports_every_probe_and_no_secret(run):
-    result = run("doctor", "--model", MODEL, GEMMA_API_KEY="hunter2", HF_TOKEN="hunter3", GEMMA_ENABLE_VISON="0")
+    Path(".env").write_text("CUDA_CACHE_DISABLE=1")
+    result = run("doctor", "--model", MODEL, GEMMA_API_KEY="hunter2", HF_TOKEN="hunter3")
     table = rows(result.stdout)
     assert result.exit_code == 0, result.stdout
     assert [table[name][2] for name in ("text", "image", "audio")] == ["'The sum is 7.'", "'red'", "'low'"]
     assert all("tokens/s" in table[name][1] for name in ("prefill", "decode", "4 at once"))
     assert table["decoder"][0] in ("cpu", "gpu")
     assert "tuned" in result.stdout.partition("### Decoder check")[2].partition("###")[0]
-    assert "Did you mean GEMMA_ENABLE_VISION?" in result.stdout
+    assert "CUDA_CACHE_DISABLE has no effect in .env" in result.stdout
     assert table["GEMMA_API_KEY"] == table["HF_TOKEN"] == ["(set)"]
     assert "hunter" not in result.output
 
@@ -288,7 +298,6 @@ def test_a_batch_resumes_after_a_torn_line_and_an_edit_of_its_requests(run, serv
     Path("in").write_text(sums(4).replace('": ', '":'), encoding="utf-16", newline="\r\n")
     assert run("batch", "in", "out", "--url", server.url).exit_code == 0
     assert (results()[:2], answers()) == (before[:2], right(4))
-    assert run("batch", "in", "out", "--model", "./never-loaded").exit_code == 0
     assert sorted(path.name for path in clean_folder.iterdir()) == ["in", "out"]
 
 
@@ -310,6 +319,69 @@ def test_a_batch_leaves_alone_a_file_that_is_not_its_own(run, server):
         assert "is not a result" in refusal()
 
 
+def refusal_to_resume(run, *arguments, **env):
+    before = Path("out").read_bytes()
+    result = run("batch", "in", "out", *arguments, GEMMA_CACHE_DIR=str(CACHE), **env)
+    assert (result.exit_code, Path("out").read_bytes()) == (1, before)
+    return result.stderr
+
+
+def test_a_batch_does_not_resume_with_another_adapter(run):
+    base, settings = RECORDED / "gemma3", {"GEMMA_PRECISION": "fp32"}
+    Path("in").write_text(line("0", "Hi", max_tokens=2) + "\n{a failure, which a refusal keeps too\n")
+    run("batch", "in", "out", "--model", base, GEMMA_CACHE_DIR=str(CACHE), **settings)
+    Path("in").write_text(line("0", "Hi", max_tokens=2) + "\n" + line("1", "Ho", max_tokens=2))
+    refusal = refusal_to_resume(run, "--model", base, GEMMA_ADAPTER=str(RECORDED / "adapter-gemma3"), **settings)
+    assert "answered by gemma3, but this run has other weights or another adapter" in refusal
+    assert run("batch", "in", "out", "--model", base, GEMMA_CACHE_DIR=str(CACHE), **settings).exit_code == 0
+    assert len(results()) == 2
+
+
+def test_a_finished_batch_is_not_passed_off_as_another_models(run, server):
+    Path("in").write_text(sums(1))
+    run("batch", "in", "out", "--url", server.url)
+    other = "--model", RECORDED / "llama-tied"
+    assert "answered by model, but this run has llama-tied" in refusal_to_resume(run, *other, GEMMA_PRECISION="fp32")
+    assert "other weights" in refusal_to_resume(run, *other, GEMMA_PRECISION="fp32", GEMMA_SERVED_NAME="model")
+
+
+def test_the_first_releases_results_resume_on_their_model(run, server):
+    first = Path(__file__).with_name("batch-v1.jsonl").read_bytes()
+    Path("in").write_text(sums(4))
+    Path("out").write_bytes(first.replace(b'"model": "model"', b'"model": "another"'))
+    assert "answered by another, but this run has model" in refusal_to_resume(run, "--url", server.url)
+    Path("out").write_bytes(first)
+    assert run("batch", "in", "out", "--url", server.url).exit_code == 0
+    assert answers() == right(4)
+    assert Path("out").read_bytes().splitlines()[:2] == first.splitlines()[1:]
+
+
+def test_a_batch_stops_when_the_server_changes_its_model(run, host, pocket, monkeypatch):
+    submit = pocket.asubmit
+
+    def swapped(request):
+        monkeypatch.setattr(pocket, "info", replace(pocket.info, name="another"))
+        return submit(request)
+
+    monkeypatch.setattr(pocket, "asubmit", swapped)
+    Path("in").write_text(sums(2))
+    result = run("batch", "in", "out", "--url", host())
+    assert (result.exit_code, results()) == (1, [])
+    assert "now answers with another model, another" in result.stderr
+
+
+def test_a_batch_of_embeddings_is_bound_to_the_embedding_model_alone(run):
+    def search(model, embedder):
+        env = {"GEMMA_EMBEDDING_MODEL": POOLING / embedder, "GEMMA_RERANK_MODEL": POOLING / "bert-rerank"}
+        env |= {"GEMMA_PRECISION": "fp32", "GEMMA_CACHE_DIR": CACHE, "GEMMA_MODEL": RECORDED / model}
+        return run("batch", "in", "out", **{name: str(value) for name, value in env.items()})
+
+    bodies = {"/v1/embeddings": {"input": "a"}, "/v1/rerank": {"query": "a", "documents": ["b"]}}
+    Path("in").write_text("\n".join(json.dumps({"custom_id": url, "url": url, "body": bodies[url]}) for url in bodies))
+    assert search("llama-tied", "bert").exit_code == search("llama-sharded", "bert").exit_code == 0
+    assert "answered by bert, but" in search("llama-tied", "roberta").stderr
+
+
 def test_a_batch_waits_for_a_full_server_and_stops_for_a_wrong_key(run, host, pocket, monkeypatch):
     refusals, submit = [Overloaded("Full.")] * 3, pocket.asubmit
 
@@ -323,7 +395,7 @@ def test_a_batch_waits_for_a_full_server_and_stops_for_a_wrong_key(run, host, po
     Path("in").write_text(sums(2))
     url = host(api_key="plum")
     assert "Set GEMMA_API_KEY" in run("batch", "in", "out", "--url", url).stderr
-    assert not results()
+    assert not Path("out").exists()
     assert run("batch", "in", "out", "--url", url, GEMMA_API_KEY="plum").exit_code == 0
     assert (refusals, answers()) == ([], right(2))
 

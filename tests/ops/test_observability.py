@@ -67,8 +67,8 @@ def test_a_refusal_is_logged_with_its_reason(pocket, logged, path):
         client.post(path)
         client.post(path, json={"messages": 3, "max_tokens": 1}, headers={"x-api-key": "k"})
     stranger, mistaken = logged()
-    assert 'reason="This server needs an API key. ' in stranger
-    assert 'reason="messages: ' in mistaken
+    assert f"POST {path} 401 " in stranger
+    assert mistaken.endswith(" reason=InvalidRequest field=messages")
 
 
 def test_a_socket_gets_one_line_with_its_tokens_and_without_its_key(server):

@@ -32,7 +32,7 @@ def test_every_variable_reaches_the_engine(clean_folder):
         "GEMMA_CACHE_DIR": "~/derived",
         "GEMMA_MEDIA_DIR": str(clean_folder),
         "GEMMA_ALLOW_PRIVATE_URLS": "on",
-        "ACCESS_TOKEN": "second",
+        "ACCESS_TOKEN": "hf_second",
         "GEMMA_EMBEDDING_MODEL": "some/embedder",
         "GEMMA_RERANK_MODEL": "some/reranker",
         "GEMMA_SERVED_NAME": "gemma",
@@ -49,7 +49,7 @@ def test_every_variable_reaches_the_engine(clean_folder):
         cache_dir=Path.home() / "derived",
         media_dir=clean_folder,
         allow_private_urls=True,
-        hub_token="second",
+        hub_token="hf_second",
         config=EngineConfig(text="gpu"),
         embedding_model="some/embedder",
         rerank_model="some/reranker",
@@ -88,24 +88,77 @@ def test_env_files_as_people_save_them(encoding, newline):
     assert read(newline.join(lines), encoding) == expected
 
 
-def test_the_environment_outranks_the_file_unless_it_is_empty():
-    settings = read("GEMMA_MODEL=saved\nGEMMA_API_KEY=${SECRET}", GEMMA_MODEL="given", GEMMA_API_KEY="", SECRET="s")
+def test_the_environment_outranks_the_file_unless_it_is_empty(monkeypatch):
+    monkeypatch.setenv("SECRET", "s")
+    settings = read("GEMMA_MODEL=saved\nSECRET=saved\nGEMMA_API_KEY=${SECRET}", GEMMA_MODEL="given", GEMMA_API_KEY="")
     assert (settings.model, settings.api_key) == ("given", "s")
 
 
-def test_lines_that_only_mention_a_key_set_none():
-    lines = [
+@pytest.mark.parametrize(
+    "line",
+    [
         "# GEMMA_API_KEY=off",
         "#GEMMA_API_KEY=off",
-        "# OLD_GEMMA_API_KEY=off",
+        "# Example:GEMMA_MODEL=foo",
         "OTHER=1 # or `GEMMA_API_KEY=x`, or GEMMA_API_KEY=y",
         "VITE_GEMMA_API_KEY=theirs",
         "GEMINI_API_KEY=theirs",
         "GEMMA_API_BASE=http://localhost",
-        'DOCKER_FLAGS="-e GEMMA_API_KEY=theirs"',
+        "spring.access_token=abc",
+        "spring.gemma_model=abc",
+        "HF_TOKEN",
+        "GEMMA_MODEL",
+        "HF_TOKEN=${NOT_SET}",
+        "ACCESS_TOKEN=${NOT_SET}",
+        'DOCKER_FLAGS="-e GEMMA_MODEL=theirs"',
+        'HELP="To choose a model,\nset GEMMA_MODEL."',
+        "another program's line # GEMMA_MODEL",
+    ],
+)
+def test_lines_that_set_nothing_of_ours_are_passed_over(line):
+    assert read(f"{line}\nGEMMA_SERVED_NAME=read") == Settings(served_name="read")
+
+
+@pytest.mark.parametrize("value", ["", " ", '""', "' '"])
+def test_an_empty_key_in_the_environment_stops_only_a_server(value):
+    with pytest.raises(StartupError, match="GEMMA_API_KEY is named in the environment but has no value"):
+        Settings.read({"GEMMA_API_KEY": value})
+    assert Settings.read({"GEMMA_API_KEY": value}, serving=False).api_key is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "GEMMA_API_KEY=",
+        "GEMMA_API_KEY",
+        'export gemma_api_key=""',
         "GEMMA_API_KEY= # fill this in",
-    ]
-    assert read("\n".join(lines)) == Settings()
+        "GEMMA_API_KEY=${NOT_SET:-}",
+        "SECRET=\nGEMMA_API_KEY=${SECRET}",
+        "GEMMA_API_KEY=\nhunter2",
+        "GEMMA_API_KEY=hunter2\n\nGEMMA_API_KEY=",
+        # What `echo >>` makes of a file whose last line has no end.
+        "HF_TOKEN=abcGEMMA_API_KEY=hunter2",
+        "HF_TOKEN=abc_GEMMA_API_KEY=hunter2",
+        "OTHER=abcgemma_api_key = hunter2",
+        "OTHER=a#b export GEMMA_API_KEY=hunter2",
+        "GEMMA_PRECISION=q4GEMMA_API_KEY=hunter2",
+    ],
+)
+def test_a_file_that_names_the_key_must_give_one(line):
+    with pytest.raises(StartupError, match=r"GEMMA_API_KEY is named in \.env but has no value") as caught:
+        read(f"OTHER_PROGRAM=1\n{line}\n")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_empty_key_in_the_file_is_filled_by_the_environment():
+    assert read("GEMMA_API_KEY=", GEMMA_API_KEY="plum").api_key == "plum"
+
+
+@pytest.mark.parametrize("secret", ["ghp_abc123", "eyJhbGciOi.hf_x.y", "caf\xe9", "two\nlines", "hf_ and more"])
+def test_another_programs_access_token_is_neither_used_nor_judged(secret):
+    assert read(f'ACCESS_TOKEN="{secret}"').options().hub_token is None
+    assert read("ACCESS_TOKEN=hf_ours", ACCESS_TOKEN=secret).options().hub_token == "hf_ours"
 
 
 def test_a_key_may_start_with_a_hash_and_outlives_an_empty_template_line():
@@ -146,30 +199,15 @@ def test_a_folder_named_env_is_not_read():
         ("GEMMA_ALLOWED_HOSTS=http://box.example", "no scheme or port"),
         (r'GEMMA_MODEL="C:\new\table"', "Windows path"),
         ("GEMMA_API_KEY=hunter2\xe9", "printable ASCII"),
-        ("GEMMA_API_KEY=${hunter2}", "hunter2 is not set"),
-        ("GEMMA_API_KEY: hunter2", "line 3: write it as GEMMA_API_KEY=value"),
-        ("GEMMA_API_KEY:hunter2", "line 3"),
-        ("set GEMMA_API_KEY=hunter2", "line 3"),
-        ('$env:GEMMA_API_KEY="hunter2"', "line 3"),
-        ('GEMMA_API_KEY="hunter2', "line 3"),
-        ('OTHER="unclosed\nGEMMA_API_KEY="hunter2"', "line 4"),
-        ("HF_TOKEN=abcGEMMA_API_KEY=hunter2", "line 3: GEMMA_API_KEY is joined"),
-        ("OTHER=GEMMA_API_KEY=hunter2", "is joined"),
-        ("HF_TOKEN=abc_GEMMA_API_KEY=hunter2", "is joined"),
-        ("OTHER=abcgemma_api_key = hunter2", "is joined"),
-        ("OTHER='a b'export GEMMA_API_KEY=hunter2", "is joined"),
-        ('# Or "tuned"GEMMA_API_KEY=hunter2', "is joined"),
-        ("OTHER=a#b export GEMMA_API_KEY=hunter2", "is joined"),
-        ('OTHER="a b"GEMMA_API_KEY=hunter2', "is joined"),
-        ("# The end.GEMMA_API_KEY=hunter2", "is joined"),
-        ("OTHER=1 # a noteGEMMA_API_KEY=hunter2", "is joined"),
-        ("GEMMA_API_KEY=hunter2GEMMA_DECODER=tuned", "GEMMA_DECODER is joined"),
-        ("GEMMA_API_KEY=hunter2\n\nGEMMA_API_KEY=", "line 5: an empty GEMMA_API_KEY follows"),
-        ("GEMMA_API_KEY=\nhunter2", "line 4: if this is the value"),
-        ("SECRET=\nGEMMA_API_KEY=${SECRET}", "SECRET is not set"),
-        ("GEMMA_APIKEY=hunter2", "would start without a key"),
-        ("GEMA_API_KEY=hunter2", "would start without a key"),
-        ("GEMMA_API_KEY_FILE=hunter2", "would start without a key"),
+        ("GEMMA_API_KEY=${hunter2}", "GEMMA_API_KEY refers to a variable that is not set"),
+        ("GEMMA_ADAPTER=${NOT_SET}", "GEMMA_ADAPTER refers to a variable that is not set"),
+        ("GEMMA_API_KEY: hunter2", "write GEMMA_API_KEY=value"),
+        ("GEMMA_API_KEY:hunter2", "write GEMMA_API_KEY=value"),
+        ('GEMMA_API_KEY=old\nGEMMA_API_KEY="hunter2', "write GEMMA_API_KEY=value"),
+        ('OTHER="a b"GEMMA_API_KEY=hunter2', "write GEMMA_API_KEY=value"),
+        ("set GEMMA_ADAPTER=tuned", "write GEMMA_ADAPTER=value"),
+        ('$env:GEMMA_MODEL="tuned"', "write GEMMA_MODEL=value"),
+        ('OTHER="unclosed\nGEMMA_MODEL="tuned"', "write GEMMA_MODEL=value"),
         ("GEMMA_API_KEY=hunter2".encode("utf-16-le").decode(), "mixes encodings"),
     ],
 )
@@ -185,9 +223,61 @@ def test_origins_are_spelled_as_browsers_do(text):
     assert Settings.read({"GEMMA_CORS_ORIGINS": text}).cors_origins == ("http://a.test:3000", "https://b.test")
 
 
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("GEMMA_ADAPTOR", "GEMMA_ADAPTER"),
+        ("GEMMA_ADAPTER_PATH", "GEMMA_ADAPTER"),
+        ("GEMMA_MODLE", "GEMMA_MODEL"),
+        ("GEMMA_MODEL_NAME", "GEMMA_MODEL"),
+        ("GEMMA_VISION", "GEMMA_ENABLE_VISION"),
+        ("GEMMA_ALLOWED_HOST", "GEMMA_ALLOWED_HOSTS"),
+        ("GEMMA_APIKEY", "GEMMA_API_KEY"),
+        ("GEMMA_API_KEY_FILE", "GEMMA_API_KEY"),
+        ("GEMA_API_KEY", "GEMMA_API_KEY"),
+        ("GEMA_ADAPTOR", "GEMMA_ADAPTER"),
+        ("GEMMA4_MODEL", "GEMMA_MODEL"),
+        ("GEMMAADAPTER", "GEMMA_ADAPTER"),
+        ("GEMMA-ADAPTER", "GEMMA_ADAPTER"),
+        ("GEMMA_LORA", None),
+        ("GEMMA_ENV_FILE", None),
+    ],
+)
+def test_a_misspelled_name_is_refused(name, meant):
+    guess = f" Did you mean {meant}?" if meant else ""
+    for where, text, environment in (("the environment", "", {name: "hunter2"}), (".env", f"{name}=hunter2", {})):
+        with pytest.raises(StartupError) as caught:
+            read(text, **environment)
+        assert str(caught.value).startswith(f"{name} in {where} is not a setting.{guess} Correct or remove it.")
+        assert "hunter2" not in str(caught.value)
+
+
+def test_case_counts_in_the_environment():
+    with pytest.raises(StartupError, match="Did you mean GEMMA_ADAPTER"):
+        Settings.read({"gemma_adapter": "tuned"})
+
+
+@pytest.mark.parametrize("service", ["gemma", "gemma-server", "gemma-model", "gemma-api-key"])
+def test_what_kubernetes_sets_for_a_service_is_passed_over(service):
+    links = {
+        "SERVICE_HOST": "10.0.0.11",
+        "SERVICE_PORT": "8000",
+        "SERVICE_PORT_HTTP_API": "8000",
+        "PORT": "tcp://10.0.0.11:8000",
+        "PORT_8000_TCP": "tcp://10.0.0.11:8000",
+        "PORT_8000_TCP_PROTO": "tcp",
+        "PORT_8000_TCP_PORT": "8000",
+        "PORT_8000_UDP_ADDR": "10.0.0.11",
+    }
+    prefix = service.upper().replace("-", "_")
+    assert Settings.read({f"{prefix}_{name}": value for name, value in links.items()}) == Settings()
+
+
+def test_clients_variables_and_other_products_are_passed_over():
+    names = "GEMMA_URL GEMMA_BASE_URL GEMMA_API_URL GEMMA_HOST GAMMA_API_KEY GEMINI_EMBEDDING_MODEL GEM_HOME GPT_MODEL"
+    assert Settings.read(dict.fromkeys(names.split(), "theirs")) == Settings()
+
+
 def test_names_without_effect_are_pointed_out(logged):
-    read("GEMMA_MODLE=x\nHF_HOME=/data\nOTHER=1", GEMMA_SERVICE_PORT="80")
-    assert logged() == [
-        "GEMMA_MODLE is not a setting and has no effect. Did you mean GEMMA_MODEL?",
-        "HF_HOME has no effect in .env. Set it in the environment.",
-    ]
+    read("HF_HOME=/data\nHF_TOKEN=hf_x\nOTHER=1")
+    assert logged() == ["HF_HOME has no effect in .env. Set it in the environment."]
