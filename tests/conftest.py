@@ -21,6 +21,14 @@ def pytest_configure(config):
         os.sched_setaffinity(0, cores[int(worker["workerid"][2:]) :: worker["workercount"]] or cores)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Whatever needs a download, a GPU or a browser is slow, with no mark of its own."""
+    for item in items:
+        if any(map(item.get_closest_marker, ("hub", "gemma", "gpu", "mock_gpu"))) or "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def reference():
     """The pocket model's answers according to transformers, by case name."""

@@ -48,6 +48,7 @@ def test_prompts_have_the_length_asked_for_and_a_cached_one_is_refused(server):
         client.cold(messages, 4)
 
 
+@pytest.mark.slow
 def test_it_measures_a_running_server(server, tmp_path, capsys):
     sections, path = ["speed", "overhead", "followup", "media", "voice", "startup"], tmp_path / "figures.json"
     assert main([*sections, "--url", server.url, "--quick", "--rounds", "1", "--json", str(path)]) == 0
@@ -69,6 +70,7 @@ def test_a_profile_is_summed_by_run_and_operator():
     assert list(by_run(events)) == [{"Add": 3}, {"Mul": 4}]
 
 
+@pytest.mark.slow
 def test_it_profiles_the_decoder(tmp_path, capsys):
     config = tmp_path / "config.json"
     config.write_text('{"text": "cpu"}')

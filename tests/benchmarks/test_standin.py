@@ -10,6 +10,7 @@ from engine.runtime.graph import Graph
 from engine.runtime.session import Session
 from tests.support.paths import POCKET
 
+pytestmark = pytest.mark.slow
 COMPONENTS = ("embed_tokens", "decoder_model_merged")
 IDS = np.arange(110, 990, 11)[None]  # 80 tokens: longer than the sliding window.
 

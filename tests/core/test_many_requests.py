@@ -11,6 +11,7 @@ from tests.api.samples import BLUE, COLOR, RED, TONES, TOOL, WEATHER, user
 from tests.media.makers import picture, saved, uri
 from tests.support.server import serve
 
+pytestmark = pytest.mark.slow
 COUNT = " ".join(map(str, range(1, 51)))
 SYSTEM = {"role": "system", "content": "Be brief. " * 30}
 

@@ -117,7 +117,7 @@ def arm(tmp_path_factory):
     return ["qemu-aarch64", "-L", root, driver]
 
 
-@pytest.fixture(params=WAYS)
+@pytest.fixture(params=[way if way.startswith("native") else pytest.param(way, marks=pytest.mark.slow) for way in WAYS])
 def run(request):
     way, variant = request.param.split()
     if way == "sanitized":

@@ -11,6 +11,7 @@ import pytest
 from tests.support.paths import ROOT
 from tests.support.server import serve
 
+pytestmark = pytest.mark.slow
 EXAMPLES = os.environ.get("FUZZ_EXAMPLES")
 
 

@@ -15,6 +15,7 @@ from websockets.sync.client import connect
 from tests.support.server import launch, serve
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
 CHAT = "/v1/chat/completions"
 TEXT_ONLY = {"GEMMA_ENABLE_VISION": "0", "GEMMA_ENABLE_AUDIO": "0"}
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGTERM")
