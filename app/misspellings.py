@@ -25,7 +25,7 @@ def misspelled(variables: Iterable[str], settings: Collection[str]) -> Iterator[
             continue
         prefix, ending = parts.groups()
         if name.startswith("GEMMA_"):
-            yield name, _closest(ending, endings, 0.55)
+            yield name, _closest(f"ENABLE_{ending}", endings, 0.9) or _closest(ending, endings, 0.55)
         elif _closest(prefix, ["GEMMA"], 0.8) and (meant := _closest(ending, endings, 0.8)):
             yield name, meant  # The slip is in the prefix, or in the case.
 

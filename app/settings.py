@@ -130,13 +130,13 @@ class Settings(BaseSettings):
         names, file = [str(field.alias) for field in cls.model_fields.values()], read_env_file(env_file)
         given = [*file.values.items(), *environment.items()]
         values = {name: text for name, value in given if _is_set(name, text := _unquoted(value))}
+        _check_names(environment, names, "the environment")
+        _check_names(file.values, names, str(env_file))
         if serving and _KEY not in values and (_KEY in environment or file.names_key):
             raise StartupError(
                 f"{_KEY} is named in {'the environment' if _KEY in environment else env_file} but has no value, so the "
                 f"server would be open to anybody. Set it as {_KEY}=value. To serve without a key, remove it."
             )
-        _check_names(environment, names, "the environment")
-        _check_names(file.values, names, str(env_file))
         for name in sorted(file.values.keys() - environment.keys() - set(names)):
             if name.startswith(("HF_", "CUDA_")) and name in values:
                 logger.warning("%s has no effect in .env. Set it in the environment.", name)

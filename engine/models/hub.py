@@ -119,7 +119,7 @@ class HubRepository:
         return served
 
     def _resolve(self, revision: str) -> _Snapshot:
-        with self._explained("its config"):
+        with self._explained("its list of files"):
             commit = self._ask_commit(revision)
         if commit != revision:
             _save(self._root / "refs" / revision, commit)  # As every client of the hub does.

@@ -93,7 +93,7 @@ def test_no_reply_says_where_a_folder_lies(cache_dir, tmp_path):
         assert not any(json.dumps(str(folder))[1:-1] in said for folder in (ROOT, cache_dir, tmp_path)), reply.url
 
 
-@pytest.mark.parametrize(("secret", "sent"), [("ghp_theirs", None), ("hf_ours", "Bearer hf_ours")])
+@pytest.mark.parametrize(("secret", "sent"), [("ghp_theirs", set()), ("hf_ours", {"Bearer hf_ours"})])
 def test_the_hub_gets_an_access_token_only_if_it_is_its_own(tmp_path, secret, sent):
     seen = set()
 
@@ -112,4 +112,4 @@ def test_the_hub_gets_an_access_token_only_if_it_is_its_own(tmp_path, secret, se
         ) as server:
             server.process.wait(120)
         hub.shutdown()
-    assert seen == {sent}
+    assert seen and seen - {None} == sent

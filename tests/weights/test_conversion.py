@@ -184,6 +184,7 @@ def lightly_tuned(weights, rows=slice(None)):
     random, tuned = np.random.default_rng(1), weights.astype(np.float32)
     change = np.outer(*(random.uniform(-1, 1, size) for size in weights.shape)) * 2e-6
     tuned[rows] += change[rows]
+    assert (tuned.astype(weights.dtype) != weights).any()
     return tuned.astype(weights.dtype)
 
 
@@ -194,7 +195,7 @@ def lightly_tuned(weights, rows=slice(None)):
         ("layers.1.self_attn.q_proj", lambda weights: np.random.default_rng(0).random(weights.shape, np.float32)),
         ("layers.1.self_attn.q_proj", lightly_tuned),
         ("layers.1.per_layer_input_gate", lightly_tuned),
-        ("embed_tokens", lambda weights: lightly_tuned(weights, slice(90, 91))),
+        ("embed_tokens", lambda weights: lightly_tuned(weights, slice(92, 93))),
     ],
     ids=["untouched", "off the grid", "LoRA", "LoRA on a gate", "one token"],
 )
