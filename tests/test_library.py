@@ -31,6 +31,7 @@ def test_a_string_or_a_list_of_messages_is_a_request(pocket):
         assert generation.prompt_tokens == len(pocket.tokenize(messages))
 
 
+@pytest.mark.slow
 def test_more_requests_than_the_queue_holds_are_answered_in_order(small):
     pairs = list(itertools.product(range(9), repeat=2))
     prompts = ["Count to 50.", *(f"What is {a} plus {b}?" for a, b in pairs)]

@@ -40,6 +40,7 @@ def with_one_odd_value(value):
 
 
 @pytest.mark.parametrize("path", BODIES)
+@pytest.mark.slow
 def test_an_odd_value_anywhere(server, path):
     assert server.http.post(path, json=BODIES[path]).status_code == 200
     for body in with_one_odd_value(BODIES[path]):

@@ -64,6 +64,7 @@ def test_a_video(generate):
     assert reply["text"] == "red then blue"
 
 
+@pytest.mark.slow
 def test_a_long_stream_resends_the_reply_less_often(generate):
     params = {"max_new_tokens": 250, "ignore_eos": True}
     stream = generate("Rain is", params, stream=True, return_logprob=True, top_logprobs_num=20)

@@ -84,6 +84,7 @@ def test_closing_refuses_new_work_and_ends_what_outlasts_the_limit(cache_dir, mo
 
 
 @pytest.mark.parametrize(("decoder", "gigabytes"), [("tuned", 0.0003), ("published", 0.0008)])
+@pytest.mark.slow
 def test_a_tight_budget_makes_requests_wait_and_refuses_those_that_never_fit(cache_dir, decoder, gigabytes):
     with load(cache_dir, decoder=decoder, config={"cpu_cache_gb": gigabytes}) as engine:
         context = engine.info.context
@@ -99,6 +100,7 @@ def test_a_tight_budget_makes_requests_wait_and_refuses_those_that_never_fit(cac
         assert answer(engine) == "The sum is 7."
 
 
+@pytest.mark.slow
 def test_drafts_change_no_token(cache_dir):
     replies = []
     for drafts in (0, 8):

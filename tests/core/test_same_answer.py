@@ -15,6 +15,7 @@ from tests.support.loading import load
 from tests.support.paths import POCKET
 from tests.support.server import serve
 
+pytestmark = pytest.mark.slow
 STORY = "The ferry left at seven, with forty passengers and a crate of hens. The fog came down at eight. "
 TEXTS = ["Count to 50.", f"{STORY * 9}Repeat that.", f"{STORY * 9}Who left?", f"{STORY}Repeat that word for word."]
 

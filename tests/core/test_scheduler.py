@@ -93,6 +93,7 @@ cores = st.builds(
 
 @settings(max_examples=1500)
 @given(cores, st.lists(actions, min_size=4, max_size=30))
+@pytest.mark.slow
 def test_every_request_ends_once_with_its_own_answer_and_no_block_leaks(core, script):
     jobs, faults, limits = [], 0, core.runner.cache.limits
     for action, value in script:

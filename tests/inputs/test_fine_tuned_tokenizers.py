@@ -136,6 +136,7 @@ def test_a_system_message_that_the_template_would_drop_is_refused(tmp_path):
         our_ids(tokenizer, format, Chat([{"role": "system", "content": "Be brief."}, *DIALOG]))
 
 
+@pytest.mark.slow
 def test_gemma_3_stops_at_the_end_of_its_turn_though_its_files_list_only_eos(cache_dir):
     folder = ROOT / "tests" / "models" / "recorded" / "gemma3-text"
     assert json.loads((folder / "generation_config.json").read_bytes())["eos_token_id"] == 1
@@ -145,6 +146,7 @@ def test_gemma_3_stops_at_the_end_of_its_turn_though_its_files_list_only_eos(cac
     assert (reply.finished.reason, [token.id for token in reply.tokens]) == ("stop", [end])
 
 
+@pytest.mark.slow
 def test_a_label_is_read_and_written_whole(tmp_path, cache_dir):
     def change(content):
         content["model"]["vocab"]["<|label_7|>"] = content["model"]["vocab"].pop("<mask>")

@@ -190,6 +190,7 @@ def test_an_adapters_template_comes_before_its_bases(tmp_path, in_base, in_adapt
     assert our_ids(tokenizer, family.chat_format(tokenizer), Chat([USER])) == expected
 
 
+@pytest.mark.slow
 def test_the_engine_answers_through_the_template(tmp_path, cache_dir):
     folder = saved_model(tmp_path, ALPACA)
     with load(cache_dir, folder, media=True) as engine:

@@ -23,6 +23,7 @@ from tests.models.test_gemma4_reference import INT8
 from tests.support.loading import answer, copy_of_pocket, load, request_for, worst_logprob_error
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
 LIBRARY, VARIANTS = kernels.installed()
 CPU = {"text": "cpu", "image": "cpu", "audio": "cpu"}
 

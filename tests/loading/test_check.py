@@ -12,6 +12,8 @@ from engine.loading.probe import Probe
 from engine.weights.matrix import numbers
 from tests.support.loading import answer, copy_of_pocket, load
 
+pytestmark = pytest.mark.slow
+
 
 def rename(model, precision, change):
     """Change the names that the tuned decoder finds weights by. The published graph computes what it did before."""

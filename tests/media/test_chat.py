@@ -18,6 +18,7 @@ from tests.media.makers import HIGH, LOW, MIDDLE, STORED, picture, recording, sa
 from tests.support.paths import POCKET
 from tests.support.server import free_port, serve
 
+pytestmark = pytest.mark.slow
 COLOR, BAND, COLORS = "What color is this?", "Where is the black band?", "What colors are these?"
 HEAR = "What do you hear?"
 NOTICE = "X-Gemma-Notice"

@@ -62,6 +62,7 @@ def damaged(draw):
 
 @settings(max_examples=120)
 @given(damaged())
+@pytest.mark.slow
 def test_a_damaged_file_is_answered_or_refused_by_name(server, file):
     kind, data = file
     content = [{"type": "text", "text": "What is this?"}, {"type": kind, kind: uri(data)}]

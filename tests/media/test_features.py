@@ -15,6 +15,7 @@ from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProces
 from tests.media.makers import noise, saved, tones, wav
 from tests.support.paths import CACHE, POCKET
 
+pytestmark = pytest.mark.slow
 BUDGETS = [70, 140, 280, 560, 1120]
 SIZES = [(1, 1), (7, 5), (48, 48), (640, 480), (333, 777), (912, 672), (1920, 1080), (3000, 2), (3, 5000), (4000, 37)]
 

@@ -26,6 +26,7 @@ def test_a_damaged_file_is_named(tmp_path, name, damage):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])
+@pytest.mark.slow
 def test_a_folder_of_hard_links_keeps_the_tuned_decoder(tmp_path, kernels):
     linked = shutil.copytree(copy_of_pocket(tmp_path), tmp_path / "linked", copy_function=os.link)
     with load(tmp_path, linked, config={"kernels": kernels}) as engine:

@@ -23,6 +23,8 @@ from tests.models.driving import changed, chat, engine_on, gemma4_folder, option
 from tests.support.loading import worst_logprob_error
 from tests.support.paths import POCKET
 
+pytestmark = pytest.mark.slow
+
 
 def film():
     with av.open(file := io.BytesIO(), "w", "mov") as container:

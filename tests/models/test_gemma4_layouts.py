@@ -43,6 +43,7 @@ def write(folder, changes, precision):
         ({"num_key_value_heads": 2}, "fp32", 1e-4),
     ],
 )
+@pytest.mark.slow
 def test_the_tuned_graph_gives_the_published_logits(tmp_path, changes, precision, limit):
     family, target = write(tmp_path, changes, precision), Target("cpu", precision)
     assert len(family.sources("decoder", precision)) > 2, "the weights should span several files"
@@ -52,6 +53,7 @@ def test_the_tuned_graph_gives_the_published_logits(tmp_path, changes, precision
 
 
 @pytest.mark.parametrize("precision", ["quantized", "fp16", "fp32"])
+@pytest.mark.slow
 def test_each_precision_is_served_on_the_tuned_decoder(tmp_path, precision):
     write(tmp_path, {}, precision)
     with load(tmp_path / "cache", tmp_path, precision=precision) as engine:

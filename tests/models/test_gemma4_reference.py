@@ -22,6 +22,7 @@ FLOAT32, FLOAT16, INT8 = 1e-3, 0.015, 0.15
         ("tuned", "q4f16", {}, INT8),
     ],
 )
+@pytest.mark.slow
 def test_ids_and_log_probabilities_match_transformers(cache_dir, reference, decoder, precision, config, tolerance):
     with load(cache_dir, media=True, decoder=decoder, precision=precision, config=config) as engine:
         assert engine.info.decoder == decoder

@@ -13,6 +13,7 @@ from tests.support.loading import answer, load
 from tests.support.paths import POCKET
 from tests.support.server import serve
 
+pytestmark = pytest.mark.slow
 PINNED = "9f4bef82ea6e296bc69f8a2f5939f73af81b07a6"
 NAME = "owner/model"
 WHOLE, SHARDED = files_of(RECORDED / "llama-tied"), files_of(RECORDED / "llama-sharded")

@@ -17,6 +17,7 @@ from tests.models.driving import engine_on, first_logprobs, gemma4_folder, optio
 from tests.support.hub import files_of
 from tests.support.paths import POCKET
 
+pytestmark = pytest.mark.slow
 BASE, SHARDED = files_of(RECORDED / "llama-tied"), files_of(RECORDED / "llama-sharded")
 SHARDS = {name: content for name, content in SHARDED.items() if name.startswith("model")}
 TENSORS = load_file(RECORDED / "llama-tied" / "model.safetensors")

@@ -21,6 +21,7 @@ def logits_for(name, case, cache_dir, config=None, **more):
 
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
+@pytest.mark.slow
 def test_text(name, cache_dir):
     logits = logits_for(name, "text", cache_dir, {"prefill_chunk_size": 20})
     np.testing.assert_allclose(logits, recorded(name)["text.logits"], atol=1e-4)
@@ -45,6 +46,7 @@ def test_images(name, chunk, cache_dir, monkeypatch):
     ("name", "case", "precision", "limit"),
     [("gemma3", "images", "quantized", 0.05), ("gemma3", "images", "q4", 0.5), ("llama-tied", "text", "fp16", 0.01)],
 )
+@pytest.mark.slow
 def test_lower_precisions_stay_near(name, case, precision, limit, cache_dir):
     assert distance(logits_for(name, case, cache_dir, precision=precision), recorded(name)[f"{case}.logits"]) < limit
 

@@ -78,6 +78,7 @@ def rows(report):
     return {row[0]: row[1:] for row in cells}
 
 
+@pytest.mark.slow
 def test_doctor_reports_every_probe_and_no_secret(run):
     Path(".env").write_text("CUDA_CACHE_DISABLE=1")
     result = run("doctor", "--model", MODEL, GEMMA_API_KEY="hunter2", HF_TOKEN="hunter3")
@@ -114,6 +115,7 @@ def test_doctor_still_describes_the_machine_when_start_up_fails(run):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGINT")
+@pytest.mark.slow
 def test_serve_listens_on_loopback_and_a_second_ctrl_c_does_not_wait(clean_folder):
     (clean_folder / ".env").write_text("GEMMA_ENABLE_AUDIO=False\r\nGEMMA_CACHE_DIR=cache\r\n", encoding="utf-16")
     (clean_folder / "engine_config.json").write_text('{"shutdown_seconds": 3600}')
@@ -326,6 +328,7 @@ def refusal_to_resume(run, *arguments, **env):
     return result.stderr
 
 
+@pytest.mark.slow
 def test_a_batch_does_not_resume_with_another_adapter(run):
     base, settings = RECORDED / "gemma3", {"GEMMA_PRECISION": "fp32"}
     Path("in").write_text(line("0", "Hi", max_tokens=2) + "\n{a failure, which a refusal keeps too\n")
@@ -337,6 +340,7 @@ def test_a_batch_does_not_resume_with_another_adapter(run):
     assert len(results()) == 2
 
 
+@pytest.mark.slow
 def test_a_finished_batch_is_not_passed_off_as_another_models(run, server):
     Path("in").write_text(sums(1))
     run("batch", "in", "out", "--url", server.url)
@@ -370,6 +374,7 @@ def test_a_batch_stops_when_the_server_changes_its_model(run, host, pocket, monk
     assert "now answers with another model, another" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_batch_of_embeddings_is_bound_to_the_embedding_model_alone(run):
     def search(model, embedder):
         env = {"GEMMA_EMBEDDING_MODEL": POOLING / embedder, "GEMMA_RERANK_MODEL": POOLING / "bert-rerank"}
@@ -400,6 +405,7 @@ def test_a_batch_waits_for_a_full_server_and_stops_for_a_wrong_key(run, host, po
     assert (refusals, answers()) == ([], right(2))
 
 
+@pytest.mark.slow
 def test_a_killed_batch_loses_and_repeats_nothing(run, server):
     Path("in").write_text(sums(40))
     command = [sys.executable, "-c", "from app.cli import cli; cli()", "batch", "in", "out", "--concurrency", "1"]

@@ -1,6 +1,7 @@
 import re
 import shutil
 
+import pytest
 from fastapi.testclient import TestClient
 
 from app import create_app
@@ -16,6 +17,7 @@ STAND_INS = {
 }
 
 
+@pytest.mark.slow
 def test_the_library_examples_run(clean_folder, capsys, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(clean_folder))
     shutil.copy(POCKET / "media" / "red-top.png", "photo.png")

@@ -68,6 +68,7 @@ def test_a_refusal_quotes_the_caller_only_to_the_caller(server, path, body):
     assert "zebra" not in server.log[before:]
 
 
+@pytest.mark.slow
 def test_no_reply_says_where_a_folder_lies(cache_dir, tmp_path):
     search = {"embedding_model": str(RECORDED / "bert"), "rerank_model": str(RECORDED / "bert-rerank")}
     (tmp_path / "cut.png").write_bytes((POCKET / "media" / "red-top.png").read_bytes()[:60])
@@ -94,6 +95,7 @@ def test_no_reply_says_where_a_folder_lies(cache_dir, tmp_path):
 
 
 @pytest.mark.parametrize(("secret", "sent"), [("ghp_theirs", set()), ("hf_ours", {"Bearer hf_ours"})])
+@pytest.mark.slow
 def test_the_hub_gets_an_access_token_only_if_it_is_its_own(tmp_path, secret, sent):
     seen = set()
 

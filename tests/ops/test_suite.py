@@ -43,6 +43,7 @@ class RefusingHub(BaseHTTPRequestHandler):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.slow
 def test_a_run_ends_with_what_to_install_and_each_test_that_the_hub_refused(tmp_path, workers):
     (tmp_path / "test_it.py").write_text(TESTS)
     with HTTPServer(("127.0.0.1", 0), RefusingHub) as hub:

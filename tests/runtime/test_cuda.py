@@ -26,6 +26,8 @@ from tests.support.loading import answer, load, request_for, worst_logprob_error
 from tests.support.paths import POCKET
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def driver(monkeypatch):

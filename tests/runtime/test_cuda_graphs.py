@@ -29,6 +29,7 @@ from tests.support.loading import answer, load, question, worst_logprob_error
 from tests.support.paths import POCKET
 from tests.support.text import start
 
+pytestmark = pytest.mark.slow
 FEW = {"max_context": 600, "max_running": 4}
 
 

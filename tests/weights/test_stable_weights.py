@@ -21,6 +21,7 @@ from tests.pooling.cases import RECORDED as POOLING
 from tests.support.paths import POCKET
 from tests.support.server import serve
 
+pytestmark = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="it needs POSIX modes and change times")
 PROMPT = "What is 3 plus 4?"
 KINDS = {
