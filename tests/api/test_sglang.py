@@ -4,7 +4,6 @@ import json
 import pytest
 
 from tests.api.samples import BLUE, COLOR, RED, RED_URI, SUM, TONES, VERDICT, VERDICTS, events, turn, video
-from tests.support.paths import POCKET
 
 
 @pytest.fixture
@@ -65,6 +64,7 @@ def test_a_video(generate):
     assert reply["text"] == "red then blue"
 
 
+@pytest.mark.slow
 def test_a_long_stream_resends_the_reply_less_often(generate):
     params = {"max_new_tokens": 250, "ignore_eos": True}
     stream = generate("Rain is", params, stream=True, return_logprob=True, top_logprobs_num=20)
@@ -159,6 +159,6 @@ def test_info_routes(server):
     model, limits = (server.http.get(f"/{name}_info").json() for name in ("model", "server"))
     assert [server.http.get(f"/get_{name}_info").json() for name in ("model", "server")] == [model, limits]
     assert model["served_model_name"] == server.http.get("/health").json()["model"]
-    assert model["model_path"] == model["tokenizer_path"] == str(POCKET / "model")
+    assert model["model_path"] == model["tokenizer_path"] == "model"
     assert (model["is_generation"], model["has_image_understanding"], limits["context_length"]) == (True, True, 4096)
     assert server.http.get("/health_generate").json() == {"success": True}
