@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, get_args, overload
 
 from engine.bulk import in_order
 from engine.config import Component, Options
@@ -21,13 +21,14 @@ from engine.core.sequence import Job
 from engine.errors import DeviceLost, EngineError, GenerationFailed, InvalidRequest, Overloaded, StartupError
 from engine.events import Reply
 from engine.generation import Generation
-from engine.inputs.processor import has_media
+from engine.inputs.processor import Workload, workload
 from engine.loading.chat_model import ChatModel, download_chat_model, load_chat_model
 from engine.loading.loader import LoadedModel, as_startup_errors
 from engine.loading.pooling_model import PoolingModel, download_pooling_model, load_pooling_model, pooling_models
 from engine.media.lease import Lease, MediaBudget
 from engine.models.bert.family import EXAMPLES
 from engine.pooling.service import Embeddings, PoolingService, Ranking
+from engine.pooling.tokenizer import PoolingTokenizer
 from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
 from engine.runtime import host
 from engine.spec_decode.ngram_proposer import NgramProposer
@@ -68,8 +69,10 @@ class Engine:
             self._core.stop()
             raise
         self._encoder_queue = EncoderQueue(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
-        # Two pools, so that slow URLs and long videos never hold up a text request.
-        self._preparers = {media: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for media in (False, True)}
+        # A pool for each, so that long videos never hold up a text request, nor slow PDFs a picture.
+        self._preparers = {
+            kind: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for kind in get_args(Workload)
+        }
         self._pooling = {
             name: PoolingService(each.runner, each.tokenizer, each.info, config, self._core.crash)
             for name, each in pooling.items()
@@ -148,11 +151,14 @@ class Engine:
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
     ) -> Embeddings:
-        """A vector for each of any number of texts. One that is too long is refused, or with `truncate` cut."""
+        """A vector for each of any number of texts. One that is too long is refused, or with `truncate` cut.
+
+        None leaves that to `Options.embedding_truncate`.
+        """
         service = self._service("embedding")
-        return service.run(service.embedding(texts, prompt_name, dimensions, truncate))
+        return service.run(service.embedding(texts, prompt_name, dimensions, self._cuts(truncate)))
 
     async def aembed(
         self,
@@ -160,11 +166,11 @@ class Engine:
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
     ) -> Embeddings:
         """`embed`, off the event loop. Cancelling the call drops what is left."""
         service = self._service("embedding")
-        return await service.arun(service.embedding(texts, prompt_name, dimensions, truncate))
+        return await service.arun(service.embedding(texts, prompt_name, dimensions, self._cuts(truncate)))
 
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False, max_tokens_per_doc: int | None = None
@@ -180,25 +186,24 @@ class Engine:
         service = self._service("rerank")
         return await service.arun(service.reranking(query, documents, truncate, max_tokens_per_doc))
 
-    def tokenize(self, prompt: Prompt, media: MediaOptions | None = None) -> list[int]:
+    def tokenize(self, prompt: Request | Prompt, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
-        prompt = _request(prompt).prompt
         with self._media_budget.lease() as lease:
-            return self._model.input_processor.process(prompt, media or MediaOptions(), lease).ids
+            return self._ids(_request(prompt), media, lease)
 
-    async def atokenize(self, prompt: Prompt, media: MediaOptions | None = None) -> list[int]:
+    async def atokenize(self, prompt: Request | Prompt, media: MediaOptions | None = None) -> list[int]:
         """`tokenize`, off the event loop. It decodes media, so it takes a place in the queue like a request."""
-        prompt = _request(prompt).prompt
+        request = _request(prompt)
 
         def counted() -> list[int]:
             try:
-                return self._model.input_processor.process(prompt, media or MediaOptions(), lease).ids
+                return self._ids(request, media, lease)
             finally:
                 self._intake.leave()
 
         self._intake.enter(len(self._scheduler.paused_since))
         with self._media_budget.lease() as lease:
-            return await asyncio.wrap_future(self._off_loop(prompt, counted))
+            return await asyncio.wrap_future(self._off_loop(request.prompt, counted))
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
@@ -207,6 +212,10 @@ class Engine:
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         self._model.input_processor.check_ids(list(ids))
         return self._model.input_processor.tokenizer.decode(ids, skip_special_tokens)
+
+    def pooling_tokenizer(self, component: Component) -> PoolingTokenizer:
+        """That of the `embedding` or `rerank` model, for its `tokenize` and `detokenize`."""
+        return self._service(component).tokenizer
 
     def abort(self, id: str | None) -> int:
         """Cancel the admitted requests with this id, or all of them, and say how many there were."""
@@ -286,6 +295,13 @@ class Engine:
             )
         return self._pooling[component]
 
+    def _ids(self, request: Request, media: MediaOptions | None, lease: Lease) -> list[int]:
+        prompt = self._model.decoding.prompt(request)
+        return self._model.input_processor.process(prompt, media or request.media, lease).ids
+
+    def _cuts(self, truncate: bool | None) -> bool:
+        return self.options.embedding_truncate if truncate is None else truncate
+
     def _submit_in_turn(self, request: Request) -> Generation:
         self._intake.wait_to_enter()
         return self._admit(request, self._media_budget.lease(), time.monotonic())
@@ -293,7 +309,7 @@ class Engine:
     def _off_loop(self, prompt: Chat | RawPrompt, work: Callable[[], T]) -> Future[T]:
         """Hand the caller's place in the intake to `work`, or give it up if `work` never runs."""
         try:
-            future = self._preparers[has_media(prompt)].submit(work)
+            future = self._preparers[workload(prompt)].submit(work)
         except RuntimeError as error:
             self._intake.leave()
             raise Overloaded(STOPPING) from error
@@ -319,11 +335,12 @@ class Engine:
         model = self._model
         request = replace(request, prompt=model.input_processor.resolved(request.prompt))
         model.decoding.check(request)
+        request = replace(request, prompt=model.decoding.prompt(request))
         prompt, max_tokens = model.input_processor.fitted(request, lease)
         choices = model.decoding.choices(request, prompt.ids, max_tokens)
         notices = *prompt.notices, *model.decoding.notices(request)
         generation = Generation(request.id, len(prompt.ids), notices, self._core.wake)
-        return Job(generation, prompt, choices, max_tokens, submitted, time.monotonic())
+        return Job(generation, prompt.salted(request.cache_salt), choices, max_tokens, submitted, time.monotonic())
 
     def _ended(self, job: Job) -> None:
         self._jobs.pop(job).release()

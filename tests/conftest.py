@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.paths import CACHE, POCKET, SMOLLM, SMOLVLM
 from tests.support.server import serve
+from tests.support.skips import downloaded, pytest_terminal_summary  # noqa: F401 (the second is a hook)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -18,6 +19,14 @@ def pytest_configure(config):
     if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, cores[int(worker["workerid"][2:]) :: worker["workercount"]] or cores)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Whatever needs a download, a GPU or a browser is slow, with no mark of its own."""
+    for item in items:
+        if any(map(item.get_closest_marker, ("hub", "gemma", "gpu", "mock_gpu"))) or "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -47,25 +56,17 @@ def pocket(cache_dir):
         yield engine
 
 
-def _downloaded(name):
-    from huggingface_hub import snapshot_download
-
-    try:
-        snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-    return name
-
-
 @pytest.fixture(scope="session")
 def smollm():
     """SmolLM2's hub id, once its files are in the hub cache."""
-    return _downloaded(SMOLLM)
+    downloaded(SMOLLM, "*.jinja", "*.safetensors")
+    return SMOLLM
 
 
 @pytest.fixture(scope="session")
 def smolvlm():
-    return _downloaded(SMOLVLM)
+    downloaded(SMOLVLM, "*.jinja", "*.safetensors")
+    return SMOLVLM
 
 
 @pytest.fixture(scope="session")

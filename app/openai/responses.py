@@ -1,6 +1,7 @@
 """/v1/responses."""
 
 import itertools
+import secrets
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Annotated, Any
@@ -29,10 +30,11 @@ from app.openai.responses_reply import (
     ResponseObject,
     ResponseStatus,
     ResponseUsage,
+    SummaryText,
     call_item,
 )
 from app.openai.responses_request import ResponsesRequest
-from app.openai.responses_store import MAX_BYTES, WHY_LOST, Blob, ResponseStore, Stored
+from app.openai.responses_store import WHY_LOST, Blob, ResponseStore, Stored
 from app.openai.tools import FunctionTool
 from app.openai.usage import Tally, TokenLogprob, token_logprobs
 from app.routing import protocol_router, streams
@@ -67,8 +69,6 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange, sto
     thread = await run_in_threadpool(body.thread, store)
     await exchange.submit(body.translate(thread.chat, exchange.id), fields=_FIELDS)
     exchange.notices += body.toolbox.notices
-    if body.store and thread.history is None:
-        exchange.notices.append(f"The response is not stored: its conversation is over {MAX_BYTES:,} bytes.")
     writer = _Writer(body, exchange, store, thread.history)
     if body.stream:
         return exchange.stream(writer.events(), NAMED_SSE, writer.failure)
@@ -79,7 +79,7 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange, sto
 async def count_input_tokens(body: ResponsesRequest, exchange: CurrentExchange, store: CurrentStore) -> InputTokens:
     """How many tokens the request's prompt holds, before any truncation."""
     thread = await run_in_threadpool(body.thread, store)
-    return InputTokens(input_tokens=len(await exchange.tokenize(thread.chat, body.media())))
+    return InputTokens(input_tokens=len(await exchange.tokenize(thread.chat, body.media(), body.guide())))
 
 
 @router.get("/v1/responses/{id}", response_model=ResponseObject)
@@ -110,6 +110,8 @@ class _Writer:
     ) -> None:
         self._body, self._exchange, self._store, self._history = body, exchange, store, history
         self._created, self._numbers = int(time.time()), itertools.count()
+        # It opens the stored response, so the request's id, which is in the log, is only its end.
+        self._key = secrets.token_hex(12) + exchange.id
 
     def whole(self, events: list[Event]) -> ResponseObject:
         return self._finished(whole_blocks(events), replies(events)[0].finished)
@@ -140,17 +142,32 @@ class _Writer:
         block, scored = change.block, change.block.kind == "text"
         subject = "output_text" if scored else "reasoning_text"
         place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
+        summary = self._tell_summary(change) if self._body.summarizes and not scored else ()
         if change.step == "open":
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
             yield self._event("content_part.added", part=self._text(block) if scored else _thought(block), **place)
+            yield from summary
         elif change.step == "grow":
             logprobs = self._logprobs(change.tokens) if scored else None
             yield self._event(f"{subject}.delta", delta=change.text, logprobs=logprobs, **place)
+            yield from summary
         else:
             logprobs = self._logprobs(block.tokens) if scored else None
             yield self._event(f"{subject}.done", text=block.text, logprobs=logprobs, **place)
             yield self._event("content_part.done", part=self._text(block) if scored else _thought(block), **place)
+            yield from summary
             yield self._event("output_item.done", output_index=block.index, item=self._item(block, done=True))
+
+    def _tell_summary(self, change: Change) -> Iterator[ResponseEvent]:
+        block = change.block
+        place = {"item_id": self._id(block), "output_index": block.index, "summary_index": 0}
+        if change.step == "open":
+            yield self._event("reasoning_summary_part.added", part=SummaryText(text=""), **place)
+        elif change.step == "grow":
+            yield self._event("reasoning_summary_text.delta", delta=change.text, **place)
+        else:
+            yield self._event("reasoning_summary_text.done", text=block.text, **place)
+            yield self._event("reasoning_summary_part.done", part=SummaryText(text=block.text), **place)
 
     def _tell_call(self, change: Change) -> Iterator[ResponseEvent]:
         """A call arrives whole, so all of it is told as its block closes."""
@@ -169,7 +186,7 @@ class _Writer:
 
     def _id(self, block: Block) -> str:
         prefix = {"thought": "rs", "text": "msg", "call": "fc"}[block.kind]
-        return f"{prefix}_{self._exchange.id}_{block.index}"
+        return f"{prefix}_{self._key}_{block.index}"
 
     def _item(self, block: Block, done: bool) -> OutputItem:
         id = self._id(block)
@@ -177,7 +194,8 @@ class _Writer:
         if call := block.call:
             return call_item(call, self._body.toolbox[call.name], id, status)
         if block.kind == "thought":
-            return ReasoningItem(id=id, status=status, content=[_thought(block)] if done else [])
+            summary = [SummaryText(text=block.text)] if done and self._body.summarizes else []
+            return ReasoningItem(id=id, status=status, summary=summary, content=[_thought(block)] if done else [])
         return MessageItem(id=id, status=status, content=[self._text(block)] if done else [])
 
     def _text(self, block: Block) -> OutputText:
@@ -196,7 +214,7 @@ class _Writer:
     def _response(self, blocks: list[Block], end: Finished | None) -> ResponseObject:
         body, info, reason = self._body, self._exchange.engine.info, end.reason if end else None
         return ResponseObject(
-            id=f"resp_{self._exchange.id}",
+            id=f"resp_{self._key}",
             created_at=self._created,
             model=info.name,
             status=_STATUSES.get(reason, "completed"),

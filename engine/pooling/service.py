@@ -63,7 +63,7 @@ class PoolingService:
         on_lost: Callable[[DeviceLost], None],
     ) -> None:
         self.intake = Intake(config.max_running + config.max_waiting)
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._dimensions = info.dimensions
         self._normalizes = runner.pooler.normalize
         self._batcher = Batcher(runner, runner.session.device.pooling_batch, on_lost)
@@ -80,7 +80,7 @@ class PoolingService:
             rows = rows[:, :dimensions]
             return Embeddings(normalized(rows) if self._normalizes else rows, tokens, cut)
 
-        return _Task(lambda: self._tokenizer.texts(given, prompt_name, truncate), finish)
+        return _Task(lambda: self.tokenizer.texts(given, prompt_name, truncate), finish)
 
     def reranking(
         self, query: str, documents: Iterable[str], truncate: bool, max_tokens_per_doc: int | None
@@ -97,7 +97,7 @@ class PoolingService:
             order = np.argsort(-logits, kind="stable").tolist()
             return Ranking(tuple(Ranked(index, float(scores[index])) for index in order), tokens, cut)
 
-        return _Task(lambda: self._tokenizer.pairs(query, given, truncate, max_tokens_per_doc), finish)
+        return _Task(lambda: self.tokenizer.pairs(query, given, truncate, max_tokens_per_doc), finish)
 
     def run(self, task: _Task[T]) -> T:
         self.intake.enter()

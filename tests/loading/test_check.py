@@ -15,6 +15,8 @@ from engine.runtime.session import Session
 from engine.weights.matrix import numbers
 from tests.support.loading import answer, copy_of_pocket, load, request_for
 
+pytestmark = pytest.mark.slow
+
 
 def rename(model, precision, change):
     """Change the names that the tuned decoder finds weights by. The published graph computes what it did before."""

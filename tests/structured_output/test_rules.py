@@ -47,9 +47,9 @@ def test_the_thought_is_free_and_the_answer_is_bound():
     assert not permits(THOUGHT, ask(), JSON)
 
 
-def test_json_may_be_indented_but_not_padded():
-    assert permits('{\n    "n": 1\n}', guide=JSON)
-    for padding in ("\n\n", "  ", "\n" + " " * 33):
+def test_json_may_be_spaced_but_not_padded():
+    assert permits('{ "n": 1 }', guide=JSON) and permits('{"n":1}', guide=JSON)
+    for padding in ("\n", "  ", "\t", "\r"):
         assert not permits("{" + padding, guide=JSON)
     assert not permits('{"n":1} ', guide=JSON)
 
