@@ -15,12 +15,12 @@ import io
 import json
 import threading
 from pathlib import Path
+from typing import Any
 
 import anydoc
 
+from engine import child_process
 from engine.errors import InvalidRequest, TooLarge
-from engine.inputs import document_process
-from engine.inputs.document_process import Record
 from engine.inputs.figures import Figure
 from engine.inputs.text_files import decode_text
 from engine.media import Sources
@@ -29,6 +29,11 @@ from engine.media.images import looks_like_image
 from engine.media.lease import Lease
 from engine.request import Document, Media
 
+Record = dict[str, Any]
+
+SECONDS = 60
+PAGE_SECONDS = 20
+_READER_MEMORY = 2 << 30
 MAX_BYTES = 64 << 20
 MAX_PAGES = 1000
 MAX_PICTURES = 100
@@ -84,7 +89,7 @@ class DocumentReader:
         pictures = "all" if document.pictures else "needed" if self._sees else "none"
         with self._places:
             lease.check()
-            records, failure = document_process.run(script, [pictures, *limits], data, lease)
+            records, failure = _records(script, [pictures, *limits], data, lease)
         if fault := next((record for record in records if "fault" in record), None):
             raise _refusal(fault["fault"], fault.get("count", 0))
         if failure and not any("read" in record for record in records):
@@ -130,6 +135,22 @@ def _size(part: str | Media | Figure) -> int:
     if isinstance(part, Figure):
         return _size(part.media or "")
     return len(part if isinstance(part, str) else part.source)
+
+
+def _records(
+    script: Path, arguments: list[object], data: bytes, lease: Lease
+) -> tuple[list[Record], InvalidRequest | None]:
+    """What a reader printed, and what cut it short, if anything did. A bad file can crash it, or keep it busy."""
+    status, output, _ = child_process.run(
+        script, arguments, data, seconds=SECONDS, silent_seconds=PAGE_SECONDS, memory=_READER_MEMORY, check=lease.check
+    )
+    records = [json.loads(line) for line in output.split(b"\n")[:-1]]
+    if status is None:
+        return records, InvalidRequest(
+            f"it could not be read in {SECONDS} s, or a page of it in {PAGE_SECONDS} s. Send fewer pages, or export it "
+            "again."
+        )
+    return records, damaged("it cannot be read") if status else None
 
 
 def _refusal(fault: str, count: int) -> InvalidRequest:

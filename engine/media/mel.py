@@ -2,14 +2,17 @@
 
 import contextlib
 import functools
-import subprocess
+import json
 import sys
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine import child_process
 from engine.errors import StartupError
+
+_SECONDS = 600
 
 
 def mel_filters(cache_dir: Path, rate: int, fft: int, count: int, low: float, high: float) -> NDArray[np.float64]:
@@ -26,12 +29,10 @@ def mel_filters(cache_dir: Path, rate: int, fft: int, count: int, low: float, hi
 
 @functools.cache
 def _from_child(*numbers: float) -> bytes:
-    program = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _write; _write{numbers}"
-    child = subprocess.run([sys.executable, "-c", program], capture_output=True)
-    if child.returncode:
-        why = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    status, output, why = child_process.run(__file__, numbers, seconds=_SECONDS)
+    if status != 0:
         raise StartupError(f"librosa cannot make the mel filters: {why}. Reinstall it, or set Options.audio to false.")
-    return child.stdout
+    return output
 
 
 def _write(rate: int, fft: int, count: int, low: float, high: float) -> None:
@@ -41,3 +42,7 @@ def _write(rate: int, fft: int, count: int, low: float, high: float) -> None:
     filters = librosa.filters.mel(sr=rate, n_fft=fft, n_mels=count, fmin=low, fmax=high, htk=True, dtype=np.float64)
     corners = librosa.mel_frequencies(count + 2, fmin=low, fmax=high, htk=True)
     sys.stdout.buffer.write((filters.T * (corners[2:] - corners[:-2]) / 2).tobytes())
+
+
+if __name__ == "__main__":
+    _write(*map(json.loads, sys.argv[1:]))

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from engine import Chat, InvalidRequest, Media, Message, Request, Sampling, TooLarge
-from engine.inputs import document_process, documents
+from engine.inputs import documents
 from engine.inputs.documents import DocumentReader
 from engine.inputs.figures import LEFT_OUT
 from engine.media import Sources
@@ -254,7 +254,7 @@ def test_slow_documents_hold_up_no_picture(pocket, monkeypatch):
 def test_a_reader_that_dies_or_hangs_fails_only_its_request(tmp_path, monkeypatch, program, complaint):
     (tmp_path / "reader.py").write_text(program)
     monkeypatch.setattr(documents, "_PDF_SCRIPT", tmp_path / "reader.py")
-    monkeypatch.setattr(document_process, "STEP_SECONDS", 30 if complaint == "damaged" else 0.2)
+    monkeypatch.setattr(documents, "PAGE_SECONDS", 30 if complaint == "damaged" else 0.2)
     started = time.monotonic()
     with pytest.raises(InvalidRequest, match=complaint):
         read(pdf(""))
