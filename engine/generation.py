@@ -30,7 +30,7 @@ class Generation:
         self.prompt_logprobs: list[Token] = []
         """The prompt's tokens from `prompt_logprobs_start` on, if asked for; final once the first event is out."""
         self.notices = notices
-        """ASCII sentences about input that was left out, such as a video's soundtrack."""
+        """ASCII sentences about input that was left out, such as the oldest messages."""
         self.cancelled = False
         self.last_read = time.monotonic()
         self._wake_core = wake_core

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+import unicodedata
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
@@ -16,7 +17,7 @@ from engine.errors import GenerationFailed, InvalidRequest, Overloaded
 from engine.events import Delta, Event, Finished, Token
 from engine.generation import Generation
 from engine.media import Lease, Samples, blaming, check_file, check_samples, open_sound, split
-from engine.media.languages import language_name
+from engine.media.languages import Language, read_language
 from engine.media.lease import Abandoned
 from engine.media.voice import RATE, Utterance, VoiceDetection, is_silence, utterances
 from engine.request import Chat, Media, Message, Request, Sampling
@@ -26,6 +27,7 @@ _CLIP_SECONDS = 30
 _LEAST_SKIPPED_SECONDS = 5
 _IN_FLIGHT = 8
 _TOKENS_A_SECOND = 32  # Several times the fastest speech. It only stops a model that has begun to repeat itself.
+_RETRY_TEMPERATURES = (0.5, 1.0)  # For a clip on which it did.
 _PATIENCE_SECONDS = 20  # How long a recording that is under way waits for a place in a full queue.
 _LONGEST_HINT = 8000
 # Gemma 4 was tuned on these words.
@@ -61,12 +63,14 @@ class Speech:
     logprobs: bool = False
     pauses: VoiceDetection | None = None
     """Cut at pauses, as for subtitles. None makes clips of up to 30 s, which give the model more context."""
+    stream: bool = False
+    """Give a clip's text as it is written. A clip on which the model repeats itself cannot then be tried again."""
 
-    def check(self) -> tuple[str | None, str | None]:
-        """Raises InvalidRequest, or gives the two languages' English names."""
+    def check(self) -> tuple[Language | None, Language | None]:
+        """Raises InvalidRequest, or gives the two languages."""
         if len(self.prompt) > _LONGEST_HINT:
             raise InvalidRequest(f"prompt is over {_LONGEST_HINT} characters. Shorten it.", "prompt")
-        return language_name(self.language, "language"), language_name(self.to_language, "to_language")
+        return read_language(self.language, "language"), read_language(self.to_language, "to_language")
 
 
 @dataclass(frozen=True)
@@ -78,18 +82,20 @@ class Segment:
     text: str
     tokens: tuple[Token, ...]
     prompt_tokens: int
-    cut_short: bool
-    """The model reached its token limit before it ended."""
+    temperature: float
+    separator: str = ""
+    """What stands between the earlier text and this: a space, or nothing."""
 
 
 @dataclass
 class _Clip:
+    utterance: Utterance
+    temperature: float
     generation: Generation
-    start: float
-    end: float
     text: str = ""
+    separator: str = ""
     spaces: str = ""  # Held back until text follows them.
-    tokens: list[Token] = field(default_factory=list)
+    deltas: list[Delta] = field(default_factory=list)
 
 
 class Transcription:
@@ -108,18 +114,20 @@ class Transcription:
                 f"{engine.info.name} cannot hear: it has no audio encoder, or Options.audio is false.", "file"
             )
         spoken, written = speech.check()
-        self.language = written or spoken
+        language = written or spoken
+        self.language = language.name if language else None
         """The transcript's language in English, if it was given."""
         self._engine, self._speech, self._id = engine, speech, id or uuid.uuid4().hex
         self._instruction = _instruction(spoken, written, speech.prompt.strip())
         self.seconds = 0.0
         """How much of the recording has been read: in the end, its length."""
         self._lease = Lease()
-        self._clips = self._read(file)
+        self._clips = self._read(file, spoken)
         self._next: Utterance | None = None
+        self._retry: tuple[Utterance, float] | None = None  # With its temperature. It comes before all that run.
         self._running: deque[_Clip] = deque()
         self._count = 0
-        self._spoke = False
+        self._last_character = ""
         self._busy, self._closed = threading.Lock(), threading.Event()
 
     def start(self) -> None:
@@ -146,22 +154,23 @@ class Transcription:
         with self:
             while clip := self._fill():
                 for event in clip.generation:
-                    yield self._translate(clip, event)
+                    yield from self._translate(clip, event)
 
     async def __aiter__(self) -> AsyncIterator[Delta | Segment]:
         with self:
             while clip := await asyncio.to_thread(self._fill):
                 async for event in clip.generation:
-                    yield self._translate(clip, event)
+                    for translated in self._translate(clip, event):
+                        yield translated
 
-    def _read(self, file: IO[bytes] | Samples) -> Generator[Utterance]:
+    def _read(self, file: IO[bytes] | Samples, language: Language | None) -> Generator[Utterance]:
         with blaming("file"):
             if isinstance(file, np.ndarray):
                 check_samples(file)
                 yield from self._cut([file])
                 return
             check_file(file)
-            with open_sound(file, RATE, self._lease) as sound:
+            with open_sound(file, RATE, self._lease, language, timed=True) as sound:
                 yield from self._cut(sound)
 
     def _cut(self, blocks: Iterable[Samples]) -> Iterator[Utterance]:
@@ -191,7 +200,7 @@ class Transcription:
                         if not self._submit():
                             break
                     except Overloaded:
-                        if self._running:
+                        if self._running and not self._retry:
                             break
                         if not self._count or time.monotonic() > deadline:
                             raise
@@ -209,44 +218,82 @@ class Transcription:
         return self._running[0] if self._running else None
 
     def _submit(self) -> bool:
+        if self._retry:
+            self._running.appendleft(self._start(*self._retry))
+            self._retry = None
+            return True
         if self._next is None:
             self._next = next(self._clips, None)
-        if (utterance := self._next) is None:
+        if self._next is None:
             return False
+        self._running.append(self._start(self._next, self._speech.temperature))
+        self._next = None
+        return True
+
+    def _start(self, utterance: Utterance, temperature: float) -> _Clip:
         speech, samples = self._speech, utterance.samples
         chat = Chat((Message("user", (self._instruction, Media("audio", samples, "file"))),), thinking=False)
         sampling = Sampling(
             max_tokens=64 + _TOKENS_A_SECOND * len(samples) // RATE,
-            temperature=speech.temperature,
+            temperature=temperature,
             seed=speech.seed,
             logprobs=0 if speech.logprobs else None,
         )
         generation = self._engine.submit(Request(chat, sampling, id=f"{self._id}-{self._count}"))
-        self._running.append(_Clip(generation, utterance.start, utterance.end))
-        self._next, self._count = None, self._count + 1
-        return True
+        self._count += 1
+        return _Clip(utterance, temperature, generation)
 
-    def _translate(self, clip: _Clip, event: Event) -> Delta | Segment:
-        if isinstance(event, Finished):
-            self._running.popleft()
-            if event.reason == "abort":
-                raise GenerationFailed("The transcription was aborted before it ended.")
-            tokens, read = tuple(clip.tokens), clip.generation.prompt_tokens
-            return Segment(clip.start, clip.end, clip.text, tokens, read, event.reason == "length")
-        clip.tokens += event.tokens
-        pending = clip.spaces + event.text if clip.text else event.text.lstrip()
-        text = pending.rstrip()
-        gap = " " if text and self._spoke and not clip.text else ""
-        clip.text, clip.spaces, self._spoke = clip.text + text, pending[len(text) :], self._spoke or bool(text)
-        return Delta(0, gap + text, tokens=event.tokens)
+    def _translate(self, clip: _Clip, event: Event) -> list[Delta | Segment]:
+        if not isinstance(event, Finished):
+            self._extend(clip, event)
+            return [clip.deltas[-1]] if self._speech.stream else []
+        self._running.popleft()
+        if event.reason == "abort":
+            raise GenerationFailed("The transcription was aborted before it ended.")
+        if event.reason == "length":
+            self._retry = clip.utterance, self._hotter(clip)
+            return []
+        self._last_character = clip.text[-1:] or self._last_character
+        start, end, read = clip.utterance.start, clip.utterance.end, clip.generation.prompt_tokens
+        tokens = tuple(token for delta in clip.deltas for token in delta.tokens)
+        segment = Segment(start, end, clip.text, tokens, read, clip.temperature, clip.separator)
+        return [segment] if self._speech.stream else [*clip.deltas, segment]
+
+    def _extend(self, clip: _Clip, delta: Delta) -> None:
+        pending = clip.spaces + delta.text if clip.text else delta.text.lstrip()
+        text = shown = pending.rstrip()
+        if text and not clip.text and self._last_character:
+            clip.separator = "" if _is_unspaced(self._last_character) or _is_unspaced(text[0]) else " "
+            shown = clip.separator + text
+        clip.text, clip.spaces = clip.text + text, pending[len(text) :]
+        clip.deltas.append(Delta(0, shown, tokens=delta.tokens))
+
+    def _hotter(self, clip: _Clip) -> float:
+        """The temperature at which to try a clip again whose text did not end."""
+        untried = [temperature for temperature in _RETRY_TEMPERATURES if temperature > clip.temperature]
+        if untried and not self._speech.stream:
+            return untried[0]
+        fix = "Send it as a file without stream, to have it tried again" if untried else "Cut that part out"
+        raise InvalidRequest(
+            f"file: the model's text for {clip.utterance.start:.0f} s to {clip.utterance.end:.0f} s did not end within "
+            f"its token limit, as happens on music or noise. {fix}, or set language or prompt.",
+            "file",
+        )
 
 
-def _instruction(spoken: str | None, written: str | None, hint: str) -> str:
+def _is_unspaced(character: str) -> bool:
+    """Whether it is Chinese or Japanese. Korean is as wide, but has spaces."""
+    is_wide = unicodedata.east_asian_width(character) in ("W", "F", "H")
+    return is_wide and unicodedata.category(character)[0] in "LP" and "HANGUL" not in unicodedata.name(character, "")
+
+
+def _instruction(spoken: Language | None, written: Language | None, hint: str) -> str:
     if written:
         # Asked for both a transcript and its translation, the small models stop after the transcript.
-        task = f"Translate the following speech segment{f' in {spoken}' if spoken else ''} into {written} text."
+        source = f" in {spoken.name}" if spoken else ""
+        task = f"Translate the following speech segment{source} into {written.written} text."
     elif spoken:
-        task = f"Transcribe the following speech segment in {spoken} into {spoken} text."
+        task = f"Transcribe the following speech segment in {spoken.name} into {spoken.written} text."
     else:
         task = "Transcribe the following speech segment in its original language."
     rules = _RULES.format("translation" if written else "transcription")

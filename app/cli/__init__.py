@@ -78,6 +78,7 @@ def run_command(
     temperature: Annotated[float | None, typer.Option(min=0, max=2, help="0 always takes the likeliest token.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply, thought included.")] = None,
     think: Annotated[bool | None, typer.Option(help="Think first. The thought goes to standard error.")] = None,
+    soundtrack: Annotated[bool, typer.Option(help="Whether a video's sound is heard.")] = True,
     model: Model = None,
     url: Url = None,
 ) -> None:
@@ -97,6 +98,7 @@ def run_command(
         if not chatting and all("text" in part.body for part in parts):
             settings = settings.model_copy(update={"enable_vision": False, "enable_audio": False})
         options = {"instructions": system, "temperature": temperature, "max_output_tokens": max_tokens, "think": think}
+        options["use_audio_in_video"] = None if soundtrack else False
         with connect(settings, url) as connection:
             if chatting:
                 chat(Conversation(connection, options), parts)

@@ -72,6 +72,7 @@ class Conversation:
         """The server names a part by its place in the request."""
         place = rf"input\[{2 * len(self.turns)}\]\.content\[(\d+)\][\w.]*"
         message = re.sub(place, lambda found: parts[int(found[1])].name, message)
+        message = message.replace("Set use_audio_in_video to false", "Add --no-soundtrack")
         return message.replace("max_output_tokens", "--max-tokens")
 
 

@@ -100,7 +100,7 @@ def transcript(segments: Sequence[Segment], scored: bool) -> Transcript:
     tokens = [token for segment in segments for token in segment.tokens]
     read = sum(segment.prompt_tokens for segment in segments)
     return Transcript(
-        text=" ".join(segment.text for segment in segments if segment.text),
+        text="".join(segment.separator + segment.text for segment in segments),
         logprobs=logprobs(tokens) if scored else None,
         usage=Usage(input_tokens=read, output_tokens=len(tokens), total_tokens=read + len(tokens)),
     )
@@ -140,12 +140,7 @@ class _Job:
         return file
 
     def notice(self) -> str | None:
-        if not self.segments:
-            return "No speech was found in the recording."
-        starts = [segment.start for segment in self.segments if segment.cut_short]
-        if not starts:
-            return None
-        return f"The model reached its token limit in {len(starts)} of the clips, first in that at {starts[0]:.0f} s."
+        return None if self.segments else "No speech was found in the recording."
 
     def _keep(self, segment: Segment) -> None:
         self.segments.append(segment)
@@ -162,12 +157,12 @@ class _Job:
             language=(self.transcription.language or "unknown").lower(),
             duration=self.transcription.seconds,
             text=whole.text,
-            segments=[_timed(number, segment, self.speech.temperature) for number, segment in enumerate(self.segments)],
+            segments=[_timed(number, segment) for number, segment in enumerate(self.segments)],
             usage=Duration(seconds=self.transcription.seconds),
         ).model_dump_json()
 
 
-def _timed(number: int, segment: Segment, temperature: float) -> TimedSegment:
+def _timed(number: int, segment: Segment) -> TimedSegment:
     text = segment.text.encode()
     return TimedSegment(
         id=number,
@@ -176,7 +171,7 @@ def _timed(number: int, segment: Segment, temperature: float) -> TimedSegment:
         end=segment.end,
         text=segment.text,
         tokens=[token.id for token in segment.tokens],
-        temperature=temperature,
+        temperature=segment.temperature,
         avg_logprob=sum(map(logprob, segment.tokens)) / max(len(segment.tokens), 1),
         compression_ratio=len(text) / len(zlib.compress(text)),
         no_speech_prob=0,

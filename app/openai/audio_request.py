@@ -12,6 +12,9 @@ from engine import InvalidRequest, Speech, VoiceDetection
 
 _NO_TIMES = "the model gives no word times. verbose_json, srt and vtt have the start and end of each phrase"
 _NO_SPEAKERS = "the model does not tell speakers apart"
+_HINTS = ("initial_prompt", "keywords", "hotwords")
+_OFF = {"false", "False", "0"}
+_TRANSLATING = "the route and to_language decide whether speech is translated"
 _TIMED = ("verbose_json", "srt", "vtt")
 _LONGEST_CUE, _LONGEST_UNTIMED = 7, 20  # Seconds.
 
@@ -47,16 +50,18 @@ class SpeechForm(Body):
 
     def speech(self, to_language: str, sent: FormData) -> Speech:
         lists, timed = _listed_fields(sent), self.response_format in _TIMED
-        _check(self, lists)
+        _check(self, to_language, lists)
         pauses = _chunking(sent, timed)
+        hints = [self.prompt, *(hint for name in _HINTS for hint in lists.get(name, ()))]
         return Speech(
             language=self.language or lists.get("languages", [""])[0],
             to_language=to_language,
-            prompt=", ".join(filter(None, [self.prompt, *lists.get("keywords", ())])),
+            prompt=", ".join(filter(None, hints)),
             temperature=self.temperature,
             seed=self.seed,
             logprobs="include" in lists or self.response_format == "verbose_json",
             pauses=pauses.detection(_LONGEST_CUE if timed else _LONGEST_UNTIMED) if pauses else None,
+            stream=self.stream,
         )
 
 
@@ -85,7 +90,7 @@ def _listed_fields(form: FormData) -> dict[str, list[str]]:
     return lists
 
 
-def _check(form: SpeechForm, lists: dict[str, list[str]]) -> None:
+def _check(form: SpeechForm, to_language: str, lists: dict[str, list[str]]) -> None:
     if form.response_format == "diarized_json":
         raise InvalidRequest(f"response_format diarized_json is not supported: {_NO_SPEAKERS}.", "response_format")
     if form.response_format not in ("json", "text", *_TIMED):
@@ -98,6 +103,10 @@ def _check(form: SpeechForm, lists: dict[str, list[str]]) -> None:
     for name, allowed, reason in (
         ("timestamp_granularities", {"segment"}, _NO_TIMES),
         ("include", {"logprobs"}, "only logprobs can be included"),
+        ("word_timestamps", _OFF, _NO_TIMES),
+        ("diarize", _OFF, _NO_SPEAKERS),
+        ("task", {"translate" if to_language else "transcribe"}, _TRANSLATING),
+        ("translate", {"true", "True", "1"} if to_language else _OFF, _TRANSLATING),
         ("known_speaker_names", set(), _NO_SPEAKERS),
         ("known_speaker_references", set(), _NO_SPEAKERS),
     ):

@@ -115,7 +115,8 @@ class InputTranscription(Body):
 
     def speech(self, logprobs: bool) -> Speech:
         language = self.language or "".join(self.languages)
-        return Speech(language, prompt=", ".join(filter(None, [self.prompt, *self.keywords])), logprobs=logprobs)
+        prompt = ", ".join(filter(None, [self.prompt, *self.keywords]))
+        return Speech(language, prompt=prompt, logprobs=logprobs, stream=True)
 
 
 class AudioInput(Body):

@@ -16,7 +16,7 @@ from engine.inputs.multimodal import MultiModalProcessor
 from engine.inputs.prompt import Expansion, Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
 from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.truncation import Truncation
-from engine.inputs.vision import length
+from engine.inputs.vision import OMIT_SOUNDTRACK, length
 from engine.media.lease import Lease
 from engine.media.limits import PARTS
 from engine.request import Chat, Document, Media, MediaOptions, Message, Modality, RawPrompt, Request, Sampling
@@ -64,7 +64,16 @@ class InputProcessor:
 
     def fitted(self, request: Request, lease: Lease) -> tuple[Prompt, int]:
         """A request's prompt, and the most tokens that its reply may have."""
-        work, given = _Work(request.media, lease), request.prompt
+        work = _Work(request.media, lease)
+        try:
+            return self._fitted(request, work)
+        except ContextExceeded as error:
+            if not any(expansion.soundtrack for expansion in work.media.values()):
+                raise
+            raise ContextExceeded(f"{error} {OMIT_SOUNDTRACK}.", error.param, error.tokens, error.most) from error
+
+    def _fitted(self, request: Request, work: _Work) -> tuple[Prompt, int]:
+        given = request.prompt
         notices = []
         if isinstance(given, Chat) and given.truncate:
             kept, prompt = self._truncated(given, request.sampling, work)

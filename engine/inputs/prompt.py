@@ -67,6 +67,8 @@ class Expansion:
 
     pieces: list[str | int | MultiModalItem]
     notices: tuple[str, ...] = ()
+    soundtrack: bool = False
+    """Whether it includes a video's sound, which the caller can leave out to make room."""
 
 
 @dataclass(frozen=True)

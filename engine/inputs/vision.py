@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +14,14 @@ from engine.config import Options
 from engine.errors import ContextExceeded, InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.inputs.prompt import Expansion, MultiModalItem
-from engine.media import Moving, Pace, Resize, Sources, Still, blaming, open_visual, warm_up_visuals
+from engine.media import Moving, Pace, Resize, Sources, Still, blaming, is_mute, open_visual, warm_up_visuals
 from engine.media.lease import Lease
 from engine.model_config import ImageProcessorConfig
 from engine.request import Media, MediaOptions, Modality
 
 Pieces = list[str | int | MultiModalItem]
 VISION_OFF = "vision is switched off. Set Options.vision to true."
+OMIT_SOUNDTRACK = "Set use_audio_in_video to false to leave the soundtrack out"
 _FRAMES = 8
 
 
@@ -75,10 +77,24 @@ def watch(seen: Moving, resize: Resize, show: Callable[[Image.Image], Pieces], r
         picture = show(frame.image)
         # Frames are nearly always of one size, so the first shows whether all will fit.
         expected = length(pieces) + length(picture) * (len(seen.video) - number)
-        check_room(expected, room, "Lower video_max_frames or the image token budget")
+        check_room(expected, room, "Lower video_fps, video_max_frames or the image token budget")
         minutes, seconds = divmod(int(frame.seconds + 0.002), 60)
         pieces += [f"{' ' if number else ''}{minutes:02d}:{seconds:02d} ", *charged(picture, lease)]
     return pieces
+
+
+def wants_soundtrack(seen: Moving, file: IO[bytes], options: MediaOptions, lease: Lease) -> bool:
+    """Whether it has one that the model must hear. Nothing is lost with a silent one."""
+    if not seen.has_sound_track or options.use_audio_in_video is False:
+        return False
+    try:
+        return not is_mute(file, lease)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{error} {OMIT_SOUNDTRACK}.") from error
+
+
+def unheard(why: str) -> InvalidRequest:
+    return InvalidRequest(f"the video has sound, but {why}. {OMIT_SOUNDTRACK}, or send the video without it.")
 
 
 @dataclass(frozen=True)
@@ -159,8 +175,6 @@ class VisionProcessor:
             if isinstance(seen, Still):
                 resize = layout.resize(budget or self._budget or layout.default_budget)
                 return Expansion(look(seen, resize, layout.show, room, lease), tuple(notices))
-            if seen.has_sound and options.use_audio_in_video:
-                raise InvalidRequest("this model cannot hear the soundtrack. Leave use_audio_in_video out.")
-            if seen.has_sound:
-                notices.append("A video's soundtrack was left out: this model takes no audio.")
+            if wants_soundtrack(seen, file, options, lease):
+                raise unheard("this model cannot hear")
             return Expansion(watch(seen, layout.resize(budget or least), layout.show, room, lease), tuple(notices))

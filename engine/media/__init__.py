@@ -7,7 +7,7 @@ with sources.open(media, lease) as file, open_visual(file, Pace.of(options, 32),
         frames = list(seen.video.frames(Resize(fit)))
 """
 
-from engine.media.audio import NoSamples, Samples, Sound, check_samples, open_sound, split
+from engine.media.audio import Samples, Sound, check_samples, is_mute, open_sound, split
 from engine.media.faults import blaming
 from engine.media.images import Resize
 from engine.media.lease import Lease
@@ -22,7 +22,6 @@ __all__ = [
     "Lease",
     "Moving",
     "NoPicture",
-    "NoSamples",
     "Pace",
     "Resize",
     "Samples",
@@ -32,6 +31,7 @@ __all__ = [
     "blaming",
     "check_file",
     "check_samples",
+    "is_mute",
     "open_sound",
     "open_visual",
     "split",

@@ -1,13 +1,13 @@
 """Any sound file as mono clips at one rate. Only about one clip is in memory at a time."""
 
 import contextlib
-import os
+import itertools
+import math
 from collections.abc import Generator, Iterable, Iterator
-from typing import IO
+from typing import IO, cast
 
 import av
 import numpy as np
-import soundfile
 import soxr
 from av.audio.stream import AudioStream
 from av.container import InputContainer
@@ -15,21 +15,24 @@ from numpy.typing import NDArray
 
 from engine.errors import InvalidRequest
 from engine.media import limits
-from engine.media.containers import open_container, stated_seconds
+from engine.media.containers import format_name, open_container, stated_seconds
+from engine.media.coverage import Coverage
 from engine.media.faults import damaged, decoding
+from engine.media.languages import Language
 from engine.media.lease import Lease
+from engine.media.timeline import CLOCK_LEAP
+from engine.media.tracks import ranked_tracks
 from engine.media.truncation import check_whole
 
 Samples = NDArray[np.float32]
 _Block = tuple[Samples, int]  # [channels, samples], and their rate
+_Piece = tuple[Samples, int, float | None]  # The same, and when they begin
 
 _EXPECTED = "audio in a known format. Send WAV, FLAC, MP3, Ogg, Opus, M4A or WebM"
-_BLOCK = 1 << 16
+_BLOCK = 1 << 14
 _TAGS = (b"ID3", b"TAG", b"LYRICS")  # APETAGEX too.
-
-
-class NoSamples(InvalidRequest):
-    """An empty track: a fault in a recording, but none in a video."""
+_SILENT_PEAK = 10 ** (-70 / 20)  # Above dither.
+_LEAST_GAP = 0.1  # Seconds. Timestamps jitter by less.
 
 
 class Sound:
@@ -47,23 +50,44 @@ class Sound:
                 limits.check_duration(total / self._rate)
                 yield block
         if total == 0:
-            raise NoSamples("the audio holds no samples. Record it again.")
+            raise InvalidRequest("the audio holds no samples. Record it again.")
 
 
 @contextlib.contextmanager
-def open_sound(file: IO[bytes], rate: int, lease: Lease) -> Iterator[Sound]:
-    size = check_whole(file, lease)
-    if (wav := _open_wav(file, size)) is not None:
-        with wav:
-            yield Sound(_wav_blocks(wav, lease), wav.frames / wav.samplerate, rate)
-        return
+def open_sound(
+    file: IO[bytes], rate: int, lease: Lease, language: Language | None = None, timed: bool = False
+) -> Iterator[Sound]:
+    """If `timed`, silence fills the times at which the track has no sound, so that samples follow the file's clock."""
+    size = check_whole(file)
     with open_container(file, size, _EXPECTED) as container:
-        if not container.streams.audio:
-            raise InvalidRequest("the file has no audio stream. Send a recording with sound.")
-        if (stream := audible_stream(container)) is None:
-            raise InvalidRequest("the audio's codec is not supported. Convert it to WAV, FLAC, MP3, AAC or Opus.")
-        with contextlib.closing(_decoded_blocks(container, stream, lease)) as blocks:
-            yield Sound(blocks, _stated_seconds(container, stream), rate)
+        tracks = ranked_tracks(container, language)
+        index = tracks[0]
+        if len(tracks) > 1:
+            index = next((track for track in tracks if _has_sound(file, size, track, lease)), index)
+        stream = container.streams[index]
+        assert isinstance(stream, AudioStream)
+        with contextlib.closing(_frames(file, size, container, index, lease)) as frames:
+            pieces = _on_clock(_floats(frames), container) if timed else _floats(frames)
+            yield Sound(_gathered(pieces), _stated_seconds(container, stream), rate)
+
+
+def is_mute(file: IO[bytes], lease: Lease) -> bool:
+    """Whether every sound track is silent or empty."""
+    size = check_whole(file)
+    with open_container(file, size, _EXPECTED) as container:
+        return not any(_has_sound(file, size, track, lease) for track in ranked_tracks(container, None))
+
+
+def _has_sound(file: IO[bytes], size: int, index: int, lease: Lease) -> bool:
+    seconds = 0.0
+    with open_container(file, size, _EXPECTED) as container, decoding():
+        for samples, rate in _gathered(_floats(_frames(file, size, container, index, lease))):
+            check_samples(samples)
+            if np.abs(samples).max(initial=0) > _SILENT_PEAK:
+                return True
+            seconds += samples.shape[1] / rate
+            limits.check_duration(seconds)
+    return False
 
 
 def _stated_seconds(container: InputContainer, stream: AudioStream) -> float | None:
@@ -71,12 +95,6 @@ def _stated_seconds(container: InputContainer, stream: AudioStream) -> float | N
     if whole and stream.duration and stream.time_base:
         return min(whole, float(stream.duration * stream.time_base))
     return whole if len(container.streams) == 1 else None  # A picture may outlast its sound.
-
-
-def audible_stream(container: InputContainer) -> AudioStream | None:
-    """The default track, or else the first that FFmpeg can decode. iPhones add a spatial one that it cannot."""
-    streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
-    return max(streams, key=lambda stream: bool(stream.disposition & av.stream.Disposition.default), default=None)
 
 
 def check_samples(samples: Samples) -> None:
@@ -115,88 +133,70 @@ def _quietest(samples: Samples, rate: int, start: int, stop: int) -> int:
     return start + (len(windows) - 1 - int(np.argmin(windows[::-1])) + width // 2) * step
 
 
-def _open_wav(file: IO[bytes], size: int) -> soundfile.SoundFile | None:
-    """None leaves the file to FFmpeg, which also reads compressed WAV and the unfinished headers of a pipe."""
-    file.seek(0)
-    head = file.read(12)
-    if head[:4] != b"RIFF" or head[8:] != b"WAVE" or int.from_bytes(head[4:8], "little") + 8 != size:
-        return None
-    file.seek(0)
-    try:
-        wav = soundfile.SoundFile(_Unnamed(file))
-    except soundfile.SoundFileError:
-        return None
-    if wav.frames > 0 and wav.subtype.startswith(("PCM", "FLOAT", "DOUBLE")):
-        return wav
-    wav.close()
-    return None
-
-
-class _Unnamed:
-    """soundfile takes a name that ends in .raw at its word, and prints a traceback when a seek fails."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self.read, self.tell = file, file.read, file.tell
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._file.seek(offset, whence)
-
-
-def _wav_blocks(wav: soundfile.SoundFile, lease: Lease) -> Iterator[_Block]:
-    while len(block := wav.read(max(1024, _BLOCK // wav.channels), dtype="float32", always_2d=True)):
+def _frames(
+    file: IO[bytes], size: int, container: InputContainer, index: int, lease: Lease
+) -> Generator[av.AudioFrame]:
+    coverage = Coverage(file, size, container, lease)
+    for packet in container.demux():
         lease.check()
-        yield np.ascontiguousarray(block.T), wav.samplerate
+        try:
+            if packet.stream.index == index:
+                yield from cast("list[av.AudioFrame]", packet.decode())
+            coverage.add(packet)
+        except av.FFmpegError:
+            # Joined and retagged MP3 files hold tags and padding between their frames.
+            data = bytes(packet)
+            if format_name(container) != "mp3" or not (data.startswith(b"\0\0") or any(tag in data for tag in _TAGS)):
+                coverage.check_joins()
+                raise
+    coverage.check()
 
 
-def _decoded_blocks(container: InputContainer, stream: AudioStream, lease: Lease) -> Generator[_Block]:
-    """Frames are a few milliseconds each, so they are gathered into blocks. Rate and channels may change midway."""
+def _floats(frames: Iterator[av.AudioFrame]) -> Iterator[_Piece]:
+    """Format, rate and channels may change midway."""
+    for (_, _, channels, rate), run in itertools.groupby(frames, _shape):
+        converter = av.AudioResampler("flt")  # Interleaved, since PyAV miscounts the planes of eight channels or more.
+        for frame in run:
+            for converted in converter.resample(frame):
+                samples = np.frombuffer(memoryview(converted.planes[0]), np.float32, converted.samples * channels)
+                yield samples.reshape(-1, channels).T.copy(), rate, frame.time
+
+
+def _shape(frame: av.AudioFrame) -> tuple[str, str, int, int]:
+    layout = frame.layout
+    return frame.format.name, layout.name, layout.nb_channels, frame.sample_rate
+
+
+def _on_clock(pieces: Iterator[_Piece], container: InputContainer) -> Iterator[_Piece]:
+    """Where the clock goes back, or leaps in a broadcast format, another recording begins, with no gap before it."""
+    longest = CLOCK_LEAP if format_name(container) in ("mpegts", "mpeg") else math.inf
+    due = latest = (container.start_time or 0) / av.time_base
+    for number, (samples, rate, time) in enumerate(pieces):
+        if time is not None:
+            if time < latest - _LEAST_GAP or (number > 0 and time > due + longest):
+                due = time
+            if time > due + _LEAST_GAP:
+                limits.check_duration(time - due)
+                for left in range(round((time - due) * rate), 0, -_BLOCK):
+                    yield np.zeros((len(samples), min(left, _BLOCK)), np.float32), rate, None
+                due = time
+            latest = time
+        due += samples.shape[1] / rate
+        yield samples, rate, time
+
+
+def _gathered(pieces: Iterator[_Piece]) -> Iterator[_Block]:
+    """Frames are a few milliseconds each."""
     held: list[Samples] = []
-    count, shape, seconds = 0, (0, 0), 0.0
-    for frame in _frames(container, stream, lease):
-        samples = _to_float(frame)
-        if held and (count >= _BLOCK or shape != (len(samples), frame.sample_rate)):
+    count, shape = 0, (0, 0)
+    for samples, rate, _ in pieces:
+        if held and (count >= _BLOCK or shape != (len(samples), rate)):
             yield np.concatenate(held, axis=1), shape[1]
             held, count = [], 0
         held.append(samples)
-        count, shape = count + frame.samples, (len(samples), frame.sample_rate)
-        seconds += frame.samples / frame.sample_rate
+        count, shape = count + samples.shape[1], (len(samples), rate)
     if held:
         yield np.concatenate(held, axis=1), shape[1]
-    # FLAC states its exact length, and nothing in its structure shows a cut.
-    if container.format.name == "flac" and seconds < (stated_seconds(container) or 0) - 0.001:
-        raise damaged("it ends before its headers say it should")
-
-
-def _frames(container: InputContainer, stream: AudioStream, lease: Lease) -> Iterator[av.AudioFrame]:
-    for packet in container.demux(stream):
-        lease.check()
-        try:
-            yield from packet.decode()
-        except av.InvalidDataError:
-            # Joined and retagged MP3 files hold tags and padding between their frames.
-            data = bytes(packet)
-            if container.format.name != "mp3" or not (data.startswith(b"\0\0") or any(tag in data for tag in _TAGS)):
-                raise
-
-
-def _to_float(frame: av.AudioFrame) -> Samples:
-    """[channels, samples], from -1 to 1."""
-    channels = frame.layout.nb_channels
-    kind = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}[frame.format.name.rstrip("p")]
-    if frame.format.is_planar and channels > 1:
-        if channels >= 8:  # PyAV miscounts the planes of such frames, and then reads past them.
-            return _to_float(av.AudioResampler("flt").resample(frame)[0])
-        raw = np.stack([np.frombuffer(memoryview(plane), kind, frame.samples) for plane in frame.planes])
-    else:
-        raw = np.frombuffer(memoryview(frame.planes[0]), kind, frame.samples * channels).reshape(-1, channels).T
-    with np.errstate(all="ignore"):  # check_samples refuses what does not fit.
-        samples: Samples = raw.astype(np.float32)
-    if kind == "u1":
-        samples -= 128
-    if kind[0] != "f":
-        samples /= 2.0 ** (8 * raw.itemsize - 1)
-    return samples
 
 
 def _mono(block: Samples) -> Samples:

@@ -16,24 +16,26 @@ from engine.media.faults import damaged
 _FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,flv,gif,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav"
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(2 * limits.FRAME_PIXELS)}
 _OPTIONS["merge_pmt_versions"] = "1"  # Joined MPEG-TS recordings may number their streams differently.
+_OPTIONS["max_size"] = "32768"  # Bytes in a packet of WAV. Each packet has a cost.
 
 
 class _Cursor:
-    """A position of its own in a shared file. It has no name, so FFmpeg tells the format from the bytes alone."""
+    """A position of its own in part of a shared file. It has no name, so FFmpeg tells the format from the bytes."""
 
-    def __init__(self, file: IO[bytes], size: int) -> None:
-        self._file, self._at, self._size = file, 0, size
+    def __init__(self, file: IO[bytes], start: int, size: int, told_size: int) -> None:
+        self._file, self._start, self._size, self._told_size = file, start, size, told_size
+        self._at = 0
 
     def read(self, count: int) -> bytes:
         if self._at >= self._size:
             return b""
-        self._file.seek(self._at)
+        self._file.seek(self._start + self._at)
         data = self._file.read(min(count, self._size - self._at))
         self._at += len(data)
         return data
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        target = offset + (0, self._at, self._size)[whence]
+        target = offset + (0, self._at, self._told_size)[whence]
         if not 0 <= target < 1 << 62:
             return -1  # FFmpeg's way to fail. PyAV would print an exception and raise it from some later call.
         self._at = target
@@ -43,11 +45,18 @@ class _Cursor:
         return self._at
 
 
+def open_part(
+    file: IO[bytes], start: int, end: int, format: str | None = None, told_size: int | None = None
+) -> InputContainer:
+    cursor = _Cursor(file, start, end - start, end - start if told_size is None else told_size)
+    return av.open(cursor, "r", format, options=dict(_OPTIONS), metadata_errors="replace")
+
+
 @contextlib.contextmanager
 def open_container(file: IO[bytes], size: int, expected: str) -> Iterator[InputContainer]:
     """`size` is from `check_whole`. `expected` ends the sentence "it is not ...", for a file in no known format."""
     try:
-        container = av.open(_Cursor(file, size), "r", options=dict(_OPTIONS), metadata_errors="replace")
+        container = open_part(file, 0, size)
     except (av.FFmpegError, ValueError) as error:
         file.seek(0)
         head = file.read(12)
@@ -58,8 +67,12 @@ def open_container(file: IO[bytes], size: int, expected: str) -> Iterator[InputC
         yield container
 
 
+def format_name(container: InputContainer) -> str:
+    return container.format.name.split(",")[0]
+
+
 def stated_seconds(container: InputContainer) -> float | None:
     """The length in the headers. Other formats' figures are guesses from the bit rate, and may be far out."""
-    if container.duration and container.format.name.split(",")[0] in ("mov", "matroska", "flac", "ogg"):
+    if container.duration and format_name(container) in ("mov", "matroska", "flac", "ogg"):
         return container.duration / av.time_base
     return None

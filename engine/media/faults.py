@@ -10,6 +10,10 @@ def damaged(why: str) -> InvalidRequest:
     return InvalidRequest(f"the file is truncated or damaged ({why}). Send the whole file, or export it again.")
 
 
+def cut_short() -> InvalidRequest:
+    return damaged("it ends before its headers say it should")
+
+
 def several_files() -> InvalidRequest:
     return InvalidRequest("it is several files joined end to end, and only one of them could be read. Send each alone.")
 

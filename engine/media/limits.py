@@ -19,6 +19,7 @@ DECODED_PIXELS = 100_000_000_000  # To reach one video's frames: about 25 minute
 
 SECONDS = 6 * 3600
 SAMPLE_RATES = range(1000, 768_001)
+SOUND_TRACKS = 32
 VIDEO_FPS = 60
 VIDEO_FRAMES = 256
 

@@ -9,6 +9,8 @@ from engine.errors import InvalidRequest
 from engine.media import limits
 from engine.request import MediaOptions
 
+CLOCK_LEAP = 60
+"""Seconds. In a broadcast format, a longer leap of the clock is the start of another recording."""
 _EARLY = 0.002  # Containers round times to milliseconds.
 
 
@@ -32,22 +34,28 @@ class Schedule:
 class Pace:
     fps: float | None
     """None is one a second, and two frames for a video shorter than that."""
-    most: int
+    most: int | None
+    """None is every frame that `fps` asks for."""
 
     @classmethod
     def of(cls, options: MediaOptions, most: int) -> "Pace":
-        """`most` is the model's own frame limit."""
+        """`most` is the model's own frame limit, which holds unless a rate or a number is asked for."""
         fps, frames = options.video_fps, options.video_frames
         if fps is not None and not 0 < fps <= limits.VIDEO_FPS:
             raise InvalidRequest(f"video_fps must be above 0 and at most {limits.VIDEO_FPS}.", "video_fps")
         if frames is not None and not 1 <= frames <= limits.VIDEO_FRAMES:
             raise InvalidRequest(f"video_max_frames must be from 1 to {limits.VIDEO_FRAMES}.", "video_max_frames")
-        return cls(fps, frames or most)
+        return cls(fps, most if fps is None and frames is None else frames)
 
     def schedule(self, seconds: float) -> Schedule:
         fps = self.fps or (1 if seconds > 1 + _EARLY else 2 / max(seconds, _EARLY))
         ticks = max(1, math.ceil((seconds - _EARLY) * fps))
-        count = min(ticks, self.most)
+        count = min(ticks, self.most or ticks)
+        if self.most is None and count > limits.VIDEO_FRAMES:
+            raise InvalidRequest(
+                f"at a video_fps of {fps:g} it has {count:,} frames; the limit is {limits.VIDEO_FRAMES}. "
+                "Lower video_fps, or set video_max_frames to spread that many over it."
+            )
         if count == 1:
             return Schedule([0.0], 0)
         stride = (ticks - 1) / (count - 1)

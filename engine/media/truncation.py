@@ -1,25 +1,25 @@
-"""Finds files that end before their own structure says they do, or go on with another file. Decoders say nothing."""
+"""Finds files that end before their own structure says they do, where no stated length shows it (see coverage.py)."""
 
 import os
 from typing import IO, Literal
 
-from engine.media.faults import damaged, several_files
-from engine.media.lease import Lease
+from engine.media.faults import cut_short
 
 _MOST_CHUNKS = 100_000
 _MOST_GIF_BLOCKS = 1_000_000
 _OGG_PAGE = 27 + 255 + 255 * 255
-_SEARCHED = (b"FLV\1", b"0&\xb2u", b"caff", b"riff")  # FLV, ASF, CAF and Wave64, whose first bytes never vary.
 
 
-def check_whole(file: IO[bytes], lease: Lease) -> int:
+def check_whole(file: IO[bytes]) -> int:
     """Returns how many of its bytes a decoder should see."""
     size = file.seek(0, os.SEEK_END)
     head = _read(file, 0, 12)
     if head[:4] == b"RIFF":
-        whole = _chunks(file, size, head, "little")
+        whole = _chunks(file, size, "little")
+    elif head[:4] == b"RF64":  # WAV with a size of 64 bits, which is -1 in a pipe.
+        whole = int.from_bytes(_read(file, 20, 8), "little", signed=True) <= size
     elif head[:4] == b"FORM":
-        whole = _chunks(file, size, head, "big")
+        whole = _chunks(file, size, "big")
     elif head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide"):
         whole = _boxes(file, size)
     elif head[:4] == b"\x1aE\xdf\xa3":
@@ -29,16 +29,10 @@ def check_whole(file: IO[bytes], lease: Lease) -> int:
     elif head[:4] == b"GIF8":
         size = _gif(file, size)
         whole = size > 0
-    elif head[:4] in _SEARCHED:
-        for at in range(1, size, 1 << 20):
-            lease.check()
-            if head in _read(file, at, (1 << 20) + len(head)):
-                raise several_files()
-        whole = True
     else:
-        whole = _mp3(file, size, head)
+        whole = True
     if not whole:
-        raise damaged("it ends before its headers say it should")
+        raise cut_short()
     return size
 
 
@@ -47,11 +41,8 @@ def _read(file: IO[bytes], start: int, count: int) -> bytes:
     return file.read(count)
 
 
-def _chunks(file: IO[bytes], size: int, head: bytes, order: Literal["little", "big"]) -> bool:
+def _chunks(file: IO[bytes], size: int, order: Literal["little", "big"]) -> bool:
     """WAV, AVI and AIFF: the chunk that holds the samples must fit."""
-    following = _read(file, 8 + int.from_bytes(head[4:8], order), 13).removeprefix(b"\0")
-    if head[8:] != b"AVI " and (following[:4], following[8:12]) == (head[:4], head[8:]):  # FFmpeg reads on in AVI.
-        raise several_files()
     at = 12
     for _ in range(_MOST_CHUNKS):
         if at + 12 > size:
@@ -98,7 +89,7 @@ def _gif(file: IO[bytes], size: int) -> int:
 
 def _boxes(file: IO[bytes], size: int) -> bool:
     """MP4, MOV and M4A. Cameras append trailers of their own, so only the boxes that matter must fit."""
-    at, has_samples = 0, False
+    at = 0
     for _ in range(_MOST_CHUNKS):
         if at + 8 > size:
             break
@@ -106,9 +97,7 @@ def _boxes(file: IO[bytes], size: int) -> bool:
         length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
         if length < 8:  # 0 means "to the end of the file".
             break
-        if header[4:8] == b"ftyp" and has_samples:
-            raise several_files()
-        at, has_samples = at + length, has_samples or header[4:8] == b"mdat"
+        at += length
         if at > size:
             return header[4:8] not in (b"mdat", b"moov", b"moof")
     return True
@@ -136,16 +125,3 @@ def _ogg(tail: bytes) -> bool:
     """The last page must be complete. Live recordings often lack the end-of-stream flag, so it proves nothing."""
     page = tail[max(0, tail.rfind(b"OggS\0")) :]
     return len(page) > 27 and 27 + page[26] + sum(page[27 : 27 + page[26]]) <= len(page)
-
-
-def _mp3(file: IO[bytes], size: int, head: bytes) -> bool:
-    """Only an MP3 whose first frame is a Xing header states its size."""
-    start = 0
-    if head[:3] == b"ID3":
-        start = 10 + sum(byte << 7 * place for place, byte in enumerate(reversed(head[6:10])))
-    frame = _read(file, start, 64)
-    at = max(frame.find(b"Xing"), frame.find(b"Info"))
-    if frame[:1] != b"\xff" or not 0 <= at <= 48 or frame[at + 7] & 3 != 3:  # Flags: a frame count, a byte count.
-        return True
-    # Some encoders count tags that an editor may since have shortened.
-    return size >= 0.98 * int.from_bytes(frame[at + 12 : at + 16])

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import cast
 
 import av
 import numpy as np
@@ -17,15 +18,16 @@ from PIL import Image
 
 from engine.errors import InvalidRequest
 from engine.media import limits
-from engine.media.containers import stated_seconds
+from engine.media.containers import format_name, stated_seconds
+from engine.media.coverage import Coverage
 from engine.media.faults import damaged, decoding, several_files
+from engine.media.hdr import is_hdr, tone_mapped
 from engine.media.images import Resize, on_white, upright
 from engine.media.lease import Lease
-from engine.media.timeline import Pace, Schedule
+from engine.media.timeline import CLOCK_LEAP, Pace, Schedule
 
 _READ_WHOLE = 120  # Seconds. Up to here, reading every packet costs less than seeking.
 _REORDER = 1.0  # Seconds by which packets may be stored out of the order in which they are shown.
-_GAP = 60  # Seconds. In a broadcast format, a longer leap of the clock is the start of another recording.
 _MOST_PACKETS = limits.SECONDS * 120
 # The signs of a display matrix's (a, b, c, d), as EXIF orientations.
 _ORIENTATIONS = {
@@ -50,10 +52,16 @@ class Frame:
 
 
 class Video:
-    """`scout` and `reader` are the same file opened twice. A stamp is a time in the stream's own units."""
+    """`scout` and `reader` are the same file opened twice, and `coverage` is the scout's.
 
-    def __init__(self, scout: InputContainer, reader: InputContainer, pace: Pace, lease: Lease) -> None:
+    A stamp is a time in the stream's own units.
+    """
+
+    def __init__(
+        self, scout: InputContainer, reader: InputContainer, coverage: Coverage, pace: Pace, lease: Lease
+    ) -> None:
         self._scout, self._reader, self._lease = scout, reader, lease
+        self._coverage = coverage
         self._stream = _picture_stream(scout)
         self.size = self._stream.width, self._stream.height
         limits.check_size(*self.size, limits.FRAME_PIXELS)
@@ -70,6 +78,7 @@ class Video:
             self._first = min(self._seen)
             if self._seeks:
                 self._scan(self._first + round(stated / self._unit), math.inf)
+            coverage.check(sought=self._seeks)
             self.seconds = float((self._end - self._first) * self._unit)
             limits.check_duration(self.seconds)
             self._chosen = self._choose(pace.schedule(self.seconds))
@@ -131,20 +140,22 @@ class Video:
         return float((stamp - self._first) * self._unit)
 
     def _packets(self, container: InputContainer) -> Iterator[av.Packet[VideoStream]]:
-        packets, name = self._demux(container), container.format.name.split(",")[0]
+        packets, name = self._demux(container), format_name(container)
         if name in ("mpegts", "mpeg"):
-            return _in_one_timeline(packets, _GAP / float(self._unit))
+            return _in_one_timeline(packets, CLOCK_LEAP / float(self._unit))
         return _in_one_timeline(packets, math.inf) if name in ("matroska", "flv") and not self._seeks else packets
 
     def _demux(self, container: InputContainer) -> Iterator[av.Packet[VideoStream]]:
-        stream = container.streams[self._stream.index]
-        assert isinstance(stream, VideoStream)
-        for packet in container.demux(stream):
+        for packet in container.demux():
             self._lease.check()
+            if container is self._scout:
+                self._coverage.add(packet)
+            if packet.stream.index != self._stream.index:
+                continue
             if packet.pts is None:  # AVI keeps only decoding times.
                 packet.pts = packet.dts
             if packet.size and packet.pts is not None:
-                yield packet
+                yield cast("av.Packet[VideoStream]", packet)
 
     def _scan(self, start: int | None, seconds: float) -> None:
         """Notes the frames from the keyframe before `start` until `seconds` after `start`."""
@@ -231,12 +242,17 @@ def _picture_stream(container: InputContainer) -> VideoStream:
 
 def _render(frame: av.VideoFrame, stream: VideoStream, resize: Resize) -> Image.Image:
     limits.check_size(frame.width, frame.height, limits.FRAME_PIXELS)
-    clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-    image = on_white(Image.fromarray(frame.to_ndarray(format="rgba" if clear else "rgb24")))
     orientation = 1
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
         a, b, _, c, d = np.round(np.frombuffer(bytes(matrix), np.int32)[:5] / 65536).clip(-1, 1).astype(int).tolist()
         orientation = _ORIENTATIONS.get((a, b, c, d), 1)
     # Pixels need not be square.
     shown = max(1, round(frame.width * (stream.sample_aspect_ratio or 1))), frame.height
-    return upright(image, orientation).resize(resize.fit(*(shown[::-1] if orientation > 4 else shown)), resize.resample)
+    size = resize.fit(*(shown[::-1] if orientation > 4 else shown))
+    if is_hdr(frame):
+        width, height = size[::-1] if orientation > 4 else size
+        image = tone_mapped(frame, min(width, frame.width), min(height, frame.height))
+    else:
+        clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        image = on_white(Image.fromarray(frame.to_ndarray(format="rgba" if clear else "rgb24")))
+    return upright(image, orientation).resize(size, resize.resample)

@@ -10,8 +10,8 @@ from PIL import Image
 
 from engine.errors import InvalidRequest
 from engine.media import limits
-from engine.media.audio import audible_stream
-from engine.media.containers import open_container, stated_seconds
+from engine.media.containers import open_container
+from engine.media.coverage import Coverage
 from engine.media.faults import decoding
 from engine.media.images import Resize, open_image, render, render_unterminated
 from engine.media.lease import Lease
@@ -101,15 +101,7 @@ class _Animation:
 class Moving:
     video: Video | _Animation
     """Its length is the number of frames chosen, and it has `seconds` and `frames(resize)`."""
-    has_sound: bool = False
-    audible: bool = False
-    """Whether the soundtrack's codec is one that `open_sound` decodes."""
-    stated_seconds: float = 0
-
-    @property
-    def seconds(self) -> float:
-        """With the soundtrack, which may outlast the picture."""
-        return max(self.video.seconds, self.stated_seconds)
+    has_sound_track: bool = False
 
 
 @contextlib.contextmanager
@@ -126,12 +118,11 @@ def open_visual(file: IO[bytes], pace: Pace, lease: Lease) -> Iterator[Still | M
         if not (several and image.format == "GIF"):
             yield Still(image, file, lease)
             return
-    size = check_whole(file, lease)
+    size = check_whole(file)
     with open_container(file, size, _EXPECTED) as scout, open_container(file, size, _EXPECTED) as reader:
-        audible = audible_stream(scout) is not None
-        video = Video(scout, reader, pace, lease)
+        video = Video(scout, reader, Coverage(file, size, scout, lease), pace, lease)
         with _if_large(video.size, lease, "moving"):
-            yield Moving(video, bool(scout.streams.audio), audible, stated_seconds(scout) or 0)
+            yield Moving(video, bool(scout.streams.audio))
 
 
 def _if_large(size: tuple[int, int], lease: Lease, kind: str) -> contextlib.AbstractContextManager[object]:

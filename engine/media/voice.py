@@ -1,8 +1,6 @@
 """Finds speech in a stream of sound, and cuts it at its pauses."""
 
-import functools
 import itertools
-import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -16,12 +14,15 @@ from engine.media.audio import Samples
 
 RATE = 16_000
 _FRAME = 320  # 20 ms. What follows is in frames.
-_LEAST_SPEECH = 6  # A click lasts four, as the detector holds on after any sound.
+_MOMENT = 5  # Energies are averaged over this many.
+_LEAST_SPEECH = 7  # A click lasts six at most, in that average.
 _LEAST_PAUSE = 6  # The stops inside a word are shorter.
 _LEAST_PIECE = 50
 _TAIL = 10  # Kept after the last word, whose end may be too faint to detect.
 _CLIP = 1450  # With its padding, a piece is still one clip to the model.
 _FLOOR_SPAN = 250
+_BAND = slice(6, 70)  # 300 to 3,500 Hz, where speech is. Rumble lies below, and swells and fades by itself.
+_NOISE_LEVEL = 10 ** (-51 / 20)
 _SURELY_HEARD = 30  # Times the floor. WebRTC's detector can take a hummed note for noise, however loud.
 _SILENT, _LOUDEST_FLOOR = 1e-10, 1e-3  # Energies. The first is a third of the last bit of 16.
 
@@ -54,44 +55,33 @@ class Utterance:
     """At 16 kHz. They include the padding around `start` and `end`."""
 
 
-@functools.cache
-def _room() -> Samples:
-    """Two seconds of hiss and rumble, in frames. The hiss is a little under the level of the middle threshold."""
-    hertz = np.fft.rfftfreq(2 * RATE, 1 / RATE)
-    spectrum = np.fft.rfft(np.random.default_rng(0).normal(0, 0.0024, 2 * RATE)) * np.hypot(1, 700 / hertz.clip(60))
-    return np.fft.irfft(spectrum).astype(np.float32).reshape(-1, _FRAME)
-
-
 class _Detector:
-    """WebRTC's detector misses quiet speech, and for seconds takes any new noise for speech.
+    """WebRTC's detector misses quiet speech, and takes loud or new noise for speech.
 
-    So it hears all noise at one level, under a noise of our own that never changes.
+    So it hears the noise at one level, and is believed only while the sound stands out from that noise.
     """
 
     def __init__(self, threshold: float) -> None:
-        self._vad, self._level = webrtcvad.Vad(2), 10 ** ((-43 - 16 * threshold) / 20)
-        self._recent: deque[float] = deque(maxlen=5)
-        self._floors: deque[float] = deque(maxlen=_FLOOR_SPAN)
+        self._vad, self._least_ratio = webrtcvad.Vad(0), 1 + 16 ** (threshold - 0.5)
+        self._recent: deque[float] = deque(maxlen=_MOMENT)
+        self._moments: deque[float] = deque(maxlen=_FLOOR_SPAN)
+        self._unmuted = 0  # Frames since the last that was silent.
         self.floor = _LOUDEST_FLOOR
-        self._room = itertools.cycle(_room())
-        self.settle()
 
-    def settle(self) -> None:
-        """It takes its first sounds for speech, and holds on after speech has ended."""
-        for _ in range(25):
-            self._judge(np.zeros(_FRAME, np.float32))
-
-    def is_speech(self, frame: Samples, energy: float, coming: float) -> bool:
-        """`coming` is the floor of the sound that follows, or 0."""
-        if energy > _SILENT:  # A muted microphone says nothing of the room.
-            self._recent.append(energy)
-            self._floors.append(statistics.median_high(self._recent) if len(self._recent) > 1 else _LOUDEST_FLOOR)
-            self.floor = min(max(min(self._floors), coming), _LOUDEST_FLOOR)
-        return self._judge(frame * (self._level / self.floor**0.5)) or energy > _SURELY_HEARD * self.floor
-
-    def _judge(self, frame: Samples) -> bool:
-        mixed = frame + next(self._room)
-        return bool(self._vad.is_speech((mixed.clip(-1, 1) * 32767).astype(np.int16).tobytes(), RATE))
+    def is_speech(self, frame: Samples, energy: float, coming: float | None) -> bool:
+        """`coming` is the floor of the sound that follows, if that is known."""
+        self._recent.append(energy)
+        moment = sum(self._recent) / len(self._recent)
+        self._unmuted = self._unmuted + 1 if energy > _SILENT else 0
+        if self._unmuted >= _MOMENT:  # A muted microphone says nothing of the room.
+            self._moments.append(moment)
+        past = min(self._moments, default=_LOUDEST_FLOOR)
+        if coming is not None and self._unmuted < _FLOOR_SPAN:
+            past = _SILENT  # At the start or after a silence, only what follows shows the noise.
+        self.floor = min(max(past, coming or 0), _LOUDEST_FLOOR)
+        scaled = (frame * (_NOISE_LEVEL / self.floor**0.5)).clip(-1, 1)
+        voiced = self._vad.is_speech((scaled * 32767).astype(np.int16).tobytes(), RATE)
+        return (voiced and moment > self._least_ratio * self.floor) or energy > _SURELY_HEARD * self.floor
 
 
 class Listener:
@@ -127,8 +117,8 @@ class Listener:
         whole = len(samples) // _FRAME * _FRAME
         frames, self._rest = samples[:whole].reshape(-1, _FRAME), samples[whole:]
         floors = [] if ahead is None else _coming_floors(np.concatenate([samples, ahead]))
-        comings = itertools.chain(floors, itertools.repeat(0.0))
-        for frame, energy, coming in zip(frames, frames.var(axis=1).tolist(), comings, strict=False):
+        comings = itertools.chain(floors, itertools.repeat(None))
+        for frame, energy, coming in zip(frames, _energies(samples).tolist(), comings, strict=False):
             voiced = self._detector is not None and self._detector.is_speech(frame, energy, coming)
             self._frames.append(frame)
             self._energies.append(energy * voiced)
@@ -140,8 +130,6 @@ class Listener:
         """All that is held, speech or not."""
         self._frames.append(self._rest)
         self._rest, self._run = self._rest[:0], 0
-        if self._detector:
-            self._detector.settle()
         return self._cut(len(self._frames), self._last if self.speaking else len(self._frames))
 
     def skip(self, samples: Samples) -> None:
@@ -197,29 +185,39 @@ def utterances(blocks: Iterable[Samples], detection: VoiceDetection) -> Iterator
     listener, held, span = Listener(detection), np.zeros(0, np.float32), _FLOOR_SPAN * _FRAME
     for block in itertools.chain(blocks, [None]):
         held = held if block is None else np.concatenate([held, block])
+        if block is not None and len(held) < 2 * span:  # Each look ahead costs as much as a span.
+            continue
         now, held = np.split(held, [len(held) if block is None else max(0, len(held) - span)])
         yield from (heard for heard in listener.hear(now, held) if isinstance(heard, Utterance))
     if listener.speaking:
         yield listener.flush()
 
 
+def _energies(samples: Samples) -> Samples:
+    """Of each whole frame, within the band."""
+    frames, window = samples[: len(samples) // _FRAME * _FRAME].reshape(-1, _FRAME), np.hanning(_FRAME)
+    power = np.abs(np.fft.rfft(frames * window)[:, _BAND]) ** 2
+    return np.asarray(2 * power.sum(axis=1) / (_FRAME * np.square(window).sum()), np.float32)
+
+
 def _coming_floors(samples: Samples) -> list[float]:
     """For each frame that has enough sound after it, the energy of the quietest moment there."""
     if len(samples) < _FLOOR_SPAN * _FRAME:
         return []
-    energies = samples[: len(samples) // _FRAME * _FRAME].reshape(-1, _FRAME).var(axis=1)
-    moments = np.median(sliding_window_view(energies, 5), axis=1)
-    return list(map(float, sliding_window_view(moments, _FLOOR_SPAN - 4).min(axis=1)))
+    moments = sliding_window_view(_energies(samples), _MOMENT).mean(axis=1)
+    return list(map(float, sliding_window_view(moments, _FLOOR_SPAN - _MOMENT + 1).min(axis=1)))
 
 
 def is_silence(samples: Samples) -> bool:
-    """Whether it is faint and steady throughout. Stricter than the detector, which may miss song or a whisper."""
+    """Whether it is faint and steady throughout, and even a keen detector hears no speech in it."""
     window = 5 * _FRAME
     if len(samples) <= window or samples.var() > _LOUDEST_FLOOR:
         return False
     changes = np.diff(samples)  # Rumble swells and fades by itself, and has little part in these.
     energies = changes[: len(changes) // window * window].reshape(-1, window).var(axis=1)
-    return bool(energies.max() <= 2 * max(energies.min(), 10 * _SILENT))
+    if energies.max() > 2 * max(energies.min(), 10 * _SILENT):
+        return False
+    return next(utterances([samples], VoiceDetection(threshold=0.4)), None) is None
 
 
 def _frames(seconds: float) -> int:

@@ -125,6 +125,17 @@ def recording(samples, rate, format, codec, layout="mono", pipe=False, options=N
     return file.getvalue()
 
 
+def tracks(*sounds):
+    """Matroska with a track for each pair of a language tag and samples. The first is the default."""
+    with av.open(file := io.BytesIO(), "w", "matroska") as container:
+        streams = [container.add_stream("flac", 16000, layout="mono") for _ in sounds]
+        for stream, (language, _) in zip(streams, sounds, strict=True):
+            stream.metadata["language"] = language
+        for stream, (_, samples) in zip(streams, sounds, strict=True):
+            _mux_sound(container, stream, samples, 16000)
+    return file.getvalue()
+
+
 _QUICK = {
     "libx264": {"preset": "veryfast"},
     "libx265": {"preset": "ultrafast", "x265-params": "log-level=none:pools=none"},
@@ -133,8 +144,20 @@ _QUICK = {
 }
 
 
-def video(frames, fps=1, format="mp4", codec="libx264", *, times=None, sound=None, pipe=False, tune=None, **options):
-    """`times` are the frames' own, in seconds. `sound` is at 48 kHz. `tune` may change the stream before it starts."""
+def video(
+    frames,
+    fps=1,
+    format="mp4",
+    codec="libx264",
+    *,
+    times=None,
+    sound=None,
+    rate=48000,
+    pipe=False,
+    tune=None,
+    **options,
+):
+    """`times` are the frames' own, in seconds. `sound` is at `rate`. `tune` may change the stream before it starts."""
     file = Pipe() if pipe else io.BytesIO()
     with av.open(file, "w", format, options=options) as container:
         height, width = frames[0].shape[:2]
@@ -144,14 +167,14 @@ def video(frames, fps=1, format="mp4", codec="libx264", *, times=None, sound=Non
         if tune:
             tune(stream)
         if sound is not None:
-            track = container.add_stream("libopus" if format == "webm" else "aac", 48000, layout="mono")
+            track = container.add_stream("libopus" if format == "webm" else "aac", rate, layout="mono")
         for number, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
             frame.pts = number if times is None else round(times[number] * 1000)
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
         if sound is not None and len(sound):
-            _mux_sound(container, track, sound, 48000)
+            _mux_sound(container, track, sound, rate)
     return file.getvalue()
 
 

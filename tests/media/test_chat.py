@@ -15,13 +15,13 @@ from engine import Chat, Media, Message
 from engine.media import limits
 from tests.media import makers
 from tests.media.makers import HIGH, LOW, MIDDLE, STORED, picture, recording, saved, tones, uri, video, wav
-from tests.support.paths import POCKET
+from tests.support.paths import MEDIA_FILES, POCKET
 from tests.support.server import free_port, serve
 
 pytestmark = pytest.mark.slow
 COLOR, BAND, COLORS = "What color is this?", "Where is the black band?", "What colors are these?"
 HEAR = "What do you hear?"
-NOTICE = "X-Gemma-Notice"
+OMIT = "Set use_audio_in_video to false"
 RED_THEN_BLUE = [picture("red")] * 2 + [picture("blue")] * 2
 
 
@@ -235,33 +235,50 @@ def test_labels_are_the_frames_own_times(server):
         assert field in refusal(post(server, turn(COLORS, part("video", steady)), **{field: value}))
 
 
-@pytest.mark.parametrize(
-    ("seconds", "wanted", "heard"), [(2, None, True), (2, False, False), (61, None, False), (61, True, True)]
-)
-def test_soundtracks(server, seconds, wanted, heard):
-    data = video([picture()] * seconds, 1, "mov", sound=tones(LOW, seconds=1, rate=48000))
-    message, fields = turn(HEAR, part("video", data)), {"use_audio_in_video": wanted, "video_max_frames": 2}
-    assert ("<|audio|>" in prompt(server, message, **fields)) == heard
-    for stream in (False, True):
-        response = post(server, message, stream=stream, max_tokens=1, **fields)
-        assert response.status_code == 200
-        assert ("soundtrack was left out" in response.headers.get(NOTICE, "")) != heard
+def test_a_rate_that_is_asked_for_is_kept_or_refused(server):
+    message = turn(COLORS, part("video", video([picture()] * 50, 5)))
+    assert prompt(server, message, video_fps=4).count("<|image>") == 40
+    assert prompt(server, message, video_fps=4, video_max_frames=6).count("<|image>") == 6
+    assert "300 frames; the limit is 256. Lower video_fps" in refusal(post(server, message, video_fps=30))
 
 
-def test_a_soundtrack_that_is_empty_or_outlasts_the_picture(server):
-    muted = video(RED_THEN_BLUE, 1, "webm", "libvpx", sound=np.zeros(0), pipe=True)
-    assert ask(server, COLORS, part("video", muted)) == "red then blue"
-    podcast = video([picture()], sound=np.zeros(62 * 48000, np.float32))
-    assert "over 60 s" in post(server, turn(COLOR, part("video", podcast))).headers[NOTICE]
+def test_hdr_red_is_red(server):
+    assert ask(server, COLOR, part("video", (MEDIA_FILES / "hdr-red.mp4").read_bytes())) == "red"
+
+
+@pytest.mark.parametrize(("wanted", "tokens"), [(None, 61 * 25), (True, 61 * 25), (False, 0)])
+def test_a_soundtrack_that_fits_is_heard(server, wanted, tokens):
+    message = turn(HEAR, part("video", (MEDIA_FILES / "61-seconds.mp4").read_bytes()))
+    assert prompt(server, message, use_audio_in_video=wanted).count("<|audio|>") == pytest.approx(tokens, abs=2)
+
+
+@pytest.mark.parametrize(("seconds", "words"), [(200, 0), (140, 700)], ids=["alone", "beside the text"])
+def test_a_soundtrack_that_does_not_fit_is_refused_with_the_field_that_leaves_it_out(server, seconds, words):
+    data = video([picture()], format="matroska", sound=tones(LOW, seconds=seconds, rate=8000), rate=8000)
+    message = turn(" red" * words, part("video", data))
+    assert OMIT in refusal(post(server, message))
+    assert "<|audio" not in prompt(server, message, use_audio_in_video=False)
+
+
+@pytest.mark.parametrize("seconds", [0, 1])
+def test_an_empty_or_silent_soundtrack_costs_nothing(server, local, seconds):
+    muted = video(RED_THEN_BLUE, 1, "webm", "libvpx", sound=np.zeros(seconds * 48000, np.float32), pipe=True)
+    assert "<|audio" not in prompt(server, turn(COLORS, part("video", muted)))
+    assert ask(local, COLORS, part("video", muted)) == "red then blue"
+
+
+def test_a_soundtrack_in_an_unknown_codec(server):
+    data = video(RED_THEN_BLUE, format="matroska", sound=tones(LOW, rate=48000)).replace(b"A_AAC", b"A_XYZ")
+    message = refusal(post(server, turn(COLORS, part("video", data))))
+    assert "codec is not supported" in message and OMIT in message
+    assert ask(server, COLORS, part("video", data), use_audio_in_video=False) == "red then blue"
 
 
 def test_a_soundtrack_when_audio_is_off(local):
-    message = turn(COLORS, part("video", video(RED_THEN_BLUE, sound=tones(LOW, rate=48000))))
-    response = post(local, message)
-    assert response.json()["choices"][0]["message"]["content"] == "red then blue"
-    assert "GEMMA_ENABLE_AUDIO" in response.headers[NOTICE]
-    assert "GEMMA_ENABLE_AUDIO" in refusal(post(local, message, use_audio_in_video=True))
-    assert NOTICE not in post(local, turn(COLORS, part("video", video(RED_THEN_BLUE)))).headers
+    clip = part("video", video(RED_THEN_BLUE, sound=tones(LOW, rate=48000)))
+    message = refusal(post(local, turn(COLORS, clip)))
+    assert "GEMMA_ENABLE_AUDIO" in message and OMIT in message
+    assert ask(local, COLORS, clip, use_audio_in_video=False) == "red then blue"
     upload = local.http.post("/v1/audio/transcriptions", files={"file": wav(tones(LOW))})
     assert "GEMMA_ENABLE_AUDIO" in refusal(upload)
 

@@ -49,6 +49,39 @@ def test_a_truncated_file_is_never_taken_for_a_whole_one(name):
             pytest.fail(f"{share:.0%} of it passed")
 
 
+def test_an_mp3_that_lacks_a_hundredth_is_cut():
+    data = recording(tones(300, seconds=60, rate=8000), 8000, "mp3", "libmp3lame")
+    assert len(decoded.samples(data)) == 60 * 16000
+    with pytest.raises(InvalidRequest, match="truncated"):
+        decoded.samples(data[: len(data) * 99 // 100])
+
+
+def test_an_mp3_cut_anywhere_in_its_first_frames():
+    data = whole("mp3")
+    for end in range(1, data.index(b"Info") + 400):
+        with pytest.raises(InvalidRequest):
+            decoded.samples(data[:end])
+            pytest.fail(f"{end} bytes passed")
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "options"),
+    [
+        ("wav", "pcm_s16le", {"rf64": "always"}),
+        ("w64", "pcm_s16le", {}),
+        ("caf", "pcm_s16be", {}),
+        ("au", "pcm_s16be", {}),
+        ("flv", "aac", {}),
+        ("asf", "pcm_s16le", {}),
+    ],
+)
+def test_rarer_formats_that_state_a_length(format, codec, options):
+    data = recording(tones(300, seconds=10), 16000, format, codec, options=options)
+    assert len(decoded.samples(data)) >= 10 * 16000
+    with pytest.raises(InvalidRequest, match="truncated"):
+        decoded.samples(data[: len(data) * 3 // 4])
+
+
 @st.composite
 def damaged(draw):
     name = draw(st.sampled_from(list(FILES)))

@@ -1,5 +1,6 @@
 """Files that bend their formats, and that browsers and players still open whole."""
 
+import functools
 import re
 import struct
 
@@ -88,6 +89,58 @@ def test_joined_videos_of_which_one_would_be_lost_are_refused(first, second):
     assert shown(one)[0] == (0, 0)
     with pytest.raises(InvalidRequest, match="joined end to end"):
         frames(one + video(numbered(20), 10, **first | second))
+
+
+SOUNDS = {
+    "wav": ("wav", "pcm_s16le"),
+    "wav from a pipe": ("wav", "pcm_s16le", "mono", True),
+    "flac": ("flac", "flac"),
+    "mp3": ("mp3", "libmp3lame"),
+    "aac": ("adts", "aac"),
+    "ogg": ("ogg", "libopus"),
+    "m4a": ("ipod", "aac"),
+    "webm": ("webm", "libopus"),
+    "mka": ("matroska", "aac"),
+    "ts": ("mpegts", "aac"),
+}
+
+
+@functools.cache
+def tone_as(name):
+    return recording(tones(300, rate=48000), 48000, *SOUNDS[name])
+
+
+@pytest.mark.parametrize("first", SOUNDS)
+def test_a_sound_followed_by_one_in_another_format_is_refused(first):
+    for second in SOUNDS.keys() - {first}:
+        with pytest.raises(InvalidRequest, match=r"joined end to end|damaged"):
+            samples(tone_as(first) + tone_as(second))
+            pytest.fail(f"{second} was lost")
+
+
+@pytest.mark.parametrize("outer", ["ogg", "ts"])
+def test_a_sound_between_two_that_are_both_read_is_not_lost(outer):
+    with pytest.raises(InvalidRequest, match="joined end to end"):
+        samples(tone_as(outer) + tone_as("mp3") + tone_as(outer))
+
+
+def test_a_sound_that_follows_a_video_under_the_pictures_number_is_not_lost():
+    with pytest.raises(InvalidRequest, match="joined end to end"):
+        samples(video(numbered(100), 10, "mpegts", sound=tones(300, seconds=10, rate=48000)) + tone_as("ts"))
+
+
+@pytest.mark.parametrize("first", ["mp4", "matroska", "mpegts", "flv"])
+def test_a_video_followed_by_one_in_another_format_is_refused(first):
+    for second in {"mp4", "matroska", "mpegts", "flv"} - {first}:
+        with pytest.raises(InvalidRequest, match="joined end to end"):
+            frames(video(numbered(20), 10, first) + video(numbered(20), 10, second))
+            pytest.fail(f"{second} was lost")
+
+
+@pytest.mark.parametrize("name", ["wav", "m4a", "webm"])
+def test_a_trailer_that_holds_no_recording_does_not_matter(name):
+    trailer = b"<x:xmpmeta>RIFF ftyp FORM caff OggS</x:xmpmeta>" * 20 + saved(noise(128, 128), "JPEG") + bytes(999)
+    assert np.array_equal(samples(tone_as(name) + trailer), samples(tone_as(name)))
 
 
 @pytest.mark.parametrize("stated", [2_000_000_000, 1_999_999_964, 10**9, 0x3FFFFFFF, 0x7FFFF000, 0xFFFFFFFF, 0])

@@ -13,7 +13,8 @@ from app.openai.audio_subtitles import srt, vtt
 from engine import Segment, Speech, Transcription
 from engine.media.voice import Listener, Utterance, VoiceDetection, is_silence
 from tests.media.decoded import samples
-from tests.media.makers import HIGH, LOW, MIDDLE, tones, wav
+from tests.media.makers import HIGH, LOW, MIDDLE, recording, tones, wav
+from tests.support.paths import MEDIA_FILES
 from tests.support.skips import need
 
 SENTENCES = ["Good morning.", "The train to the coast leaves at half past six.", "Yes.", "Could you turn the heat off?"]
@@ -24,9 +25,12 @@ RECORDING = wav(tones(0, LOW, 0, 0, HIGH, *[0] * 60, MIDDLE))
 def spoken():
     """Each sentence from its first sound to its last, at a level of 1."""
     need(shutil.which("espeak-ng"), "espeak-ng")
-    sounds = [samples(subprocess.check_output(["espeak-ng", "--stdout", text])) for text in SENTENCES]
-    loud = [np.flatnonzero(np.abs(sound) > np.abs(sound).max() / 30) for sound in sounds]
-    return [sound[at[0] : at[-1]] / sound[at[0] : at[-1]].std() for sound, at in zip(sounds, loud, strict=True)]
+    return [trimmed(samples(subprocess.check_output(["espeak-ng", "--stdout", text]))) for text in SENTENCES]
+
+
+def trimmed(sound):
+    loud = np.flatnonzero(np.abs(sound) > np.abs(sound).max() / 30)
+    return sound[loud[0] : loud[-1]] / sound[loud[0] : loud[-1]].std()
 
 
 def scene(sentences, gap, level, noise):
@@ -80,6 +84,37 @@ def test_noise_that_grows_in_a_recording_gets_no_cue(spoken, pocket, before):
     np.testing.assert_allclose(times(each for each in events if isinstance(each, Segment)), truth + 1, atol=0.3)
 
 
+@pytest.fixture(scope="module")
+def voices():
+    """Eighteen sentences by Piper, each at a level of 1."""
+    slots = samples((MEDIA_FILES / "sentences.opus").read_bytes())[: 18 * 80_000].reshape(18, -1)
+    return [trimmed(slot) for slot in slots]
+
+
+@pytest.mark.parametrize("slope", [0, 0.5, 1])
+@pytest.mark.parametrize("level", [-20, -38, -55])
+def test_every_sentence_is_found_5_db_above_the_noise(voices, slope, level):
+    sound, truth = scene(voices, 1.5, -45, -200)
+    cues = times(utterances((sound + room(80, slope)[: len(sound)]) * 10 ** ((level + 45) / 20)))
+    overlaps = (cues[:, :1] < truth[:, 1]) & (cues[:, 1:] > truth[:, 0])
+    assert overlaps.any(axis=0).all() and overlaps.any(axis=1).all()
+
+
+@pytest.mark.parametrize("slope", [0, 0.5, 1])
+def test_a_clip_with_quiet_speech_is_not_skipped_and_one_of_noise_is(voices, slope):
+    noise = room(15, slope) * 10 ** (7 / 20)
+    assert is_silence(noise)
+    for sentence in voices:
+        assert not is_silence(noise + np.pad(sentence, (48000, len(noise) - 48000 - len(sentence))) * 10 ** (-38 / 20))
+
+
+def test_a_click_is_not_speech():
+    sound = room(20, 0)
+    for at in range(16000, len(sound), 16037):
+        sound[at : at + 80] += tones(MIDDLE, seconds=0.005)
+    assert utterances(sound) == []
+
+
 def test_speech_with_only_short_pauses_is_cut_in_them_and_none_is_lost(spoken):
     sound, truth = scene(spoken * 5, 0.25, -26, -60)
     found = utterances(sound)
@@ -112,8 +147,8 @@ def played(text):
 @pytest.mark.parametrize("write", [srt, vtt])
 def test_text_cannot_break_a_cue(write):
     text = "a\r\n\n2\n00:00:09,000 --> 00:00:10,000\0<i>b</i> &"
-    segments = [Segment(0, 1.5, text, (), 0, False), Segment(2, 3, " ", (), 0, False)]
-    cues = played(write([*segments, Segment(3599.9996, 3601, "c", (), 0, False)]))
+    segments = [Segment(0, 1.5, text, (), 0, 0), Segment(2, 3, " ", (), 0, 0)]
+    cues = played(write([*segments, Segment(3599.9996, 3601, "c", (), 0, 0)]))
     words = cues[0][2].replace("\u2060", "").replace("\\N", " ")
     assert (*cues[0][:2], words) == (0, 1.5, "a 2 00:00:09,000 --> 00:00:10,000 <i>b</i> &")
     assert cues[1:] == [(3600, 3601, "c")]
@@ -130,6 +165,31 @@ def test_subtitles_through_the_route(server, format):
     cues = played(transcribed(server, response_format=format).text)
     assert [text for *_, text in cues] == ["low", "high", "middle"]
     np.testing.assert_allclose([cue[:2] for cue in cues], [(1, 2), (4, 5), (65, 66)], atol=0.3)
+
+
+def starts(server, file):
+    return [start for start, *_ in played(transcribed(server, file, response_format="srt").text)]
+
+
+def test_cues_follow_the_clock_of_a_track_that_begins_late(server):
+    assert starts(server, (MEDIA_FILES / "late-sound.mkv").read_bytes()) == pytest.approx([6, 13], abs=0.1)
+
+
+def test_cues_follow_the_clock_across_a_gap_in_the_track(server):
+    whole = recording(tones(0, LOW, 0, 0, 0, 0, 0, HIGH, 0, rate=48000), 48000, "webm", "libopus")
+    with av.open(io.BytesIO(whole)) as source, av.open(file := io.BytesIO(), "w", "webm") as copy:
+        stream = copy.add_stream_from_template(source.streams[0])
+        for packet in source.demux():
+            if packet.size and not 3 < packet.pts * packet.time_base < 6:
+                packet.stream = stream
+                copy.mux(packet)
+    assert starts(server, file.getvalue()) == pytest.approx([1, 7], abs=0.1)
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mpegts", "aac"), ("ogg", "libopus"), ("webm", "libopus")])
+def test_cues_of_joined_recordings_follow_each_other(server, format, codec):
+    one = recording(tones(0, LOW, 0, rate=48000), 48000, format, codec)
+    assert starts(server, one + one) == pytest.approx([1, 4], abs=0.15)
 
 
 def test_server_vad_takes_its_settings_in_either_spelling(server):

@@ -8,12 +8,14 @@ import numpy as np
 import openai
 import pytest
 
+from app.openai.audio import transcript
 from engine import (
     Delta,
     Engine,
     Finished,
     Generation,
     GenerationFailed,
+    InvalidRequest,
     Options,
     Overloaded,
     Segment,
@@ -21,8 +23,8 @@ from engine import (
     Transcription,
     transcription,
 )
-from tests.media.makers import HIGH, LOW, MIDDLE, picture, recording, tones, video, wav
-from tests.support.paths import POCKET
+from tests.media.makers import HIGH, LOW, MIDDLE, picture, recording, tones, tracks, video, wav
+from tests.support.paths import MEDIA_FILES, POCKET
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of translations.
 
@@ -94,6 +96,10 @@ def test_a_stream_goes_on_reading_the_upload_after_it_has_begun(audio):
         ({"known_speaker_names": ["A"]}, "speakers"),
         ({"chunking_strategy": {"type": "server_vad", "threshold": 2}}, "chunking_strategy.threshold"),
         ({"language": "xx"}, "ISO 639-1"),
+        ({"language": "ru-Glag"}, "script Glag"),
+        ({"extra_body": {"word_timestamps": True}}, "no word times"),
+        ({"extra_body": {"task": "translate"}}, "to_language"),
+        ({"file": tracks(("eng", tones(LOW)), ("ger", tones(HIGH))), "language": "fr"}, "one of English, German"),
         ({"temperature": -1}, "temperature"),
         ({"file": b"some words", "stream": True}, "file: it is not audio"),
         ({"file": b""}, "file: it is empty"),
@@ -104,6 +110,29 @@ def test_a_stream_goes_on_reading_the_upload_after_it_has_begun(audio):
 def test_refusals(audio, fields, why):
     with pytest.raises(openai.BadRequestError, match=why):
         audio.transcriptions.create(**{"model": "any", "file": LOW_HIGH} | fields)
+
+
+@pytest.mark.parametrize(
+    ("pitches", "language", "text"),
+    [
+        ({"eng": LOW, "ger": HIGH}, "", "low"),
+        ({"eng": LOW, "ger": HIGH}, "de", "high"),
+        ({"eng": LOW, "deu": HIGH}, "German", "high"),
+        ({"eng": LOW, "und": MIDDLE, "chi": HIGH}, "zh-TW", "high"),
+        ({"eng": LOW, "und": MIDDLE}, "fr", "middle"),
+        ({"eng": LOW}, "fr", "low"),
+        ({"eng": 0, "ger": 0, "fre": HIGH}, "", "high"),
+    ],
+    ids=str,
+)
+def test_the_track_that_is_heard(audio, pitches, language, text):
+    file = tracks(*((tag, tones(pitch)) for tag, pitch in pitches.items()))
+    assert audio.transcriptions.create(model="any", file=file, language=language).text == text
+
+
+def test_a_silent_default_track_is_passed_over(audio):
+    file = (MEDIA_FILES / "two-tracks.mka").read_bytes()  # The second is 2,700 Hz.
+    assert set(audio.transcriptions.create(model="any", file=file).text.split()) == {"high"}
 
 
 def test_a_name_in_place_of_a_file(server):
@@ -146,8 +175,8 @@ class Scripted:
     info = SimpleNamespace(name="scripted", modalities={"audio"})
     options = Options(thinking=True)
 
-    def __init__(self, pieces=("word",), reason="stop", full=lambda call: False):
-        self.pieces, self.reason, self.full = pieces, reason, full
+    def __init__(self, pieces=("word",), reason="stop", full=lambda call: False, script=None):
+        self.pieces, self.reason, self.full, self.script = pieces, reason, full, script
         self.generations, self.last, self.calls, self.most_unread = [], None, 0, 0
 
     def submit(self, request):
@@ -155,7 +184,8 @@ class Scripted:
         if self.full(self.calls):
             raise Overloaded("full")
         generation = Generation(request.id, 10, (), lambda: None)
-        generation.put([*(Delta(0, piece) for piece in self.pieces), Finished(0, self.reason, 1)], last=True)
+        pieces, reason = self.script(self.calls) if self.script else (self.pieces, self.reason)
+        generation.put([*(Delta(0, piece) for piece in pieces), Finished(0, reason, 1)], last=True)
         self.generations.append(generation)
         self.last, self.most_unread = request, max(self.most_unread, sum(bool(g.backlog) for g in self.generations))
         return generation
@@ -202,8 +232,59 @@ def test_clips_are_joined_by_one_space():
     assert "".join(event.text for event in events if isinstance(event, Delta)) == "one two one two"
 
 
-def test_a_clip_that_did_not_end_by_itself_is_reported():
-    assert segments(Scripted(reason="length"), din(1))[0].cut_short
+@pytest.mark.parametrize(
+    "whole",
+    ["你好。|再见", "これは|テストです", "共有|3个", "它叫|iPhone", "안녕하세요| 여러분", "สวัสดี| ครับ", "да| нет"],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_chinese_and_japanese_clips_are_joined_with_no_space(whole, stream):
+    engine = Scripted(script=lambda call: ([whole.split("|")[call - 1].strip()], "stop"))
+    events = list(Transcription(engine, din(40), Speech(stream=stream)))
+    assert "".join(event.text for event in events if isinstance(event, Delta)) == whole.replace("|", "")
+    assert transcript([event for event in events if isinstance(event, Segment)], False).text == whole.replace("|", "")
+
+
+@pytest.mark.parametrize(
+    ("code", "name", "written"),
+    [
+        ("zh-TW", "Chinese", "Traditional Chinese"),
+        ("zh_HK", "Chinese", "Traditional Chinese"),
+        ("zh-Hant", "Chinese", "Traditional Chinese"),
+        ("zh-Hans-TW", "Chinese", "Simplified Chinese"),
+        ("zh-CN", "Chinese", "Simplified Chinese"),
+        ("traditional chinese", "Chinese", "Traditional Chinese"),
+        ("zh", "Chinese", "Chinese"),
+        ("sr-Latn", "Serbian", "Serbian (Latin script)"),
+        ("sr-Cyrl-RS", "Serbian", "Serbian (Cyrillic script)"),
+        ("pa-PK", "Punjabi", "Punjabi (Arabic script)"),
+        ("ja-Jpan-JP", "Japanese", "Japanese"),
+        ("en_US.UTF-8", "English", "English"),
+        ("deu", "German", "German"),
+        ("tl", "Tagalog", "Tagalog"),
+    ],
+)
+def test_a_script_is_named_to_the_model(code, name, written):
+    engine = Scripted()
+    segments(engine, din(1), Speech(language=code))
+    assert f" in {name} into {written} text." in engine.last.prompt.messages[0].parts[0]
+    segments(engine, din(1), Speech(to_language=code))
+    assert f" into {written} text." in engine.last.prompt.messages[0].parts[0]
+
+
+@pytest.mark.parametrize("full", [(), (3, 4)], ids=["at once", "after a full queue"])
+def test_a_clip_on_which_the_model_repeats_itself_is_tried_again(full):
+    replies = {1: (["la"] * 9, "length"), 2: (["two"], "stop")}
+    engine = Scripted(script=lambda call: replies.get(call, (["one"], "stop")), full=lambda call: call in full)
+    events = list(Transcription(engine, din(40)))
+    assert "".join(event.text for event in events if isinstance(event, Delta)) == "one two"
+    assert [event.temperature for event in events if isinstance(event, Segment)] == [0.5, 0]
+
+
+def test_a_clip_that_does_not_end_by_itself_is_an_error():
+    with pytest.raises(InvalidRequest, match=r"0 s to 1 s did not end.*Cut that part out"):
+        segments(Scripted(reason="length"), din(1))
+    with pytest.raises(InvalidRequest, match="without stream"):
+        segments(Scripted(reason="length"), din(1), Speech(stream=True))
     with pytest.raises(GenerationFailed, match="aborted"):
         segments(Scripted(reason="abort"), din(1))
 

@@ -9,6 +9,7 @@ from engine import InvalidRequest
 from engine.media import Lease, Pace, limits, open_visual
 from tests.media.decoded import SAME_SIZE, frames
 from tests.media.makers import STORED, animation, number_of, numbered, picture, recording, tones, video
+from tests.support.paths import MEDIA_FILES
 
 
 def state_five_minutes(stream):
@@ -151,6 +152,29 @@ def test_the_stated_color_matrix_and_range_are_used(luma, span):
         frame.color_range = stream.codec_context.color_range = span
         container.mux(stream.encode(frame) + stream.encode(None))
     assert np.abs(np.asarray(frames(file.getvalue())[0].image, int) - (255, 0, 0)).max() <= 3
+
+
+def test_pq_gives_back_the_color_that_it_was_made_from():
+    (frame,) = frames((MEDIA_FILES / "pq-blue.mp4").read_bytes())
+    assert np.abs(np.asarray(frame.image, int) - (60, 140, 200)).max() <= 3
+
+
+@pytest.mark.parametrize(("transfer", "gray", "white"), [(16, 0.38, 0.58), (18, 0.38, 0.75)], ids=["PQ", "HLG"])
+def test_hdr_levels(transfer, gray, white):
+    """ITU-R BT.2408 gives the signals of a gray card, at 26 nits, and of white, at 203."""
+    luma = np.repeat(64 + 876 * np.array([0, gray, white, 1]), 16)
+    planes = np.concatenate([np.tile(luma, (32, 1)), np.full((16, 64), 512)]).round().astype(np.uint16)
+    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+        stream = container.add_stream("libx264", 1, {"qp": "0"}, width=64, height=32, pix_fmt="yuv420p10le")
+        frame = av.VideoFrame(64, 32, "yuv420p10le")
+        for plane, values in zip(frame.planes, (planes[:32], planes[32:40], planes[40:]), strict=True):
+            plane.update(values)
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = transfer, 9
+        stream.set_display_rotation(-90)
+        container.mux(stream.encode(frame) + stream.encode(None))
+    black, card, paper, sun = np.asarray(frames(file.getvalue())[0].image, int)[8::16, 16]
+    assert black.max() == 0 and np.abs(card - 255 * (26 / 203) ** (1 / 2.4)).max() <= 3
+    assert 240 <= paper.min() <= paper.max() < sun.min()
 
 
 def test_wide_pixels_are_made_square():

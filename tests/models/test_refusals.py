@@ -90,7 +90,7 @@ def test_a_raw_prompt_takes_an_image_at_each_start_token(gemma3):
     assert gemma3.tokenize(RawPrompt("<start_of_image>and<start_of_image>", (IMAGE, IMAGE))).count(SOFT_TOKEN) == 72
 
 
-def test_a_video_is_frames_and_its_sound_is_not_heard(gemma3):
+def test_a_video_is_frames_and_its_sound_is_left_out_only_on_request(gemma3):
     file = io.BytesIO()
     with av.open(file, "w", "matroska") as container:
         video, audio = (
@@ -99,15 +99,12 @@ def test_a_video_is_frames_and_its_sound_is_not_heard(gemma3):
         )
         for _ in range(40):
             container.mux(video.encode(av.VideoFrame.from_ndarray(np.asarray(picture(32, 32)))))
-        sound = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.int16), "s16", "stereo")
+        sound = av.AudioFrame.from_ndarray(np.arange(16000, dtype=np.int16)[None], "s16", "stereo")
         sound.sample_rate = 8000
         container.mux(video.encode(None) + audio.encode(sound) + audio.encode(None))
     prompt = chat([("user", [Media("video", file.getvalue())])])
-    assert gemma3.tokenize(prompt).count(SOFT_TOKEN) == 8 * 36
-    generation = gemma3.submit(Request(prompt, Sampling(max_tokens=1)))
-    generation.result()
-    assert "soundtrack was left out" in generation.notices[0]
-    with pytest.raises(InvalidRequest, match="cannot hear"):
-        gemma3.tokenize(prompt, MediaOptions(use_audio_in_video=True))
+    assert gemma3.tokenize(prompt, MediaOptions(use_audio_in_video=False)).count(SOFT_TOKEN) == 8 * 36
+    with pytest.raises(InvalidRequest, match=r"cannot hear\. Set use_audio_in_video to false"):
+        gemma3.tokenize(prompt)
     with pytest.raises(InvalidRequest, match="video_max_frames"):
-        gemma3.tokenize(prompt, MediaOptions(video_frames=40))
+        gemma3.tokenize(prompt, MediaOptions(video_frames=40, use_audio_in_video=False))

@@ -26,7 +26,8 @@ from app.cli import batch, doctor_probes
 from app.cli.connection import Connection
 from app.cli.run import Conversation, chat, show
 from engine import Engine, GenerationFailed, Overloaded
-from tests.media.makers import saved
+from tests.media import makers
+from tests.media.makers import LOW, saved, tones, video
 from tests.models.cases import RECORDED
 from tests.pooling.cases import RECORDED as POOLING
 from tests.support.documents import SAMPLES, docx, paragraph
@@ -194,6 +195,13 @@ def test_run_tells_files_by_their_content(ask):
     assert ask("-f", "picture.txt", "-f", MEDIA / "blue-left.png", "What colors are these?").stdout == "red then blue\n"
     assert ask("-f", "sound.mp4", "What is this?").stdout == "low high\n"
     assert ask("What color is this?", input=(MEDIA / "blue-left.png").read_bytes()).stdout == "blue\n"
+
+
+@pytest.mark.slow
+def test_run_names_the_option_that_leaves_a_soundtrack_out(ask):
+    Path("long.mp4").write_bytes(video([makers.picture()], sound=tones(LOW, seconds=200, rate=8000), rate=8000))
+    assert "Add --no-soundtrack" in ask("-f", "long.mp4", "What color is this?").stderr
+    assert ask("-f", "long.mp4", "--no-soundtrack", "What color is this?").stdout == "red\n"
 
 
 @pytest.mark.parametrize("format", ["JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIC"])

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
+from tests.media import makers
 from tests.ops.chatting import STOP, attach, button, field, hold_reply, last_reply, say, script_reply, sent, visit
 from tests.support.documents import SAMPLES, docx, paragraph
 from tests.support.paths import POCKET
@@ -221,3 +222,15 @@ def test_markdown_comes_out_the_same_whole_and_letter_by_letter(page, server):
         assert page.evaluate(render, [text]) == page.evaluate(render, list(text)) == html
     for endless in ("> ", "- ", "*a ", "**a ", "[", "[a](", "`a``", "_a ", "$a ", " "):  # A model stuck in a loop.
         assert page.evaluate(render, [endless * 5000 + "end"]).count("end") == 1
+
+
+def test_a_video_whose_sound_does_not_fit_can_be_sent_without_it(page, server):
+    visit(page, server.url)
+    sound = makers.tones(makers.LOW, seconds=200, rate=8000)
+    attach(page, "long.mp4", makers.video([makers.picture()], sound=sound, rate=8000), "video/mp4")
+    say(page, "What color is this?")
+    expect(page.get_by_text("Choose “Send videos without sound” in the settings").first).to_be_visible()
+    button(page, "Settings").click()
+    page.get_by_label("Send videos without sound").check()
+    button(page, "Save").click()
+    expect(say(page, "What color is this?").locator(".answer")).to_have_text("red")

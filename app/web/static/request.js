@@ -51,6 +51,7 @@ export class ChatRequest {
         messages: this.#turns().map(({ role, parts }) => ({ role, content: contentOf(parts) })),
         ...Object.fromEntries(SAMPLING.map((name) => [name, this.#settings[name]])),
         enable_thinking: this.#config.can_think ? this.#settings.thinking : undefined,
+        use_audio_in_video: this.#settings.mute_videos ? false : undefined,
         stream: true,
         stream_options: { include_usage: true, continuous_usage_stats: true },
       };
@@ -67,12 +68,14 @@ export class ChatRequest {
   mend(error) {
     const tooLong = error.code === "context_length_exceeded";
     if (tooLong && this.shorten()) return;
+    const aboutSound = error.message.includes("use_audio_in_video");
+    error.message = error.message.replace("Set use_audio_in_video to false", "Choose “Send videos without sound” in the settings");
     const [where, turn, part] = /^messages\[(\d+)\]\.content\[(\d+)\]/.exec(error.param) ?? [];
     const file = this.#turns()[turn]?.parts[part];
     if (file?.name !== undefined) {
       const reason = error.message.replace(where, "").replace(/^[\w.]*:? /, "");
       if (this.#earlierFiles.includes(file)) return void this.#omitted.set(file, reason.replace(/\.$/, ""));
-      throw Object.assign(new Error(`${file.name} was refused: ${reason}`), { file });
+      throw Object.assign(new Error(`${file.name} was refused: ${reason}`), { file: aboutSound ? undefined : file });
     }
     if (error.status === 413 && this.#lighten()) return;
     if (tooLong && this.#settings.system?.length > this.#messages.at(-1).text.length) {

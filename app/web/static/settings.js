@@ -34,6 +34,7 @@ export function editSettings(chat, server) {
   const fields = form.elements;
   for (const name of ["system", ...SAMPLING]) fields[name].value = settings[name] ?? "";
   for (const [name, value] of Object.entries(server.config?.defaults ?? {})) fields[name].placeholder = value ?? "";
+  fields.mute_videos.checked = Boolean(settings.mute_videos);
   fields.theme.value = document.documentElement.dataset.theme;
 
   byId("cancel-settings").onclick = () => dialog.close();
@@ -46,7 +47,7 @@ export function editSettings(chat, server) {
     remember("theme", fields.theme.value);
     applyTheme(fields.theme.value);
     const numbers = SAMPLING.map((name) => [name, fields[name].value === "" ? undefined : fields[name].valueAsNumber]);
-    const values = [["system", fields.system.value], ...numbers];
+    const values = [["system", fields.system.value], ["mute_videos", fields.mute_videos.checked || undefined], ...numbers];
     configure(chat, Object.fromEntries(values.filter(([name, value]) => (value ?? "") !== (settings[name] ?? ""))));
   };
   dialog.showModal();

@@ -15,11 +15,21 @@ from engine.config import Options
 from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.inputs.prompt import Expansion, MultiModalItem
-from engine.inputs.vision import VISION_OFF, Pieces, check_room, length, look, picture_bytes, picture_key, watch
+from engine.inputs.vision import (
+    OMIT_SOUNDTRACK,
+    VISION_OFF,
+    Pieces,
+    check_room,
+    length,
+    look,
+    picture_bytes,
+    picture_key,
+    unheard,
+    wants_soundtrack,
+    watch,
+)
 from engine.media import (
-    Moving,
     NoPicture,
-    NoSamples,
     Pace,
     Samples,
     Sources,
@@ -38,9 +48,7 @@ from engine.models.gemma4.audio import Features
 from engine.models.gemma4.vision import Patches, Vision
 from engine.request import Media, MediaOptions, Modality
 
-_SOUNDTRACK_SECONDS = 60
 _TOO_LONG = "Send long recordings to /v1/audio/transcriptions"
-_AUDIO_OFF = "audio is switched off (Options.audio)"
 
 
 class _TextConfig(TextConfig):
@@ -142,16 +150,15 @@ class Gemma4MultiModalProcessor:
                 budget = budget or self._budget
                 show = functools.partial(self._picture, self._stills, budget, self._image)
                 return Expansion(look(seen, self._stills.resize(budget), show, room, lease))
-            unheard = self._why_unheard(seen, options.use_audio_in_video)
+            heard = wants_soundtrack(seen, file, options, lease)
+            if heard and self._audio is None:
+                raise unheard("audio is switched off (Options.audio)")
             budget = budget or self._frames.budget
             show = functools.partial(self._picture, self._frames, budget, self._video)
             pieces = watch(seen, self._frames.resize(budget), show, room, lease)
-            if unheard:
-                return Expansion(pieces, (f"A video's soundtrack was left out: {unheard}.",))
-            if seen.has_sound:
-                with contextlib.suppress(NoSamples):
-                    pieces += self._listen(file, room - length(pieces), "Set use_audio_in_video to false", lease)
-            return Expansion(pieces)
+            if heard:
+                pieces += self._listen(file, room - length(pieces), OMIT_SOUNDTRACK, lease)
+            return Expansion(pieces, soundtrack=heard)
 
     def _picture(self, patches: Patches, budget: int, token: int, image: Image.Image) -> Pieces:
         assert self._vision
@@ -159,20 +166,6 @@ class Gemma4MultiModalProcessor:
         encode = functools.partial(self._vision.encode, patches, image, budget)
         item = MultiModalItem(key, token, patches.tokens(image), encode, nbytes=picture_bytes(image))
         return [self._around_image[0], item, self._around_image[1]]
-
-    def _why_unheard(self, seen: Moving, wanted: bool | None) -> str | None:
-        if not seen.has_sound:
-            return None
-        if wanted is False:
-            return "use_audio_in_video is false"
-        if self._audio is None or not seen.audible:
-            why = _AUDIO_OFF if self._audio is None else "its codec is not supported"
-            if wanted:
-                raise InvalidRequest(f"the soundtrack cannot be heard: {why}. Leave use_audio_in_video out.")
-            return why
-        if wanted is None and round(seen.seconds) > _SOUNDTRACK_SECONDS:
-            return f"the video is over {_SOUNDTRACK_SECONDS} s long and use_audio_in_video is not set"
-        return None
 
     def _hear(self, media: Media, room: int, lease: Lease) -> Pieces:
         if self._audio is None:
