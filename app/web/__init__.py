@@ -12,7 +12,13 @@ router = APIRouter(include_in_schema=False)
 
 _FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
 # Not guessed: Windows takes types from the registry, where .js is often text/plain, and then no module loads.
-_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".mjs": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
 _HEADERS = {
     # The second line of defense: even if a reply did become HTML, it could run nothing and reach no other host.
     "content-security-policy": (

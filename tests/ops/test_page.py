@@ -196,17 +196,25 @@ def test_replies_stay_text_and_fit_a_phone(page, server):
 
 
 MARKDOWN = {
-    "**b *c*** *d* `**e**` ~~f~~": "<p><strong>b <em>c</em></strong> <em>d</em> <code>**e**</code> <del>f</del></p>",
+    "**b *c*** *d* `**e**` ~~f~~": "<p><strong>b <em>c</em></strong> <em>d</em> <code>**e**</code> <s>f</s></p>",
     "snake_case_name, 2*3*4 and 2 * 3 * 4": "<p>snake_case_name, 2*3*4 and 2 * 3 * 4</p>",
     r"$a_1 *b* c_2$ and \*x\*": "<p>$a_1 *b* c_2$ and *x*</p>",
     "$5 or **$6**": "<p>$5 or <strong>$6</strong></p>",
     "## Title\none\ntwo\n\n---\n> quoted": "<h2>Title</h2><p>one<br>two</p><hr><blockquote><p>quoted</p></blockquote>",
-    "3. a\n   * b\n\n4. c\nend": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
+    "3. a\n   * b\n\n4. c\n\nend": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
     "<li><p>c</p></li></ol><p>end</p>",
     "See http://a.test/b_(c).": '<p>See <a href="http://a.test/b_(c)">http://a.test/b_(c)</a>.</p>',
     "a|b\n-|-\n1|`x\\|y`": "<div><table><thead><tr><th>a</th><th>b</th></tr></thead>"
     "<tbody><tr><td>1</td><td><code>x|y</code></td></tr></tbody></table></div>",
     "* a\n  ```py\n  # b\n\n  \t<c>": "<ul><li><p>a</p><div><pre><code># b\n\n\t&lt;c&gt;</code></pre></div></li></ul>",
+    "a\n\n    if b:\n        *c*\n\nd": "<p>a</p><div><pre><code>if b:\n    *c*</code></pre></div><p>d</p>",
+    "\t# a": "<div><pre><code># a</code></pre></div>",
+    "1. a\n\n       b": '<ol start="1"><li><p>a</p><div><pre><code>b</code></pre></div></li></ol>',
+    "__init__ in main.py<br>**注意、**这": "<p>__init__ in main.py<br><strong>注意、</strong>这</p>",
+    "\\(a_1\\)\n=\nb": r"<p>\(a_1\)<br>=<br>b</p>",
+    "[1]: http://a.test": '<p>[1]: <a href="http://a.test">http://a.test</a></p>',
+    "![](http://a.test) [b](/c) <ftp://d.test>": '<p><a href="http://a.test">http://a.test</a> '
+    "[b](/c) &lt;ftp://d.test&gt;</p>",
 }
 
 
@@ -222,6 +230,20 @@ def test_markdown_comes_out_the_same_whole_and_letter_by_letter(page, server):
         assert page.evaluate(render, [text]) == page.evaluate(render, list(text)) == html
     for endless in ("> ", "- ", "*a ", "**a ", "[", "[a](", "`a``", "_a ", "$a ", " "):  # A model stuck in a loop.
         assert page.evaluate(render, [endless * 5000 + "end"]).count("end") == 1
+    assert page.evaluate(render, ["**" * 5000 + "end" + "**" * 5000]).count("<strong>") < 100
+
+
+def test_code_is_copied_as_written_and_columns_are_aligned(page, server):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    visit(page, server.url)
+    script_reply(page, "Run:\n\n    if a:\n", "        b()\n\n```py\nc = 1\n```\n\n", "d|e\n:-:|-:\n1|2", *STOP)
+    reply = say(page, "Hi")
+    expect(reply.locator(".code header")).to_have_text(["", "py"])
+    for block, code in zip(reply.locator(".code").all(), ["if a:\n    b()", "c = 1"], strict=True):
+        button(block, "Copy the code").click()
+        assert page.evaluate("navigator.clipboard.readText()") == code
+    expect(reply.locator("td").first).to_have_css("text-align", "center")
+    expect(reply.locator("td").last).to_have_css("text-align", "end")
 
 
 def test_a_video_whose_sound_does_not_fit_can_be_sent_without_it(page, server):

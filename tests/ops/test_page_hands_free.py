@@ -134,7 +134,7 @@ def test_a_spoken_chat_has_the_key_and_the_history_and_is_saved(tab, host, model
 
     tab.get_by_label("Voice").select_option("Anna")
     button(tab, "Think").click()
-    model.stall = "**First** of all. Run\n```\nrm it. Now\n```\nand see. Then"
+    model.stall = "**First** of all.\n    * Run\n```\nrm it. Now\n```\nand see. Then"
     second = speak(tab)
     assert outline(model.chats[1])[3:] == ["user: <300 Hz>", f"assistant: {answer}", "user: <2700 Hz>"]
     assert (model.chats[0].thinking, model.chats[1].thinking) == (False, "auto")

@@ -1,116 +1,122 @@
-// The blocks of the Markdown that models write. A reply is cut off anywhere while it streams, so nothing is an error.
+// Markdown as models write it. markdown-it parses, and its tokens become elements, so nothing is parsed as HTML.
 
 import { copyButton, element, patchChildren } from "./dom.js";
-import { inline } from "./markdown-inline.js";
+import MarkdownIt from "./markdown-it.esm.min.mjs";
 
-const MAX_DEPTH = 12;
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,})(.*)$/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)$/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
+const MAX_DEPTH = 32;
+// TeX and names such as __init__ keep their stars, underscores and backslashes. The bounds keep the search linear.
+const VERBATIM = /\$\$[^]{1,1000}?\$\$|\\\([^]{1,1000}?\\\)|\\\[[^]{1,1000}?\\\]|\$[^\s$\d*](?:[^$\n]{0,200}[^\s$])?\$(?!\d)|__\w{1,100}__/y;
+const LINE_BREAK = /<br ?\/?>/y; // A table's cell has no other way to break a line.
 
-/** Bring `container` up to date with `text`. */
+const parser = new MarkdownIt({ html: false, linkify: true });
+parser.validateLink = (href) => /^(https?:\/\/|mailto:)/i.test(href);
+parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // main.py is no address.
+// The first would hide a source listed as "[1]: https://...". The second would make a heading of a line above "=" or "-".
+parser.disable(["reference", "lheading"]);
+parser.inline.ruler.before("escape", "verbatim", inlineRule(VERBATIM, "text"));
+parser.inline.ruler.before("escape", "line_break", inlineRule(LINE_BREAK, "hardbreak"));
+
+// markdown-it drops blocks that are nested too deeply. Show them as a paragraph instead.
+const paragraph = parser.block.ruler.getRules("").at(-1);
+parser.block.ruler.before("table", "too_deep", (state, ...lines) => state.level >= MAX_DEPTH && paragraph(state, ...lines));
+
+// Two departures from CommonMark: 2*3*4 has no emphasis, and **注意：**这 is bold although no space follows the colon.
+parser.inline.State = class extends parser.inline.State {
+  scanDelims(start, canSplitWord) {
+    const run = super.scanDelims(start, canSplitWord);
+    if (this.src[start] !== "*") return run;
+    const before = this.src[start - 1] ?? " ";
+    const after = this.src[start + run.length] ?? " ";
+    if (run.length === 1 && /\w/.test(before)) return { ...run, can_open: false };
+    if (run.length === 2) return { ...run, can_open: /\S/.test(after), can_close: /\S/.test(before) };
+    return run;
+  }
+};
+
+/** Bring `container` up to date with `text`, which may be cut off anywhere. */
 export function renderMarkdown(container, text) {
-  patchChildren(container, blocks(text.split(/\r\n?|\n/), 0));
+  patchChildren(container, build(parser.parse(text, {})));
 }
 
-function blocks(lines, depth) {
-  if (depth > MAX_DEPTH) return [element("p", {}, lines.join("\n"))];
-  const made = [];
-  for (let at = 0; at < lines.length; ) {
-    if (!lines[at].trim()) {
-      at++;
-      continue;
+/** A markdown-it rule that makes one token of whatever the sticky `pattern` matches. */
+function inlineRule(pattern, type) {
+  return (state, silent) => {
+    pattern.lastIndex = state.pos;
+    const match = pattern.exec(state.src);
+    if (!match || pattern.lastIndex > state.posMax) return false;
+    if (!silent) state.push(type, "", 0).content = match[0];
+    state.pos = pattern.lastIndex;
+    return true;
+  };
+}
+
+/** The nodes for a flat list of tokens, in which `nesting` is 1 for an opening tag and -1 for a closing one. */
+function build(tokens) {
+  const root = element("div");
+  const open = [root];
+  for (const token of tokens) {
+    const parent = open.at(-1);
+    if (token.nesting === -1) {
+      open.pop();
+    } else if (token.nesting === 0) {
+      for (const node of leaf(token)) parent.append(node);
+    } else if (open.length > 2 * MAX_DEPTH) {
+      open.push(parent); // Emphasis can nest without limit, and a browser's layout cannot.
+    } else {
+      const made = branch(token);
+      parent.append(token.tag === "table" ? element("div", { className: "table" }, made) : made);
+      open.push(made);
     }
-    const [block, next] = (readerFor(lines, at) ?? paragraph)(lines, at, depth);
-    made.push(block);
-    at = next;
   }
-  return made;
+  for (const anchor of root.querySelectorAll("a")) if (!anchor.textContent) anchor.append(anchor.title);
+  return [...root.childNodes];
 }
 
-/** A reader takes the lines and where its block starts, and returns the element and where the next block starts. */
-function readerFor(lines, at) {
-  const line = lines[at];
-  if (FENCE.test(line)) return code;
-  if (HEADING.test(line)) return heading;
-  if (RULE.test(line)) return () => [element("hr"), at + 1];
-  if (QUOTE.test(line)) return quote;
-  if (ITEM.test(line)) return list;
-  if (line.includes("|") && isTableRule(lines[at + 1], cells(line).length)) return table;
-  return null;
-}
-
-/** The first line after `start` that does not belong. */
-function endOf(lines, start, belongs) {
-  let end = start + 1;
-  while (end < lines.length && belongs(lines[end], end)) end++;
-  return end;
-}
-
-const spaced = (line) => line.replace(/^\t+/, (tabs) => "    ".repeat(tabs.length));
-const indentOf = (line) => spaced(line).search(/[^ ]|$/);
-const dedent = (line, width) => (width ? spaced(line).slice(Math.min(width, indentOf(line))) : line);
-
-function paragraph(lines, start) {
-  const end = endOf(lines, start, (line, at) => line.trim() && !readerFor(lines, at));
-  const text = lines.slice(start, end).map((line) => line.trim());
-  return [element("p", { dir: "auto" }, inline(text.join("\n"))), end];
-}
-
-function heading(lines, start) {
-  const [, marks, text] = HEADING.exec(lines[start]);
-  return [element(`h${marks.length}`, { dir: "auto" }, inline(text)), start + 1];
-}
-
-function code(lines, start) {
-  const [, indent, fence, language] = FENCE.exec(lines[start]);
-  const closing = new RegExp(`^\\s*${fence[0]}{${fence.length},}\\s*$`);
-  const end = endOf(lines, start, (line) => !closing.test(line));
-  const body = lines.slice(start + 1, end).map((line) => dedent(line, indent.length));
-  const text = body.join("\n");
-  const header = element("header", {}, element("span", {}, language.trim()), copyButton("Copy the code", () => text));
-  return [element("div", { className: "code" }, header, element("pre", {}, element("code", {}, text))), end + 1];
-}
-
-function quote(lines, start, depth) {
-  const end = endOf(lines, start, (line) => QUOTE.test(line));
-  const inner = lines.slice(start, end).map((line) => line.replace(QUOTE, ""));
-  return [element("blockquote", {}, blocks(inner, depth + 1)), end];
-}
-
-function list(lines, start, depth) {
-  const isNumbered = (item) => /\d/.test(item[2]);
-  const first = ITEM.exec(lines[start]);
-  const made = isNumbered(first) ? element("ol", { start: parseInt(first[2]) }) : element("ul");
-  let at = start;
-  for (let item = first; item && isNumbered(item) === isNumbered(first); item = ITEM.exec(lines[at] ?? "")) {
-    if (RULE.test(lines[at])) break;
-    // Models indent loosely, so two spaces past the marker's own indent are enough to belong to an item.
-    const end = endOf(lines, at, (line) => !line.trim() || indentOf(line) >= item[1].length + 2);
-    const rest = lines.slice(at + 1, end).map((line) => dedent(line, item[0].length));
-    made.append(element("li", {}, blocks([lines[at].slice(item[0].length), ...rest], depth + 1)));
-    at = end;
+function branch(token) {
+  switch (token.type) {
+    case "link_open":
+      return link(token.attrGet("href"));
+    case "paragraph_open":
+    case "heading_open":
+      return element(token.tag, { dir: "auto" });
+    case "ordered_list_open":
+      return element("ol", { start: token.attrGet("start") ?? 1 });
+    case "th_open":
+    case "td_open":
+      // The content security policy allows no style attribute.
+      return element(token.tag, { className: token.attrGet("style")?.replace("text-align:", "") ?? "" });
+    default:
+      return element(token.tag);
   }
-  return [made, at];
 }
 
-function cells(line) {
-  const inner = line.trim().replace(/^\|/, "").replace(/(?<!\\)\|$/, "");
-  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+function leaf(token) {
+  switch (token.type) {
+    case "inline":
+      return build(token.children);
+    case "fence":
+    case "code_block":
+      return [codeBlock(token.content.replace(/\n$/, ""), token.info.trim())];
+    case "code_inline":
+      return [element("code", {}, token.content)];
+    case "image":
+      // Fetching it could carry the chat to its host, so it becomes a link.
+      return [link(token.attrGet("src"), build(token.children))];
+    case "softbreak":
+    case "hardbreak":
+      return [element("br")];
+    case "hr":
+      return [element("hr")];
+    default:
+      return [token.content];
+  }
 }
 
-function isTableRule(line, width) {
-  return line?.includes("|") && cells(line).length === width && cells(line).every((cell) => /^:?-+:?$/.test(cell));
+function link(href, label = []) {
+  return element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
 }
 
-function table(lines, start) {
-  const end = endOf(lines, start + 1, (line) => line.includes("|"));
-  const sides = cells(lines[start + 1]).map((cell) => (cell.endsWith(":") ? (cell[0] === ":" ? "center" : "right") : ""));
-  const row = (tag, line) =>
-    element("tr", {}, cells(line).map((cell, at) => element(tag, { className: sides[at] ?? "" }, inline(cell))));
-  const head = element("thead", {}, row("th", lines[start]));
-  const body = element("tbody", {}, lines.slice(start + 2, end).map((line) => row("td", line)));
-  return [element("div", { className: "table" }, element("table", {}, head, body)), end];
+function codeBlock(text, language) {
+  const header = element("header", {}, element("span", {}, language), copyButton("Copy the code", () => text));
+  return element("div", { className: "code" }, header, element("pre", {}, element("code", {}, text)));
 }

@@ -78,7 +78,8 @@ export class Speaker {
 /** The words, without markup or blocks of code. Emphasis that spans sentences leaves stray stars. */
 function plain(markdown) {
   const box = element("div");
-  renderMarkdown(box, markdown);
+  // Apart from its list, an indented item would be taken for code.
+  renderMarkdown(box, markdown.replace(/^[ \t]+/gm, ""));
   for (const code of box.querySelectorAll(".code")) code.remove();
   for (const block of box.querySelectorAll("p, br, th, td, h1, h2, h3, h4, h5, h6")) block.after(" ");
   return box.textContent.replaceAll("**", "").replace(/\s+/g, " ").trim();
