@@ -1,6 +1,5 @@
 """Timed requests to one server, over HTTP as any client would make them."""
 
-import json
 import random
 import time
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 
 import httpx
 import numpy as np
+from httpx_sse import EventSource
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.plan import BenchmarkError
@@ -122,10 +122,11 @@ class Client:
         response = _checked(self.http.send(request, stream=True))
         try:
             done = False
-            for line in response.iter_lines():
+            for event in EventSource(response).iter_sse():
                 now = time.perf_counter()
-                done = done or line == "data: [DONE]"
-                if line.startswith("data: {") and _take(timing, json.loads(line[6:]), now):
+                if event.data == "[DONE]":
+                    done = True
+                elif _take(timing, event.json(), now):
                     yield timing
             if not (done and timing.marks):
                 raise BenchmarkError("A stream ended without tokens or without [DONE].")

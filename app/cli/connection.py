@@ -1,7 +1,6 @@
 """How `run`, `transcribe` and `batch` reach the model: over HTTP, at a given URL or at a server inside this process."""
 
 import contextlib
-import json
 import secrets
 import socket
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 
 import httpx
 import uvicorn
+from httpx_sse import EventSource, SSEError
 
 from app.exchange import NOTICE_HEADER
 from app.factory import create_app
@@ -57,11 +57,16 @@ class Connection:
                 raise self.refusal(reply)
             if notice := reply.headers.get(NOTICE_HEADER):
                 remark(notice)
-            for line in reply.iter_lines():
-                if line.startswith("data: {"):
-                    if "error" in (event := json.loads(line.removeprefix("data: "))):
+            try:
+                for message in EventSource(reply).iter_sse():
+                    if not message.data.startswith("{"):  # Such as [DONE].
+                        continue
+                    event = message.json()
+                    if "error" in event:
                         raise CommandError(event["error"]["message"])
                     yield event
+            except SSEError as error:
+                raise CommandError(f"{reply.url} did not answer with an event stream. Check --url.") from error
 
     @contextlib.contextmanager
     def reaching(self) -> Iterator[None]:

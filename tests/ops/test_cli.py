@@ -250,6 +250,20 @@ def test_run_names_the_cause_of_a_failure(run, ask, host):
     assert run("run", "--url", locked.removeprefix("http://"), "Hi", GEMMA_API_KEY="plum").exit_code == 0
 
 
+@pytest.mark.parametrize(
+    ("media_type", "status", "out", "err"),
+    [("text/event-stream", 0, "a\u2028b\n", ""), ("text/html", 1, "", "did not answer with an event stream")],
+)
+def test_run_reads_any_event_stream_and_nothing_else(run, monkeypatch, media_type, status, out, err):
+    body = ': ping\r\n\r\ndata:{"type": "response.output_text.delta",\r\ndata: "delta": "a\u2028b"}\r\n\r\n'
+    body += 'data: {"type": "response.completed", "response": {"status": "completed"}}\n\ndata: [DONE]\n\n'
+    reply = httpx.Response(200, text=body, headers={"content-type": media_type})
+    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda self, request: reply)
+    result = run("run", "--url", "http://server.test", "Hi")
+    assert (result.exit_code, result.stdout) == (status, out)
+    assert err in result.stderr
+
+
 def test_a_chat_remembers_and_outlives_a_refused_file(server, clean_folder, monkeypatch, capsys):
     Path("bad file").write_bytes(b"\0" * 100)
     shutil.copy(MEDIA / "red-top.png", "a b.png")
