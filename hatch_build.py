@@ -14,7 +14,7 @@ SOURCES = Path(__file__).parent / "engine" / "kernels"
 # The library lies beside the packages even in an editable install, so that it lasts as long as the install does.
 PACKAGE = "gemma_server_kernels"
 # `-ffp-contract=on` fuses only within an expression, so no sum depends on how a loop happened to be compiled.
-FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=on", "-fno-math-errno", "-Wall", "-Wextra"]
+FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=on", "-fno-math-errno", "-Wall", "-Wextra", "-Wcomma"]
 FLAGS += ["-Wno-unused-parameter", "-Wno-psabi"]  # Vectors are passed only to functions that are inlined.
 _SYSTEMS = {"linux": ("linux-gnu.2.17", "so"), "darwin": ("macos.11.0", "dylib"), "win32": ("windows-gnu", "dll")}
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}

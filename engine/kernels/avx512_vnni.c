@@ -6,7 +6,7 @@
 #include "vectors.h"
 
 typedef __m512i Register;
-enum { LANES = 16, FEW = 8, WIDE = 2, SIGNED = 0, HELD = 12 };
+enum { LANES = 16, FEW_ROWS = 8, WIDE = 2, SIGNED = 0, ACCUMULATOR_ROWS = 12 };
 
 #define add_products(sums, codes, inputs, bits, rows) _mm512_dpbusd_epi32(sums, codes, inputs)
 #define finish(sums, bits) (sums)
@@ -14,5 +14,5 @@ enum { LANES = 16, FEW = 8, WIDE = 2, SIGNED = 0, HELD = 12 };
 #include "vector_attention.h"
 #include "vector_linear.h"
 
-const Variant avx512_vnni = {"avx512-vnni", round_row, multiply, narrow, attend};
+const Variant avx512_vnni = {"avx512-vnni", quantize_row, matmul, to_half, attend};
 #endif

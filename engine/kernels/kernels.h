@@ -6,10 +6,10 @@
 #include <string.h>
 
 enum {
-    TILE = 16,  // Outputs that are computed side by side.
-    BLOCK = 32, // Inputs that share a scale.
-    ROWS = 32,  // The most rows that pass over a tile's weights at a time.
-    WIDEST = 2, // The most tiles that any variant takes at a time.
+    TILE = 16,    // Outputs that are computed together, one to a lane.
+    BLOCK = 32,   // Inputs that share a quantization scale.
+    ROWS = 32,    // The most rows that one matmul call takes.
+    MAX_WIDE = 2, // The most tiles that any variant computes together.
 };
 
 typedef uint16_t Half;
@@ -20,53 +20,55 @@ typedef uint16_t Half;
 //   scales  TILE float16
 //   zeros   TILE bytes, or at 4 bits outputs 0 to 7 in the low nibbles and 8 to 15 in the high ones
 // A weight is (code - zero) * scale * factor. 7 bits are stored as 8.
-static inline int stored(int bits) { return bits == 4 ? 4 : 8; }
-static inline int64_t code_bytes(int bits) { return TILE * BLOCK * stored(bits) / 8; }
-static inline int64_t block_bytes(int bits) { return code_bytes(bits) + TILE * 2 + TILE * stored(bits) / 8; }
+static inline int stored_bits(int bits) { return bits == 4 ? 4 : 8; }
+static inline int64_t code_bytes(int bits) { return TILE * BLOCK * stored_bits(bits) / 8; }
+static inline int64_t block_bytes(int bits) { return code_bytes(bits) + TILE * 2 + TILE * stored_bits(bits) / 8; }
 static inline int64_t tile_bytes(int bits, int64_t blocks) { return TILE * 4 + blocks * block_bytes(bits); }
 
-// One block of one row, rounded to -127..127.
+// One block of one input row, quantized to -127..127.
 typedef struct {
     int8_t codes[BLOCK];
-    float scale, sum; // `sum` is that of the codes: times a zero point, it corrects the block's dot product.
-} Inputs;
+    float scale;
+    float sum; // sum(codes). A matmul subtracts zero_point * sum from the block's dot product.
+} QuantizedBlock;
 
-// For 7-bit weights a block is `bounded`: rounded more coarsely if need be, so that any sum of its products within one
-// half fits 16 bits. A half is inputs 4g and 4g + 1, or the other 16. Its positive codes, and its negative ones, must
-// add up to at most 32767 / 127 = 258, of which rounding may add 8. The larger of those two sums is half of
-// sum(|x|) + |sum(x)|, and that times this is the least that the block's peak may be taken to be.
+// With 7-bit weights, AVX2 accumulates each half of a block in int16. One half is inputs 4g and 4g + 1, and the other
+// is the remaining 16. To rule out overflow the inputs are `bounded`: a half's positive codes, and its negative ones,
+// may add up to at most 32767 / 127 = 258, or 249 with a margin for rounding. The larger of those two sums is
+// (sum(|x|) + |sum(x)|) / 2, so the block is quantized with peak = max(max(|x|), (sum(|x|) + |sum(x)|) * BOUND).
 #define BOUND (127.f / 2 / 249)
 
 typedef struct {
     float low, high;
-} Limits;
+} ClampRange;
 
 typedef enum { IDENTITY, GELU, SILU, SOFTCAP } Activation;
 
 // y = activation(clamp(inputs * tiles + bias)) * multiplier + residual, for neighboring tiles and some rows.
 typedef struct {
     const uint8_t *tiles;
-    const Inputs *inputs; // [blocks, rows]
+    const QuantizedBlock *inputs; // [blocks, rows]
     int64_t blocks, rows;
     int bits;
     Activation activation;
     float cap;
-    const Limits *limits;                      // May be null.
+    const ClampRange *limits;                  // May be null.
     const float *bias, *multiplier, *residual; // Each may be null. The last two are laid out as y, and may be y.
     float *y;
-    int64_t width, stride; // The outputs that are real, and the distance between y's rows.
-} Product;
+    int64_t width;  // The number of outputs, without padding.
+    int64_t stride; // Floats from one row of y to the next.
+} Matmul;
 
 enum {
     PAGE = 16,     // Positions in a block of the KV cache.
     SEGMENT = 256, // Attention is summed in segments that start at multiples of this position.
-    QUERIES = 48,  // The most query heads that pass over a segment at a time.
-    LARGEST_HEAD = 512,
-    QUERY_STRIDE = LARGEST_HEAD + TILE, // Not a power of two, so that rows fall into different cache sets.
+    QUERIES = 48,  // The most query rows that one attention call takes.
+    MAX_HEAD_SIZE = 512,
+    QUERY_STRIDE = MAX_HEAD_SIZE + TILE, // Not a power of two, so that rows fall into different cache sets.
 };
 
 // One KV head's share of a cache block. With the head's size padded to a multiple of TILE, keys are [size, PAGE] and
-// values [size / TILE, PAGE, TILE]: in both, what one step of the sum reads lies side by side.
+// values [size / TILE, PAGE, TILE]: in both, each iteration of the inner loop reads one contiguous vector.
 typedef struct {
     const Half *keys, *values;
 } Page;
@@ -75,7 +77,7 @@ static inline int64_t value_at(int64_t position, int64_t d) {
     return (d / TILE * PAGE + position % PAGE) * TILE + d % TILE;
 }
 
-// Softmax's parts over some keys: the largest score, and the sum of exp(score - peak).
+// The state of an online softmax: peak = max(score), total = sum(exp(score - peak)).
 typedef struct {
     float peak, total;
 } Softmax;
@@ -85,7 +87,7 @@ typedef struct {
     const float *queries; // [rows, QUERY_STRIDE], already scaled
     int64_t rows, size;
     int32_t first[QUERIES], end[QUERIES]; // The keys that each row sees. A row that sees none gets a total of 0.
-    int32_t low, high;                    // The keys that any row sees. Nothing else need have been written.
+    int32_t low, high;                    // The keys that any row sees. The rest may be uninitialized.
     Page pages[SEGMENT / PAGE];
     Softmax *softmax; // [rows]
     float *sums;      // [rows, padded size]: the values, weighted by exp(score - peak)
@@ -94,27 +96,27 @@ typedef struct {
 // No function's result for a row depends on the other rows, which is what makes a reply the same in any batch.
 typedef struct {
     const char *name;
-    // Rounds clamp(x * factor * gain). `gain` and `limits` may be null. Block b goes to inputs[b * stride].
-    void (*round)(const float *x, float factor, const float *gain, const Limits *limits, int64_t size, bool bounded,
-                  Inputs *inputs, int64_t stride);
-    void (*multiply)(const Product *);
-    // To a padded size. Values past float16's range become its largest.
-    void (*narrow)(const float *x, int64_t size, Half *halves);
+    // Quantizes clamp(x * factor * gain). `gain` and `limits` may be null. Block b goes to inputs[b * stride].
+    void (*quantize)(const float *x, float factor, const float *gain, const ClampRange *limits, int64_t size,
+                     bool bounded, QuantizedBlock *inputs, int64_t stride);
+    void (*matmul)(const Matmul *);
+    // Converts to float16, saturating, and pads with zeros to a multiple of TILE.
+    void (*to_half)(const float *x, int64_t size, Half *halves);
     void (*attend)(const Segment *);
 } Variant;
 
 extern const Variant portable, avx2, avx_vnni, avx512_vnni, neon_dotprod;
 
-// Those that this CPU can run, best first, and then null.
+// The variants that this CPU can run, best first. Null past the last.
 const Variant *usable_variant(size_t index);
 
-static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
-static inline int64_t padded(int64_t size) { return pieces(size, TILE) * TILE; }
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ceil_div(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
+static inline int64_t padded(int64_t size) { return ceil_div(size, TILE) * TILE; }
 
-// Adding it to a small float leaves the nearest integer in the low bits.
+// 1.5 * 2^23. Adding it to a small float leaves the nearest integer in the low bits.
 #define ROUNDER 12582912.f
-// 127 over anything smaller might overflow. Such a block counts as zeros.
-#define LEAST_PEAK 1e-36f
-#define LARGEST_HALF 65504.f
+// Below this, 127 / peak might overflow, so the block is quantized to zeros.
+#define MIN_PEAK 1e-36f
+#define MAX_HALF 65504.f

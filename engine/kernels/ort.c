@@ -10,6 +10,7 @@
 #endif
 
 enum { API_VERSION = 24, FAIL = 1, REQUIRED = 0, OPTIONAL = 1 };
+enum { ONNX_FLOAT = 1, ONNX_UINT8 = 2, ONNX_INT32 = 6, ONNX_FLOAT16 = 10 };
 typedef struct OrtStatus *Status;
 typedef void (*Function)(void);
 
@@ -31,22 +32,25 @@ static const Function *api; // The same in every session.
 #define KernelContext_ParallelFor ORT(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
 #define GetTensorElementTypeAndShapeDataReference ORT(414, void *, int *, const int64_t **, size_t *)
 
-// OrtCustomOp, and then what is ours. Entries that stay null are never called.
+// OrtCustomOp, followed by our own field. Entries that stay null are never called.
 typedef struct CustomOp CustomOp;
 struct CustomOp {
     uint32_t version;
     Function CreateKernel;
-    const char *(*GetName)(const CustomOp *), *(*GetExecutionProviderType)(const CustomOp *);
+    const char *(*GetName)(const CustomOp *);
+    const char *(*GetExecutionProviderType)(const CustomOp *);
     int (*GetInputType)(const CustomOp *, size_t);
     size_t (*GetInputTypeCount)(const CustomOp *);
     int (*GetOutputType)(const CustomOp *, size_t);
     size_t (*GetOutputTypeCount)(const CustomOp *);
     Function KernelCompute;
     void (*KernelDestroy)(void *);
-    int (*GetInputCharacteristic)(const CustomOp *, size_t), (*GetOutputCharacteristic)(const CustomOp *, size_t);
+    int (*GetInputCharacteristic)(const CustomOp *, size_t);
+    int (*GetOutputCharacteristic)(const CustomOp *, size_t);
     int (*GetInputMemoryType)(const CustomOp *, size_t);
     Function variadic[4];
-    Status (*CreateKernelV2)(const CustomOp *, const void *, void *, void **), (*KernelComputeV2)(void *, void *);
+    Status (*CreateKernelV2)(const CustomOp *, const void *, void *, void **);
+    Status (*KernelComputeV2)(void *, void *);
     Function later[7];
     const Operator *operation;
 };
@@ -62,25 +66,40 @@ typedef struct {
     Status status; // ONNX Runtime's own error, such as running out of memory, says more than ours.
 } Runtime;
 
-bool make_output(Call *call, size_t index, Tensor *tensor) {
+bool allocate_output(Call *call, size_t index, Tensor *tensor) {
     Runtime *r = call->runtime;
     void *value = NULL;
     r->status = KernelContext_GetOutput(r->context, index, tensor->shape, tensor->rank, &value);
-    return !r->status && value && !(r->status = GetTensorMutableData(value, &tensor->data));
+    if (r->status || !value) {
+        return false;
+    }
+    r->status = GetTensorMutableData(value, &tensor->data);
+    return !r->status;
 }
 
-bool in_parallel(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
+bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
     Runtime *r = call->runtime;
-    if (count == 1) return task(job, 0), true;
-    return !(r->status = KernelContext_ParallelFor(r->context, task, count, 0, job));
+    if (count == 1) {
+        task(job, 0);
+        return true;
+    }
+    r->status = KernelContext_ParallelFor(r->context, task, count, 0, job);
+    return !r->status;
 }
 
 static Status read_tensor(void *value, Tensor *tensor) {
     const int64_t *shape;
     size_t rank;
     Status status = GetTensorElementTypeAndShapeDataReference(value, &(int){0}, &shape, &rank);
-    if (status || rank > MOST_RANK) return status ? status : CreateStatus(FAIL, "too many dimensions");
-    for (tensor->rank = 0; tensor->rank < (int64_t)rank; tensor->rank++) tensor->shape[tensor->rank] = *shape++;
+    if (status) {
+        return status;
+    }
+    if (rank > MAX_RANK) {
+        return CreateStatus(FAIL, "too many dimensions");
+    }
+    for (tensor->rank = 0; tensor->rank < (int64_t)rank; tensor->rank++) {
+        tensor->shape[tensor->rank] = *shape++;
+    }
     return GetTensorMutableData(value, &tensor->data);
 }
 
@@ -90,26 +109,46 @@ static Status compute(void *state, void *context) {
     Call call = {.attributes = kernel->attributes, .runtime = &r};
     size_t count = 0;
     r.status = KernelContext_GetInputCount(context, &count);
-    for (size_t i = 0; i < MOST_INPUTS && !r.status; i++) {
+    for (size_t i = 0; i < MAX_INPUTS && !r.status; i++) {
         void *value = NULL;
         call.inputs[i].rank = -1;
-        if (i < count) r.status = KernelContext_GetInput(context, i, &value);
-        if (value) r.status = read_tensor(value, call.inputs + i);
+        if (i < count) {
+            r.status = KernelContext_GetInput(context, i, &value);
+        }
+        if (value) {
+            r.status = read_tensor(value, call.inputs + i);
+        }
     }
-    const char *fault = r.status ? NULL : kernel->operation->run(&call);
-    return r.status || !fault ? r.status : CreateStatus(FAIL, fault);
+    if (r.status) {
+        return r.status;
+    }
+    const char *error = kernel->operation->run(&call);
+    if (error && !r.status) {
+        return CreateStatus(FAIL, error);
+    }
+    return r.status;
 }
 
+// Reading an attribute that the node leaves out is an error, which this discards.
 static void optional(Status status) {
-    if (status) ReleaseStatus(status);
+    if (status) {
+        ReleaseStatus(status);
+    }
 }
 
 static Status create(const CustomOp *op, const void *same_api, void *info, void **state) {
     char name[32] = "";
     Attributes a = {0};
     optional(KernelInfoGetAttribute_string(info, "variant", name, &(size_t){sizeof name}));
-    for (size_t i = 0; (a.variant = usable_variant(i)) && strcmp(a.variant->name, name);) i++;
-    if (!a.variant) return CreateStatus(FAIL, "this CPU cannot run the variant that the graph names");
+    for (size_t i = 0;; i++) {
+        a.variant = usable_variant(i);
+        if (!a.variant || strcmp(a.variant->name, name) == 0) {
+            break;
+        }
+    }
+    if (!a.variant) {
+        return CreateStatus(FAIL, "this CPU cannot run the variant that the graph names");
+    }
     optional(KernelInfoGetAttributeArray_int64(info, "widths", a.widths, &(size_t){MATRICES}));
     optional(KernelInfoGetAttribute_int64(info, "bits", &a.bits));
     optional(KernelInfoGetAttribute_int64(info, "activation", &a.activation));
@@ -118,12 +157,28 @@ static Status create(const CustomOp *op, const void *same_api, void *info, void 
     optional(KernelInfoGetAttribute_int64(info, "window", &a.window));
     optional(KernelInfoGetAttribute_float(info, "epsilon", &a.epsilon));
     optional(KernelInfoGetAttribute_float(info, "scale", &a.scale));
-    if (!(*state = malloc(sizeof(Kernel)))) return CreateStatus(FAIL, "out of memory");
+    *state = malloc(sizeof(Kernel));
+    if (!*state) {
+        return CreateStatus(FAIL, "out of memory");
+    }
     *(Kernel *)*state = (Kernel){op->operation, a};
     return NULL;
 }
 
-static int onnx_type(char letter) { return letter == 'F' ? 1 : letter == 'B' ? 2 : letter == 'I' ? 6 : 10; }
+static int onnx_type(char letter) {
+    switch (letter) {
+    case 'F':
+        return ONNX_FLOAT;
+    case 'B':
+        return ONNX_UINT8;
+    case 'I':
+        return ONNX_INT32;
+    default:
+        return ONNX_FLOAT16;
+    }
+}
+
+// OrtCustomOp's getters.
 static const char *name_of(const CustomOp *op) { return op->operation->name; }
 static const char *on_cpu(const CustomOp *op) { return NULL; }
 static int input_type(const CustomOp *op, size_t i) { return onnx_type(op->operation->inputs[i]); }
@@ -151,15 +206,16 @@ static int default_memory(const CustomOp *op, size_t i) { return 0; }
      .operation = &which}
 static const CustomOp operators[] = {CUSTOM_OP(linear), CUSTOM_OP(norm), CUSTOM_OP(attention)};
 
-// A domain must outlive its session, and nothing tells us when that is. So each call leaves a few bytes behind.
+// A domain must outlive its session, and nothing tells us when that ends. So each call leaks a few bytes.
 EXPORT Status RegisterCustomOps(void *options, const Function *(*const *get_api)(uint32_t)) {
     api = (*get_api)(API_VERSION);
     void *domain;
     Status status = CreateCustomOpDomain("gemma_server", &domain);
-    for (size_t i = 0; !status && i < sizeof operators / sizeof *operators; i++)
+    for (size_t i = 0; !status && i < sizeof operators / sizeof *operators; i++) {
         status = CustomOpDomain_Add(domain, operators + i);
+    }
     return status ? status : AddCustomOpDomain(options, domain);
 }
 
-// For Python: the variants that this CPU can run, best first, and then null.
+// For Python: the variants that this CPU can run, best first. Null past the last.
 EXPORT const char *variant_name(size_t index) { return usable_variant(index) ? usable_variant(index)->name : NULL; }

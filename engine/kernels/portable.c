@@ -2,29 +2,43 @@
 #include "kernels.h"
 #include <math.h>
 
-static float widen(const void *from) {
+static float from_half(const void *from) {
     _Float16 half;
     memcpy(&half, from, sizeof half);
     return half;
 }
 
-static float clamp(float x, const Limits *limits) {
-    return !limits ? x : x < limits->low ? limits->low : x > limits->high ? limits->high : x;
+static float clamp(float x, const ClampRange *limits) {
+    if (!limits) {
+        return x;
+    }
+    if (x < limits->low) {
+        return limits->low;
+    }
+    return x > limits->high ? limits->high : x;
 }
 
-static void round_row(const float *x, float factor, const float *gain, const Limits *limits, int64_t size, bool bounded,
-                      Inputs *inputs, int64_t stride) {
+static void quantize_row(const float *x, float factor, const float *gain, const ClampRange *limits, int64_t size,
+                         bool bounded, QuantizedBlock *inputs, int64_t stride) {
     for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
-        float v[BLOCK] = {0}, peak = 0, sums[2] = {0}, sizes[2] = {0};
-        for (int64_t i = 0; i < least(BLOCK, size - at); i++) {
+        float v[BLOCK] = {0};
+        float peak = 0;
+        float sums[2] = {0};
+        float magnitudes[2] = {0};
+        for (int64_t i = 0; i < min64(BLOCK, size - at); i++) {
             v[i] = clamp(gain ? x[at + i] * factor * gain[at + i] : x[at + i], limits);
-            if (fabsf(v[i]) > peak || isnan(v[i])) peak = fabsf(v[i]);
-            sums[i / 2 % 2] += v[i], sizes[i / 2 % 2] += fabsf(v[i]);
+            if (fabsf(v[i]) > peak || isnan(v[i])) {
+                peak = fabsf(v[i]);
+            }
+            sums[i / 2 % 2] += v[i];
+            magnitudes[i / 2 % 2] += fabsf(v[i]);
         }
-        float lowest = fmaxf(sizes[0] + fabsf(sums[0]), sizes[1] + fabsf(sums[1])) * BOUND;
-        if (bounded && lowest > peak) peak = lowest;
-        *inputs = (Inputs){.scale = peak / 127};
-        for (int i = 0; i < BLOCK && peak > LEAST_PEAK && isfinite(peak); i++) {
+        float lowest = fmaxf(magnitudes[0] + fabsf(sums[0]), magnitudes[1] + fabsf(sums[1])) * BOUND;
+        if (bounded && lowest > peak) {
+            peak = lowest;
+        }
+        *inputs = (QuantizedBlock){.scale = peak / 127};
+        for (int i = 0; i < BLOCK && peak > MIN_PEAK && isfinite(peak); i++) {
             inputs->codes[i] = (int8_t)rint((double)v[i] * (127 / peak));
             inputs->sum += inputs->codes[i];
         }
@@ -33,32 +47,39 @@ static void round_row(const float *x, float factor, const float *gain, const Lim
 
 static float activate(float x, Activation activation, float cap) {
     switch (activation) {
-    case GELU: return 0.5f * x * (1 + tanhf(0.797884561f * (x + 0.044715f * x * x * x)));
-    case SILU: return x / (1 + expf(-x));
-    case SOFTCAP: return cap * tanhf(x / cap);
-    default: return x;
+    case GELU:
+        return 0.5f * x * (1 + tanhf(0.797884561f * (x + 0.044715f * x * x * x)));
+    case SILU:
+        return x / (1 + expf(-x));
+    case SOFTCAP:
+        return cap * tanhf(x / cap);
+    default:
+        return x;
     }
 }
 
-static void multiply(const Product *p) {
+static void matmul(const Matmul *p) {
     for (int64_t output = 0; output < p->width; output++) {
         const uint8_t *tile = p->tiles + output / TILE * tile_bytes(p->bits, p->blocks);
         int n = output % TILE;
         float sums[ROWS] = {0};
         for (int64_t b = 0; b < p->blocks; b++) {
-            const uint8_t *codes = tile + tile_bytes(p->bits, b), *scales = codes + code_bytes(p->bits);
+            const uint8_t *codes = tile + tile_bytes(p->bits, b);
+            const uint8_t *scales = codes + code_bytes(p->bits);
             const uint8_t *zeros = scales + TILE * sizeof(Half);
             int zero = p->bits != 4 ? zeros[n] : zeros[n % 8] >> n / 8 * 4 & 15;
             int16_t weights[BLOCK];
             for (int i = 0; i < BLOCK; i++) {
-                int byte = codes[i / (32 / stored(p->bits)) * 64 + 4 * n + i % 4];
+                int byte = codes[i / (32 / stored_bits(p->bits)) * 64 + 4 * n + i % 4];
                 weights[i] = (p->bits != 4 ? byte : byte >> (i & 4) & 15) - zero;
             }
-            float scale = widen(scales + n * sizeof(Half));
+            float scale = from_half(scales + n * sizeof(Half));
             for (int64_t r = 0; r < p->rows; r++) {
-                const Inputs *inputs = p->inputs + b * p->rows + r;
+                const QuantizedBlock *inputs = p->inputs + b * p->rows + r;
                 int32_t dot = 0;
-                for (int i = 0; i < BLOCK; i++) dot += weights[i] * inputs->codes[i];
+                for (int i = 0; i < BLOCK; i++) {
+                    dot += weights[i] * inputs->codes[i];
+                }
                 sums[r] += dot * (scale * inputs->scale);
             }
         }
@@ -71,30 +92,39 @@ static void multiply(const Product *p) {
     }
 }
 
-static void narrow(const float *x, int64_t size, Half *halves) {
+static void to_half(const float *x, int64_t size, Half *halves) {
     for (int64_t i = 0; i < padded(size); i++) {
-        _Float16 half = i >= size ? 0 : fabsf(x[i]) > LARGEST_HALF ? copysignf(LARGEST_HALF, x[i]) : x[i];
+        float value = 0;
+        if (i < size) {
+            value = fabsf(x[i]) > MAX_HALF ? copysignf(MAX_HALF, x[i]) : x[i];
+        }
+        _Float16 half = value;
         memcpy(halves + i, &half, sizeof half);
     }
 }
 
 static void attend(const Segment *s) {
     for (int64_t r = 0; r < s->rows; r++) {
-        float scores[SEGMENT] = {0}, peak = -INFINITY, total = 0, *sums = s->sums + r * padded(s->size);
+        float scores[SEGMENT] = {0};
+        float peak = -INFINITY;
+        float total = 0;
+        float *sums = s->sums + r * padded(s->size);
         for (int at = s->first[r]; at < s->end[r]; at++) {
-            for (int64_t d = 0; d < s->size; d++)
-                scores[at] += s->queries[r * QUERY_STRIDE + d] * widen(s->pages[at / PAGE].keys + key_at(at, d));
+            for (int64_t d = 0; d < s->size; d++) {
+                scores[at] += s->queries[r * QUERY_STRIDE + d] * from_half(s->pages[at / PAGE].keys + key_at(at, d));
+            }
             peak = fmaxf(peak, scores[at]);
         }
         memset(sums, 0, s->size * sizeof(float));
         for (int at = s->first[r]; at < s->end[r]; at++) {
             float weight = expf(scores[at] - peak);
             total += weight;
-            for (int64_t d = 0; d < s->size; d++)
-                sums[d] += weight * widen(s->pages[at / PAGE].values + value_at(at, d));
+            for (int64_t d = 0; d < s->size; d++) {
+                sums[d] += weight * from_half(s->pages[at / PAGE].values + value_at(at, d));
+            }
         }
         s->softmax[r] = (Softmax){peak, total};
     }
 }
 
-const Variant portable = {"portable", round_row, multiply, narrow, attend};
+const Variant portable = {"portable", quantize_row, matmul, to_half, attend};

@@ -8,12 +8,21 @@ static bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
 
 static const Variant **add_usable(const Variant **list) {
     unsigned a, b, c, d, saved, subleaves;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return list;
-    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0)); // The registers that the system keeps for us.
-    if (!has(saved, 0x06) || !__get_cpuid_count(7, 0, &subleaves, &b, &c, &d) || !has(b, bit_AVX2)) return list;
-    if (has(saved, 0xe0) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) && has(c, bit_AVX512VNNI))
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) {
+        return list;
+    }
+    // XCR0 says which registers the operating system saves: 0x06 is XMM and YMM, and 0xe0 is AVX-512's.
+    __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (!has(saved, 0x06) || !__get_cpuid_count(7, 0, &subleaves, &b, &c, &d) || !has(b, bit_AVX2)) {
+        return list;
+    }
+    if (has(saved, 0xe0) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+        has(c, bit_AVX512VNNI)) {
         *list++ = &avx512_vnni;
-    if (subleaves && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVXVNNI)) *list++ = &avx_vnni;
+    }
+    if (subleaves && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVXVNNI)) {
+        *list++ = &avx_vnni;
+    }
     *list++ = &avx2;
     return list;
 }
@@ -31,7 +40,9 @@ static const Variant **add_usable(const Variant **list) {
 #endif
 
 static const Variant **add_usable(const Variant **list) {
-    if (HAS_DOTPROD) *list++ = &neon_dotprod;
+    if (HAS_DOTPROD) {
+        *list++ = &neon_dotprod;
+    }
     return list;
 }
 #else
@@ -39,7 +50,8 @@ static const Variant **add_usable(const Variant **list) { return list; }
 #endif
 
 const Variant *usable_variant(size_t index) {
-    const Variant *list[4], **end = add_usable(list);
+    const Variant *list[4];
+    const Variant **end = add_usable(list);
     *end++ = &portable;
     return index < (size_t)(end - list) ? list[index] : NULL;
 }

@@ -1,5 +1,5 @@
-// Arithmetic on TILE floats, which the compiler maps onto one, two or four registers. It vectorizes no loop by itself.
-// The file that includes this may define FEATURES, the instruction sets to compile for.
+// Arithmetic on TILE floats, which the compiler maps onto one, two or four registers. No loop relies on
+// auto-vectorization. The file that includes this may define FEATURES, the instruction sets to compile for.
 #include "kernels.h"
 
 #ifdef FEATURES
@@ -9,6 +9,7 @@
 #endif
 #define INLINE KERNEL inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
 #define VECTOR(type, count) __typeof__(type __attribute__((vector_size((count) * sizeof(type)))))
 
 typedef VECTOR(float, TILE) Floats;
@@ -20,41 +21,66 @@ typedef VECTOR(_Float16, TILE) Halves;
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 
-// The first `count` numbers, and then zeros.
+// Loads up to `count` floats, and fills the other lanes with zeros.
+// Some callers loop while `size - at > 0`, because `at < size` compiles to longer code there.
 INLINE Floats load(const float *x, int64_t count) {
-    Floats whole, part = {0};
-    if (count >= TILE) return memcpy(&whole, x, sizeof whole), whole;
-    if (count > 0) memcpy(&part, x, count * sizeof(float));
+    Floats whole;
+    Floats part = {0};
+    if (count >= TILE) {
+        memcpy(&whole, x, sizeof whole);
+        return whole;
+    }
+    if (count > 0) {
+        memcpy(&part, x, count * sizeof(float));
+    }
     return part;
 }
 
 INLINE void store(float *y, Floats x, int64_t count) {
-    if (count >= TILE) memcpy(y, &x, sizeof x);
-    else
-        for (int64_t i = 0; i < count; i++) y[i] = x[i];
+    if (count >= TILE) {
+        memcpy(y, &x, sizeof x);
+    } else {
+        for (int64_t i = 0; i < count; i++) {
+            y[i] = x[i];
+        }
+    }
 }
 
-INLINE Floats widen(const void *x) {
+INLINE Floats from_half(const void *x) {
     Halves halves;
     memcpy(&halves, x, sizeof halves);
     return __builtin_convertvector(halves, Floats);
 }
 
-INLINE Floats choose(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Floats blend(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 // Both give `a` if it is NaN.
-INLINE Floats larger(Floats a, Floats b) { return choose(b > a, b, a); }
-INLINE Floats smaller(Floats a, Floats b) { return choose(b < a, b, a); }
-INLINE Floats plus(Floats a, Floats b) { return a + b; }
+INLINE Floats maximum(Floats a, Floats b) { return blend(b > a, b, a); }
+INLINE Floats minimum(Floats a, Floats b) { return blend(b < a, b, a); }
 
-// Combines all lanes of the variable v, in one fixed order.
+// Lane i gets lane i ^ n.
 #define SWAP(v, n) __builtin_shufflevector(v, v, FOUR(0, n), FOUR(4, n), FOUR(8, n), FOUR(12, n))
 #define FOUR(at, n) (at) ^ n, (at + 1) ^ n, (at + 2) ^ n, (at + 3) ^ n
-#define FOLD(f, v) (v = f(v, SWAP(v, 8)), v = f(v, SWAP(v, 4)), v = f(v, SWAP(v, 2)), f(v, SWAP(v, 1))[0])
 
-// Within 2e-7, exactly 1 at 0, and exactly 0 from -88 down.
+// The order of the additions is fixed, so the bits are the same for any register width.
+INLINE float reduce_sum(Floats v) {
+    v += SWAP(v, 8);
+    v += SWAP(v, 4);
+    v += SWAP(v, 2);
+    return (v + SWAP(v, 1))[0];
+}
+
+INLINE float reduce_max(Floats v) {
+    v = maximum(v, SWAP(v, 8));
+    v = maximum(v, SWAP(v, 4));
+    v = maximum(v, SWAP(v, 2));
+    return maximum(v, SWAP(v, 1))[0];
+}
+
+// exp(x), with a relative error within 2e-7. It is exactly 1 at 0, and exactly 0 from -88 down.
 INLINE Floats exponential(Floats x) {
-    x = smaller(larger(x, splat(-88.f)), splat(88.f));
-    Floats shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+    x = minimum(maximum(x, splat(-88.f)), splat(88.f));
+    Floats shifted = x * 1.44269504f + ROUNDER;
+    Floats n = shifted - ROUNDER;
     Floats r = n * -0.693359375f + x;
     r = n * 2.12194440e-4f + r; // ln 2 in two parts, the first of which multiplies exactly.
     Floats p = r * (1.f / 720) + 1.f / 120;

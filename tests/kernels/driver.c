@@ -1,7 +1,7 @@
 // Runs one operator without ONNX Runtime, so that emulators and sanitizers can.
 //
 //   driver                    prints the variants that this CPU can run
-//   driver OPERATOR VARIANT   reads the attributes and MOST_INPUTS tensors; writes the outputs, and then the inputs
+//   driver OPERATOR VARIANT   reads the attributes and MAX_INPUTS tensors; writes the outputs, and then the inputs
 //
 // A tensor is its rank, its dimensions and its bytes. Every allocation has its exact size.
 #include "operators.h"
@@ -12,14 +12,16 @@ static const Operator *operation;
 static Tensor outputs[1 + MATRICES];
 
 static void take(void *to, size_t size) {
-    if (fread(to, 1, size, stdin) != size) exit(2);
+    if (fread(to, 1, size, stdin) != size) {
+        exit(2);
+    }
 }
 
 static size_t bytes(const Tensor *t, char type) {
     return height(t) * width(t) * (type == 'B' ? 1 : type == 'H' ? 2 : 4);
 }
 
-bool make_output(Call *call, size_t index, Tensor *tensor) {
+bool allocate_output(Call *call, size_t index, Tensor *tensor) {
     size_t size = bytes(tensor, operation->outputs[index]);
     memset(tensor->data = malloc(size + !size), 0xff, size); // NaN, wherever nothing is written.
     outputs[index] = *tensor;
@@ -27,14 +29,18 @@ bool make_output(Call *call, size_t index, Tensor *tensor) {
 }
 
 // Backwards, which no thread pool would do.
-bool in_parallel(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
-    while (count--) task(job, count);
+bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
+    while (count--) {
+        task(job, count);
+    }
     return true;
 }
 
 static void give(const Tensor *tensors, const char *types) {
     for (; *types; tensors++, types++) {
-        if (tensors->data) fwrite(tensors->data, 1, *types == 'B' ? 0 : bytes(tensors, *types), stdout);
+        if (tensors->data) {
+            fwrite(tensors->data, 1, *types == 'B' ? 0 : bytes(tensors, *types), stdout);
+        }
         free(tensors->data);
     }
 }
@@ -43,26 +49,40 @@ int main(int count, char **words) {
     Call call = {0};
     Attributes *a = &call.attributes;
     for (size_t i = 0; usable_variant(i); i++) {
-        if (count < 3) puts(usable_variant(i)->name);
-        else if (!strcmp(words[2], usable_variant(i)->name)) a->variant = usable_variant(i);
+        if (count < 3) {
+            puts(usable_variant(i)->name);
+        } else if (!strcmp(words[2], usable_variant(i)->name)) {
+            a->variant = usable_variant(i);
+        }
     }
-    if (count < 3) return 0;
+    if (count < 3) {
+        return 0;
+    }
 #ifdef EMULATED
-    if (!strcmp(words[2], avx_vnni.name)) a->variant = &avx_vnni;
-    if (!strcmp(words[2], avx512_vnni.name)) a->variant = &avx512_vnni;
+    if (!strcmp(words[2], avx_vnni.name)) {
+        a->variant = &avx_vnni;
+    }
+    if (!strcmp(words[2], avx512_vnni.name)) {
+        a->variant = &avx512_vnni;
+    }
 #endif
     operation = words[1][0] == 'L' ? &linear : words[1][0] == 'N' ? &norm : &attention;
     take(&a->bits, sizeof *a - offsetof(Attributes, bits));
-    for (size_t i = 0; i < MOST_INPUTS; i++) {
+    for (size_t i = 0; i < MAX_INPUTS; i++) {
         Tensor *t = call.inputs + i;
         take(&t->rank, sizeof t->rank);
-        if (!given(t)) continue;
+        if (!present(t)) {
+            continue;
+        }
         take(t->shape, t->rank * sizeof *t->shape);
         size_t size = bytes(t, operation->inputs[i]);
         take(t->data = malloc(size + !size), size);
     }
-    const char *fault = operation->run(&call);
-    give(outputs, operation->outputs), give(call.inputs, operation->inputs);
-    if (fault) fputs(fault, stderr);
-    return fault != NULL;
+    const char *error = operation->run(&call);
+    give(outputs, operation->outputs);
+    give(call.inputs, operation->inputs);
+    if (error) {
+        fputs(error, stderr);
+    }
+    return error != NULL;
 }

@@ -44,10 +44,16 @@ __attribute__((constructor)) static void map_memory(void) {
 static bool on_device(const void *p) { return (const char *)p >= device && (const char *)p < device + SPACE; }
 
 static void check_bounds(const void *p, size_t size) {
-    if (!on_device(p) || !size) return;
+    if (!on_device(p) || !size) {
+        return;
+    }
     size_t start = (const char *)p - device, i = allocated;
-    while (i && allocations[i - 1].start > start) i--;
-    if (!i || start + size > allocations[i - 1].start + allocations[i - 1].size) FAULT("%zu bytes out of bounds", size);
+    while (i && allocations[i - 1].start > start) {
+        i--;
+    }
+    if (!i || start + size > allocations[i - 1].start + allocations[i - 1].size) {
+        FAULT("%zu bytes out of bounds", size);
+    }
 }
 
 int cudaMalloc(void **p, size_t size) {
@@ -57,7 +63,9 @@ int cudaMalloc(void **p, size_t size) {
     if (fits) {
         allocations[allocated].start = next, allocations[allocated++].size = size;
         *p = device + next, next += (size / PAGE + 2) * PAGE;
-        if ((mock.live_bytes += size) > mock.peak_bytes) mock.peak_bytes = mock.live_bytes;
+        if ((mock.live_bytes += size) > mock.peak_bytes) {
+            mock.peak_bytes = mock.live_bytes;
+        }
     }
     pthread_mutex_unlock(&lock);
     return fits ? cudaSuccess : (last_error = cudaErrorMemoryAllocation);
@@ -65,17 +73,24 @@ int cudaMalloc(void **p, size_t size) {
 
 int cudaFree(void *p) {
     pthread_mutex_lock(&lock);
-    for (size_t i = 0; i < allocated; i++)
-        if (device + allocations[i].start == p) mock.live_bytes -= allocations[i].size, allocations[i].size = 0;
+    for (size_t i = 0; i < allocated; i++) {
+        if (device + allocations[i].start == p) {
+            mock.live_bytes -= allocations[i].size, allocations[i].size = 0;
+        }
+    }
     pthread_mutex_unlock(&lock);
     return cudaSuccess;
 }
 
 int cudaMemcpy(void *to, const void *from, size_t size) {
     check_bounds(to, size), check_bounds(from, size);
-    if (!on_device(to) || !on_device(from)) NOT_CAPTURING("a copy to or from the host");
+    if (!on_device(to) || !on_device(from)) {
+        NOT_CAPTURING("a copy to or from the host");
+    }
     captured ? count_launch() : (void)(mock.copied_bytes += size);
-    if (size && !on_device(to)) on_device(from) ? memset(to, 0, size) : memmove(to, from, size);
+    if (size && !on_device(to)) {
+        on_device(from) ? memset(to, 0, size) : memmove(to, from, size);
+    }
     return cudaSuccess;
 }
 
@@ -115,11 +130,16 @@ int cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments
     unsigned threads = block.x * block.y * block.z;
     count_launch();
     size_t i = getenv("MOCK_TRACE") ? registered : 0;
-    while (i && kernels[i - 1].function != kernel) i--;
-    if (i) fprintf(stderr, "launch %s\n", kernels[i - 1].name);
+    while (i && kernels[i - 1].function != kernel) {
+        i--;
+    }
+    if (i) {
+        fprintf(stderr, "launch %s\n", kernels[i - 1].name);
+    }
     if (grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536 && threads && threads <= 1024 &&
-        shared <= (size_t)shared_memory())
+        shared <= (size_t)shared_memory()) {
         return cudaSuccess;
+    }
     FAULT("impossible launch: %u x %u x %u blocks of %u threads, sharing %zu bytes", grid.x, grid.y, grid.z, threads,
           shared);
     return last_error = cudaErrorInvalidConfiguration;
@@ -130,7 +150,9 @@ int cudaLaunchKernelExC(const cudaLaunchConfig_t *c, const void *kernel) {
 }
 
 int cudaFuncSetAttribute(const void *kernel, enum cudaFuncAttribute attribute, int value) {
-    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value <= shared_memory()) return cudaSuccess;
+    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value <= shared_memory()) {
+        return cudaSuccess;
+    }
     FAULT("a kernel asks for %d bytes of shared memory", value);
     return last_error = cudaErrorInvalidValue;
 }
@@ -196,19 +218,38 @@ int cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute) {
     struct cudaDeviceProp p;
     cudaGetDeviceProperties(&p);
     switch (attribute) {
-    case cudaDevAttrComputeCapabilityMajor: *value = p.major; break;
-    case cudaDevAttrComputeCapabilityMinor: *value = p.minor; break;
-    case cudaDevAttrMultiProcessorCount: *value = p.multiProcessorCount; break;
-    case cudaDevAttrWarpSize: *value = p.warpSize; break;
-    case cudaDevAttrMaxThreadsPerBlock: *value = p.maxThreadsPerBlock; break;
-    case cudaDevAttrMaxThreadsPerMultiProcessor: *value = p.maxThreadsPerMultiProcessor; break;
-    case cudaDevAttrMaxSharedMemoryPerBlock: *value = p.sharedMemPerBlock; break;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = p.sharedMemPerBlockOptin; break;
-    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: *value = p.sharedMemPerMultiprocessor; break;
+    case cudaDevAttrComputeCapabilityMajor:
+        *value = p.major;
+        break;
+    case cudaDevAttrComputeCapabilityMinor:
+        *value = p.minor;
+        break;
+    case cudaDevAttrMultiProcessorCount:
+        *value = p.multiProcessorCount;
+        break;
+    case cudaDevAttrWarpSize:
+        *value = p.warpSize;
+        break;
+    case cudaDevAttrMaxThreadsPerBlock:
+        *value = p.maxThreadsPerBlock;
+        break;
+    case cudaDevAttrMaxThreadsPerMultiProcessor:
+        *value = p.maxThreadsPerMultiProcessor;
+        break;
+    case cudaDevAttrMaxSharedMemoryPerBlock:
+        *value = p.sharedMemPerBlock;
+        break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+        *value = p.sharedMemPerBlockOptin;
+        break;
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor:
+        *value = p.sharedMemPerMultiprocessor;
+        break;
     case cudaDevAttrMaxGridDimX ... cudaDevAttrMaxGridDimZ:
         *value = p.maxGridSize[attribute - cudaDevAttrMaxGridDimX];
         break;
-    default: *value = 1;
+    default:
+        *value = 1;
     }
     return cudaSuccess;
 }
