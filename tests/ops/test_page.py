@@ -228,6 +228,7 @@ def test_markdown_comes_out_the_same_whole_and_letter_by_letter(page, server):
     }"""
     for text, html in MARKDOWN.items():
         assert page.evaluate(render, [text]) == page.evaluate(render, list(text)) == html
+        assert page.evaluate(render, [text.replace("\n", "\r\n")]) == html
     for endless in ("> ", "- ", "*a ", "**a ", "[", "[a](", "`a``", "_a ", "$a ", " "):  # A model stuck in a loop.
         assert page.evaluate(render, [endless * 5000 + "end"]).count("end") == 1
     assert page.evaluate(render, ["**" * 5000 + "end" + "**" * 5000]).count("<strong>") < 100
