@@ -2,6 +2,7 @@
 
 from engine.config import DEFAULT_MODEL, Component, DeviceType, EngineConfig, Options, Precision
 from engine.diagnostics.gpu_report import write_gpu_report
+from engine.diagnostics.hardware import hardware
 from engine.engine import Engine
 from engine.errors import (
     ContextExceeded,
@@ -15,9 +16,7 @@ from engine.errors import (
 )
 from engine.events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from engine.generation import Generation
-from engine.inputs.text_files import decode_text
-from engine.media.pcm import PcmStream
-from engine.media.voice import Listener, Utterance, VoiceDetection
+from engine.inputs.documents.text_files import decode_text
 from engine.pooling.service import Embeddings, Ranked, Ranking
 from engine.request import (
     Chat,
@@ -36,9 +35,10 @@ from engine.request import (
     ToolCall,
     file_part,
 )
-from engine.runtime.report import hardware
+from engine.speech.pcm import PcmStream
+from engine.speech.transcription import Segment, Speech, Transcription
+from engine.speech.voice_activity import Listener, Utterance, VoiceDetection
 from engine.status import ModelInfo, Placement, PoolingInfo, Report, Stats
-from engine.transcription import Segment, Speech, Transcription
 
 __all__ = [
     "DEFAULT_MODEL",

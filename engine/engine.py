@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, overload
 
-from engine.bulk import in_order
 from engine.config import Component, Options
+from engine.core.bulk import in_order
 from engine.core.encoder_queue import EncoderQueue
 from engine.core.engine_core import STOPPING, EngineCore
 from engine.core.intake import Intake

@@ -11,8 +11,8 @@ from benchmarks.figures import Figure, interleave, ratios, scaled
 from benchmarks.plan import Plan
 from benchmarks.servers import connect, describe
 from engine import Chat, Message, Request, Sampling
-from engine.inputs.tokenizer import Tokenizer
-from engine.sampling.decoding import Decoding
+from engine.core.decoding import Decoding
+from engine.text.tokenizer import Tokenizer
 
 _LARGER_THAN_CACHES = 2**28
 

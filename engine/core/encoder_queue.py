@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from engine.core.sequence import Job, as_failure
 from engine.errors import DeviceLost, GenerationFailed
-from engine.inputs.prompt import MultiModalItem
 from engine.media.lease import Abandoned
+from engine.text.prompt import MultiModalItem
 
 
 class EncoderQueue:

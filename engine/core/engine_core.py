@@ -10,12 +10,12 @@ from concurrent.futures import Future
 from functools import partial
 
 from engine.core.batch import Batch, Row, Sampled
+from engine.core.choice import Choice
 from engine.core.outbox import Outbox, Output
 from engine.core.runner import RowResult, Runner
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
 from engine.errors import DeviceLost, EngineError, GenerationFailed, Overloaded
-from engine.sampling.choice import Choice
 
 log = logging.getLogger(__name__)
 

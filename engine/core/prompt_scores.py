@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from engine.core.choice import Choice
 from engine.events import Token
-from engine.inputs.prompt import Prompt
-from engine.sampling.choice import Choice
+from engine.text.prompt import Prompt
 
 
 class PromptScores:

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.core.batch import Row
+from engine.core.choice import Choice
 from engine.core.prompt_scores import PromptScores
 from engine.errors import EngineError, GenerationFailed
 from engine.generation import Generation
-from engine.inputs.prompt import Prompt
 from engine.kv_cache.manager import BlockTable, Prefix
-from engine.sampling.choice import Choice
 from engine.status import Report
+from engine.text.prompt import Prompt
 
 log = logging.getLogger(__name__)
 

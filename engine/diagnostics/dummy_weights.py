@@ -13,9 +13,9 @@ from engine.runner.model_runner import TunedDecoder
 from engine.runtime.devices.base import Target
 from engine.runtime.devices.cpu import CPU_FP32
 from engine.runtime.session import Executable
-from engine.stamps import Contents
 from engine.weights.matrix import Matrix, Operands, Quantized, Tensor
 from engine.weights.quantize import BLOCK
+from engine.weights.stamps import Contents
 from engine.weights.store import Store
 
 TOKENS = 256

@@ -12,6 +12,7 @@ import numpy as np
 
 from engine.core.batch import Row
 from engine.diagnostics.dummy_weights import TOKENS, DummyWeights
+from engine.diagnostics.hardware import hardware
 from engine.errors import EngineError, StartupError
 from engine.kv_cache.config import CacheLimits
 from engine.loading import isolation
@@ -25,7 +26,6 @@ from engine.runner.dummy_run import DummyRun
 from engine.runtime import host
 from engine.runtime.devices import registry
 from engine.runtime.devices.base import Target
-from engine.runtime.report import hardware
 from engine.runtime.session import Executable
 from engine.sampling.sampler import Sampler
 from engine.sampling.scores import Scores

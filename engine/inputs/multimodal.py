@@ -6,9 +6,9 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from engine.errors import InvalidRequest
-from engine.inputs.prompt import Expansion
 from engine.media.lease import Lease
 from engine.request import Media, MediaOptions, Modality
+from engine.text.prompt import Expansion
 
 
 class Encoder(Protocol):

@@ -8,18 +8,18 @@ from itertools import dropwhile, groupby
 from typing import Literal, get_args
 
 from engine.errors import ContextExceeded, InvalidRequest
-from engine.inputs import figures
-from engine.inputs.chat_format import ChatFormat, with_results
-from engine.inputs.documents import Contents, DocumentReader
-from engine.inputs.figures import LEFT_OUT, Figure
+from engine.inputs.documents import figures
+from engine.inputs.documents.figures import LEFT_OUT, Figure
+from engine.inputs.documents.reader import Contents, DocumentReader
 from engine.inputs.multimodal import MultiModalProcessor
-from engine.inputs.prompt import Expansion, Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
-from engine.inputs.tokenizer import Tokenizer
-from engine.inputs.truncation import Truncation
 from engine.inputs.vision import OMIT_SOUNDTRACK, length
 from engine.media.lease import Lease
 from engine.media.limits import PARTS
 from engine.request import Chat, Document, Media, MediaOptions, Message, Modality, RawPrompt, Request, Sampling
+from engine.text.chat_format import ChatFormat, with_results
+from engine.text.history import Truncation
+from engine.text.prompt import Expansion, Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
+from engine.text.tokenizer import Tokenizer
 
 MAX_COUNTED = 1 << 20
 """Tokens of a text that is only tokenized, which may pass the context."""

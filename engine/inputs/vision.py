@@ -13,11 +13,11 @@ from PIL import Image
 from engine.config import Options
 from engine.errors import ContextExceeded, InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
-from engine.inputs.prompt import Expansion, MultiModalItem
 from engine.media import Moving, Pace, Resize, Sources, Still, blaming, is_mute, open_visual, warm_up_visuals
 from engine.media.lease import Lease
 from engine.model_config import ImageProcessorConfig
 from engine.request import Media, MediaOptions, Modality
+from engine.text.prompt import Expansion, MultiModalItem
 
 Pieces = list[str | int | MultiModalItem]
 VISION_OFF = "vision is switched off. Set Options.vision to true."

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.config import Component, Options
+from engine.core.decoding import Decoding
 from engine.core.runner import Runner
 from engine.errors import StartupError
-from engine.inputs.chat_format import ChatFormat
-from engine.inputs.documents import DocumentReader
+from engine.inputs.documents.reader import DocumentReader
 from engine.inputs.multimodal import MultiModalProcessor, WithFailedEncoders
 from engine.inputs.processor import InputProcessor
-from engine.inputs.tokenizer import Tokenizer
 from engine.kernels import STOCK
 from engine.loading.decoder_probe import DecoderProbe
 from engine.loading.kv_cache import cache_limits, make_runner
@@ -32,8 +31,9 @@ from engine.runner.decoder import Decoder
 from engine.runtime import host
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import Executable, Session
-from engine.sampling.decoding import Decoding
 from engine.status import ModelInfo
+from engine.text.chat_format import ChatFormat
+from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ import numpy as np
 from engine.config import Component
 from engine.core.batch import Row
 from engine.errors import GenerationFailed
-from engine.inputs.tokenizer import Tokenizer
 from engine.kv_cache.config import CacheLimits
 from engine.layers.builder import FLOAT
 from engine.loading import attention_probe, isolation
@@ -21,6 +20,7 @@ from engine.runner.decoder import Decoder
 from engine.runner.dummy_run import DummyRun
 from engine.runtime.devices.cpu import CPU, CPU_FP32
 from engine.runtime.session import Executable, Session
+from engine.text.tokenizer import Tokenizer
 
 # Ordinary prose, as the model's own reply: where a model is unsure, honest rounding moves its logits a long way.
 _STORY = (

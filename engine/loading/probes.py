@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from engine.config import Component
 from engine.errors import GenerationFailed
-from engine.inputs.tokenizer import Tokenizer
 from engine.models.chat_family import ChatFamily
 from engine.pooling.pooler import Pooler
 from engine.pooling.runner import PoolingRunner
 from engine.pooling.tokenizer import Input, PoolingTokenizer
 from engine.runtime.session import Executable, Session
+from engine.text.tokenizer import Tokenizer
 
 E = TypeVar("E", bound=Executable)
 Feed = Mapping[str, NDArray[Any]]

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from engine.cache_files import any_private, write_whole
 from engine.models.family import Candidate, Family
 from engine.runtime.session import wheels
-from engine.stamps import stamp
+from engine.weights.stamps import stamp
 
 log = logging.getLogger(__name__)
 

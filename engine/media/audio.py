@@ -17,12 +17,12 @@ from engine.errors import InvalidRequest
 from engine.media import limits
 from engine.media.containers import format_name, open_container, stated_seconds
 from engine.media.coverage import Coverage
+from engine.media.cut_files import check_whole
 from engine.media.faults import damaged, decoding
 from engine.media.languages import Language
 from engine.media.lease import Lease
 from engine.media.timeline import CLOCK_LEAP
 from engine.media.tracks import ranked_tracks
-from engine.media.truncation import check_whole
 
 Samples = NDArray[np.float32]
 _Block = tuple[Samples, int]  # [channels, samples], and their rate

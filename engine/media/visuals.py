@@ -12,11 +12,11 @@ from engine.errors import InvalidRequest
 from engine.media import limits
 from engine.media.containers import open_container
 from engine.media.coverage import Coverage
+from engine.media.cut_files import check_whole
 from engine.media.faults import decoding
 from engine.media.images import Resize, open_image, render, render_unterminated
 from engine.media.lease import Lease
 from engine.media.timeline import Pace
-from engine.media.truncation import check_whole
 from engine.media.video import Frame, Video
 
 _EXPECTED = (

@@ -6,20 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import Component, Options
-from engine.inputs.chat_format import ChatFormat
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
-from engine.inputs.tokenizer import Tokenizer
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.published import page_caches
 from engine.model_config import TextConfig
 from engine.models.family import GPU_ONLY, Candidate, Family, exact
-from engine.models.files import ModelFiles
 from engine.runner.decoder import Decoder
 from engine.runner.model_runner import TunedDecoder
 from engine.runner.published import PublishedDecoder
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import Executable
+from engine.text.chat_format import ChatFormat
+from engine.text.tokenizer import Tokenizer
+from engine.weights.manifest import ModelFiles
 
 
 class ChatFamily(Family):

@@ -11,13 +11,13 @@ import onnx_ir as ir
 
 from engine.config import Component
 from engine.errors import StartupError
-from engine.inputs.chat_format import ChatFormat
-from engine.inputs.template import TemplateFormat
-from engine.inputs.tokenizer import Tokenizer
 from engine.layers.builder import FLOAT, INT64, Builder, Value
 from engine.model_config import ImageProcessorConfig
 from engine.models.chat_family import ChatFamily
 from engine.runtime.devices.base import Device, Target
+from engine.text.chat_format import ChatFormat
+from engine.text.template import TemplateFormat
+from engine.text.tokenizer import Tokenizer
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import PRECISIONS, Converted
 from engine.weights.lora import HEAD, Adapted

@@ -10,13 +10,13 @@ import onnx_ir as ir
 
 from engine.config import Component, Options
 from engine.kernels import DOMAIN, Kernels, choose
-from engine.models.adapters import Adapter
-from engine.models.files import ModelFiles
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.graph import Graph
 from engine.runtime.session import Executable
 from engine.status import DecoderKind
+from engine.weights.adapters import Adapter
+from engine.weights.manifest import ModelFiles
 from engine.weights.store import Store
 
 GPU_ONLY = "bf16"

@@ -5,15 +5,15 @@ from typing import Any
 
 from engine.config import Options
 from engine.errors import StartupError
-from engine.models.adapters import model_and_adapter
 from engine.models.chat_family import ChatFamily
-from engine.models.files import ModelFiles
 from engine.models.gemma3.family import Gemma3, Gemma3Text
 from engine.models.gemma4.checkpoint import Gemma4Checkpoint
 from engine.models.gemma4.exported import Gemma4Export
 from engine.models.genai.family import CONFIG, Genai
 from engine.models.llama.family import Llama
 from engine.models.smolvlm.family import SmolVLM
+from engine.weights.adapters import model_and_adapter
+from engine.weights.manifest import ModelFiles
 
 FAMILIES: Mapping[str, type[ChatFamily]] = {
     "gemma4": Gemma4Checkpoint,

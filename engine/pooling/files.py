@@ -10,10 +10,10 @@ from pydantic import TypeAdapter, ValidationError, model_validator
 from engine.config import Options
 from engine.errors import StartupError
 from engine.model_config import Config, Unimplemented
-from engine.models.files import ADAPTER_CONFIG, ModelFiles
 from engine.pooling.pooler import Dense, Mode, Pooler
-from engine.stamps import Contents
 from engine.weights.checkpoint import Checkpoint
+from engine.weights.manifest import ADAPTER_CONFIG, ModelFiles
+from engine.weights.stamps import Contents
 
 ROBERTA_TYPES = ("roberta", "xlm-roberta", "camembert")
 _MODULES = "modules.json"

@@ -8,8 +8,8 @@ import tokenizers
 from numpy.typing import NDArray
 
 from engine.errors import InvalidRequest, StartupError
-from engine.inputs.tokenizer import require_unicode
 from engine.pooling.files import PoolingFiles, TextSettings
+from engine.text.tokenizer import require_unicode
 
 CHARACTERS_A_TOKEN = 32
 """A text is read up to this many characters for each token that the model takes, so that a book costs no more."""

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from engine.errors import InvalidRequest
-from engine.inputs.chat_format import ChatFormat
-from engine.inputs.tokenizer import Tokenizer
 from engine.request import Guide, Tool
 from engine.structured_output.chats import has_prose
 from engine.structured_output.grammar_trial import TooComplex, try_out
 from engine.structured_output.json_schemas import locate_problem, locate_width, read_schema
 from engine.structured_output.lark import as_lark
 from engine.structured_output.rewrites import WHITESPACE, Loss, for_llguidance, loosen, rewrite
+from engine.text.chat_format import ChatFormat
+from engine.text.tokenizer import Tokenizer
 
 MAX_GUIDE_BYTES = 256 * 1024
 MAX_TOOLS_BYTES = 1024 * 1024

@@ -9,10 +9,10 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from engine.errors import GenerationFailed
-from engine.inputs.chat_format import Markers
-from engine.outputs.parser import ReplyParser
 from engine.sampling.sampler import Logits, peak
 from engine.sampling.scores import Scores
+from engine.text.chat_format import Markers
+from engine.text.reply_parser import ReplyParser
 
 _LONGEST_CHARACTER = 4
 # Masks are computed on the core's thread, so a slow grammar would hold up every request. Processor seconds.

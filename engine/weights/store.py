@@ -26,8 +26,8 @@ from tqdm import tqdm
 
 from engine.cache_files import OWNER_ONLY, any_private, write_whole
 from engine.runtime.graph import Graph, check_whole, external_attributes
-from engine.stamps import Contents, key_of, stamp
 from engine.weights.matrix import Derived, numbers
+from engine.weights.stamps import Contents, key_of, stamp
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import pytest
 from app.openai import responses_request
 from app.openai.responses_store import ResponseStore
 from engine import TooLarge
-from engine.inputs.prompt import MultiModalItem, PlaceholderRange, Prompt
+from engine.text.prompt import MultiModalItem, PlaceholderRange, Prompt
 from tests.api.samples import CITY, COLOR, RED, SUM, TONES, TOOL, WEATHER, turn, user, video
 from tests.support.paths import ROOT
 

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from engine import Chat, InvalidRequest, Media, Message, Request, Sampling, TooLarge
-from engine.inputs import documents
-from engine.inputs.documents import DocumentReader
-from engine.inputs.figures import LEFT_OUT
+from engine.inputs.documents import reader
+from engine.inputs.documents.figures import LEFT_OUT
+from engine.inputs.documents.reader import DocumentReader
 from engine.media import Sources
 from engine.media.lease import Abandoned, Lease
 from engine.request import Document
@@ -211,7 +211,7 @@ def test_a_wrong_budget_is_refused_and_costs_no_picture(pocket):
 
 
 def test_pictures_past_the_limit_are_left_out(monkeypatch):
-    monkeypatch.setattr(documents, "MAX_PICTURES", 2)
+    monkeypatch.setattr(reader, "MAX_PICTURES", 2)
     first, second, third = (part for part in read(pdf(CHART, CHART, RED_BOX)) if not isinstance(part, str))
     assert first.media and isinstance(third, Media)
     assert (second.media, second.why_left_out) == (None, "a document may have 2 pictures")
@@ -222,7 +222,7 @@ def test_a_crash_while_drawing_keeps_the_text_unless_it_is_a_scan(tmp_path, monk
     page = {"text": "Tides", "label": "Page 1", "figure": True, "essential": essential, "scanned": essential}
     program = f"import json; print(json.dumps({page})); print(json.dumps(dict(read=True))); raise SystemExit(1)"
     (tmp_path / "reader.py").write_text(program)
-    monkeypatch.setattr(documents, "_PDF_SCRIPT", tmp_path / "reader.py")
+    monkeypatch.setattr(reader, "_PDF_SCRIPT", tmp_path / "reader.py")
     if essential:
         with pytest.raises(InvalidRequest, match="damaged"):
             read(pdf(""))
@@ -253,8 +253,8 @@ def test_slow_documents_hold_up_no_picture(pocket, monkeypatch):
 )
 def test_a_reader_that_dies_or_hangs_fails_only_its_request(tmp_path, monkeypatch, program, complaint):
     (tmp_path / "reader.py").write_text(program)
-    monkeypatch.setattr(documents, "_PDF_SCRIPT", tmp_path / "reader.py")
-    monkeypatch.setattr(documents, "PAGE_SECONDS", 30 if complaint == "damaged" else 0.2)
+    monkeypatch.setattr(reader, "_PDF_SCRIPT", tmp_path / "reader.py")
+    monkeypatch.setattr(reader, "PAGE_SECONDS", 30 if complaint == "damaged" else 0.2)
     started = time.monotonic()
     with pytest.raises(InvalidRequest, match=complaint):
         read(pdf(""))
@@ -263,7 +263,7 @@ def test_a_reader_that_dies_or_hangs_fails_only_its_request(tmp_path, monkeypatc
 
 def test_a_reader_is_ended_when_its_caller_leaves(tmp_path, monkeypatch):
     (tmp_path / "reader.py").write_text("import time; time.sleep(60)")
-    monkeypatch.setattr(documents, "_PDF_SCRIPT", tmp_path / "reader.py")
+    monkeypatch.setattr(reader, "_PDF_SCRIPT", tmp_path / "reader.py")
     threading.Timer(0.3, (lease := Lease()).release).start()
     with pytest.raises(Abandoned):
         DocumentReader(Sources(None, False), True).read(Document(pdf("")), 10_000, lease)
@@ -271,4 +271,4 @@ def test_a_reader_is_ended_when_its_caller_leaves(tmp_path, monkeypatch):
 
 def test_the_limit_on_size():
     with pytest.raises(TooLarge, match="limit for a document"):
-        read(bytes(documents.MAX_BYTES + 1))
+        read(bytes(reader.MAX_BYTES + 1))

@@ -8,8 +8,8 @@ import onnx_ir as ir
 from engine import Delta, Finished, Generation, Token
 from engine.core.runner import RowResult, Runner
 from engine.core.sequence import Job
-from engine.inputs.prompt import Prompt
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
+from engine.text.prompt import Prompt
 
 VOCABULARY = 3  # So few that prompts share prefixes and drafts are often right.
 

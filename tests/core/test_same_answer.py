@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from engine import Chat, Media, Message, Request, Sampling
-from engine.sampling.choice import Choice
+from engine.core.choice import Choice
 from tests.api.samples import user
 from tests.models.cases import RECORDED, picture
 from tests.models.driving import png

@@ -13,11 +13,11 @@ from engine.core import scheduler as scheduling
 from engine.core.engine_core import step
 from engine.core.outbox import deliver
 from engine.core.scheduler import Scheduler
-from engine.inputs.prompt import MultiModalItem, PlaceholderRange
 from engine.kv_cache.block_pool import shared_length
 from engine.kv_cache.manager import PASSED
 from engine.spec_decode.ngram_proposer import NgramProposer
 from engine.spec_decode.proposer import Stream
+from engine.text.prompt import MultiModalItem, PlaceholderRange
 from tests.core.scripted import ScriptedRunner, job, lone_reply, successor, tokens
 
 

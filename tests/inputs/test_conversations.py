@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from engine import Chat, InvalidRequest, Media, Message, ToolCall
-from engine.inputs.template import TemplateFormat
-from engine.inputs.tokenizer import Tokenizer
+from engine.text.template import TemplateFormat
+from engine.text.tokenizer import Tokenizer
 from tests.inputs.saved import our_ids, reference_ids, saved
 from tests.inputs.test_gemma4_prompts import CALL, LOOP, RESULT, START, USER, render
 from tests.inputs.test_gemma4_templates import ALPACA, WITH_A_RULE, chosen

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from engine import Chat, InvalidRequest, RawPrompt, Request, Sampling
-from engine.inputs.template import TemplateFormat
-from engine.inputs.tokenizer import Tokenizer
-from engine.sampling.decoding import Decoding
+from engine.core.decoding import Decoding
+from engine.text.template import TemplateFormat
+from engine.text.tokenizer import Tokenizer
 from tests.inputs.saved import adding, our_ids, reference_ids, reference_tokenizer, saved, saved_model
 from tests.support.loading import load, question
 from tests.support.paths import ROOT

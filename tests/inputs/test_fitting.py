@@ -7,7 +7,7 @@ import pytest
 
 from engine import Chat, Message, RawPrompt, Request, Sampling, ToolCall
 from engine.errors import ContextExceeded
-from engine.inputs.documents import DocumentReader
+from engine.inputs.documents.reader import DocumentReader
 from engine.inputs.processor import InputProcessor
 from engine.media import Sources
 from engine.media.lease import Lease

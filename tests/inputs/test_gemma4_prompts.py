@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from engine import InvalidRequest, Media, Message, Tool, ToolCall
-from engine.inputs.prompt import Mark
+from engine.text.prompt import Mark
 from tests.support.text import FORMAT, TOKENIZER, ask, ids_of, spelled
 
 USER = Message("user", "Hi.")

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from engine import Chat, ContextExceeded, InvalidRequest, Media, Message, Options, StartupError, Tool, ToolCall
-from engine.inputs.prompt import Mark
-from engine.inputs.tokenizer import Tokenizer
 from engine.models.gemma4.chat import Gemma4Format
 from engine.models.gemma4.template import MAX_MESSAGES, choose_format
 from engine.models.registry import open_family
+from engine.text.prompt import Mark
+from engine.text.tokenizer import Tokenizer
 from tests.inputs.saved import our_ids, reference_ids, saved, saved_model
 from tests.support.loading import load, question
 from tests.support.paths import POCKET, ROOT

@@ -3,7 +3,7 @@
 import pytest
 
 from engine import Media
-from engine.inputs.figures import Figure
+from engine.inputs.documents.figures import Figure
 from tests.support.documents import PROSE, SAMPLES, pdf, prompt, read, uri, written
 
 

@@ -8,9 +8,9 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from engine import InvalidRequest, Media, Message, StartupError, Tool
-from engine.inputs.prompt import Mark
-from engine.inputs.template import TemplateFormat
-from engine.inputs.tokenizer import Tokenizer
+from engine.text.prompt import Mark
+from engine.text.template import TemplateFormat
+from engine.text.tokenizer import Tokenizer
 from tests.support.paths import POCKET
 from tests.support.text import ask, ids_of, spelled
 

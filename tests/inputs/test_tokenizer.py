@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import InvalidRequest, StartupError
-from engine.inputs.tokenizer import Tokenizer
 from engine.models.gemma4.chat import Gemma4Format
+from engine.text.tokenizer import Tokenizer
 from tests.inputs.saved import reference_tokenizer
 from tests.support.paths import POCKET
 from tests.support.text import TOKENIZER

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from engine import InvalidRequest, Media, TooLarge
-from engine.inputs.figures import LEFT_OUT
+from engine.inputs.documents.figures import LEFT_OUT
 from tests.api.samples import RED, user
 from tests.support.documents import NAMESPACES, PROSE, docx, paragraph, prompt, read, run, uri
 from tests.support.text import TOKENIZER

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 from engine import GenerationFailed, InvalidRequest, Media, MediaOptions, StartupError
-from engine.inputs.prompt import MultiModalItem
 from engine.media import Sources
 from engine.media.lease import Lease
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
+from engine.text.prompt import MultiModalItem
 from tests.media.makers import noise, saved, tones, wav
 from tests.support.paths import CACHE, POCKET
 

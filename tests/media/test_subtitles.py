@@ -11,7 +11,7 @@ import pytest
 
 from app.openai.audio_subtitles import srt, vtt
 from engine import Segment, Speech, Transcription
-from engine.media.voice import Listener, Utterance, VoiceDetection, is_silence
+from engine.speech.voice_activity import Listener, Utterance, VoiceDetection, is_silence
 from tests.media.decoded import samples
 from tests.media.makers import HIGH, LOW, MIDDLE, recording, tones, wav
 from tests.support.paths import MEDIA_FILES

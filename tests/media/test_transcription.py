@@ -21,8 +21,8 @@ from engine import (
     Segment,
     Speech,
     Transcription,
-    transcription,
 )
+from engine.speech import transcription
 from tests.media.makers import HIGH, LOW, MIDDLE, picture, recording, tones, tracks, video, wav
 from tests.support.paths import MEDIA_FILES, POCKET
 

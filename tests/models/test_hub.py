@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 
 from engine import DEFAULT_MODEL, Engine, Options, StartupError
-from engine.models import hub_requests
+from engine.weights import hub_requests
 from tests.models.cases import RECORDED
 from tests.support.hub import files_of
 from tests.support.loading import answer, load

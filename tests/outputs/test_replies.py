@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Delta, Finished, Message, RawPrompt, Tool, ToolCall, replies
-from engine.outputs.stops import Stops
+from engine.text.stops import Stops
 from tests.support.text import FORMAT, TOKENIZER, ask, events_of, ids_of, play, start
 
 TOOLS = ask(tools=(Tool("add"), Tool("read-file")))

@@ -12,7 +12,6 @@ import pytest
 from engine import Engine, GenerationFailed, Options, OutOfMemory, StartupError
 from engine.layers.builder import FLOAT
 from engine.loading import isolation
-from engine.models.files import ModelFiles
 from engine.models.registry import open_family
 from engine.runtime import session
 from engine.runtime.devices import cuda
@@ -20,6 +19,7 @@ from engine.runtime.devices.base import Target
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.devices.cuda import CUDA
 from engine.runtime.graph import Graph
+from engine.weights.manifest import ModelFiles
 from tests.models.test_gemma4_reference import FLOAT16
 from tests.runtime.host_gpu import Driver
 from tests.support.decoders import decoder_of, probe_of

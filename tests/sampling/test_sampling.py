@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import GenerationFailed, Guide, InvalidRequest, RawPrompt, Request, Sampling, Tool
-from engine.sampling.decoding import Decoding
+from engine.core.decoding import Decoding
 from engine.sampling.sampler import Sampler, largest
 from engine.sampling.settings import read_defaults, with_defaults
 from tests.support.text import DECODING, FORMAT, GENERATION_CONFIG, TOKENIZER, ask, start

@@ -1,9 +1,9 @@
 """Builds decoders and probes them, with no engine around them."""
 
-from engine.inputs.tokenizer import Tokenizer
 from engine.loading.decoder_probe import DecoderProbe
 from engine.models.family import Candidate
 from engine.runtime.devices.cpu import CPU
+from engine.text.tokenizer import Tokenizer
 
 
 def decoder_of(family, target, kind="tuned"):

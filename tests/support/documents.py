@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from engine.inputs.documents import DocumentReader
+from engine.inputs.documents.reader import DocumentReader
 from engine.media import Sources
 from engine.media.lease import Lease
 from engine.request import Document

@@ -6,9 +6,9 @@ import json
 import numpy as np
 
 from engine import Chat, Media, Message, RawPrompt, Request, Sampling, replies
-from engine.inputs.tokenizer import Tokenizer
+from engine.core.decoding import Decoding
 from engine.models.gemma4.chat import Gemma4Format
-from engine.sampling.decoding import Decoding
+from engine.text.tokenizer import Tokenizer
 from tests.support.paths import POCKET
 
 TOKENIZER = Tokenizer(POCKET / "model")

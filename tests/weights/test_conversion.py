@@ -20,11 +20,11 @@ from engine.runtime.devices.base import Target
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.devices.cuda import CUDA
 from engine.runtime.session import Session
-from engine.stamps import Contents
 from engine.weights import matrix, store
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import Converted
 from engine.weights.quantize import quantize
+from engine.weights.stamps import Contents
 from engine.weights.store import Store
 from tests.models.cases import RECORDED
 from tests.models.driving import gemma4_folder

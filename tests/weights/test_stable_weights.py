@@ -11,10 +11,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from engine import StartupError, stamps
+from engine import StartupError
 from engine.loading import chat_model
-from engine.stamps import Contents
+from engine.weights import stamps
 from engine.weights.checkpoint import Checkpoint
+from engine.weights.stamps import Contents
 from tests.models.cases import RECORDED
 from tests.models.driving import engine_on, first_logprobs
 from tests.pooling.cases import RECORDED as POOLING

@@ -5,18 +5,18 @@ from typing import Any, Literal
 from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
-from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.vision import VisionEncoder, VisionProcessor
 from engine.layers.builder import Builder, Value
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.model import ModelBuilder
 from engine.model_config import Config, Unimplemented
 from engine.models.checkpoint_family import IMAGE_SETTINGS, CheckpointFamily
-from engine.models.files import ModelFiles
 from engine.models.gemma3.decoder import Gemma3TextConfig, build
 from engine.models.gemma3.square import Square
 from engine.models.siglip import Siglip
 from engine.runtime.devices.base import Device, Target
+from engine.text.tokenizer import Tokenizer
+from engine.weights.manifest import ModelFiles
 
 # The names in the hub's files come first, and then those of newer versions of transformers.
 _TEXT = "language_model.model.", "model.", "model.language_model."

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from engine.errors import InvalidRequest
-from engine.inputs.chat_format import Markers, attributed, final_message, merged, with_results
-from engine.inputs.prompt import Mark, Piece
-from engine.inputs.tokenizer import Tokenizer, require_unicode
 from engine.models.gemma4 import notation
 from engine.models.gemma4.call_grammar import call_grammar
 from engine.models.gemma4.declarations import declarations
 from engine.models.gemma4.reply import Gemma4Parser
 from engine.models.gemma4.results import in_call_order
-from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Media, Message, Part, Tool
+from engine.text.chat_format import Markers, attributed, final_message, merged, with_results
+from engine.text.prompt import Mark, Piece
+from engine.text.reply_parser import ReplyParser
+from engine.text.tokenizer import Tokenizer, require_unicode
 
 _THINK = re.compile(r"(?:\s*<\|think\|>)+")
 _THOUGHT = re.compile(r"\s*<\|channel>thought\n.*?<channel\|>", re.DOTALL)

@@ -8,17 +8,17 @@ from typing import Any
 from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
-from engine.inputs.tokenizer import Tokenizer
 from engine.layers.builder import Builder, Value
 from engine.layers.decoder import DecoderBuilder
 from engine.models.checkpoint_family import CheckpointFamily
-from engine.models.files import ModelFiles
 from engine.models.gemma4.audio_tower import AudioSession, AudioTower
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.models.gemma4.family import Gemma4
 from engine.models.gemma4.vision_tower import VisionSession, VisionTower
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU
+from engine.text.tokenizer import Tokenizer
+from engine.weights.manifest import ModelFiles
 
 
 class Gemma4Checkpoint(Gemma4, CheckpointFamily):

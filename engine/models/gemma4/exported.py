@@ -11,11 +11,11 @@ from engine.errors import StartupError
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.published import swap_products
 from engine.model_config import Unimplemented
-from engine.models.files import ModelFiles
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.models.gemma4.family import Gemma4
 from engine.runtime.devices.base import Device, Target
 from engine.weights.export import Export, UnknownLayout
+from engine.weights.manifest import ModelFiles
 from engine.weights.matrix import Matrix, Tensor
 
 

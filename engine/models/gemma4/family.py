@@ -2,14 +2,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.config import Component, Options
-from engine.inputs.chat_format import ChatFormat
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
-from engine.inputs.tokenizer import Tokenizer
 from engine.media import Sources
 from engine.models.chat_family import ChatFamily
-from engine.models.files import ModelFiles
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
 from engine.models.gemma4.template import choose_format
+from engine.text.chat_format import ChatFormat
+from engine.text.tokenizer import Tokenizer
+from engine.weights.manifest import ModelFiles
 
 
 class Gemma4(ChatFamily):

@@ -14,7 +14,6 @@ from PIL import Image
 from engine.config import Options
 from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
-from engine.inputs.prompt import Expansion, MultiModalItem
 from engine.inputs.vision import (
     OMIT_SOUNDTRACK,
     VISION_OFF,
@@ -47,6 +46,7 @@ from engine.model_config import Config, TextConfig
 from engine.models.gemma4.audio import Features
 from engine.models.gemma4.vision import Patches, Vision
 from engine.request import Media, MediaOptions, Modality
+from engine.text.prompt import Expansion, MultiModalItem
 
 _TOO_LONG = "Send long recordings to /v1/audio/transcriptions"
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.errors import InvalidRequest
-from engine.inputs.tokenizer import require_unicode
+from engine.text.tokenizer import require_unicode
 
 QUOTE = "\ud800"
 """A surrogate, which neither valid input nor decoded output can hold."""

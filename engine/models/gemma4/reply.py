@@ -4,12 +4,12 @@ import contextlib
 import uuid
 from collections.abc import Sequence
 
-from engine.inputs.chat_format import Markers
-from engine.inputs.tokenizer import Tokenizer
 from engine.models.gemma4.arguments import typed
 from engine.models.gemma4.notation import QUOTE, read_call
-from engine.outputs.parser import Parsed, ReplyParser
 from engine.request import Tool, ToolCall
+from engine.text.chat_format import Markers
+from engine.text.reply_parser import Parsed, ReplyParser
+from engine.text.tokenizer import Tokenizer
 
 _HEADER = "thought\n"
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import get_args
 
 from engine.errors import ContextExceeded, InvalidRequest
-from engine.inputs.chat_format import ChatFormat
-from engine.inputs.jinja import find_template
-from engine.inputs.prompt import Mark, Piece
-from engine.inputs.template import PROBE, Json, TemplateFormat, uses_tools
-from engine.inputs.tokenizer import Tokenizer
 from engine.models.gemma4.chat import Gemma4Format, normalized
 from engine.models.gemma4.dialect import in_dialect
-from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Media, Message, Modality, Tool, ToolCall
+from engine.text.chat_format import ChatFormat
+from engine.text.jinja import find_template
+from engine.text.prompt import Mark, Piece
+from engine.text.reply_parser import ReplyParser
+from engine.text.template import PROBE, Json, TemplateFormat, uses_tools
+from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

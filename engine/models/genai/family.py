@@ -7,17 +7,17 @@ import onnx_ir as ir
 
 from engine.config import Component, Options
 from engine.errors import StartupError
-from engine.inputs.chat_format import ChatFormat
-from engine.inputs.template import TemplateFormat
-from engine.inputs.tokenizer import Tokenizer
 from engine.model_config import Config, TextConfig
 from engine.models.chat_family import ChatFamily
 from engine.models.family import Candidate
-from engine.models.files import ModelFiles
 from engine.runner.decoder import Decoder
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.graph import Graph
+from engine.text.chat_format import ChatFormat
+from engine.text.template import TemplateFormat
+from engine.text.tokenizer import Tokenizer
 from engine.weights.export import Export, UnknownLayout
+from engine.weights.manifest import ModelFiles
 from engine.weights.store import Store
 
 CONFIG = "genai_config.json"

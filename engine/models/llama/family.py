@@ -4,9 +4,9 @@ from typing import Any
 from engine.config import Options
 from engine.layers.decoder import DecoderBuilder
 from engine.models.checkpoint_family import CheckpointFamily
-from engine.models.files import ModelFiles
 from engine.models.llama.decoder import LlamaConfig, build
 from engine.runtime.devices.base import Target
+from engine.weights.manifest import ModelFiles
 
 
 class Llama(CheckpointFamily):

@@ -3,17 +3,17 @@ from typing import Any
 
 from engine.config import Component, Options
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
-from engine.inputs.tokenizer import Tokenizer
 from engine.inputs.vision import VisionEncoder, VisionProcessor
 from engine.layers.builder import Builder, Value
 from engine.layers.model import ModelBuilder
 from engine.model_config import Config, Unimplemented
 from engine.models.checkpoint_family import IMAGE_SETTINGS
-from engine.models.files import ModelFiles
 from engine.models.llama.family import Llama
 from engine.models.siglip import Siglip
 from engine.models.smolvlm.tiles import Tiles
 from engine.runtime.devices.base import Target
+from engine.text.tokenizer import Tokenizer
+from engine.weights.manifest import ModelFiles
 
 
 class _VisionConfig(Siglip):

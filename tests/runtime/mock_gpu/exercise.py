@@ -16,7 +16,6 @@ from unittest import mock
 from engine import EngineConfig, Options
 from engine.core.batch import Row
 from engine.diagnostics.dummy_weights import DummyWeights
-from engine.inputs.tokenizer import Tokenizer
 from engine.layers.builder import FLOAT16
 from engine.loading.kv_cache import make_runner
 from engine.loading.plan import Plan
@@ -25,6 +24,7 @@ from engine.models.registry import open_family
 from engine.runner import dummy_run, graph_capture
 from engine.runtime.devices.base import Target
 from engine.runtime.devices.cuda import CUDA, Cuda
+from engine.text.tokenizer import Tokenizer
 from tests.support.decoders import probe_of
 
 NAMES = "launches", "copied", "live", "peak", "faults", "graph_launches", "in_graph"

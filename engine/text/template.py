@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InvalidRequest, StartupError
-from engine.inputs.chat_format import Markers, attributed, final_message, merged
-from engine.inputs.jinja import Template, find_template
-from engine.inputs.prompt import Mark, Piece
-from engine.inputs.tokenizer import Tokenizer, require_unicode
-from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Media, Message, Modality, Part, Role, Tool
+from engine.text.chat_format import Markers, attributed, final_message, merged
+from engine.text.jinja import Template, find_template
+from engine.text.prompt import Mark, Piece
+from engine.text.reply_parser import ReplyParser
+from engine.text.tokenizer import Tokenizer, require_unicode
 
 Json = dict[str, Any]
 

@@ -1,7 +1,7 @@
 """A script that reads one PDF from stdin, and prints each page's text and then the pictures, as lines of JSON.
 
 PDFium is not thread-safe, so it never runs in the server's own process. The script imports nothing of ours, which keeps
-its start short. engine/inputs/documents.py describes the records.
+its start short. engine/inputs/documents/reader.py describes the records.
 """
 
 import base64

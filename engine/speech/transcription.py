@@ -19,8 +19,8 @@ from engine.generation import Generation
 from engine.media import Lease, Samples, blaming, check_file, check_samples, open_sound, split
 from engine.media.languages import Language, read_language
 from engine.media.lease import Abandoned
-from engine.media.voice import RATE, Utterance, VoiceDetection, is_silence, utterances
 from engine.request import Chat, Media, Message, Request, Sampling
+from engine.speech.voice_activity import RATE, Utterance, VoiceDetection, is_silence, utterances
 from engine.status import ModelInfo
 
 _CLIP_SECONDS = 30

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Iterable
 
-from engine.inputs.tokenizer import Tokenizer
-from engine.outputs.parser import Parsed, ReplyParser
+from engine.text.reply_parser import Parsed, ReplyParser
+from engine.text.tokenizer import Tokenizer
 
 
 class Stops:

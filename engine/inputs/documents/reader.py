@@ -21,8 +21,8 @@ import anydoc
 
 from engine import child_process
 from engine.errors import InvalidRequest, TooLarge
-from engine.inputs.figures import Figure
-from engine.inputs.text_files import decode_text
+from engine.inputs.documents.figures import Figure
+from engine.inputs.documents.text_files import decode_text
 from engine.media import Sources
 from engine.media.faults import damaged
 from engine.media.images import looks_like_image

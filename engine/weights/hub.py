@@ -17,7 +17,7 @@ from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from pydantic import BaseModel, Field, ValidationError
 
 from engine.cache_files import write_whole
-from engine.models.hub_requests import HubError, NoModel, commit_with, explain
+from engine.weights.hub_requests import HubError, NoModel, commit_with, explain
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 from engine.config import Options
 from engine.errors import StartupError
 from engine.model_config import Config, Unimplemented
-from engine.models.files import ADAPTER_CONFIG, TEMPLATE_FILES, ModelFiles
-from engine.stamps import Contents
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.lora import LoraConfig
+from engine.weights.manifest import ADAPTER_CONFIG, TEMPLATE_FILES, ModelFiles
+from engine.weights.stamps import Contents
 
 log = logging.getLogger(__name__)
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from engine.events import Event, Finished, FinishReason, Token
-from engine.inputs.tokenizer import Tokenizer
-from engine.outputs.processor import OutputProcessor
 from engine.request import Sampling
 from engine.sampling.sampler import Logits, Logprobs, Sampler
 from engine.sampling.scores import Scores, Shortlist
 from engine.structured_output.rules import Rules
+from engine.text.output_processor import OutputProcessor
+from engine.text.tokenizer import Tokenizer
 
 
 class Choice:

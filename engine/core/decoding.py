@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from engine.core.choice import Choice
 from engine.errors import InvalidRequest, StartupError
-from engine.inputs.chat_format import ChatFormat
-from engine.inputs.tokenizer import Tokenizer
-from engine.outputs.parser import ReplyParser
-from engine.outputs.processor import OutputProcessor
 from engine.request import Chat, RawPrompt, Request, Sampling, Tool
-from engine.sampling.choice import Choice
 from engine.sampling.sampler import Sampler
 from engine.sampling.settings import check_chat, check_sampling, read_defaults, with_defaults
 from engine.structured_output.chats import begun_json, with_schema
 from engine.structured_output.grammars import Compiled, Grammars
 from engine.structured_output.rules import Limits, Rules
+from engine.text.chat_format import ChatFormat
+from engine.text.output_processor import OutputProcessor
+from engine.text.reply_parser import ReplyParser
+from engine.text.tokenizer import Tokenizer
 
 
 class Decoding:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from engine.errors import InvalidRequest
-from engine.inputs.prompt import Piece
-from engine.outputs.parser import ReplyParser
 from engine.request import Chat, Document, Media, Message, Part, Tool
+from engine.text.prompt import Piece
+from engine.text.reply_parser import ReplyParser
 
 
 @dataclass(frozen=True)

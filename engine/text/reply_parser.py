@@ -3,8 +3,8 @@
 import codecs
 from typing import NamedTuple
 
-from engine.inputs.tokenizer import Tokenizer
 from engine.request import ToolCall
+from engine.text.tokenizer import Tokenizer
 
 
 class Parsed(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from engine.events import Delta, Event, Finished, FinishReason, Token
-from engine.inputs.tokenizer import Tokenizer
-from engine.outputs.parser import Parsed, ReplyParser
-from engine.outputs.stops import ControlStops, Stops
 from engine.request import Sampling
+from engine.text.reply_parser import Parsed, ReplyParser
+from engine.text.stops import ControlStops, Stops
+from engine.text.tokenizer import Tokenizer
 
 
 class OutputProcessor:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from engine.config import DEFAULT_MODEL
 from engine.errors import StartupError
 from engine.model_config import Config
-from engine.stamps import Contents
+from engine.weights.stamps import Contents
 
 if TYPE_CHECKING:
-    from engine.models.hub import HubRepository
+    from engine.weights.hub import HubRepository
 
 ADAPTER_CONFIG = "adapter_config.json"
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
@@ -143,7 +143,7 @@ class ModelFiles:
         # These are slow to import, and a folder does not need them.
         from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-        from engine.models.hub import HubRepository
+        from engine.weights.hub import HubRepository
 
         try:
             validate_repo_id(self.name)
@@ -158,7 +158,7 @@ class ModelFiles:
 
     @contextlib.contextmanager
     def _hub_errors(self) -> Iterator[None]:
-        from engine.models.hub_requests import HubError, NoModel
+        from engine.weights.hub_requests import HubError, NoModel
 
         try:
             yield

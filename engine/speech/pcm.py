@@ -8,7 +8,7 @@ import soundfile
 import soxr
 
 from engine.media.audio import Samples
-from engine.media.voice import RATE
+from engine.speech.voice_activity import RATE
 
 
 class PcmStream:

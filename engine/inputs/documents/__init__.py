@@ -1,0 +1,1 @@
+"""Reads PDFs, Word files and text files."""

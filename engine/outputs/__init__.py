@@ -1,1 +1,0 @@
-"""From tokens to events: the detokenizer, reasoning and tool parsers, and stop rules."""

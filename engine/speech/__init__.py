@@ -1,0 +1,1 @@
+"""Transcription: voice activity and raw PCM."""
