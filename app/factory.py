@@ -6,11 +6,13 @@ from typing import Any
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from app import errors, health, metrics, routes, web
-from app.lifespan import lifespan, with_plain_errors
-from app.logs import RequestLog, take_over_from_uvicorn
-from app.middleware import guarded
-from app.realtime import route as realtime
+from app import web
+from app.protocols import registry
+from app.protocols.common import errors
+from app.server import health, metrics
+from app.server.lifespan import lifespan, with_plain_errors
+from app.server.logs import RequestLog, take_over_from_uvicorn
+from app.server.middleware import guarded
 from app.settings import Settings
 from engine import Engine
 
@@ -51,7 +53,7 @@ def create_app(settings: Settings | None = None, engine: Engine | None = None) -
     app.state.settings, app.state.engine, app.state.metrics = settings, engine, metrics.Metrics()
     app.state.sockets = set()
     errors.install(app)
-    for router in (*routes.routers, realtime.router, health.router, metrics.router, web.router):
+    for router in (*registry.routers, health.router, metrics.router, web.router):
         app.include_router(router)
     return app
 

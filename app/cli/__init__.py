@@ -19,7 +19,7 @@ from app.cli.files import STDIN, file_part, piped_part, read, text_part
 from app.cli.run import Conversation, chat, show
 from app.cli.transcribe import recording, transcribe
 from app.factory import create_app, version
-from app.logs import show_logs
+from app.server.logs import show_logs
 from app.settings import Settings, as_variables
 from engine import Engine, StartupError, write_gpu_report
 

@@ -17,9 +17,9 @@ from tqdm import tqdm
 from app.cli.connection import CommandError, Connection
 from app.cli.files import read
 from app.cli.results import ID_PREFIX, Answer, keep_only, locked, read_answers
-from app.errors import RETRY_SECONDS, invalid
-from app.exchange import NOTICE_HEADER
-from app.wire import parse_json
+from app.protocols.common.errors import RETRY_SECONDS, invalid
+from app.protocols.common.exchange import NOTICE_HEADER
+from app.protocols.common.wire import parse_json
 
 ATTEMPTS = 120
 """For one request, while the server says that it is full."""

@@ -12,8 +12,8 @@ import httpx
 import uvicorn
 from httpx_sse import EventSource, SSEError
 
-from app.exchange import NOTICE_HEADER
 from app.factory import create_app
+from app.protocols.common.exchange import NOTICE_HEADER
 from app.settings import Settings
 from engine import Engine
 

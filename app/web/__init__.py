@@ -6,7 +6,7 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse
 from starlette.types import Scope
 
-from app.errors import route_path
+from app.protocols.common.errors import route_path
 
 router = APIRouter(include_in_schema=False)
 

@@ -7,9 +7,9 @@ import openai
 import pytest
 from anthropic.types.beta import BetaMemoryTool20250818Command
 
-from app.anthropic.request import CountRequest
-from app.openai.responses_request import ResponsesRequest
-from app.openai.responses_store import ResponseStore
+from app.protocols.anthropic.request import CountRequest
+from app.protocols.openai.responses.request import ResponsesRequest
+from app.protocols.openai.responses.store import ResponseStore
 from tests.api.samples import CITY, FUNCTION, SUM, WEATHER, events, user
 from tests.support.text import FORMAT, TOKENIZER, spelled
 

@@ -5,8 +5,8 @@ import uuid
 
 import pytest
 
-from app.openai import responses_request
-from app.openai.responses_store import ResponseStore
+from app.protocols.openai.responses.request import ResponsesRequest
+from app.protocols.openai.responses.store import ResponseStore
 from engine import TooLarge
 from engine.text.prompt import MultiModalItem, PlaceholderRange, Prompt
 from tests.api.samples import CITY, COLOR, RED, SUM, TONES, TOOL, WEATHER, turn, user, video
@@ -181,9 +181,9 @@ def test_a_salt_parts_the_encoders_cache():
 
 def test_a_conversation_that_cannot_be_stored_is_refused(monkeypatch):
     def thread(**fields):
-        return responses_request.ResponsesRequest.model_validate({"input": SUM, **fields}).thread(ResponseStore())
+        return ResponsesRequest.model_validate({"input": SUM, **fields}).thread(ResponseStore())
 
-    monkeypatch.setattr(responses_request, "MAX_BYTES", 10)
+    monkeypatch.setattr("app.protocols.openai.responses.request.MAX_BYTES", 10)
     assert thread(store=False).history is None
     with pytest.raises(TooLarge, match="store: false"):
         thread()

@@ -15,7 +15,8 @@ import openai
 import pytest
 import uvicorn
 
-from app import create_app, streaming
+from app import create_app
+from app.protocols.common import streaming
 from app.settings import Settings
 from engine import Delta, EngineConfig, Finished, Generation, GenerationFailed, Overloaded, TooLarge
 from tests.api.samples import SUM, events, user

@@ -5,8 +5,7 @@ import openai
 import pydantic
 import pytest
 
-from app.openai import responses_store
-from app.openai.responses_store import Blob, ResponseStore, Stored
+from app.protocols.openai.responses.store import Blob, ResponseStore, Stored
 from tests.api.samples import COLOR, FUNCTION, RED_URI, SUM, WEATHER, user
 
 GREEDY = {"model": "any", "temperature": 0}
@@ -104,8 +103,8 @@ def test_store_false_keeps_nothing(client):
 
 
 def test_the_store_keeps_its_bounds_and_counts_a_shared_history_once(monkeypatch):
-    monkeypatch.setattr(responses_store, "MAX_RESPONSES", 3)
-    monkeypatch.setattr(responses_store, "MAX_BYTES", 100)
+    monkeypatch.setattr("app.protocols.openai.responses.store.MAX_RESPONSES", 3)
+    monkeypatch.setattr("app.protocols.openai.responses.store.MAX_BYTES", 100)
     store, shared = ResponseStore(), Blob(bytes(60))
 
     def held():

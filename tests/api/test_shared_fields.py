@@ -2,9 +2,9 @@
 
 import pytest
 
-from app.anthropic.request import MessagesRequest
-from app.ollama.request import ModelOptions
-from app.openai.chat_request import ChatRequest
+from app.protocols.anthropic.request import MessagesRequest
+from app.protocols.ollama.request import ModelOptions
+from app.protocols.openai.chat_request import ChatRequest
 from tests.api.samples import SUM, turn, user, video
 
 VIDEO, QUESTION = video("red", "blue"), "What colors are these?"

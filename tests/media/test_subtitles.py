@@ -9,7 +9,7 @@ import av
 import numpy as np
 import pytest
 
-from app.openai.audio_subtitles import srt, vtt
+from app.protocols.openai.audio.subtitles import srt, vtt
 from engine import Segment, Speech, Transcription
 from engine.speech.voice_activity import Listener, Utterance, VoiceDetection, is_silence
 from tests.media.decoded import samples

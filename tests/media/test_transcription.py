@@ -8,7 +8,7 @@ import numpy as np
 import openai
 import pytest
 
-from app.openai.audio import transcript
+from app.protocols.openai.audio.routes import transcript
 from engine import (
     Delta,
     Engine,

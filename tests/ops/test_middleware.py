@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from starlette.responses import Response
 
 from app import create_app
-from app.middleware.body import MAX_DEPTH, MAX_VALUES, BodyGuard
+from app.server.middleware.body import MAX_DEPTH, MAX_VALUES, BodyGuard
 from app.settings import Settings
 
 CHAT = "/v1/chat/completions"

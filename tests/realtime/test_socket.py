@@ -12,7 +12,7 @@ from starlette.testclient import WebSocketDenialResponse
 from starlette.websockets import WebSocketDisconnect
 
 from app import create_app
-from app.realtime import conversation, route, session
+from app.protocols.openai.realtime import conversation, route, session
 from app.settings import Settings
 from tests.media.makers import HIGH, LOW
 from tests.realtime.talking import MANUAL, pcm, typed

@@ -1,0 +1,154 @@
+"""One HTTP request's dealings with the engine. Whatever it starts there ends when the request does."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import Annotated, TypeVar
+
+import fastapi
+from fastapi import Depends, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel
+from starlette.requests import ClientDisconnect
+
+from app.protocols.common.errors import error_body, explain, respelled, route_path
+from app.protocols.common.streaming import SSE_WITH_DONE, Framing, Stream
+from app.settings import as_variables
+from engine import Chat, Delta, Engine, Event, Generation, Guide, InvalidRequest, MediaOptions, RawPrompt, Request
+
+NOTICE_HEADER = "X-Gemma-Notice"
+_NOTICE_CHARACTERS = 2000  # Proxies refuse a response whose headers pass 4 KB.
+
+T = TypeVar("T")
+
+
+class Exchange:
+    def __init__(self, http: fastapi.Request) -> None:
+        self.http = http
+        self.engine: Engine = http.app.state.engine
+        self.id: str = http.state.request_id
+        self.generations: list[Generation] = []
+        self.notices: list[str] = []
+        """What the protocol itself left out."""
+        self.first_event_time: float | None = None
+        self._n = 1
+
+    async def attend(self, work: Awaitable[T]) -> T:
+        """Await `work`, but cancel it and raise ClientDisconnect if the client leaves first."""
+        working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._departure())
+        try:
+            await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            working.cancel()
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+
+    async def _departure(self) -> None:
+        while (await self.http.receive())["type"] != "http.disconnect":
+            pass
+
+    async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions, guide: Guide | None = None) -> list[int]:
+        return await self.attend(self.engine.atokenize(Request(prompt, guide=guide), media))
+
+    async def submit(self, *requests: Request, fields: Mapping[str, str] | None = None) -> None:
+        """Have all of them admitted, before any byte of the response, so that a refusal is a real status.
+
+        `fields` has the caller's names for the sampling values that the engine names otherwise.
+        """
+        self._n = requests[0].n
+
+        async def admit() -> None:
+            for request in requests:
+                self.generations.append(await self.engine.asubmit(request))
+
+        try:
+            await self.attend(admit())
+        except InvalidRequest as error:
+            raise respelled(error, fields or {}) from None
+
+    def batch_ids(self, count: int) -> list[str]:
+        """An id for each prompt of a batch, if the server can hold that many."""
+        config = self.engine.options.config
+        room = config.max_running + config.max_waiting
+        if count > room:  # A 503 would invite retries that can never succeed.
+            raise InvalidRequest(f"The batch has {count} prompts, and the server holds {room} at once. Split it.")
+        return [self.id] if count == 1 else [f"{self.id}-{index}" for index in range(count)]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(generation.prompt_tokens for generation in self.generations)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(generation.cached_tokens for generation in self.generations)
+
+    async def events(self) -> AsyncIterator[Event]:
+        """In a batch, choice `i` of prompt `p` has the index `p * n + i`."""
+        async for event in self.generations[0] if len(self.generations) == 1 else self._merged():
+            self.first_event_time = self.first_event_time or time.monotonic()
+            if isinstance(event, Delta):
+                self.http.state.tally.completion += len(event.tokens)
+            yield event
+
+    async def _merged(self) -> AsyncIterator[Event]:
+        readers = [aiter(generation) for generation in self.generations]
+        reads = {asyncio.ensure_future(anext(reader, None)): place for place, reader in enumerate(readers)}
+        try:
+            while reads:
+                done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+                for read in done:
+                    place = reads.pop(read)
+                    if (event := read.result()) is not None:
+                        reads[asyncio.ensure_future(anext(readers[place], None))] = place
+                        yield replace(event, index=place * self._n + event.index)
+        finally:
+            for read in reads:
+                if not read.cancel() and not read.cancelled():
+                    read.exception()  # Marks it as seen: one failure is enough to report.
+
+    async def whole(self, build: Callable[[list[Event]], BaseModel]) -> Response:
+        """Wait for every choice, and answer with what `build` makes of their events."""
+
+        async def gather() -> list[Event]:
+            return [event async for event in self.events()]
+
+        events = await self.attend(gather())
+        # With log-probabilities, a long reply is hundreds of thousands of objects.
+        json = await run_in_threadpool(lambda: build(events).model_dump_json())
+        return Response(json, headers=self._headers(), media_type="application/json")
+
+    def stream(
+        self,
+        items: AsyncIterator[BaseModel],
+        framing: Framing = SSE_WITH_DONE,
+        failure: Callable[[Exception], BaseModel] | None = None,
+    ) -> Response:
+        stall_seconds = self.engine.options.config.stalled_client_seconds
+        return Stream(items, framing, failure or self._failure, self._headers(), stall_seconds)
+
+    def _failure(self, error: Exception) -> BaseModel:
+        return error_body(route_path(self.http.scope), *explain(error))
+
+    def _headers(self) -> dict[str, str]:
+        texts = [*self.notices, *(text for generation in self.generations for text in generation.notices)]
+        notices = as_variables(" ".join(dict.fromkeys(texts))).encode("unicode_escape").decode()
+        if len(notices) > _NOTICE_CHARACTERS:
+            notices = notices[:_NOTICE_CHARACTERS] + " ... and more."
+        return {NOTICE_HEADER: notices} if notices else {}
+
+
+async def _open(http: fastapi.Request) -> AsyncIterator[Exchange]:
+    exchange = Exchange(http)
+    try:
+        yield exchange
+    finally:  # FastAPI gets here once the response has been sent or has failed, a streamed one too.
+        for generation in exchange.generations:
+            generation.cancel()
+        http.state.tally.prompt += exchange.prompt_tokens
+        http.state.tally.cached += exchange.cached_tokens
+
+
+CurrentExchange = Annotated[Exchange, Depends(_open)]

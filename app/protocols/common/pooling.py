@@ -1,0 +1,41 @@
+"""What the routes for embeddings and reranking share."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema
+
+from app.protocols.common.exchange import NOTICE_HEADER, Exchange
+from app.protocols.common.wire import Body, Integer
+from engine import Embeddings, Ranking
+
+Result = TypeVar("Result", Embeddings, Ranking)
+
+_NUMBERS = {"type": "array", "items": {"type": "number"}}
+_NAMED_CUTS = 20
+
+# It stays an array until it is written. Other threads then get the interpreter between one vector and the next.
+Vector = Annotated[Any, PlainSerializer(lambda row: row.tolist(), list[float]), WithJsonSchema(_NUMBERS)]
+
+
+class EmbeddingFields(Body):
+    model: str | None = Field(None, description="Any name is served by the embedding model.")
+    dimensions: Integer | None = Field(None, description="Keep the first ones. For models that were trained for it.")
+    prompt_name: str | None = Field(None, description="`query`, `document`, or another of the model's own prompts.")
+
+
+def cut_notice(truncated: tuple[int, ...]) -> str | None:
+    if not truncated:
+        return None
+    indices = ", ".join(map(str, truncated[:_NAMED_CUTS])) + " and more" * (len(truncated) > _NAMED_CUTS)
+    return f"Cut {len(truncated)} of the texts to fit, at index {indices}."
+
+
+async def respond(exchange: Exchange, work: Awaitable[Result], build: Callable[[Result], BaseModel]) -> Response:
+    result = await exchange.attend(work)
+    exchange.http.state.tally.prompt += result.prompt_tokens
+    notice = cut_notice(result.truncated)
+    json = await run_in_threadpool(lambda: build(result).model_dump_json())
+    return Response(json, headers={NOTICE_HEADER: notice} if notice else None, media_type="application/json")

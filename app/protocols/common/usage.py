@@ -1,0 +1,75 @@
+"""Token counts and log-probabilities, as OpenAI's replies carry them."""
+
+from collections.abc import Iterable
+
+from pydantic import BaseModel
+
+from app.protocols.common.exchange import Exchange
+from app.protocols.common.wire import logprob
+from engine import Event, Finished, Token
+
+
+class PromptTokensDetails(BaseModel):
+    cached_tokens: int
+
+
+class CompletionTokensDetails(BaseModel):
+    reasoning_tokens: int
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails
+    completion_tokens_details: CompletionTokensDetails
+
+
+class Tally:
+    """Usage so far."""
+
+    def __init__(self, exchange: Exchange, events: Iterable[Event] = ()) -> None:
+        self._exchange = exchange
+        self._tokens: dict[int, int] = {}
+        self._reasoning_tokens = 0
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Finished):
+            self._tokens[event.index] = event.completion_tokens
+            self._reasoning_tokens += event.reasoning_tokens
+        else:
+            self._tokens[event.index] = self._tokens.get(event.index, 0) + len(event.tokens)
+
+    def usage(self) -> Usage:
+        prompt, completion = self._exchange.prompt_tokens, sum(self._tokens.values())
+        return Usage(
+            prompt_tokens=prompt,
+            completion_tokens=completion,
+            total_tokens=prompt + completion,
+            prompt_tokens_details=PromptTokensDetails(cached_tokens=self._exchange.cached_tokens),
+            completion_tokens_details=CompletionTokensDetails(reasoning_tokens=self._reasoning_tokens),
+        )
+
+
+class TopLogprob(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+def token_logprobs(tokens: Iterable[Token]) -> list[TokenLogprob]:
+    return [
+        TokenLogprob(
+            token=token.text,
+            logprob=logprob(token),
+            bytes=list(token.bytes),
+            top_logprobs=[TopLogprob(token=top.text, logprob=logprob(top), bytes=list(top.bytes)) for top in token.top],
+        )
+        for token in tokens
+    ]

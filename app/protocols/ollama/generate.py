@@ -1,0 +1,168 @@
+"""POST /api/chat and /api/generate."""
+
+import time
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
+
+from app.protocols.common.errors import OllamaError
+from app.protocols.common.exchange import CurrentExchange, Exchange
+from app.protocols.common.router import protocol_router, streams
+from app.protocols.common.streaming import NDJSON, SSE
+from app.protocols.common.usage import TokenLogprob, token_logprobs
+from app.protocols.common.wire import Omitted, unsupported
+from app.protocols.ollama.context import Turn, digests
+from app.protocols.ollama.request import OllamaChatRequest, OllamaGenerateRequest
+from engine import Delta, Event, Finished, Reply, replies
+
+router = protocol_router("Ollama", OllamaError)
+
+_FIELDS = {
+    "max_tokens": "options.num_predict",
+    "repetition_penalty": "options.repeat_penalty",
+    "logprobs": "top_logprobs",
+}
+_STAYS = "the model stays loaded for as long as the server runs"
+_STREAMS = streams(
+    "Pieces as NDJSON, or as SSE if the Accept header asks for it. With `stream` false: one object.",
+    NDJSON.media_type,
+    SSE.media_type,
+)
+
+
+class OllamaFunction(BaseModel):
+    index: int
+    name: str
+    arguments: dict[str, Any]
+
+
+class OllamaToolCall(BaseModel):
+    id: str
+    function: OllamaFunction
+
+
+class OllamaAnswer(BaseModel):
+    role: Literal["assistant"] = "assistant"
+    content: str
+    thinking: Omitted[str]
+    tool_calls: Omitted[list[OllamaToolCall]]
+
+
+class OllamaReply(BaseModel):
+    """The last piece has the counts, and the durations in nanoseconds."""
+
+    model: str
+    created_at: datetime
+    logprobs: Omitted[list[TokenLogprob]] = None
+    done: bool = False
+    done_reason: Omitted[Literal["stop", "length", "abort", "load"]] = None
+    total_duration: Omitted[int] = None
+    load_duration: Omitted[int] = None
+    prompt_eval_count: Omitted[int] = None
+    prompt_eval_duration: Omitted[int] = Field(default=None, description="Until the first token, waiting included.")
+    eval_count: Omitted[int] = None
+    eval_duration: Omitted[int] = None
+
+
+class OllamaChatReply(OllamaReply):
+    message: OllamaAnswer
+
+
+class OllamaGenerateReply(OllamaReply):
+    response: str
+    context: Omitted[list[int]] = Field(default=None, description="The talk so far, for the next request.")
+    thinking: Omitted[str]
+
+
+@router.post("/api/chat", response_model=OllamaChatReply, responses=_STREAMS)
+async def ollama_chat(body: OllamaChatRequest, exchange: CurrentExchange) -> Response:
+    """Answer a conversation that may hold images, thoughts and tool calls."""
+    return await _Writer(body, exchange).answer()
+
+
+@router.post("/api/generate", response_model=OllamaGenerateReply, responses=_STREAMS)
+async def ollama_generate(body: OllamaGenerateRequest, exchange: CurrentExchange) -> Response:
+    """Answer one prompt."""
+    return await _Writer(body, exchange).answer()
+
+
+class _Writer:
+    def __init__(self, body: OllamaChatRequest | OllamaGenerateRequest, exchange: Exchange) -> None:
+        self._body, self._exchange = body, exchange
+        self._began = time.monotonic()
+        self._calls = 0
+
+    async def answer(self) -> Response:
+        exchange = self._exchange
+        if request := await run_in_threadpool(self._body.translate, exchange):
+            await exchange.submit(request, fields=_FIELDS)
+        if self._body.unloads and request is None:
+            raise unsupported("keep_alive", f"{_STAYS}, so stop the server to free its memory")
+        if self._body.unloads:
+            exchange.notices.append(f"keep_alive has no effect: {_STAYS}.")
+        if not self._body.stream:
+            return await exchange.whole(self._whole)
+        wants_sse = SSE.media_type in exchange.http.headers.get("accept", "").lower()
+        return exchange.stream(self._pieces(), SSE if wants_sse else NDJSON)
+
+    def _whole(self, events: list[Event]) -> OllamaReply:
+        if not events:
+            return self._loaded()
+        [reply] = replies(events)
+        return self._piece(reply, **self._ending(reply.finished, reply.text))
+
+    async def _pieces(self) -> AsyncIterator[OllamaReply]:
+        if not self._exchange.generations:
+            yield self._loaded()
+        said: list[str] = []
+        async for event in self._exchange.events():
+            if isinstance(event, Finished):
+                yield self._piece(Delta(0), **await run_in_threadpool(self._ending, event, "".join(said)))
+            elif event.text or event.reasoning or event.tool_calls or self._body.logprobs:
+                said.append(event.text)
+                yield self._piece(event)
+
+    def _loaded(self) -> OllamaReply:
+        return self._piece(Delta(0), done=True, done_reason="load")
+
+    def _ending(self, end: Finished, text: str) -> dict[str, Any]:
+        now = time.monotonic()
+        first = self._exchange.first_event_time or now
+        return self._context(text) | {
+            "done": True,
+            "done_reason": "stop" if end.reason == "tool_calls" else end.reason,
+            "total_duration": int((now - self._began) * 1e9),
+            "load_duration": 0,
+            "prompt_eval_count": self._exchange.prompt_tokens,
+            "prompt_eval_duration": max(1, int((first - self._began) * 1e9)),  # Clients divide by these.
+            "eval_count": end.completion_tokens,
+            "eval_duration": max(1, int((now - first) * 1e9)),
+        }
+
+    def _context(self, text: str) -> dict[str, Any]:
+        body = self._body
+        if isinstance(body, OllamaChatRequest) or body.raw:
+            return {}
+        turn = Turn(system=body.system, user=body.prompt, assistant=text, media=digests(body.attached()))
+        return {"context": [*body.context, *turn.ids(self._exchange.engine)]}
+
+    def _piece(self, source: Reply | Delta, **fields: Any) -> OllamaReply:
+        calls = [
+            OllamaToolCall(
+                id=call.id, function=OllamaFunction(index=at, name=call.name, arguments=dict(call.arguments))
+            )
+            for at, call in enumerate(source.tool_calls, self._calls)
+        ]
+        self._calls += len(calls)
+        fields |= {"model": self._exchange.engine.info.name, "created_at": datetime.now(UTC)}
+        if self._body.logprobs and source.tokens:
+            fields["logprobs"] = token_logprobs(source.tokens)
+        thinking = source.reasoning or None
+        if isinstance(self._body, OllamaChatRequest):
+            message = OllamaAnswer(content=source.text, thinking=thinking, tool_calls=calls or None)
+            return OllamaChatReply(message=message, **fields)
+        return OllamaGenerateReply(response=source.text, thinking=thinking, **fields)

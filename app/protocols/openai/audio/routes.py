@@ -1,0 +1,211 @@
+"""POST /v1/audio/transcriptions and /v1/audio/translations."""
+
+import asyncio
+import contextlib
+import zlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from fastapi import Depends, Form, Response
+from pydantic import BaseModel, Field
+
+from app.protocols.common.exchange import NOTICE_HEADER, CurrentExchange, Exchange
+from app.protocols.common.router import protocol_router, streams
+from app.protocols.common.wire import Omitted, logprob
+from app.protocols.openai.audio.request import SpeechForm
+from app.protocols.openai.audio.subtitles import srt, vtt
+from app.server.logs import Tally
+from engine import Segment, Speech, Token, Transcription
+
+router = protocol_router("OpenAI")
+
+_STREAM = streams("With `stream`, transcript.text.delta events and then transcript.text.done.")
+_MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+
+
+class Logprob(BaseModel):
+    token: str
+    bytes: list[int]
+    logprob: float
+
+
+class Usage(BaseModel):
+    type: Literal["tokens"] = "tokens"
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+
+
+class Transcript(BaseModel):
+    text: str
+    logprobs: Omitted[list[Logprob]] = None
+    usage: Usage
+
+
+class TimedSegment(BaseModel):
+    id: int
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float = Field(0, description="Always 0: clients require it, and the model has no such estimate.")
+
+
+class Duration(BaseModel):
+    type: Literal["duration"] = "duration"
+    seconds: float
+
+
+class VerboseTranscript(BaseModel):
+    task: Literal["transcribe", "translate"]
+    language: str
+    duration: float
+    text: str
+    segments: list[TimedSegment]
+    usage: Duration
+
+
+class TextDelta(BaseModel):
+    type: Literal["transcript.text.delta"] = "transcript.text.delta"
+    delta: str
+    logprobs: Omitted[list[Logprob]] = None
+
+
+class TextDone(Transcript):
+    type: Literal["transcript.text.done"] = "transcript.text.done"
+    notice: Omitted[str] = None
+
+
+class Progress(BaseModel):
+    type: Literal["transcript.progress"] = "transcript.progress"
+    seconds: float
+
+
+class File(BaseModel):
+    type: Literal["transcript.file"] = "transcript.file"
+    content: str
+    notice: Omitted[str] = None
+
+
+def logprobs(tokens: Iterable[Token]) -> list[Logprob]:
+    return [Logprob(token=token.text, bytes=list(token.bytes), logprob=logprob(token)) for token in tokens]
+
+
+def transcript(segments: Sequence[Segment], scored: bool) -> Transcript:
+    tokens = [token for segment in segments for token in segment.tokens]
+    read = sum(segment.prompt_tokens for segment in segments)
+    return Transcript(
+        text="".join(segment.separator + segment.text for segment in segments),
+        logprobs=logprobs(tokens) if scored else None,
+        usage=Usage(input_tokens=read, output_tokens=len(tokens), total_tokens=read + len(tokens)),
+    )
+
+
+@dataclass
+class _Job:
+    """One request's transcription, and what it has given so far."""
+
+    transcription: Transcription
+    speech: Speech
+    format: str
+    tally: Tally
+    segments: list[Segment] = field(default_factory=list)
+
+    async def events(self) -> AsyncIterator[BaseModel]:
+        unsent: list[Token] = []
+        async for event in self.transcription:
+            if isinstance(event, Segment):
+                self._keep(event)
+                continue
+            unsent += event.tokens
+            if event.text:
+                yield TextDelta(delta=event.text, logprobs=logprobs(unsent) if self.speech.logprobs else None)
+                unsent = []
+        yield TextDone(**dict(transcript(self.segments, self.speech.logprobs)), notice=self.notice())
+
+    async def progress(self) -> AsyncIterator[Progress | File]:
+        async for event in self.transcription:
+            if isinstance(event, Segment):
+                self._keep(event)
+                yield Progress(seconds=event.end)
+        yield File(content=await asyncio.to_thread(self._content), notice=self.notice())
+
+    async def file(self) -> File:
+        (file,) = [event async for event in self.progress() if isinstance(event, File)]
+        return file
+
+    def notice(self) -> str | None:
+        return None if self.segments else "No speech was found in the recording."
+
+    def _keep(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self.tally.add(segment.prompt_tokens, 0, len(segment.tokens))
+
+    def _content(self) -> str:
+        if self.format in ("srt", "vtt"):
+            return srt(self.segments) if self.format == "srt" else vtt(self.segments)
+        whole = transcript(self.segments, self.speech.logprobs and self.format == "json")
+        if self.format != "verbose_json":
+            return whole.text if self.format == "text" else whole.model_dump_json()
+        return VerboseTranscript(
+            task="translate" if self.speech.to_language else "transcribe",
+            language=(self.transcription.language or "unknown").lower(),
+            duration=self.transcription.seconds,
+            text=whole.text,
+            segments=[_timed(number, segment) for number, segment in enumerate(self.segments)],
+            usage=Duration(seconds=self.transcription.seconds),
+        ).model_dump_json()
+
+
+def _timed(number: int, segment: Segment) -> TimedSegment:
+    text = segment.text.encode()
+    return TimedSegment(
+        id=number,
+        seek=round(segment.start * 100),  # Whisper counts in frames of 10 ms.
+        start=segment.start,
+        end=segment.end,
+        text=segment.text,
+        tokens=[token.id for token in segment.tokens],
+        temperature=segment.temperature,
+        avg_logprob=sum(map(logprob, segment.tokens)) / max(len(segment.tokens), 1),
+        compression_ratio=len(text) / len(zlib.compress(text)),
+        no_speech_prob=0,
+    )
+
+
+async def _cleanup() -> AsyncIterator[contextlib.ExitStack]:
+    with contextlib.ExitStack() as stack:  # It closes once the response has been sent, a streamed one too.
+        yield stack
+
+
+_Form = Annotated[SpeechForm, Form(media_type="multipart/form-data")]
+_Cleanup = Annotated[contextlib.ExitStack, Depends(_cleanup)]
+
+
+@router.post("/v1/audio/transcriptions", response_model=Transcript | VerboseTranscript, responses=_STREAM)
+async def transcriptions(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup) -> Response:
+    """Speech to text, in the language that is spoken."""
+    return await _answer(form, form.to_language, exchange, cleanup)
+
+
+@router.post("/v1/audio/translations", response_model=Transcript | VerboseTranscript, responses=_STREAM)
+async def translations(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup) -> Response:
+    """Speech to English text."""
+    return await _answer(form, form.to_language or "en", exchange, cleanup)
+
+
+async def _answer(form: SpeechForm, to_language: str, exchange: Exchange, cleanup: contextlib.ExitStack) -> Response:
+    speech = form.speech(to_language, await exchange.http.form())
+    transcription = cleanup.enter_context(Transcription(exchange.engine, form.file.file, speech, exchange.id))
+    await exchange.attend(asyncio.to_thread(transcription.start))
+    job = _Job(transcription, speech, form.response_format, exchange.http.state.tally)
+    if form.stream or form.progress:
+        return exchange.stream(job.events() if form.stream else job.progress())
+    file = await exchange.attend(job.file())
+    headers = {NOTICE_HEADER: file.notice} if file.notice else None
+    return Response(file.content, headers=headers, media_type=_MEDIA_TYPES.get(job.format, "application/json"))

@@ -1,0 +1,173 @@
+"""POST /v1/chat/completions."""
+
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Literal
+
+from fastapi import Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, Field
+
+from app.protocols.common.exchange import CurrentExchange, Exchange
+from app.protocols.common.logprobs import PromptLogprobs, ranked
+from app.protocols.common.router import protocol_router, streams
+from app.protocols.common.usage import Tally, TokenLogprob, Usage, token_logprobs
+from app.protocols.common.wire import Omitted, arguments_text
+from app.protocols.openai.chat_request import ChatRequest
+from engine import Delta, Event, Finished, FinishReason, Reply, Token, ToolCall, replies
+
+router = protocol_router("OpenAI")
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str
+
+
+class CalledCustom(BaseModel):
+    name: str
+    input: str
+
+
+class ChatToolCall(BaseModel):
+    index: Omitted[int] = Field(default=None, description="Only in a stream.")
+    id: str
+    type: Literal["function", "custom"] = "function"
+    function: Omitted[CalledFunction] = None
+    custom: Omitted[CalledCustom] = None
+
+
+class ChatDelta(BaseModel):
+    role: Omitted[Literal["assistant"]] = None
+    content: Omitted[str] = None
+    reasoning_content: Omitted[str] = None
+    reasoning: Omitted[str] = None
+    tool_calls: Omitted[list[ChatToolCall]] = None
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"] = "assistant"
+    content: str | None = Field(description="Null only beside tool calls.")
+    reasoning_content: str | None
+    reasoning: str | None = Field(description="The same as reasoning_content.")
+    tool_calls: Omitted[list[ChatToolCall]]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[TokenLogprob] = Field(description="Every generated token: thought, control and stop tokens too.")
+
+
+class ChatChoice(BaseModel):
+    index: int
+    message: AssistantMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason
+
+
+class ChunkChoice(BaseModel):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None = None
+    finish_reason: FinishReason | None = None
+
+
+class ChatCompletion(BaseModel):
+    id: str
+    object: Literal["chat.completion"] = "chat.completion"
+    created: int
+    model: str
+    choices: list[ChatChoice]
+    usage: Usage
+    prompt_logprobs: Omitted[PromptLogprobs] = None
+
+
+class ChatChunk(BaseModel):
+    id: str
+    object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
+    created: int
+    model: str
+    choices: list[ChunkChoice]
+    usage: Omitted[Usage]
+
+
+@router.post(
+    "/v1/chat/completions",
+    response_model=ChatCompletion,
+    responses=streams("The reply. With `stream`: `chat.completion.chunk` events, then `[DONE]`."),
+)
+async def create_chat_completion(body: ChatRequest, exchange: CurrentExchange) -> Response:
+    """Answer a conversation that may hold images, audio, video and tool calls."""
+    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    fields = {"max_tokens": limit, "logprobs": "top_logprobs"}
+    await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields=fields)
+    writer = _Writer(body, exchange)
+    return exchange.stream(writer.chunks()) if body.stream else await exchange.whole(writer.completion)
+
+
+class _Writer:
+    def __init__(self, body: ChatRequest, exchange: Exchange) -> None:
+        self._body, self._exchange = body, exchange
+        self._id, self._created, self._model = f"chatcmpl-{exchange.id}", int(time.time()), exchange.engine.info.name
+
+    def completion(self, events: list[Event]) -> ChatCompletion:
+        choices = [self._choice(reply) for reply in replies(events)]
+        usage = Tally(self._exchange, events).usage()
+        reply = ChatCompletion(id=self._id, created=self._created, model=self._model, choices=choices, usage=usage)
+        if (top := self._body.prompt_logprobs) is not None:
+            reply.prompt_logprobs = ranked(self._exchange.generations[0].prompt_logprobs, top)
+        return reply
+
+    def _choice(self, reply: Reply) -> ChatChoice:
+        message = AssistantMessage(
+            content=reply.text or (None if reply.tool_calls else ""),
+            reasoning_content=self._thought(reply),
+            reasoning=self._thought(reply),
+            tool_calls=[self._call(call) for call in reply.tool_calls] or None,
+        )
+        end = reply.finished
+        return ChatChoice(
+            index=end.index, message=message, logprobs=self._logprobs(reply.tokens), finish_reason=end.reason
+        )
+
+    async def chunks(self) -> AsyncIterator[ChatChunk]:
+        tally, options = Tally(self._exchange), self._body.stream_options
+        calls: Counter[int] = Counter()
+        opened: set[int] = set()
+
+        def chunk(*choices: ChunkChoice) -> ChatChunk:
+            usage = tally.usage() if options.wants_usage(last=not choices) else None
+            return ChatChunk(id=self._id, created=self._created, model=self._model, choices=list(choices), usage=usage)
+
+        async for event in self._exchange.events():
+            tally.add(event)
+            index = event.index
+            if index not in opened:  # Not sooner: load tools take the first chunk for the first token.
+                opened.add(index)
+                yield chunk(ChunkChoice(index=index, delta=ChatDelta(role="assistant", content="")))
+            if isinstance(event, Finished):
+                yield chunk(ChunkChoice(index=index, delta=ChatDelta(), finish_reason=event.reason))
+            elif event.text or event.tool_calls or self._thought(event) or (self._body.logprobs and event.tokens):
+                delta = ChatDelta(
+                    content=event.text or None,
+                    reasoning_content=self._thought(event),
+                    reasoning=self._thought(event),
+                    tool_calls=[self._call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
+                )
+                calls[index] += len(event.tool_calls)
+                yield chunk(ChunkChoice(index=index, delta=delta, logprobs=self._logprobs(event.tokens)))
+        if options.include_usage:
+            yield chunk()
+
+    def _thought(self, source: Reply | Delta) -> str | None:
+        return source.reasoning if source.reasoning and self._body.include_reasoning else None
+
+    def _logprobs(self, tokens: tuple[Token, ...]) -> ChatLogprobs | None:
+        return ChatLogprobs(content=token_logprobs(tokens)) if self._body.logprobs else None
+
+    def _call(self, call: ToolCall, index: int | None = None) -> ChatToolCall:
+        if self._body.toolbox[call.name].type == "custom":
+            custom = CalledCustom(name=call.name, input=call.arguments["input"])
+            return ChatToolCall(index=index, id=call.id, type="custom", custom=custom)
+        function = CalledFunction(name=call.name, arguments=arguments_text(call))
+        return ChatToolCall(index=index, id=call.id, function=function)

@@ -1,0 +1,176 @@
+"""A session's items, as the client sees them and as the model reads them."""
+
+import base64
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from app.protocols.common.messages import DETAIL_TOKENS
+from app.protocols.common.wire import required
+from app.protocols.openai.realtime.events import AudioFormat, Content, Json, NewItem, Outbox, Refusal, new_id
+from engine import Document, InvalidRequest, Media, Message, TooLarge, ToolCall, file_part
+
+MAX_BYTES = 64 << 20
+"""Of one conversation: about 17 minutes of speech."""
+MAX_ITEMS = 2048
+MAX_MEDIA = 256
+MAX_AUDIO_SECONDS = 300
+RETENTION = 0.7
+"""The share that stays of what is full. Dropping turns costs the whole prefix cache, so it must be rare."""
+
+
+@dataclass(eq=False)
+class Item:
+    shown: Json
+    """In the protocol's form, without its sound, picture or file."""
+    message: Message
+
+    @classmethod
+    def of(cls, message: Message, type: str, id: str | None = None, **fields: object) -> "Item":
+        head = {"id": id or new_id("item"), "object": "realtime.item", "type": type, "status": "completed"}
+        return cls(head | fields, message)
+
+    @classmethod
+    def read(cls, new: NewItem, format: AudioFormat, where: str) -> "Item":
+        if new.type == "function_call":
+            call = ToolCall.parse(required(new.name, f"{where}.name"), new.arguments, new.call_id or new_id("call"))
+            fields = {"call_id": call.id, "name": call.name, "arguments": new.arguments}
+            return cls.of(Message("assistant", tool_calls=(call,)), new.type, new.id, **fields)
+        if new.type == "function_call_output":
+            call_id, output = required(new.call_id, f"{where}.call_id"), required(new.output, f"{where}.output")
+            message = Message("tool", output, tool_call_id=call_id)
+            return cls.of(message, new.type, new.id, call_id=call_id, output=output)
+        if new.type != "message":
+            raise InvalidRequest("An item_reference belongs in a response's input.", f"{where}.type")
+        parts, room = [], float(MAX_AUDIO_SECONDS)
+        for at, content in enumerate(new.content):
+            part, seconds = _part(content, format, f"{where}.content[{at}]", room)
+            parts.append(part)
+            room -= seconds
+        bulky = {"audio", "image_url", "file_data"}
+        shown = [content.model_dump(exclude=bulky, exclude_none=True) for content in new.content]
+        message = Message(required(new.role, f"{where}.role"), parts, name=new.name)
+        return cls.of(message, new.type, new.id, role=new.role, content=shown)
+
+    @property
+    def id(self) -> str:
+        return str(self.shown["id"])
+
+    @property
+    def nbytes(self) -> int:
+        sources = (part if isinstance(part, str) else part.source for part in self.message.parts)
+        sizes = (len(source) if isinstance(source, str | bytes) else source.nbytes for source in sources)
+        return sum(sizes) + len(self.shown.get("arguments", ""))
+
+
+def audio_bytes(text: str, where: str) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except ValueError:
+        raise InvalidRequest(f"{where} is not valid base64. Encode the samples' bytes again.", where) from None
+
+
+def _data_uri(given: str | None, where: str, field: str) -> str:
+    uri = required(given, f"{where}.{field}")
+    if not uri.startswith("data:"):  # Every turn would fetch it again, and fail once it was gone.
+        raise InvalidRequest(f"{where}.{field} must be a data URI.", where)
+    return uri
+
+
+def _part(content: Content, format: AudioFormat, where: str, room: float) -> tuple[str | Media | Document, float]:
+    """With the seconds of sound that it holds."""
+    if content.type == "input_image":
+        url = _data_uri(content.image_url, where, "image_url")
+        return Media("image", url, where, DETAIL_TOKENS[content.detail or "auto"]), 0
+    if content.type == "input_file":
+        data_uri = _data_uri(content.file_data, where, "file_data")
+        return file_part(data_uri, data_uri[5:64], content.filename or "", where), 0
+    if content.type == "input_audio" and content.audio:
+        data, stream = audio_bytes(content.audio, f"{where}.audio"), format.stream()
+        if stream.seconds(data) > room:
+            raise TooLarge(f"An item may hold {MAX_AUDIO_SECONDS} s of audio. Send it in parts.", where)
+        return Media("audio", stream.decode(data, last=True), where), stream.seconds(data)
+    if content.type.endswith("audio"):
+        return required(content.transcript, f"{where}.transcript"), 0
+    return required(content.text, f"{where}.text"), 0
+
+
+class Conversation:
+    def __init__(self, outbox: Outbox) -> None:
+        self.id, self._outbox = new_id("conv"), outbox
+        self.items: list[Item] = []
+
+    def find(self, id: str | None, where: str) -> Item:
+        if (item := next((item for item in self.items if item.id == required(id, where)), None)) is None:
+            raise Refusal("item_not_found", f"The conversation has no item {id}.", where)
+        return item
+
+    @property
+    def last_id(self) -> str | None:
+        return self.items[-1].id if self.items else None
+
+    def add(self, item: Item, after: str | None = None) -> None:
+        """At the end, after the item with that id, or first if it is `root`."""
+        if any(other.id == item.id for other in self.items):
+            raise InvalidRequest(f"The conversation already has an item {item.id}. Choose another id.", "item.id")
+        at = len(self.items) if after is None else 0
+        if after not in (None, "root"):
+            at = self.items.index(self.find(after, "previous_item_id")) + 1
+        require_calls([item], self.items[:at], "item.call_id")
+        self.items.insert(at, item)
+        self.announce("added", item)
+        if _fullness(self.items) > 1:
+            places = [*cuts(self.items), len(self.items) - 1]
+            enough = bisect.bisect(places, False, key=lambda cut: _fullness(after_cut(self.items, cut)) <= RETENTION)
+            kept = after_cut(self.items, places[min(enough, len(places) - 1)])
+            kept = [item] if _fullness(kept) > 1 else [*kept, item]  # System items alone can fill it.
+            self.delete([each for each in self.items if each not in kept])
+
+    def announce(self, what: str, item: Item) -> None:
+        if item in self.items:
+            at = self.items.index(item)
+            previous = self.items[at - 1].id if at else None
+            self._outbox.send(f"conversation.item.{what}", previous_item_id=previous, item=item.shown)
+
+    def delete(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if item in self.items:
+                self.items.remove(item)
+                self._outbox.send("conversation.item.deleted", item_id=item.id)
+
+
+def require_calls(items: Sequence[Item], earlier: Sequence[Item], where: str) -> None:
+    calls = {None, *(call.id for item in earlier for call in item.message.tool_calls)}
+    for item in items:
+        if item.message.tool_call_id not in calls:
+            raise InvalidRequest(f"No call before this output has the call_id {item.message.tool_call_id}.", where)
+        calls.update(call.id for call in item.message.tool_calls)
+
+
+def _stays(item: Item) -> bool:
+    return item.message.role == "system"
+
+
+def _fullness(items: Sequence[Item]) -> float:
+    """The largest share of any limit."""
+    media = sum(not isinstance(part, str) for item in items for part in item.message.parts)
+    return max(sum(item.nbytes for item in items) / MAX_BYTES, len(items) / MAX_ITEMS, media / MAX_MEDIA)
+
+
+def cuts(items: Sequence[Item]) -> list[int]:
+    """Where each of the user's turns but the first begins."""
+    return [at for at, item in enumerate(items) if item.message.role == "user"][1:]
+
+
+def after_cut(items: Sequence[Item], cut: int) -> list[Item]:
+    return [*filter(_stays, items[:cut]), *items[cut:]]
+
+
+def messages(items: Sequence[Item]) -> Iterator[Message]:
+    """A reply's text and calls are separate items, and one message to the model. A result goes when its call does."""
+    calls = {None, *(call.id for item in items for call in item.message.tool_calls)}
+    kept = (item.message for item in items if item.message.tool_call_id in calls)
+    for (role, _), group in itertools.groupby(kept, lambda message: (message.role, message.name)):
+        run = list(group)
+        yield from [Message.joined(run)] if role == "assistant" else run

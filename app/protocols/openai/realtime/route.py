@@ -1,0 +1,100 @@
+"""The socket: who gets a session, and the limits that end one."""
+
+import asyncio
+import contextlib
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from starlette.exceptions import HTTPException
+
+from app.protocols.common.errors import error_response
+from app.protocols.common.wire import parse_json
+from app.protocols.openai.realtime.events import ClientEvent, Outbox, Refusal, described
+from app.protocols.openai.realtime.session import Session, validated
+from app.server.middleware.body import check_shape
+from engine import InvalidRequest, TooLarge
+
+MAX_SESSIONS = 32
+MAX_EVENT_BYTES = 15 << 20  # At 16 MiB uvicorn closes the socket.
+MAX_UNSENT_BYTES = 32 << 20
+IDLE_SECONDS = 300.0
+_INLINE_BYTES = 64 << 10
+_POLICY_VIOLATION = 1008
+
+router = APIRouter()
+
+
+@router.websocket("/v1/realtime")
+async def realtime(socket: WebSocket) -> None:
+    state = socket.app.state
+    if len(state.sockets) >= MAX_SESSIONS:
+        message = f"The server already has {MAX_SESSIONS} realtime sessions. Retry when one has closed."
+        return await socket.send_denial_response(error_response(socket.url.path, 503, message))
+    state.sockets.add(id(socket))
+    try:
+        # Never the subprotocol that carries the key.
+        await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
+        await _serve(socket, min(MAX_EVENT_BYTES, int(state.settings.max_body_mb * 2**20)))
+    finally:
+        state.sockets.remove(id(socket))
+
+
+async def _serve(socket: WebSocket, most_bytes: int) -> None:
+    outbox, transcribing = Outbox(), socket.query_params.get("intent") == "transcription"
+    session = Session(socket.app.state.engine, outbox, socket.state.tally, transcribing)
+    writing, beside = asyncio.create_task(_write(socket, outbox)), asyncio.create_task(session.transcribe())
+    try:
+        refusal = await _read(socket, session, outbox, most_bytes)
+    finally:
+        session.close()
+        writing.cancel()
+        beside.cancel()
+    if refusal:
+        (farewell := Outbox()).send("error", error=described(refusal))
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
+            async with asyncio.timeout(1):
+                await socket.send_text(await farewell.next())
+                await socket.close(_POLICY_VIOLATION, refusal.code)
+
+
+async def _write(socket: WebSocket, outbox: Outbox) -> None:
+    with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # The socket has closed, which `_read` sees too.
+        while True:
+            await socket.send_text(await outbox.next())
+
+
+async def _read(socket: WebSocket, session: Session, outbox: Outbox, most_bytes: int) -> Refusal | None:
+    """Until the client leaves, or there is a reason to hang up."""
+    while outbox.size <= MAX_UNSENT_BYTES:
+        try:
+            async with asyncio.timeout(IDLE_SECONDS):
+                message = await socket.receive()
+        except TimeoutError:
+            if session.responses:
+                continue
+            return Refusal("session_expired", f"No event came for {IDLE_SECONDS:g} s. Connect again.")
+        if message["type"] == "websocket.disconnect":
+            return None
+        raw, data = message.get("bytes") or (message.get("text") or "").encode(), None
+        try:
+            if len(raw) > most_bytes:
+                raise TooLarge(f"The event has {len(raw):,} bytes; the limit is {most_bytes:,}. Send it in parts.")
+            data = _parsed(raw) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(_parsed, raw)
+            await session.handle(validated(ClientEvent, data))
+        except Exception as error:
+            cause = data.get("event_id") if data else None
+            outbox.send("error", error=described(error) | {"event_id": cause[:512] if isinstance(cause, str) else None})
+        await asyncio.sleep(0)  # A burst of events would otherwise keep the loop from everybody else.
+    return Refusal("client_too_slow", "The client has stopped reading its events.")
+
+
+def _parsed(raw: bytes) -> dict[str, object]:
+    try:
+        check_shape(raw)
+        data = parse_json(raw)
+    except HTTPException as error:
+        raise InvalidRequest(error.detail) from None
+    except ValueError as error:
+        raise Refusal("invalid_json", f"The event is {error}. Audio goes in input_audio_buffer.append.") from None
+    if not isinstance(data, dict):
+        raise Refusal("invalid_json", "An event must be a JSON object.")
+    return data

@@ -1,0 +1,275 @@
+"""What each of a client's events does."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from app.protocols.common.errors import invalid
+from app.protocols.common.wire import Allowance, required, unsupported
+from app.protocols.openai.audio.routes import logprobs, transcript
+from app.protocols.openai.realtime.conversation import (
+    MAX_AUDIO_SECONDS,
+    RETENTION,
+    Conversation,
+    Item,
+    audio_bytes,
+    require_calls,
+)
+from app.protocols.openai.realtime.events import (
+    ClientEvent,
+    InputTranscription,
+    Json,
+    Outbox,
+    Refusal,
+    ReplyOptions,
+    ResponseOptions,
+    SessionOptions,
+    described,
+    new_id,
+)
+from app.protocols.openai.realtime.response import Response, Shared
+from app.server.logs import Tally
+from engine import (
+    Chat,
+    Engine,
+    InvalidRequest,
+    Listener,
+    Media,
+    Message,
+    Segment,
+    Speech,
+    TooLarge,
+    Transcription,
+    Utterance,
+)
+
+MAX_RESPONSES = 4
+_LEAST_COMMIT_SECONDS = 0.1
+_LONGEST_TURN = {"realtime": 120, "transcription": 20}  # Seconds, after which a shorter pause ends it.
+_INLINE_SECONDS = 1  # Less sound than this is not worth the hop to a thread.
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validated(model: type[M], data: object, *where: str) -> M:
+    try:
+        return model.model_validate(data, context=Allowance())
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_input=False)
+        raise invalid([{**item, "loc": (*where, *item["loc"])} for item in problems]) from None
+
+
+def _merged(old: object, new: object) -> object:
+    """An update changes only the fields that it names."""
+    if isinstance(old, dict) and isinstance(new, dict) and new.get("type") in (None, old.get("type")):
+        return old | {name: _merged(old.get(name), value) for name, value in new.items()}
+    return new
+
+
+class Session:
+    """Events are handled one at a time. Responses and `transcribe` run beside them."""
+
+    def __init__(self, engine: Engine, outbox: Outbox, tally: Tally, transcribing: bool) -> None:
+        self._id, self._engine, self._send = new_id("sess"), engine, outbox.send
+        self._conversation = Conversation(outbox)
+        self._shared = Shared(engine, outbox, self._conversation, tally)
+        kind = "transcription" if transcribing else "realtime"
+        self._options = validated(SessionOptions, {"type": kind, "audio": {"input": {"turn_detection": {}}}})
+        self._stream, self._listener = self._options.audio.input.format.stream(), Listener(None)
+        self._detect_turns()
+        self._spoken_id: str | None = None  # Of the item that speech_started promised.
+        self._owed = False  # A turn ended during a response that it was not to interrupt.
+        self.responses: list[Response] = []
+        self._untranscribed: asyncio.Queue[tuple[Item, Transcription, bool]] = asyncio.Queue(8)
+        self._handlers: dict[str, Callable[[ClientEvent], Awaitable[None]]] = {
+            "session.update": self._update,
+            "input_audio_buffer.append": self._append,
+            "input_audio_buffer.commit": self._commit,
+            "input_audio_buffer.clear": self._clear,
+            "conversation.item.create": self._create_item,
+            "conversation.item.retrieve": self._retrieve_item,
+            "conversation.item.delete": self._delete_item,
+            "response.create": self._create_response,
+            "response.cancel": self._cancel_response,
+        }
+        self._show("session.created")
+
+    async def handle(self, event: ClientEvent) -> None:
+        if event.type in ("conversation.item.truncate", "output_audio_buffer.clear"):
+            raise unsupported(event.type, "it cuts the model's audio, and this server answers in text")
+        if event.type not in self._handlers:
+            raise Refusal("invalid_value", f"The event's type must be one of {', '.join(self._handlers)}.", "type")
+        await self._handlers[event.type](event)
+
+    def close(self) -> None:
+        self._owed = False
+        for response in self.responses.copy():
+            response.cancel("client_cancelled")
+
+    def _show(self, type: str) -> None:
+        own = {"id": self._id, "object": "realtime.session", "model": self._engine.info.name}
+        fields = {"type", "audio", "include"} if self._options.type == "transcription" else None
+        self._send(type, session=own | self._options.model_dump(include=fields))
+
+    async def _update(self, event: ClientEvent) -> None:
+        before, changes = self._options, required(event.session, "session")
+        old = before.model_dump()
+        merged = old | {name: _merged(old.get(name), value) for name, value in changes.items()}
+        options = validated(SessionOptions, merged, "session")
+        if speech := _speech(options):
+            speech.check()
+        if options.audio.input.format != before.audio.input.format:
+            await self._hear(b"", last=True)
+            self._stream = options.audio.input.format.stream()
+        self._options = options
+        if (options.type, options.audio.input.turn_detection) != (before.type, before.audio.input.turn_detection):
+            self._detect_turns()
+        self._show("session.updated")
+
+    def _detect_turns(self) -> None:
+        wanted = self._options.audio.input.turn_detection
+        self._listener.detect(wanted.detection(_LONGEST_TURN[self._options.type]) if wanted else None)
+
+    async def _append(self, event: ClientEvent) -> None:
+        if "audio" not in self._engine.info.modalities:
+            raise InvalidRequest("This model cannot hear: it has no audio encoder, or Options.audio is false.", "audio")
+        data = audio_bytes(required(event.audio, "audio"), "audio")
+        if self._listener.held + self._stream.seconds(data) > MAX_AUDIO_SECONDS:
+            raise TooLarge(f"The audio buffer holds at most {MAX_AUDIO_SECONDS} s. Commit or clear it.", "audio")
+        await self._hear(data)
+
+    async def _hear(self, data: bytes, last: bool = False) -> None:
+        def listen() -> list[float | Utterance]:
+            return list(self._listener.hear(self._stream.decode(data, last)))
+
+        turns = self._options.audio.input.turn_detection
+        for heard in listen() if self._stream.seconds(data) < _INLINE_SECONDS else await asyncio.to_thread(listen):
+            assert turns
+            if isinstance(heard, Utterance):
+                end = round(heard.end * 1000) + turns.silence_duration_ms
+                self._send("input_audio_buffer.speech_stopped", audio_end_ms=end, item_id=self._spoken_id)
+                await self._add_turn(heard, turns.create_response and self._options.type == "realtime")
+                continue
+            self._spoken_id = new_id("item")
+            self._send("input_audio_buffer.speech_started", audio_start_ms=round(heard * 1000), item_id=self._spoken_id)
+            if turns.interrupt_response and (response := self._current()):
+                self._owed = False
+                response.cancel("turn_detected")
+
+    async def _commit(self, _: ClientEvent) -> None:
+        await self._hear(b"", last=True)
+        if self._listener.held < _LEAST_COMMIT_SECONDS:
+            message = f"The audio buffer holds {self._listener.held * 1000:.0f} ms. Append at least 100 ms first."
+            raise Refusal("input_audio_buffer_commit_empty", message)
+        await self._add_turn(self._listener.flush(), respond=False)
+
+    async def _clear(self, _: ClientEvent) -> None:
+        self._listener.skip(self._stream.decode(b"", last=True))
+        self._spoken_id = None
+        self._send("input_audio_buffer.cleared")
+
+    async def _add_turn(self, utterance: Utterance, respond: bool) -> None:
+        message = Message("user", [Media("audio", utterance.samples, "the audio buffer")])
+        content = [{"type": "input_audio", "transcript": None}]
+        item, self._spoken_id = Item.of(message, "message", self._spoken_id, role="user", content=content), None
+        self._send("input_audio_buffer.committed", item_id=item.id, previous_item_id=self._conversation.last_id)
+        self._conversation.add(item)
+        self._conversation.announce("done", item)
+        if respond and self._current():
+            self._owed = True
+        elif respond:
+            self._respond({})
+        if speech := _speech(self._options):
+            await self._untranscribed.put(
+                (item, Transcription(self._engine, utterance.samples, speech), speech.logprobs)
+            )
+
+    async def _create_item(self, event: ClientEvent) -> None:
+        item = await asyncio.to_thread(
+            Item.read, required(event.item, "item"), self._options.audio.input.format, "item"
+        )
+        if media := [part for part in item.message.parts if not isinstance(part, str)]:
+            await self._engine.atokenize(Chat([Message("user", media)]))  # A bad one would fail every later response.
+        self._conversation.add(item, event.previous_item_id)
+        self._conversation.announce("done", item)
+
+    async def _retrieve_item(self, event: ClientEvent) -> None:
+        self._send("conversation.item.retrieved", item=self._conversation.find(event.item_id, "item_id").shown)
+
+    async def _delete_item(self, event: ClientEvent) -> None:
+        self._conversation.delete([self._conversation.find(event.item_id, "item_id")])
+
+    async def _create_response(self, event: ClientEvent) -> None:
+        if self._options.type == "transcription":
+            raise InvalidRequest("A transcription session makes no responses. Set session.type to realtime.", "type")
+        self._respond(event.response)
+
+    async def _cancel_response(self, event: ClientEvent) -> None:
+        named = (response for response in self.responses if response.id == event.response_id)
+        if (response := next(named, None) if event.response_id else self._current()) is None:
+            raise Refusal("response_cancel_not_active", "There is no such response in progress.")
+        response.cancel("client_cancelled")
+
+    def _current(self) -> Response | None:
+        return next((response for response in self.responses if response.in_conversation), None)
+
+    def _respond(self, own: Json) -> None:
+        inherited = self._options.model_dump(include=set(ReplyOptions.model_fields))
+        given = {name: value for name, value in own.items() if value is not None}
+        options = validated(ResponseOptions, inherited | given, "response")
+        if options.conversation == "auto" and (current := self._current()):
+            message = f"The response {current.id} is in progress. Wait for response.done, or cancel it."
+            raise Refusal("conversation_already_has_active_response", message)
+        if options.conversation == "none" and sum(not each.in_conversation for each in self.responses) >= MAX_RESPONSES:
+            raise InvalidRequest(f"{MAX_RESPONSES} responses outside the conversation are in progress. Wait for one.")
+        items = self._conversation.items.copy()
+        if options.input is not None:
+            items = [
+                self._conversation.find(new.id, f"response.input[{at}].id")
+                if new.type == "item_reference"
+                else Item.read(new, self._options.audio.input.format, f"response.input[{at}]")
+                for at, new in enumerate(options.input)
+            ]
+            require_calls(items, (), "response.input")
+        truncation = self._options.truncation
+        retention = {"auto": RETENTION}.get(truncation) if isinstance(truncation, str) else truncation.retention_ratio
+        self.responses.append(Response(self._shared, options, items, retention, self._done))
+
+    def _done(self, response: Response) -> None:
+        self.responses.remove(response)
+        if self._owed and response.in_conversation:
+            self._owed = False
+            self._respond({})
+
+    async def transcribe(self) -> None:
+        """Writes the turns down, in order, for as long as the session lasts."""
+        while True:
+            item, transcription, scored = await self._untranscribed.get()
+            if response := self._current():  # The user is waiting for its first word.
+                await response.begun.wait()
+            prefix, place = "conversation.item.input_audio_transcription", {"item_id": item.id, "content_index": 0}
+            segments = []
+            try:
+                with transcription:
+                    async for event in transcription:
+                        if isinstance(event, Segment):
+                            segments.append(event)
+                        elif event.text:
+                            scores = [each.model_dump() for each in logprobs(event.tokens)] if scored else None
+                            self._send(f"{prefix}.delta", **place, delta=event.text, logprobs=scores)
+            except Exception as error:
+                self._send(f"{prefix}.failed", **place, error=described(error))
+                continue
+            whole = transcript(segments, scored)
+            item.shown["content"][0]["transcript"] = whole.text
+            self._shared.tally.add(whole.usage.input_tokens, 0, whole.usage.output_tokens)
+            self._send(f"{prefix}.completed", **place, transcript=whole.text, **whole.model_dump(exclude={"text"}))
+
+
+def _speech(options: SessionOptions) -> Speech | None:
+    wanted = options.audio.input.transcription
+    if wanted is None and options.type == "transcription":
+        wanted = InputTranscription()
+    return wanted.speech(logprobs=bool(options.include)) if wanted else None

@@ -1,0 +1,50 @@
+"""GET /health, for people and for load balancers."""
+
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+
+from app.protocols.common.wire import Omitted
+from engine import Component, DeviceType
+
+router = APIRouter(tags=["Operations"])
+
+
+class ComponentHealth(BaseModel):
+    device: DeviceType = Field(description="Where it really runs.")
+    precision: str = Field(examples=["q4"])
+    model: Omitted[str] = Field(None, description="For `embedding` and `rerank`, which are models of their own.")
+
+
+class Health(BaseModel):
+    status: Literal["ok", "error"]
+    model: str = Field(examples=["onnx-community/gemma-4-E2B-it-ONNX"])
+    decoder: Literal["tuned", "published", "genai"]
+    kernels: str = Field(description="The variant of our CPU kernels in use, or `stock`.", examples=["avx2"])
+    components: dict[Component, ComponentHealth] = Field(description="One that is switched off is absent.")
+    failed: Omitted[dict[Component, str]] = Field(None, description="Encoders that could not be loaded, and why.")
+    running: int
+    waiting: int
+
+
+@router.head("/health", include_in_schema=False)
+@router.get("/health", responses={503: {"model": Health, "description": "The engine has stopped working."}})
+async def health(request: Request, response: Response) -> Health:
+    """What is loaded, where it runs and how busy it is. It needs no key."""
+    info, stats = request.app.state.engine.info, request.app.state.engine.stats()
+    names = {component: model.name for component, model in info.pooling.items()}
+    response.status_code = 200 if stats.healthy else 503
+    return Health(
+        status="ok" if stats.healthy else "error",
+        model=info.name,
+        decoder=info.decoder,
+        kernels=info.kernels,
+        components={
+            name: ComponentHealth(device=placed.device, precision=placed.precision, model=names.get(name))
+            for name, placed in info.components.items()
+        },
+        failed=dict(info.failed) or None,
+        running=stats.running,
+        waiting=stats.waiting,
+    )

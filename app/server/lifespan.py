@@ -1,0 +1,45 @@
+"""Start-up and shutdown: the engine is loaded before the port opens, and closed after the last request."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from fastapi import FastAPI
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from app.server.signals import drain_on_signal, exit_on_signal
+from app.settings import as_variables
+from engine import Engine, StartupError
+
+
+@contextlib.asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    with contextlib.ExitStack() as stack:
+        if app.state.engine is None:
+            with exit_on_signal():
+                loaded = await asyncio.to_thread(Engine.load, app.state.settings.options())
+            app.state.engine = stack.enter_context(loaded)
+            stack.callback(setattr, app.state, "engine", None)
+        app.state.metrics.watch(app.state.engine)
+        with drain_on_signal(app.state.engine):
+            yield
+
+
+async def with_plain_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """Run a lifespan. Starlette reports any failed start with a traceback; a StartupError needs only its message."""
+    failures: list[Message] = []
+
+    async def hold_failure(message: Message) -> None:
+        if message["type"] == "lifespan.startup.failed":
+            failures.append(message)
+        else:
+            await send(message)
+
+    try:
+        await app(scope, receive, hold_failure)
+    except StartupError as error:
+        failures[:] = [{"type": "lifespan.startup.failed", "message": as_variables(str(error))}]
+        raise
+    finally:
+        for failure in failures:
+            await send(failure)

@@ -1,0 +1,221 @@
+"""The GEMMA_ variables, from the environment and from .env."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
+
+from app.settings.envfile import read_env_file
+from app.settings.misspellings import misspelled
+from engine import DEFAULT_MODEL, EngineConfig, Options, Precision, StartupError
+
+logger = logging.getLogger(__name__)
+
+_KEY = "GEMMA_API_KEY"
+_SECRETS = (_KEY, "HF_TOKEN", "ACCESS_TOKEN")
+_HUB_TOKEN = re.compile(r"hf_[\w.-]+", re.ASCII)
+_FIELDS = {  # Those of `Options` whose setting has another name.
+    "vision": "enable_vision",
+    "audio": "enable_audio",
+    "thinking": "enable_thinking",
+    "hub_token": "hf_token",
+    "config": "engine_config",
+}
+
+
+def _listed(value: Any) -> Any:
+    """Items apart by commas or spaces, or a JSON list of them."""
+    return re.findall(r"[^\s,\"']+", re.sub(r'^\[\s*(".*)?\]$', r"\1", value)) if isinstance(value, str) else value
+
+
+def _origin(value: str) -> str:
+    """As a browser spells it: lower case, with no default port and no slash."""
+    origin = value.lower().removesuffix("/")
+    if origin != "*" and not re.fullmatch(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?", origin):
+        raise ValueError("an origin is a scheme and a host with no path, such as http://localhost:3000, or * for all")
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
+
+
+def _host(value: str) -> str:
+    if not re.fullmatch(r"\*|(\*\.)?[a-z0-9_.-]+", value.lower()):
+        raise ValueError("give a name with no scheme or port, such as chat.example.com or *.example.com")
+    return value.lower()
+
+
+def _fits_a_header(value: str) -> str:
+    if not (value.isascii() and value.isprintable()):
+        raise ValueError("it travels in an HTTP header, so it must be printable ASCII")
+    return value
+
+
+def _expanded(path: Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+
+def _folder(path: Path) -> Path:
+    if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        raise ValueError("there is no such folder")
+    return path
+
+
+_Lowered = BeforeValidator(str.lower)
+_Path = Annotated[Path, AfterValidator(_expanded)]
+_Model = Annotated[str, AfterValidator(os.path.expanduser)]  # A hub id is no Path.
+_Secret = Annotated[str, Field(min_length=1), AfterValidator(_fits_a_header)]
+
+
+class _Variables(EnvSettingsSource):
+    """Those of a mapping, where pydantic-settings' own sources take the process's, or skip a line of .env."""
+
+    def __init__(self, settings: type[BaseSettings], variables: Mapping[str, str]) -> None:
+        super().__init__(settings)
+        self.env_vars = {name.lower(): _legible(name, value) for name, value in variables.items()}
+
+
+class Settings(BaseSettings):
+    """A field's variable is GEMMA_ and its name in capitals. docs/configuration.md describes them."""
+
+    model_config = SettingsConfigDict(
+        frozen=True,
+        allow_inf_nan=False,
+        extra="ignore",
+        enable_decoding=False,
+        env_prefix="GEMMA_",
+        alias_generator=lambda name: f"GEMMA_{name.upper()}",
+        validate_by_name=True,
+    )
+
+    model: _Model = DEFAULT_MODEL
+    enable_vision: bool = True
+    enable_audio: bool = True
+    enable_thinking: bool = False
+    engine_config: _Path | None = None
+    precision: Annotated[Precision, _Lowered] = "auto"
+    decoder: Annotated[Literal["auto", "tuned", "published"], _Lowered] = "auto"
+    require_gpu: bool = False
+    cache_dir: _Path | None = None
+    media_dir: Annotated[_Path, AfterValidator(_folder)] | None = None
+    allow_private_urls: bool = False
+    hf_token: _Secret | None = Field(None, alias="HF_TOKEN", repr=False)
+    access_token: _Secret | None = Field(None, alias="ACCESS_TOKEN", repr=False)
+
+    api_key: _Secret | None = Field(None, repr=False)
+    cors_origins: Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_listed)] = ()
+    allowed_hosts: Annotated[tuple[Annotated[str, AfterValidator(_host)], ...], BeforeValidator(_listed)] = ()
+    max_body_mb: float = Field(150, gt=0, le=4096)
+
+    embedding_model: _Model | None = None
+    embedding_truncate: bool = False
+    rerank_model: _Model | None = None
+    served_name: str | None = None
+    adapter: _Model | None = None
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """Only `read` looks at variables: an app that is given its settings is not changed by a .env nearby."""
+        return (init_settings,)
+
+    @classmethod
+    def read(
+        cls, environment: Mapping[str, str] = os.environ, env_file: Path = Path(".env"), *, serving: bool = True
+    ) -> "Settings":
+        """The environment outranks the file. An empty value counts as none, except for the key of a server."""
+        names, file = [str(field.alias) for field in cls.model_fields.values()], read_env_file(env_file)
+        given = [*file.values.items(), *environment.items()]
+        values = {name: text for name, value in given if _is_set(name, text := _unquoted(value))}
+        _check_names(environment, names, "the environment")
+        _check_names(file.values, names, str(env_file))
+        if serving and _KEY not in values and (_KEY in environment or file.names_key):
+            raise StartupError(
+                f"{_KEY} is named in {'the environment' if _KEY in environment else env_file} but has no value, so the "
+                f"server would be open to anybody. Set it as {_KEY}=value. To serve without a key, remove it."
+            )
+        for name in sorted(file.values.keys() - environment.keys() - set(names)):
+            if name.startswith(("HF_", "CUDA_")) and name in values:
+                logger.warning("%s has no effect in .env. Set it in the environment.", name)
+        try:
+            return cls(**_Variables(cls, {name: values[name] for name in names if name in values})())
+        except ValidationError as error:
+            complaints = (_complaint(item, environment, env_file) for item in error.errors())
+            raise StartupError(" ".join(complaints)) from None
+
+    def options(self) -> Options:
+        """What the engine needs of these settings, with engine_config.json read."""
+        path = self.engine_config or Path("engine_config.json")
+        options = Options(
+            model=self.model,
+            vision=self.enable_vision,
+            audio=self.enable_audio,
+            thinking=self.enable_thinking,
+            precision=self.precision,
+            decoder=self.decoder,
+            require_gpu=self.require_gpu,
+            media_dir=self.media_dir,
+            allow_private_urls=self.allow_private_urls,
+            hub_token=self.hf_token or self.access_token,
+            config=EngineConfig.read(path) if self.engine_config or path.exists() else EngineConfig(),
+            embedding_model=self.embedding_model,
+            embedding_truncate=self.embedding_truncate,
+            rerank_model=self.rerank_model,
+            served_name=self.served_name,
+            adapter=self.adapter,
+        )
+        return replace(options, cache_dir=self.cache_dir) if self.cache_dir else options
+
+
+def as_variables(message: str) -> str:
+    """The engine's messages name its settings as `Options.audio`. Whoever runs the server knows them as variables."""
+
+    def variable(named: re.Match[str]) -> str:
+        field = Settings.model_fields.get(_FIELDS.get(named[1], named[1]))
+        return str(field.alias) if field else named[0]
+
+    return re.sub(r"\bOptions\.(\w+)", variable, message)
+
+
+def _legible(name: str, value: str) -> str:
+    if "\ufffd" in value:
+        raise StartupError(f"{name} has a character that could not be decoded. Save .env as UTF-8.")
+    if re.search(r"[\x00-\x1f]", value):
+        raise StartupError(
+            f"{name} holds a control character. In .env, a backslash between double quotes starts an escape: "
+            "write a Windows path without the quotes, or with forward slashes."
+        )
+    return value
+
+
+def _unquoted(value: str) -> str:
+    """cmd's `set` and Docker's --env-file leave the quotes in the value."""
+    quoted = re.fullmatch(r"""(["'])(.*)\1""", value.strip())
+    return (quoted[2] if quoted else value).strip()
+
+
+def _is_set(name: str, value: str) -> bool:
+    if name == "ACCESS_TOKEN":  # Many programs use this name, and their secrets must not go to the hub.
+        return _HUB_TOKEN.fullmatch(value) is not None
+    return value != ""
+
+
+def _check_names(variables: Mapping[str, str], settings: list[str], where: str) -> None:
+    complaints = []
+    for name, meant in misspelled(variables, settings):
+        guess = f" Did you mean GEMMA_{meant}?" if meant else ""
+        complaints.append(f"{name} in {where} is not a setting.{guess}")
+    if complaints:
+        raise StartupError(" ".join([*complaints, "Correct or remove it. docs/configuration.md lists the settings."]))
+
+
+def _complaint(item: Any, environment: Mapping[str, str], env_file: Path) -> str:
+    name = item["loc"][0]
+    where = name if environment.get(name, "").strip() else f"{name} in {env_file}"
+    value = "wrong" if name in _SECRETS else repr(str(item["input"]))
+    reason = "it should be true or false" if item["type"] == "bool_parsing" else item["msg"]
+    return f"{where} is {value}: {reason.removeprefix('Value error, ').replace('Input should', 'it should')}."
