@@ -3,12 +3,22 @@ import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+
 import hypothesis
 import pytest
+import uvicorn
 
+from app import create_app
+from app.settings import Settings
 from tests.support.paths import CACHE, POCKET, SMOLLM, SMOLVLM
 from tests.support.server import serve
-from tests.support.skips import downloaded, pytest_terminal_summary  # noqa: F401 (the second is a hook)
+from tests.support.skips import downloaded, need, pytest_terminal_summary  # noqa: F401 (the second is a hook)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -73,3 +83,42 @@ def smolvlm():
 def smollm_server(smollm, cache_dir):
     with serve(GEMMA_MODEL=smollm, GEMMA_CACHE_DIR=cache_dir) as running:
         yield running
+
+
+@pytest.fixture
+def clean_folder(tmp_path, monkeypatch):
+    """An empty working folder, and none of our variables in the environment."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("GEMMA_")] + ["HF_TOKEN", "ACCESS_TOKEN"]:
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def host(pocket):
+    """Serves the shared engine with other settings, on a thread, and gives the URL. A process would take seconds."""
+
+    def start(**settings):
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        server = uvicorn.Server(uvicorn.Config(create_app(Settings(**settings), pocket), log_config=None))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        while not server.started:
+            assert thread.is_alive()
+            time.sleep(0.01)
+        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    """A function that gives the app's log lines so far."""
+    logger = logging.getLogger("app")
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    caplog.set_level(logging.INFO, "app")
+    return lambda: [record.getMessage() for record in caplog.records if record.name.startswith("app.")]

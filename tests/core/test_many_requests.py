@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.api.samples import BLUE, COLOR, RED, TONES, TOOL, WEATHER, user
 from tests.media.makers import picture, saved, uri
+from tests.protocols.samples import BLUE, COLOR, RED, TONES, TOOL, WEATHER, user
 from tests.support.server import serve
 
 pytestmark = pytest.mark.slow

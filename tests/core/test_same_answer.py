@@ -9,9 +9,9 @@ import pytest
 
 from engine import Chat, Media, Message, Request, Sampling
 from engine.core.choice import Choice
-from tests.api.samples import user
 from tests.models.cases import RECORDED, picture
 from tests.models.driving import png
+from tests.protocols.samples import user
 from tests.support.loading import load
 from tests.support.paths import POCKET
 from tests.support.server import serve

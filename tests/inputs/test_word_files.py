@@ -7,7 +7,7 @@ import pytest
 
 from engine import InvalidRequest, Media, TooLarge
 from engine.inputs.documents.figures import LEFT_OUT
-from tests.api.samples import RED, user
+from tests.protocols.samples import RED, user
 from tests.support.documents import NAMESPACES, PROSE, docx, paragraph, prompt, read, run, uri
 from tests.support.text import TOKENIZER
 

@@ -5,18 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from tests.kernels.test_linear import rms_norm
+from tests.support.operators import attention, rms_norm
 
 PAGE = 16
-
-
-def attention(q, k, v, size, visible, scale):
-    """`visible` is a mask, [queries, keys]. Keys and values are rounded as the cache rounds them."""
-    k, v = (x.astype(np.float16).astype(float).reshape(len(x), -1, size) for x in (k, v))
-    scores = np.einsum("qhgd,khd->qhgk", q.reshape(len(q), k.shape[1], -1, size), k, optimize=True) * scale
-    scores = np.where(visible[:, None, None], scores, -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.einsum("qhgk,khd->qhgd", weights / weights.sum(-1, keepdims=True), v, optimize=True).reshape(q.shape)
 
 
 class Chats:

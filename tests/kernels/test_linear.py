@@ -8,6 +8,7 @@ import pytest
 
 from engine.weights.matrix import Quantized
 from engine.weights.packing import packed
+from tests.support.operators import rms_norm
 
 GELU, SILU, SOFTCAP = 1, 2, 3
 
@@ -108,10 +109,6 @@ def test_a_row_has_the_same_bits_in_any_batch(run, bits):
     (whole,) = run("Linear", x, gain, None, None, gate, None, up, **fused)
     for rows in (slice(46, 47), slice(30, 33), slice(1, 16), *(slice(n, 2 * n) for n in range(1, 11))):
         np.testing.assert_array_equal(run("Linear", x[rows], gain, None, None, gate, None, up, **fused)[0], whole[rows])
-
-
-def rms_norm(x, gain, epsilon):
-    return x / np.sqrt(np.mean(x.astype(float) ** 2, axis=-1, keepdims=True) + epsilon) * gain
 
 
 def test_three_products_share_a_norm_and_add_their_biases(run):

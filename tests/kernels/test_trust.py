@@ -17,11 +17,10 @@ from engine import StartupError, kernels
 from engine.loading import isolation
 from engine.loading.decoder_probe import DecoderProbe
 from engine.weights import packing
-from tests.kernels.conftest import need, on_x86_linux
 from tests.models.cases import RECORDED
-from tests.models.test_gemma4_reference import INT8
-from tests.support.loading import answer, copy_of_pocket, load, request_for, worst_logprob_error
+from tests.support.loading import INT8, answer, copy_of_pocket, load, request_for, worst_logprob_error
 from tests.support.paths import ROOT
+from tests.support.skips import need, on_x86_linux
 
 pytestmark = pytest.mark.slow
 LIBRARY, VARIANTS = kernels.installed()

@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw, ImageFont
 from engine import MediaOptions
 from engine.inputs.vision import VisionEncoder
 from engine.loading.chat_model import load_chat_model
-from tests.api.samples import user
 from tests.models.cases import CHATS, PHOTOS, SIZES, SMOLVLM_CHAT, sample
 from tests.models.driving import chat, options, png, recorded, tail_logits
+from tests.protocols.samples import user
 from tests.support.server import serve
 
 pytestmark = pytest.mark.hub

@@ -25,9 +25,9 @@ from engine.runtime.devices import cuda
 from engine.runtime.devices.base import Target
 from engine.runtime.devices.cuda import CUDA
 from engine.runtime.devices.cuda_driver import NO_MEMORY
-from tests.kernels.test_attention import attention
 from tests.support.decoders import probe_of
 from tests.support.gpu import run_cuda_on_the_cpu
+from tests.support.operators import attention
 
 
 class Driver:

@@ -20,10 +20,9 @@ from engine.runtime.devices.cpu import CPU
 from engine.runtime.devices.cuda import CUDA
 from engine.runtime.graph import Graph
 from engine.weights.manifest import ModelFiles
-from tests.models.test_gemma4_reference import FLOAT16
 from tests.runtime.host_gpu import Driver
 from tests.support.decoders import decoder_of, probe_of
-from tests.support.loading import answer, load, request_for, worst_logprob_error
+from tests.support.loading import FLOAT16, answer, load, request_for, worst_logprob_error
 from tests.support.paths import POCKET
 
 pytestmark = pytest.mark.slow

@@ -23,9 +23,8 @@ from engine.runtime.session import Session
 from engine.sampling.scores import Shortlist
 from tests.models.cases import RECORDED
 from tests.models.driving import gemma4_folder
-from tests.models.test_gemma4_reference import FLOAT16
 from tests.runtime import host_gpu
-from tests.support.loading import answer, load, question, worst_logprob_error
+from tests.support.loading import FLOAT16, answer, load, question, worst_logprob_error
 from tests.support.paths import POCKET
 from tests.support.text import start
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.models.cases import RECORDED
 from tests.models.driving import gemma4_folder
-from tests.models.test_gemma4_layouts import LIKE_E4B, write
+from tests.models.gemma4.layouts import LIKE_E4B, write
 from tests.runtime.mock_gpu import build
 from tests.support.paths import POCKET, ROOT
 from tests.support.skips import need, on_x86_linux

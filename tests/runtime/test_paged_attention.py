@@ -11,8 +11,8 @@ from engine.layers.builder import FLOAT, FLOAT16
 from engine.layers.model import ModelBuilder
 from engine.runtime.devices.base import Target
 from engine.runtime.devices.cuda import CUDA
-from tests.kernels.test_attention import attention
 from tests.runtime.host_gpu import OPERATORS
+from tests.support.operators import attention
 
 
 @pytest.mark.parametrize("window", [0, 6])

@@ -11,7 +11,7 @@ from engine.inputs.documents.reader import DocumentReader
 from engine.media import Sources
 from engine.media.lease import Lease
 from engine.request import Document
-from tests.api.samples import user
+from tests.protocols.samples import user
 
 SAMPLES = Path(__file__).parents[1] / "fixtures" / "documents"
 PROSE = "Tides follow the moon, and twice a month the sun pulls the same way. " * 2

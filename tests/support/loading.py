@@ -53,3 +53,7 @@ def worst_logprob_error(engine, reference):
             ours = {other.id: other.logprob for other in token.top}
             errors += [abs(ours[id] - logprob) for id, logprob in expected]
     return max(errors)
+
+
+# The last two are about twice the worst errors measured, 0.007 and 0.07.
+FLOAT32, FLOAT16, INT8 = 1e-3, 0.015, 0.15

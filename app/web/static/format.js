@@ -2,7 +2,7 @@
 //
 // Messages are a tree: an edit or a second answer stands beside the first and replaces nothing. Records are never
 // changed in place. Every later release must open every version: raise VERSION, upgrade older records in `readChat`,
-// and add a fixture beside tests/ops/chat-v1.json. Fields that this release does not know are kept as they are.
+// and add a fixture beside tests/web/chat-v1.json. Fields that this release does not know are kept as they are.
 
 export const VERSION = 2;
 export const KINDS = ["image", "audio", "video", "document"];
