@@ -1,4 +1,4 @@
-"""No input may give a 500. For a longer run: FUZZ_EXAMPLES=300 pytest tests/protocols/common/test_fuzz.py --timeout 0"""
+"""No input may give a 500. For a longer run, set FUZZ_EXAMPLES=300 and pass --timeout 0."""
 
 import os
 import socket
