@@ -27,7 +27,7 @@ from engine.loading.probes import distance
 from engine.models.registry import open_family
 from engine.runner.dummy_run import DummyRun
 from engine.runtime.devices.cpu import CPU
-from engine.text.prompt import Prompt
+from engine.text.prompt import TokenizedPrompt
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]
 VARIANTS: Sequence[tuple[Precision, bool]] = [
@@ -50,7 +50,7 @@ WORDS = "anchor basket candle desert engine forest garden hammer island jacket k
 Features = list[tuple[int, NDArray[np.float32]]]
 
 
-def prompts(model: ChatModel) -> list[Prompt]:
+def prompts(model: ChatModel) -> list[TokenizedPrompt]:
     contents: list[tuple[str | Media, ...]] = [(question,) for question in QUESTIONS]
     if "image" in model.info.modalities:
         ask = "Describe this photo in detail."
@@ -59,13 +59,13 @@ def prompts(model: ChatModel) -> list[Prompt]:
     return [model.input_processor.process(Chat((Message("user", content),)), one_tile) for content in contents]
 
 
-def read(model: ChatModel, prompt: Prompt, reply: list[int]) -> Logits:
+def read(model: ChatModel, prompt: TokenizedPrompt, reply: list[int]) -> Logits:
     """The logits after the prompt and after each token of the reply."""
     dummy_run, features = DummyRun(model.runner), encode(prompt)
     return dummy_run.run([Row(dummy_run.table(), 0, prompt.ids + reply, len(reply) + 1, features)])
 
 
-def answer(model: ChatModel, prompt: Prompt, features: Features, most: int = REPLY_TOKENS - 1) -> list[int]:
+def answer(model: ChatModel, prompt: TokenizedPrompt, features: Features, most: int = REPLY_TOKENS - 1) -> list[int]:
     reply, dummy_run = list[int](), DummyRun(model.runner)
     row = Row(dummy_run.table(), 0, prompt.ids, 1, features)
     while (
@@ -76,7 +76,7 @@ def answer(model: ChatModel, prompt: Prompt, features: Features, most: int = REP
     return reply
 
 
-def encode(prompt: Prompt) -> Features:
+def encode(prompt: TokenizedPrompt) -> Features:
     return [(placeholder.start, placeholder.item.encode()) for placeholder in prompt.placeholders]
 
 

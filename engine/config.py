@@ -87,8 +87,8 @@ class EngineConfig(BaseModel):
         except ValidationError as error:
             raise StartupError(f"{path}: " + " ".join(_complaint(item) for item in error.errors())) from error
         except (ValueError, RecursionError) as error:
-            mend = 'It may have no comments or trailing commas. A minimal file is {"text": "cpu"}.'
-            raise StartupError(f"{path} is not valid JSON: {error}. {mend}") from error
+            fix = 'It may have no comments or trailing commas. A minimal file is {"text": "cpu"}.'
+            raise StartupError(f"{path} is not valid JSON: {error}. {fix}") from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

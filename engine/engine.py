@@ -36,7 +36,7 @@ from engine.status import Report, Stats, public_name
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Prompt = str | Sequence[Message | Mapping[str, Any]] | Chat | RawPrompt
+PromptLike = str | Sequence[Message | Mapping[str, Any]] | Chat | RawPrompt
 
 MOST_CHOICES = 16
 _PREPARING_THREADS = 8
@@ -94,7 +94,7 @@ class Engine:
             download_pooling_model(kind, name, options)
         return download_chat_model(options)
 
-    def generate(self, request: Request | Prompt, sampling: Sampling | None = None) -> Reply:
+    def generate(self, request: Request | PromptLike, sampling: Sampling | None = None) -> Reply:
         """Answer one request, and wait for the whole reply. `sampling` is for a bare prompt."""
         if (request := _request(request, sampling)).n > 1:
             raise InvalidRequest(f"n is {request.n}, and generate gives one reply. Use submit(request).result().", "n")
@@ -103,7 +103,7 @@ class Engine:
     @overload
     def generate_all(
         self,
-        requests: Iterable[Request | Prompt],
+        requests: Iterable[Request | PromptLike],
         sampling: Sampling | None = None,
         *,
         return_errors: Literal[False] = False,
@@ -111,11 +111,11 @@ class Engine:
 
     @overload
     def generate_all(
-        self, requests: Iterable[Request | Prompt], sampling: Sampling | None = None, *, return_errors: bool
+        self, requests: Iterable[Request | PromptLike], sampling: Sampling | None = None, *, return_errors: bool
     ) -> Iterator[Reply | EngineError]: ...
 
     def generate_all(
-        self, requests: Iterable[Request | Prompt], sampling: Sampling | None = None, *, return_errors: bool = False
+        self, requests: Iterable[Request | PromptLike], sampling: Sampling | None = None, *, return_errors: bool = False
     ) -> Iterator[Reply | EngineError]:
         """Answer any number of requests, many at a time, and yield each one's `n` replies in order.
 
@@ -126,13 +126,13 @@ class Engine:
         at_once = 2 * self.options.config.max_running  # So that the next is prepared when one ends.
         return in_order(lambda each: self._submit_in_turn(_request(each, sampling)), requests, at_once, return_errors)
 
-    def submit(self, request: Request | Prompt) -> Generation:
+    def submit(self, request: Request | PromptLike) -> Generation:
         """Check a request, decode its media and queue it. Raises InvalidRequest or Overloaded."""
         request = _request(request)
         self._intake.enter(len(self._scheduler.paused_since))
         return self._admit(request, self._media_budget.lease(), time.monotonic())
 
-    async def asubmit(self, request: Request | Prompt) -> Generation:
+    async def asubmit(self, request: Request | PromptLike) -> Generation:
         """`submit`, off the event loop. Cancelling the call cancels the request."""
         request = _request(request)
         self._intake.enter(len(self._scheduler.paused_since))
@@ -186,12 +186,12 @@ class Engine:
         service = self._service("rerank")
         return await service.arun(service.reranking(query, documents, truncate, max_tokens_per_doc))
 
-    def tokenize(self, prompt: Request | Prompt, media: MediaOptions | None = None) -> list[int]:
+    def tokenize(self, prompt: Request | PromptLike, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
         with self._media_budget.lease() as lease:
             return self._ids(_request(prompt), media, lease)
 
-    async def atokenize(self, prompt: Request | Prompt, media: MediaOptions | None = None) -> list[int]:
+    async def atokenize(self, prompt: Request | PromptLike, media: MediaOptions | None = None) -> list[int]:
         """`tokenize`, off the event loop. It decodes media, so it takes a place in the queue like a request."""
         request = _request(prompt)
 
@@ -363,7 +363,7 @@ def _capture(runner: Runner) -> None:
         log.warning("Running without captured graphs, which slows decoding: %s", error)
 
 
-def _request(given: Request | Prompt, sampling: Sampling | None = None) -> Request:
+def _request(given: Request | PromptLike, sampling: Sampling | None = None) -> Request:
     if isinstance(given, Request) and sampling:
         raise InvalidRequest("A Request has its own sampling. Pass `sampling` only beside bare prompts.", "sampling")
     request = given if isinstance(given, Request) else Request(given, sampling or Sampling())

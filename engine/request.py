@@ -157,7 +157,7 @@ def _part(part: _GivenPart) -> Part:
 
 
 def file_part(source: str | Path, media_type: str, name: str, where: str) -> Media | Document:
-    """A medium if its media type says so, and otherwise a document."""
+    """Media if its media type says so, and otherwise a Document."""
     kinds: list[Modality] = [kind for kind in get_args(Modality) if media_type.startswith(f"{kind}/")]
     is_text = media_type.startswith("image/svg") or name.lower().endswith(".ts")  # TypeScript is labeled as video.
     return Media(kinds[0], source, where) if kinds and not is_text else Document(source, name, where)

@@ -13,7 +13,7 @@ from engine.sampling.sampler import Sampler
 from engine.sampling.settings import check_chat, check_sampling, read_defaults, with_defaults
 from engine.structured_output.chats import begun_json, with_schema
 from engine.structured_output.grammars import Compiled, Grammars
-from engine.structured_output.rules import Limits, Rules
+from engine.structured_output.rules import Constraints, Rules
 from engine.text.chat_format import ChatFormat
 from engine.text.output_processor import OutputProcessor
 from engine.text.reply_parser import ReplyParser
@@ -55,7 +55,7 @@ class Decoding:
 
     def choices(self, request: Request, prompt_ids: list[int], max_tokens: int) -> list[Choice]:
         """Compiles the request's grammars, so keep it off the core's thread. Raises InvalidRequest."""
-        sampling, limits = with_defaults(request, self.defaults), self._limits(request)
+        sampling, constraints = with_defaults(request, self.defaults), self._constraints(request)
         tools = request.prompt.tools if isinstance(request.prompt, Chat) else None
         if isinstance(request.prompt, Chat) and not (request.guide or sampling.ignore_eos):
             sampling = replace(sampling, stop=(*sampling.stop, *self._format.stop_strings))
@@ -67,7 +67,7 @@ class Decoding:
             parser = self._format.parser(prompt_ids, tools, spelled)
             parser.lead = self._format.lead if fresh else ""
             verbatim = ReplyParser(self._tokenizer, spell_controls=True) if spelled and tools is None else None
-            sampler, rules = Sampler(sampling, prompt_ids, index, self._size), Rules(limits, parser)
+            sampler, rules = Sampler(sampling, prompt_ids, index, self._size), Rules(constraints, parser)
             output = OutputProcessor(index, sampling, self._tokenizer, parser, verbatim)
             choices.append(Choice(sampling, max_tokens, self._tokenizer, self._ends, sampler, rules, output))
         return choices
@@ -89,16 +89,18 @@ class Decoding:
         bound = _must_call(chat) or answer is not None or any(tool.strict for tool in tools)
         return answer, self._grammars.calls(tools, _must_call(chat)) if bound else None
 
-    def _limits(self, request: Request) -> Limits:
+    def _constraints(self, request: Request) -> Constraints:
         answer, call = (grammar.matcher if grammar else None for grammar in self._compiled(request))
-        limits, chat = Limits(self._format.markers, self._ends, answer, call), request.prompt
+        constraints, chat = Constraints(self._format.markers, self._ends, answer, call), request.prompt
         if not isinstance(chat, Chat):
-            return limits
+            return constraints
         if request.guide and request.guide.kind == "json" and (begun := begun_json(chat)):
-            limits = replace(limits, answer=self._grammars.resumed(request.guide, begun))
+            constraints = replace(constraints, answer=self._grammars.resumed(request.guide, begun))
         several = chat.parallel_tool_calls and chat.required_tool is None
         max_calls = 0 if not _callable(chat) else None if several else 1
-        return replace(limits, max_calls=max_calls, must_call=_must_call(chat), thinking_budget=chat.thinking_budget)
+        return replace(
+            constraints, max_calls=max_calls, must_call=_must_call(chat), thinking_budget=chat.thinking_budget
+        )
 
 
 def _callable(chat: Chat) -> list[Tool]:

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from engine.core.choice import Choice
 from engine.events import Token
-from engine.text.prompt import Prompt
+from engine.text.prompt import TokenizedPrompt
 
 
 class PromptScores:
-    def __init__(self, prompt: Prompt, first: int, choice: Choice, tokens: list[Token]) -> None:
+    def __init__(self, prompt: TokenizedPrompt, first: int, choice: Choice, tokens: list[Token]) -> None:
         """It fills `tokens`, from position `first` on."""
         self._prompt, self._first, self._choice, self._tokens = prompt, first, choice, tokens
         self.due = range(0)
@@ -16,7 +16,7 @@ class PromptScores:
         self.add(())
 
     def add(self, scored: Iterable[Token]) -> None:
-        """Nothing predicts the first token, and a medium's placeholders are not text. They get no score."""
+        """Nothing predicts the first token, and a media file's placeholders are not text. They get no score."""
         self._tokens.extend(scored)
         ids, start = self._prompt.ids, self._first + len(self._tokens)
         gaps = [(0, 1), *((place.start, place.end) for place in self._prompt.placeholders)]

@@ -15,7 +15,7 @@ from engine.errors import EngineError, GenerationFailed
 from engine.generation import Generation
 from engine.kv_cache.manager import BlockTable, Prefix
 from engine.status import Report
-from engine.text.prompt import Prompt
+from engine.text.prompt import TokenizedPrompt
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 @dataclass(eq=False)
 class Job:
     generation: Generation
-    prompt: Prompt
+    prompt: TokenizedPrompt
     choices: list[Choice]
     max_tokens: int
     submitted: float
@@ -85,7 +85,7 @@ class Sequence:
         """Its blocks, while it is running."""
         self.computed = 0
         """How many positions its blocks hold."""
-        self.breakpoints = {*job.prompt.marks, len(self.ids)}
+        self.breakpoints = {*job.prompt.breakpoints, len(self.ids)}
         """Lengths from which another sequence is likely to go on."""
         self.draft: list[int] = []
         """The proposer's guess of what follows `ids`."""

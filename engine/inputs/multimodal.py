@@ -22,10 +22,10 @@ class MultiModalProcessor(Protocol):
     """Turns media into prompt pieces. It is shared by all requests' threads."""
 
     placeholders: Mapping[int, Modality]
-    """The ids that stand for one medium each in a raw prompt, whether or not the modality is on."""
+    """The ids that stand for one media file each in a raw prompt, whether or not the modality is on."""
 
     def expand(self, media: Media, options: MediaOptions, room: int, lease: Lease) -> Expansion:
-        """Fetch and decode one medium. Raises InvalidRequest, as early as it can if it needs over `room` tokens."""
+        """Fetch and decode one media file. Raises InvalidRequest, as early as it can if it needs over `room` tokens."""
 
     def warm_up(self) -> None:
         """Run each loaded encoder and each media decoder once."""

@@ -18,7 +18,7 @@ from engine.media.limits import PARTS
 from engine.request import Chat, Document, Media, MediaOptions, Message, Modality, RawPrompt, Request, Sampling
 from engine.text.chat_format import ChatFormat, with_results
 from engine.text.history import Truncation
-from engine.text.prompt import Expansion, Mark, MultiModalItem, Piece, PlaceholderRange, Prompt
+from engine.text.prompt import Breakpoint, Expansion, MultiModalItem, Piece, PlaceholderRange, TokenizedPrompt
 from engine.text.tokenizer import Tokenizer
 
 MAX_COUNTED = 1 << 20
@@ -57,12 +57,12 @@ class InputProcessor:
             return replace(prompt, thinking=self.format.thinking if prompt.thinking else self.thinking)
         return prompt
 
-    def process(self, prompt: Chat | RawPrompt, options: MediaOptions, lease: Lease | None = None) -> Prompt:
+    def process(self, prompt: Chat | RawPrompt, options: MediaOptions, lease: Lease | None = None) -> TokenizedPrompt:
         """The whole prompt, whether or not it fits."""
         work, most = _Work(options, lease or Lease()), max(self.context, MAX_COUNTED)
         return self._illustrated(prompt, self._process(prompt, work, most), Sampling(), work)
 
-    def fitted(self, request: Request, lease: Lease) -> tuple[Prompt, int]:
+    def fitted(self, request: Request, lease: Lease) -> tuple[TokenizedPrompt, int]:
         """A request's prompt, and the most tokens that its reply may have."""
         work = _Work(request.media, lease)
         try:
@@ -72,7 +72,7 @@ class InputProcessor:
                 raise
             raise ContextExceeded(f"{error} {OMIT_SOUNDTRACK}.", error.param, error.tokens, error.most) from error
 
-    def _fitted(self, request: Request, work: _Work) -> tuple[Prompt, int]:
+    def _fitted(self, request: Request, work: _Work) -> tuple[TokenizedPrompt, int]:
         given = request.prompt
         notices = []
         if isinstance(given, Chat) and given.truncate:
@@ -99,7 +99,7 @@ class InputProcessor:
 
     def _process(
         self, prompt: Chat | RawPrompt, work: _Work, most: int, shown: Collection[Figure] = (), gap: str = ""
-    ) -> Prompt:
+    ) -> TokenizedPrompt:
         """Text that is sure to pass `most` tokens is refused without being tokenized whole.
 
         `gap` stands for each of the documents' figures that is not `shown`.
@@ -117,7 +117,7 @@ class InputProcessor:
         self._check_size([piece for piece in pieces if isinstance(piece, str)], most)
         pieces = self._expanded(pieces, work, notices)
         ids = [*added]
-        placeholders, marks = [], []
+        placeholders, breakpoints = [], []
         for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
             if is_text:
                 ids += self._embeddable(self.tokenizer.encode("".join(map(str, run)), first=len(ids) == len(added)))
@@ -126,11 +126,11 @@ class InputProcessor:
                 if isinstance(piece, MultiModalItem):
                     placeholders.append(PlaceholderRange(len(ids), piece))
                     ids += [piece.token] * piece.length
-                elif isinstance(piece, Mark):
-                    marks.append(len(ids))
+                elif isinstance(piece, Breakpoint):
+                    breakpoints.append(len(ids))
                 elif isinstance(piece, int):
                     ids += self._embeddable([piece])
-        return Prompt(ids, tuple(placeholders), tuple(marks), tuple(dict.fromkeys(notices)))
+        return TokenizedPrompt(ids, tuple(placeholders), tuple(breakpoints), tuple(dict.fromkeys(notices)))
 
     def _embeddable(self, ids: list[int]) -> list[int]:
         """A fine-tune may add tokens to its tokenizer and none to its model."""
@@ -141,7 +141,9 @@ class InputProcessor:
             )
         return ids
 
-    def _illustrated(self, chat: Chat | RawPrompt, bare: Prompt, sampling: Sampling, work: _Work) -> Prompt:
+    def _illustrated(
+        self, chat: Chat | RawPrompt, bare: TokenizedPrompt, sampling: Sampling, work: _Work
+    ) -> TokenizedPrompt:
         """The prompt with as many of its documents' figures as leave the reply room. `bare` has none of them."""
         documents = [[part for part in work.documents[each] if isinstance(part, Figure)] for each in _documents(chat)]
         if not (found := [figure for document in documents for figure in document]):
@@ -180,10 +182,10 @@ class InputProcessor:
         """How far a prompt is filled where there is a choice. The reply keeps up to 1/8 of the context."""
         return self.context - max(sampling.min_tokens, min(sampling.max_tokens or self.context, self.context // 8))
 
-    def _truncated(self, chat: Chat, sampling: Sampling, work: _Work) -> tuple[Chat, Prompt]:
+    def _truncated(self, chat: Chat, sampling: Sampling, work: _Work) -> tuple[Chat, TokenizedPrompt]:
         truncation = Truncation([item for first, results in with_results(chat.messages) for item in (first, *results)])
 
-        def after(cut: int) -> tuple[Chat, Prompt]:
+        def after(cut: int) -> tuple[Chat, TokenizedPrompt]:
             kept = replace(chat, messages=truncation.kept(cut))
             return kept, self._process(kept, work, self.context)
 
@@ -292,9 +294,9 @@ class InputProcessor:
         for kind, media in given.items():
             if len(media) != holes.count(kind):
                 names = [self.tokenizer.decode([id]) for id in kinds if kinds[id] == kind]
-                mend = f"Write one {names[0]} for each" if names else f"This model's raw prompts cannot hold {kind}"
+                fix = f"Write one {names[0]} for each" if names else f"This model's raw prompts cannot hold {kind}"
                 raise InvalidRequest(
-                    f"The prompt has {holes.count(kind)} {kind} placeholders and {len(media)} {kind} items. {mend}."
+                    f"The prompt has {holes.count(kind)} {kind} placeholders and {len(media)} {kind} items. {fix}."
                 )
         return [given[kind].popleft() if kind else piece for piece, kind in zip(pieces, holes, strict=True)]
 

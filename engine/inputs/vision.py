@@ -41,11 +41,11 @@ def picture_bytes(image: Image.Image) -> int:
     return image.width * image.height * 4  # Pillow pads RGB to four bytes.
 
 
-def check_room(tokens: int, room: int, mend: str) -> None:
+def check_room(tokens: int, room: int, fix: str) -> None:
     if tokens > room:
         raise ContextExceeded(
             f"it needs at least {tokens} tokens, and the model's context has room for {max(room, 0)} more. "
-            f"{mend}, or shorten the prompt."
+            f"{fix}, or shorten the prompt."
         )
 
 

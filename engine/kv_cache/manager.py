@@ -25,7 +25,7 @@ class BlockTable:
 
 @dataclass
 class Prefix:
-    """What a sequence's positions hold: each one's token, or the hash of the medium that fills it, as a number."""
+    """What a sequence's positions hold: each one's token, or the hash of the media file that fills it, as a number."""
 
     keys: list[int]
     parents: list[bytes] = field(default_factory=lambda: [b""])

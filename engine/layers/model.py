@@ -1,4 +1,4 @@
-"""A transformer's norms, products and MLPs over named weights: on our kernels if the target has them, or else stock.
+"""A transformer's norms, matmuls and MLPs over named weights: on our kernels if the target has them, or else stock.
 
 Activations are [1, tokens, width]. With our kernels they are float32, whatever the weights' precision.
 """
@@ -19,8 +19,8 @@ from engine.weights.packing import packed
 
 _LARGEST_INLINE = 65536
 _LARGEST_HALF = 65504.0
-Limits = tuple[float, float]
-UNLIMITED = -np.inf, np.inf
+Bounds = tuple[float, float]
+UNBOUNDED = -np.inf, np.inf
 
 
 class Activation(IntEnum):
@@ -85,19 +85,19 @@ class ModelBuilder(Builder):
         cap: float = 0,
     ) -> Value:
         """activation(norm(x) @ weight + bias) * multiplier + residual"""
-        return self._products(x, [module], norm, bias, activation, multiplier, residual, cap)[0]
+        return self._matmuls(x, [module], norm, bias, activation, multiplier, residual, cap)[0]
 
     def linears(self, x: Value, *modules: str | Matrix, norm: str | None = None, bias: bool = False) -> list[Value]:
-        """Up to three products of one input."""
-        return self._products(x, modules, norm, bias)
+        """Up to three matmuls of one input."""
+        return self._matmuls(x, modules, norm, bias)
 
     def gated_mlp(
         self, x: Value, module: str, norm: str, activation: Activation, residual: Value | None = None
     ) -> Value:
-        (y,) = self._products(x, [f"{module}.gate_proj", f"{module}.up_proj"], norm, False, activation, gated=True)
+        (y,) = self._matmuls(x, [f"{module}.gate_proj", f"{module}.up_proj"], norm, False, activation, gated=True)
         return self.linear(y, f"{module}.down_proj", residual=residual)
 
-    def _products(
+    def _matmuls(
         self,
         x: Value,
         modules: Sequence[str | Matrix],
@@ -108,37 +108,37 @@ class ModelBuilder(Builder):
         residual: Value | None = None,
         cap: float = 0,
         gated: bool = False,
-        limits: Sequence[Limits] = (),
+        bounds: Sequence[Bounds] = (),
     ) -> list[Value]:
-        """`limits` clamp the normed input, and then each product before its activation."""
+        """`bounds` clamp the normed input, and then each matmul before its activation."""
         matrices = [self.matrix(module) if isinstance(module, str) else module for module in modules]
         biases = [self.vector(f"{module}.bias") if bias else None for module in modules]
         gain, tiles = self.gain(norm) if norm else None, [t for m in matrices if self.kernels and (t := packed(m))]
         bits = {matrix.bits for matrix in matrices if isinstance(matrix, Quantized)}
         if len(tiles) == len(matrices) and len(bits) == 1:
             operands = [operand for pair in zip(map(self.weight, tiles), biases, strict=True) for operand in pair]
-            if any(each != UNLIMITED for each in limits):
-                operands += [*[None] * (6 - len(operands)), self.weight(ir.tensor(np.array(limits, np.float32)))]
+            if any(each != UNBOUNDED for each in bounds):
+                operands += [*[None] * (6 - len(operands)), self.weight(ir.tensor(np.array(bounds, np.float32)))]
             shape = {"bits": bits.pop(), "widths": [matrix.outputs for matrix in matrices], "gated": int(gated)}
             steps = {"epsilon": self.epsilon, "activation": int(activation), "scale": float(cap)}
             return self.kernel(
                 "Linear", x, gain, multiplier, residual, *operands, outputs=len(tiles) - gated, **shape, **steps
             )
-        before, *after = limits or [UNLIMITED] * (1 + len(matrices))
+        before, *after = bounds or [UNBOUNDED] * (1 + len(matrices))
         x = self._clamped(x if gain is None else self.norm(x, gain), before)
         first, *rest = (
             self._clamped(y if added is None else self.add(y, added), each)
-            for y, added, each in zip((self._stock_product(x, m) for m in matrices), biases, after, strict=True)
+            for y, added, each in zip((self._stock_matmul(x, m) for m in matrices), biases, after, strict=True)
         )
         first, multiplier = self._activated(first, activation, cap), rest.pop() if gated else multiplier
         first = first if multiplier is None else self.mul(first, multiplier)
         return [self._added(first, residual), *rest]
 
-    def _clamped(self, x: Value, limits: Limits) -> Value:
-        if limits == UNLIMITED:
+    def _clamped(self, x: Value, bounds: Bounds) -> Value:
+        if bounds == UNBOUNDED:
             return x
         most = _LARGEST_HALF if self.dtype == FLOAT16 else np.inf
-        return self.op("Clip", x, *(self.constant(min(max(limit, -most), most)) for limit in limits))
+        return self.op("Clip", x, *(self.constant(min(max(bound, -most), most)) for bound in bounds))
 
     def _added(self, x: Value, residual: Value | None, scale: float = 1) -> Value:
         total = x if residual is None else self.add(x, residual)
@@ -163,9 +163,9 @@ class ModelBuilder(Builder):
         add.replace_input_with(0, summed)
         return normed
 
-    def _stock_product(self, x: Value, matrix: Matrix) -> Value:
+    def _stock_matmul(self, x: Value, matrix: Matrix) -> Value:
         if isinstance(matrix, Dense):
-            if (key := (x, id(matrix.tensor))) not in self._dense:  # Parts of one matrix share its product.
+            if (key := (x, id(matrix.tensor))) not in self._dense:  # Parts of one matrix share its matmul.
                 self._dense[key] = self.op("MatMul", self.cast(x, self.dtype, matrix.dtype), self.weight(matrix.tensor))
             y = self.slice(self._dense[key], matrix.columns, -1) if matrix.columns else self._dense[key]
         else:

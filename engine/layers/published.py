@@ -1,4 +1,4 @@
-"""Changes to a published graph: our kernels for its products, and the paged KV cache for its past."""
+"""Changes to a published graph: our kernels for its matmuls, and the paged KV cache for its past."""
 
 import onnx_ir as ir
 
@@ -15,8 +15,8 @@ _PAST = "past_key_values."
 _BIAS = 5
 
 
-def swap_products(model: ir.Model, kernels: Kernels) -> None:
-    """Give our kernels every quantized product that they take."""
+def swap_matmuls(model: ir.Model, kernels: Kernels) -> None:
+    """Give our kernels every quantized matmul that they take."""
     b, graph = Builder(FLOAT, kernels, model), model.graph
     for number, node in enumerate(list(graph)):
         if not (matrix := quantized(node, f"node {number}")) or not (tiles := packed(matrix)):

@@ -33,7 +33,7 @@ class Siglip(Config):
             gain, bias = b.vector(f"{name}.weight"), b.vector(f"{name}.bias")
             return b.op("LayerNormalization", x, gain, bias, axis=-1, epsilon=self.layer_norm_eps)
 
-        # The patch convolution is written as a product, which needs no cuDNN.
+        # The patch convolution is written as a matmul, which needs no cuDNN.
         x = b.linear(self._patches(b), weights.dense(f"{prefix}embeddings.patch_embedding.weight"))
         for added in ("patch_embedding.bias", "position_embedding.weight"):
             x = b.add(x, b.vector(f"{prefix}embeddings.{added}"))

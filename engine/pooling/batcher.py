@@ -51,7 +51,7 @@ class Batcher:
         self._runner, self._run_tokens, self._on_lost = runner, run_tokens, on_lost
         self._jobs: deque[_Job] = deque()
         self._changed, self._closed = threading.Condition(), False
-        self._thread = threading.Thread(target=self._live, name="engine-pooling", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="engine-pooling", daemon=True)
         self._thread.start()
 
     def submit(self, inputs: Sequence[Input]) -> Future[Vectors]:
@@ -72,7 +72,7 @@ class Batcher:
         for job in self._jobs:
             job.end(Overloaded(STOPPING))
 
-    def _live(self) -> None:
+    def _loop(self) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._closed)

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError, model_validator
 from engine.config import Options
 from engine.errors import StartupError
 from engine.model_config import Config, Unimplemented
-from engine.pooling.pooler import Dense, Mode, Pooler
+from engine.pooling.pooler import Mode, Pooler, Projection
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.manifest import ADAPTER_CONFIG, ModelFiles
 from engine.weights.stamps import Contents
@@ -96,7 +96,7 @@ class _Pooling(Config):
         return given | {"pooling_mode": [modes] if isinstance(modes, str) else modes}
 
 
-class _Dense(Config):
+class _DenseConfig(Config):
     activation_function: Literal["torch.nn.modules.activation.Tanh", "torch.nn.modules.linear.Identity"]
     use_residual: Literal[False] = False
 
@@ -144,9 +144,9 @@ def _read_pooling(files: PoolingFiles, name: str) -> _Pooling:
     return _Pooling.read(content, name)
 
 
-def _read_dense(files: PoolingFiles, folder: str) -> Dense:
-    config = _Dense.read(files.read_json(name := f"{folder}/config.json"), name)
+def _read_dense(files: PoolingFiles, folder: str) -> Projection:
+    config = _DenseConfig.read(files.read_json(name := f"{folder}/config.json"), name)
     checkpoint = Checkpoint(files.fetch([f"{folder}/model.safetensors"]))
     weight = checkpoint.read("linear.weight").astype(np.float32)
     bias = checkpoint.read("linear.bias") if "linear.bias" in checkpoint else np.zeros(len(weight))
-    return Dense(weight, bias.astype(np.float32), config.activation_function.endswith("Tanh"))
+    return Projection(weight, bias.astype(np.float32), config.activation_function.endswith("Tanh"))

@@ -21,7 +21,7 @@ _MODES: Mapping[Mode, Callable[[Vectors, int], Vectors]] = {
 }
 
 
-class Dense(NamedTuple):
+class Projection(NamedTuple):
     weight: Vectors
     """[outputs, inputs]"""
     bias: Vectors
@@ -33,7 +33,7 @@ class Pooler:
     modes: tuple[Mode, ...] = ()
     """Their results are joined end to end. None, for a graph that pools by itself."""
     include_prompt: bool = True
-    layers: tuple[Dense, ...] = ()
+    layers: tuple[Projection, ...] = ()
     normalize: bool = True
     """Whether the model's vectors have unit length. It is left to the caller, who may shorten them first."""
 

@@ -79,8 +79,8 @@ def locate_width(schema: object) -> tuple[str, str] | None:
     for place, node in parts(schema):
         properties = node.get("properties") if isinstance(node, Mapping) else None
         if isinstance(properties, Mapping) and len(properties) > _SAFE_PROPERTIES:
-            mend = f"Group them in objects of {_SAFE_PROPERTIES:,} or fewer."
-            return place, f"one object has {len(properties):,} properties, too many to compile. {mend}"
+            fix = f"Group them in objects of {_SAFE_PROPERTIES:,} or fewer."
+            return place, f"one object has {len(properties):,} properties, too many to compile. {fix}"
     return None
 
 

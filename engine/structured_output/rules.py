@@ -22,7 +22,7 @@ _BYTE_BIAS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).a
 
 
 @dataclass(frozen=True)
-class Limits:
+class Constraints:
     """What a request allows. Its choices share it."""
 
     markers: Markers | None
@@ -36,13 +36,13 @@ class Limits:
 
 
 class Rules:
-    """One choice's way through its Limits. The thought is outside every grammar, so it costs no masks."""
+    """One choice's way through its Constraints. The thought is outside every grammar, so it costs no masks."""
 
-    def __init__(self, limits: Limits, parser: ReplyParser) -> None:
-        self._limits, self._parser = limits, parser
-        self._answer = limits.answer.deep_copy() if limits.answer else None
-        self._call = limits.call.deep_copy() if limits.call else None
-        self._bound = limits.must_call or limits.answer is not None
+    def __init__(self, constraints: Constraints, parser: ReplyParser) -> None:
+        self._constraints, self._parser = constraints, parser
+        self._answer = constraints.answer.deep_copy() if constraints.answer else None
+        self._call = constraints.call.deep_copy() if constraints.call else None
+        self._bound = constraints.must_call or constraints.answer is not None
         self._answering = self._calling = False
         self._calls = 0
         self._allowance = _MASK_ALLOWANCE
@@ -56,23 +56,25 @@ class Rules:
 
     def restrict(self, scores: Scores, too_early: Collection[int]) -> None:
         """Rule tokens out. Those that are `too_early` go too, unless nothing else is left."""
-        limits, markers, parser = self._limits, self._limits.markers, self._parser
+        constraints, markers, parser = self._constraints, self._constraints.markers, self._parser
         self.closing = False
         banned = [*too_early]
         openings = []
         if markers:
-            budget = limits.thinking_budget
+            budget = constraints.thinking_budget
             # A character that is half written gets its last bytes first.
             overdraft = _LONGEST_CHARACTER - 1 if parser.mid_character else 0
             spent = budget is not None and parser.reasoning_tokens >= budget + overdraft
-            may_call = limits.max_calls is None or self._calls < limits.max_calls
+            may_call = constraints.max_calls is None or self._calls < constraints.max_calls
             if parser.thinking and spent:
                 return _only(scores.whole(), [markers.thought_close])
             if parser.thinking:
-                banned += [*limits.ends, markers.call_open] if self._bound else [] if may_call else [markers.call_open]
+                banned += (
+                    [*constraints.ends, markers.call_open] if self._bound else [] if may_call else [markers.call_open]
+                )
                 return scores.ban(banned)
             if self._calling and self._call:
-                return self._mask(scores.whole(), self._call, (), limits.ends)
+                return self._mask(scores.whole(), self._call, (), constraints.ends)
             if self._calls and not self._calling and (self._bound or not may_call):
                 self.closing = True
                 options = [markers.calls_end, markers.call_open] if may_call else [markers.calls_end]
@@ -82,7 +84,7 @@ class Rules:
             openings += [markers.thought_open] if parser.may_think and not spent else []
             openings += [markers.call_open] if may_call and self._call else []
 
-        if limits.must_call:
+        if constraints.must_call:
             return _only(scores.whole(), openings)
         if self._answer:
             self.closing = True
@@ -91,7 +93,7 @@ class Rules:
 
     def accept(self, token: int) -> None:
         """Call it before the parser sees the token."""
-        markers, parser = self._limits.markers, self._parser
+        markers, parser = self._constraints.markers, self._parser
         if markers and self._calling:
             if self._call:
                 _consume(self._call, token)

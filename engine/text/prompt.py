@@ -53,17 +53,17 @@ def _let_go() -> NDArray[np.float32]:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Breakpoint:
     """A point that other prompts are likely to share up to, such as the end of the system turn."""
 
 
-Piece = str | int | MultiModalItem | Media | Mark
+Piece = str | int | MultiModalItem | Media | Breakpoint
 """A str is plain text, whatever it spells; neighboring ones are tokenized together. An int is a token id."""
 
 
 @dataclass(frozen=True)
 class Expansion:
-    """What stands in the prompt for one medium."""
+    """What stands in the prompt for one media file."""
 
     pieces: list[str | int | MultiModalItem]
     notices: tuple[str, ...] = ()
@@ -82,14 +82,14 @@ class PlaceholderRange:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TokenizedPrompt:
     ids: list[int]
     placeholders: tuple[PlaceholderRange, ...] = ()
-    marks: tuple[int, ...] = ()
+    breakpoints: tuple[int, ...] = ()
     notices: tuple[str, ...] = ()
     salt: bytes = b""
 
-    def salted(self, salt: str) -> "Prompt":
+    def salted(self, salt: str) -> "TokenizedPrompt":
         """It then shares neither a cached prefix nor an encoder's rows with a prompt that has another salt."""
         if not salt:
             return self

@@ -11,7 +11,7 @@ from engine.errors import InvalidRequest, StartupError
 from engine.request import Chat, Media, Message, Modality, Part, Role, Tool
 from engine.text.chat_format import Markers, attributed, final_message, merged
 from engine.text.jinja import Template, find_template
-from engine.text.prompt import Mark, Piece
+from engine.text.prompt import Breakpoint, Piece
 from engine.text.reply_parser import ReplyParser
 from engine.text.tokenizer import Tokenizer, require_unicode
 
@@ -80,7 +80,7 @@ class TemplateFormat:
         else:
             pieces = self._split(self._opened(messages, variables))
         shared = self._shared_length(messages, variables, pieces)
-        marked: list[Piece] = [*pieces[:shared], Mark(), *pieces[shared:]] if shared else [*pieces]
+        marked: list[Piece] = [*pieces[:shared], Breakpoint(), *pieces[shared:]] if shared else [*pieces]
 
         media = [part for message in chat.messages for part in message.parts if isinstance(part, Media)]
         places = [at for at, piece in enumerate(marked) if piece in self._placeholders.values()]
@@ -90,8 +90,8 @@ class TemplateFormat:
                 "Put media in user messages, on a model that can see.",
                 "messages",
             )
-        for at, medium in zip(places, media, strict=True):
-            marked[at] = medium
+        for at, part in zip(places, media, strict=True):
+            marked[at] = part
         return marked
 
     def parser(self, prompt_ids: Sequence[int], tools: Sequence[Tool] | None, spell_controls: bool) -> ReplyParser:
@@ -149,7 +149,7 @@ class TemplateFormat:
         return [self._plain(item) for item in value] if isinstance(value, list | tuple) else value
 
     def _content(self, parts: Sequence[Part], ending: str = "") -> str | list[Json]:
-        items = [self._medium(part) if isinstance(part, Media) else self._disguised(part) for part in merged(parts)]
+        items = [self._media_part(part) if isinstance(part, Media) else self._disguised(part) for part in merged(parts)]
         if not items or (ending and not isinstance(items[-1], str)):
             items.append("")
         if isinstance(items[-1], str):
@@ -158,7 +158,7 @@ class TemplateFormat:
             return "".join(map(str, items))
         return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
 
-    def _medium(self, media: Media) -> str | Json:
+    def _media_part(self, media: Media) -> str | Json:
         """A video takes an image's place too: the family's MultiModalProcessor turns it into frames."""
         if not self._placeholders or media.kind == "audio":
             raise InvalidRequest(f"{media.where}: this model takes no {media.kind}. Leave it out.", media.where)

@@ -70,14 +70,14 @@ class Export:
         return gains[0].const_value
 
     def matrix(self, scope: str) -> Matrix:
-        """The weight of the product in `scope`. Nodes have steady names; their initializers do not."""
+        """The weight of the matmul in `scope`. Nodes have steady names; their initializers do not."""
         node = self._nodes.get(f"{scope}/MatMul_Quant") or self._nodes.get(f"{scope}/MatMul")
         if node is None:
-            raise UnknownLayout(f"{self._path.name} has no matrix product in {scope}")
+            raise UnknownLayout(f"{self._path.name} has no matmul in {scope}")
         if node.op_type == "MatMul" and (weight := node.inputs[1]) and weight.const_value is not None:
             return Dense(weight.const_value)
         if any(node.inputs[4:]) or not (matrix := quantized(node, scope)):
-            raise UnknownLayout(f"{node.name} in {self._path.name} is not a plain product with a stored weight")
+            raise UnknownLayout(f"{node.name} in {self._path.name} is not a plain matmul with a stored weight")
         return matrix
 
     @cached_property

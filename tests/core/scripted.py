@@ -9,7 +9,7 @@ from engine import Delta, Finished, Generation, Token
 from engine.core.runner import RowResult, Runner
 from engine.core.sequence import Job
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
-from engine.text.prompt import Prompt
+from engine.text.prompt import TokenizedPrompt
 
 VOCABULARY = 3  # So few that prompts share prefixes and drafts are often right.
 
@@ -98,7 +98,7 @@ class Greedy:
 def job(ids, count, n=1, first_scored=None, **prompt):
     generation = Generation("id", len(ids), (), lambda: None)
     choices = [Greedy(index, count, first_scored) for index in range(n)]
-    return Job(generation, Prompt(list(ids), **prompt), choices, count, 0, 0)
+    return Job(generation, TokenizedPrompt(list(ids), **prompt), choices, count, 0, 0)
 
 
 def tokens(job):

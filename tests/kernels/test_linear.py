@@ -44,7 +44,7 @@ def normal(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def product(run, x, tiles, weights, bits):
+def matmul(run, x, tiles, weights, bits):
     return run("Linear", x, None, None, None, tiles, bits=bits, widths=[weights.shape[1]])[0]
 
 
@@ -59,9 +59,9 @@ def test_odd_sizes_and_zero_rows(run, portable, bits):
         (71, 1537, 90, 32, False),
     ]:
         x, (tiles, weights) = normal(rows, inputs), matrix(inputs, outputs, bits, block, symmetric)
-        y = product(run, x, tiles, weights, bits)
+        y = matmul(run, x, tiles, weights, bits)
         np.testing.assert_allclose(y, rounded(x) @ weights, atol=3e-6)
-        np.testing.assert_allclose(y, product(portable, x, tiles, weights, bits), atol=3e-6)
+        np.testing.assert_allclose(y, matmul(portable, x, tiles, weights, bits), atol=3e-6)
         np.testing.assert_allclose(y, x @ weights, atol=0.02)
 
 
@@ -71,10 +71,10 @@ def test_seven_bit_sums_fit_whatever_the_inputs(run, portable):
     tiles, weights = matrix(90, 40, 8, codes=codes, zeros=64)
     worst = [np.resize(each, 90) for each in ([1], [-1], [1, -1], [0, 0, 1, 1], [1, 0.125])]
     x = (np.vstack([*worst, normal(6, 90)]) * 64).round().astype(np.float32) / 64  # Any order of sums is exact.
-    y = product(run, x, tiles, weights, 7)
-    np.testing.assert_allclose(y, product(portable, x, tiles, weights, 7), atol=3e-6)
+    y = matmul(run, x, tiles, weights, 7)
+    np.testing.assert_allclose(y, matmul(portable, x, tiles, weights, 7), atol=3e-6)
     np.testing.assert_allclose(y, x @ weights, rtol=0.04, atol=0.02)  # Sixteen like inputs get only 16 levels each.
-    np.testing.assert_array_equal(y[:2], product(run, x[:2], tiles, weights, 7))
+    np.testing.assert_array_equal(y[:2], matmul(run, x[:2], tiles, weights, 7))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -82,22 +82,22 @@ def test_the_largest_sums_do_not_overflow(run, bits):
     x = np.array([[1], [-1], [1e30], [-1e-30], [0]], np.float32).repeat(64, axis=1)
     for code, zero in [(2**bits - 1, 0), (0, 2**bits - 1)]:
         tiles, weights = matrix(64, 16, bits, codes=code, zeros=zero, scales=np.ones((16, 2)))
-        np.testing.assert_allclose(product(run, x, tiles, weights, bits), x @ weights, rtol=1e-6)
+        np.testing.assert_allclose(matmul(run, x, tiles, weights, bits), x @ weights, rtol=1e-6)
 
 
 def test_scales_outside_float16s_range_keep_its_precision(run):
     scales = (np.logspace(-30, 20, 17)[:, None] * [1.2345, 1.777e-7]).astype(np.float32)
     tiles, weights = matrix(64, 17, 4, scales=scales)
     x = np.eye(64, dtype=np.float32)
-    np.testing.assert_allclose(product(run, x, tiles, weights, 4), weights, rtol=2**-11)
+    np.testing.assert_allclose(matmul(run, x, tiles, weights, 4), weights, rtol=2**-11)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_nan_and_infinity_fill_their_own_rows_and_no_other(run, bits):
     x, (tiles, weights) = normal(6, 70), matrix(70, 20, bits)
-    clean = product(run, x, tiles, weights, bits)
+    clean = matmul(run, x, tiles, weights, bits)
     x[1, 69], x[2, 0], x[4, 40], x[5] = np.nan, np.inf, -np.inf, 1e-44
-    y = product(run, x, tiles, weights, bits)
+    y = matmul(run, x, tiles, weights, bits)
     assert not np.isfinite(y[[1, 2, 4]]).any() and not y[5].any()
     np.testing.assert_array_equal(y[[0, 3]], clean[[0, 3]])
 
@@ -111,7 +111,7 @@ def test_a_row_has_the_same_bits_in_any_batch(run, bits):
         np.testing.assert_array_equal(run("Linear", x[rows], gain, None, None, gate, None, up, **fused)[0], whole[rows])
 
 
-def test_three_products_share_a_norm_and_add_their_biases(run):
+def test_three_matmuls_share_a_norm_and_add_their_biases(run):
     x, gain, widths = 5 * normal(35, 1100), normal(1100), [70, 17, 33]
     parts = [(*matrix(1100, width, 4, seed=width), normal(width)) for width in widths]
     operands = [operand for tiles, _, bias in parts for operand in (tiles, bias)]
@@ -132,15 +132,15 @@ def test_three_products_share_a_norm_and_add_their_biases(run):
 def test_activations_gates_and_multipliers(run, activation, function):
     x = normal(9, 64) * np.logspace(-2, 6, 9, dtype=np.float32)[:, None]
     (gate, a), (up, b), multiplier = matrix(64, 21, 8), matrix(64, 21, 8, seed=2), normal(9, 21)
-    activated = function(product(run, x, gate, a, 8).astype(float))
+    activated = function(matmul(run, x, gate, a, 8).astype(float))
     common = {"bits": 8, "activation": activation, "scale": 30.0}
     (y,) = run("Linear", x, None, multiplier, None, gate, widths=[21], **common)
     np.testing.assert_allclose(y / multiplier, activated, rtol=1e-6, atol=1e-5)
     (y,) = run("Linear", x, None, None, None, gate, None, up, widths=[21, 21], gated=1, **common)
-    np.testing.assert_allclose(y / product(run, x, up, b, 8), activated, rtol=1e-6, atol=1e-5)
+    np.testing.assert_allclose(y / matmul(run, x, up, b, 8), activated, rtol=1e-6, atol=1e-5)
 
 
-def test_limits_clamp_the_normed_input_and_each_product(run):
+def test_bounds_clamp_the_normed_input_and_each_matmul(run):
     x, gain, (gate, a), (up, b) = 9 * normal(7, 40), normal(40), matrix(40, 37, 8), matrix(40, 37, 8, seed=2)
     limits = np.array([[0.125, 1], [-0.2, np.inf], [-0.1, 0.3]], np.float32)  # Padding must stay 0, not become 0.125.
     fused = {"bits": 8, "widths": [37, 37], "gated": 1, "activation": SILU}
@@ -153,12 +153,12 @@ def test_limits_clamp_the_normed_input_and_each_product(run):
 def test_a_residual_is_added(run):
     x, residual, (tiles, weights) = normal(35, 40), normal(35, 21), matrix(40, 21, 4)
     (y,) = run("Linear", x, None, None, residual, tiles, bits=4, widths=[21])
-    np.testing.assert_array_equal(y, product(run, x, tiles, weights, 4) + residual)
+    np.testing.assert_array_equal(y, matmul(run, x, tiles, weights, 4) + residual)
 
 
 def test_weights_of_another_shape_are_refused(run):
     with pytest.raises(Exception, match=r"does not hold.*weights"):
-        product(run, normal(1, 96), *matrix(64, 16, 4), 4)
+        matmul(run, normal(1, 96), *matrix(64, 16, 4), 4)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 300])

@@ -56,8 +56,8 @@ def test_a_weight_under_another_name_means_the_published_decoder_unless_tuned_is
     rename(model := copy_of_pocket(tmp_path), "q4", {"/lm_head/MatMul_Quant": "/head/MatMul_Quant"})
     with load(tmp_path, model) as engine:
         assert engine.info.decoder == "published"
-        assert "no matrix product in /lm_head" in engine.info.notes[0]
-    with pytest.raises(StartupError, match=r"(?s)no matrix product in /lm_head.*Options.decoder"):
+        assert "no matmul in /lm_head" in engine.info.notes[0]
+    with pytest.raises(StartupError, match=r"(?s)no matmul in /lm_head.*Options.decoder"):
         load(tmp_path, model, decoder="tuned")
 
 

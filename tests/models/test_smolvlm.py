@@ -65,8 +65,8 @@ def say(server, messages, **fields):
     return reply.json()["choices"][0]["message"]["content"]
 
 
-def ask(server, medium, question, tokens=16):
-    return say(server, user([medium, {"type": "text", "text": question}]), max_tokens=tokens).lower()
+def ask(server, part, question, tokens=16):
+    return say(server, user([part, {"type": "text", "text": question}]), max_tokens=tokens).lower()
 
 
 def test_the_space_that_follows_the_role_is_no_part_of_the_answer(seeing):

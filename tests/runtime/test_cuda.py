@@ -280,7 +280,7 @@ def test_no_driver_is_one_calm_line_or_a_refusal(tmp_path, monkeypatch, caplog):
         (onnxruntime, "get_available_providers", list, ["overwritten", "--reinstall-package onnxruntime-gpu"]),
     ],
 )
-def test_a_driver_without_working_cuda_is_a_warning_with_the_mend(driver, monkeypatch, owner, name, value, words):
+def test_a_driver_without_working_cuda_is_a_warning_with_the_fix(driver, monkeypatch, owner, name, value, words):
     monkeypatch.setattr(cuda, "wheels", lambda: {"onnxruntime": "1", "onnxruntime-gpu": "1"})
     monkeypatch.setattr(owner, name, value)
     found = CUDA.detect()

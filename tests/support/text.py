@@ -1,4 +1,4 @@
-"""The pocket model's tokenizer and format, and a stand-in model that writes what a test tells it to."""
+"""The pocket model's tokenizer and format, and a fake model that writes what a test tells it to."""
 
 import itertools
 import json
@@ -18,14 +18,14 @@ DECODING = Decoding(TOKENIZER, FORMAT, GENERATION_CONFIG, TOKENIZER.size)
 
 
 def ids_of(pieces, tokenizer=TOKENIZER):
-    """A str is taken as a raw prompt. Media and marks are left out."""
+    """A str is taken as a raw prompt. Media and breakpoints are left out."""
     pieces = tokenizer.split(pieces) if isinstance(pieces, str) else pieces
     runs = itertools.groupby((p for p in pieces if isinstance(p, str | int)), type)
     return [id for kind, run in runs for id in (tokenizer.encode("".join(run)) if kind is str else run)]
 
 
 def spelled(pieces, tokenizer=TOKENIZER):
-    """With each medium as its placeholder."""
+    """With each media file as its placeholder."""
     parts = (
         f"<|{p.kind}|>" if isinstance(p, Media) else tokenizer.decode([p]) if type(p) is int else p for p in pieces
     )

@@ -65,7 +65,7 @@ def test_a_thought_that_is_cut_short_never_reaches_the_answer(max_tokens):
         ("call:files.Read_File{p:New York}", "read-file", {"p": "New York"}),
     ],
 )
-def test_calls_are_read_and_mended(text, name, arguments):
+def test_calls_are_read_and_fixed(text, name, arguments):
     reply = called(text)
     assert [(call.name, call.arguments) for call in reply.tool_calls] == [(name, arguments)]
     assert (reply.text, reply.finished.reason, reply.finished.matched) == ("", "tool_calls", 50)

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from engine import InvalidRequest, Media, Message, StartupError, Tool
-from engine.text.prompt import Mark
+from engine.text.prompt import Breakpoint
 from engine.text.template import TemplateFormat
 from engine.text.tokenizer import Tokenizer
 from tests.support.paths import POCKET
@@ -77,7 +77,7 @@ def test_text_never_becomes_a_control_token(model):
 def test_the_mark_follows_the_system_turn(model):
     _, tokenizer, format = model
     pieces = format.render(ask(Message("system", "Be brief."), Message("user", "Hi.")))
-    before = spelled(pieces[: pieces.index(Mark())], tokenizer)
+    before = spelled(pieces[: pieces.index(Breakpoint())], tokenizer)
     assert "Be brief." in before and "Hi." not in before
 
 

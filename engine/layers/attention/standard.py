@@ -1,4 +1,4 @@
-"""Stock operators that run anywhere: scatter, gather, two products and a softmax. It is the reference and the fallback.
+"""Stock operators that run anywhere: scatter, gather, two matmuls and a softmax. It is the reference and the fallback.
 
 The queries of a ragged batch are cut into groups of one size, each within one sequence. Every group gathers the keys
 that it sees. Padding repeats a real query or key, so nothing stale is ever read.

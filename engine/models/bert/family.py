@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.layers.builder import FLOAT, Builder
-from engine.layers.published import swap_products
+from engine.layers.published import swap_matmuls
 from engine.models.bert.encoder import BERT_TYPES, PREFIXES, WORDS, Bert, converted
 from engine.models.family import Candidate, Family, exact
 from engine.pooling.files import PoolingFiles
@@ -38,9 +38,9 @@ class _ExportedWeights(Checkpoint):
         for name, value in model.graph.initializers.items():
             if (tensor := value.const_value) is not None and tensor.dtype == FLOAT:
                 self._tensors[name] = tensor, False
-        self.products = [node for node in model.graph if self._is_product(node)]
-        for node in self.products:
-            # An export transposes a product's weight and drops its name, but the bias that follows keeps its own.
+        self.matmuls = [node for node in model.graph if self._is_matmul(node)]
+        for node in self.matmuls:
+            # An export transposes a matmul's weight and drops its name, but the bias that follows keeps its own.
             weight = _name(node.inputs[1])
             self._tensors[weight] = self._tensors[weight][0], True
             added = (_name(value) for after in node.successors() if after.op_type == "Add" for value in after.inputs)
@@ -61,7 +61,7 @@ class _ExportedWeights(Checkpoint):
         whole = numbers(tensor).T if transposed else numbers(tensor)
         return np.ascontiguousarray(whole if rows is None else whole[rows.start : rows.stop])
 
-    def _is_product(self, node: ir.Node) -> bool:
+    def _is_matmul(self, node: ir.Node) -> bool:
         return node.op_type == "MatMul" and (name := _name(node.inputs[1])) in self and len(self.shape(name)) == 2
 
 
@@ -154,8 +154,8 @@ class PoolingFamily(Family):
         model.graph.outputs.append(wanted[0])
         if target.kernels:
             if converts:
-                _quantize_products(model, target)
-            swap_products(model, target.kernels)  # It also sorts the nodes, and drops the weights that are left over.
+                _quantize_matmuls(model, target)
+            swap_matmuls(model, target.kernels)  # It also sorts the nodes, and drops the weights that are left over.
         return model
 
     def _export_name(self, precision: str) -> str | None:
@@ -183,10 +183,10 @@ class PoolingFamily(Family):
         )
 
 
-def _quantize_products(model: ir.Model, target: Target) -> None:
-    """Give our kernels each float32 product with a stored weight, quantized."""
+def _quantize_matmuls(model: ir.Model, target: Target) -> None:
+    """Give our kernels each float32 matmul with a stored weight, quantized."""
     b, weights = Builder(FLOAT, target.kernels, model), _ExportedWeights(model)
-    for node in weights.products:
+    for node in weights.matmuls:
         matrix, (old,) = converted(weights, target).matrix(_name(node.inputs[1])), node.outputs
         tiles = packed(matrix)
         assert tiles and isinstance(matrix, Quantized)

@@ -12,7 +12,7 @@ from engine.models.gemma4.reply import Gemma4Parser
 from engine.models.gemma4.results import in_call_order
 from engine.request import Chat, Media, Message, Part, Tool
 from engine.text.chat_format import Markers, attributed, final_message, merged, with_results
-from engine.text.prompt import Mark, Piece
+from engine.text.prompt import Breakpoint, Piece
 from engine.text.reply_parser import ReplyParser
 from engine.text.tokenizer import Tokenizer, require_unicode
 
@@ -75,8 +75,8 @@ class Gemma4Format:
         for declaration in declarations(tools):
             yield from self._block(self._tool, declaration)
         if tools:
-            yield Mark()  # Agents load more as they go.
-        yield from (self._turn[1], "\n", Mark())
+            yield Breakpoint()  # Agents load more as they go.
+        yield from (self._turn[1], "\n", Breakpoint())
 
     def _turns(self, messages: list[Message], chat: Chat) -> Iterator[Piece]:
         groups = with_results(messages)

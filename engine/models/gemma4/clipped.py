@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from engine.layers.builder import Value
-from engine.layers.model import UNLIMITED, Activation, Limits, ModelBuilder
+from engine.layers.model import UNBOUNDED, Activation, Bounds, ModelBuilder
 from engine.runtime.devices.base import Target
 from engine.weights.converted import Change, Converted
 
@@ -24,14 +24,14 @@ class EncoderBuilder(ModelBuilder):
         activation: Activation = Activation.NONE,
         multiplier: Value | None = None,
     ) -> list[Value]:
-        """Up to three products of one input, or one with the last two options. Equal input limits share a rounding."""
+        """Up to three matmuls of one input, or one with the last two options. Equal input bounds share a rounding."""
         results: dict[str, Value] = {}
-        for before in dict.fromkeys(self._limits(module, "input") for module in modules):
-            some = [module for module in modules if self._limits(module, "input") == before]
+        for before in dict.fromkeys(self._bounds(module, "input") for module in modules):
+            some = [module for module in modules if self._bounds(module, "input") == before]
             matrices = [self.weights.matrix(f"{self.prefix}{m}.linear.weight", changes.get(m)) for m in some]
-            limits = [before, *(self._limits(module, "output") for module in some)]
-            products = self._products(x, matrices, norm, False, activation, multiplier, limits=limits)
-            results |= dict(zip(some, products, strict=True))
+            bounds = [before, *(self._bounds(module, "output") for module in some)]
+            matmuls = self._matmuls(x, matrices, norm, False, activation, multiplier, bounds=bounds)
+            results |= dict(zip(some, matmuls, strict=True))
         return [results[module] for module in modules]
 
     def activated(self, x: Value, activation: Activation) -> Value:
@@ -42,8 +42,8 @@ class EncoderBuilder(ModelBuilder):
         x = self.norm(x, self.constant([1.0] * width))
         return self.linear(x, self.weights.matrix(f"{embedder}.embedding_projection.weight"))
 
-    def _limits(self, module: str, side: str) -> Limits:
+    def _bounds(self, module: str, side: str) -> Bounds:
         if not self._clips:
-            return UNLIMITED
+            return UNBOUNDED
         low, high = (self.weights.checkpoint.read(f"{self.prefix}{module}.{side}_{end}") for end in ("min", "max"))
         return float(low.item()), float(high.item())

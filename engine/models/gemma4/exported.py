@@ -9,7 +9,7 @@ import onnx_ir as ir
 from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.layers.decoder import DecoderBuilder
-from engine.layers.published import swap_products
+from engine.layers.published import swap_matmuls
 from engine.model_config import Unimplemented
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.models.gemma4.family import Gemma4
@@ -38,7 +38,7 @@ class Gemma4Export(Gemma4):
         model = self._export(component, target.precision).model(target, all_ones_mask=component == "decoder")
         if target.kernels:
             try:
-                swap_products(model, target.kernels)
+                swap_matmuls(model, target.kernels)
             except (KeyError, TypeError, ValueError) as error:
                 raise UnknownLayout(f"its graph is not as expected ({error!r})") from error
         return model

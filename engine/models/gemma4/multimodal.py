@@ -178,12 +178,12 @@ class Gemma4MultiModalProcessor:
         check_samples(media.source)
         return self._clips([media.source.astype(np.float32, copy=False)], room, _TOO_LONG, lease)
 
-    def _listen(self, file: IO[bytes], room: int, mend: str, lease: Lease) -> Pieces:
+    def _listen(self, file: IO[bytes], room: int, fix: str, lease: Lease) -> Pieces:
         with open_sound(file, self._features.rate, lease) as sound:
-            check_room(int((sound.seconds or 0) * self._features.rate) // self._features.samples_a_token, room, mend)
-            return self._clips(sound, room, mend, lease)
+            check_room(int((sound.seconds or 0) * self._features.rate) // self._features.samples_a_token, room, fix)
+            return self._clips(sound, room, fix, lease)
 
-    def _clips(self, blocks: Iterable[Samples], room: int, mend: str, lease: Lease) -> Pieces:
+    def _clips(self, blocks: Iterable[Samples], room: int, fix: str, lease: Lease) -> Pieces:
         assert self._audio
         pieces: Pieces = []
         for clip in split(blocks, self._features.rate, self._features.longest):
@@ -193,7 +193,7 @@ class Gemma4MultiModalProcessor:
             # The rows outweigh the samples, and the encoder cannot wait for room.
             item = MultiModalItem(key, self._sound, tokens, encode, nbytes=max(clip.nbytes, tokens * self._row_bytes))
             pieces += [self._around_sound[0], item, self._around_sound[1]]
-            check_room(length(pieces), room, mend)
+            check_room(length(pieces), room, fix)
             item.charge(lease)
         return pieces
 

@@ -75,7 +75,7 @@ def write(value: Any, quote_keys: bool = False, depth: int = 0) -> str:
 def read_call(text: str) -> tuple[str, dict[str, Any]] | None:
     """`call:NAME{...}`, or None if it has no one plain meaning. Each bare value is a Word.
 
-    Slips with only one reading are mended: round brackets, `=`, JSON's or Python's quotes and literals, backticks,
+    Slips with only one reading are fixed: round brackets, `=`, JSON's or Python's quotes and literals, backticks,
     bare words, spaces and a trailing comma.
     """
     head = _HEAD.match(text)

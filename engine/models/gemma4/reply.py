@@ -85,7 +85,7 @@ class Gemma4Parser(ReplyParser):
         return None if _HEADER.startswith(start) else start.removeprefix(_HEADER)
 
     def _declared(self, name: str) -> str:
-        """Mend a name that differs from just one tool's by case, dashes or a namespace."""
+        """Fix a name that differs from just one tool's by case, dashes or a namespace."""
         names = [tool.name for tool in self._tools or ()]
         said = _loosely(name)
         near = [declared for declared in names if _loosely(declared) == said] or [

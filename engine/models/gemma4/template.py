@@ -12,7 +12,7 @@ from engine.models.gemma4.dialect import in_dialect
 from engine.request import Chat, Media, Message, Modality, Tool, ToolCall
 from engine.text.chat_format import ChatFormat
 from engine.text.jinja import find_template
-from engine.text.prompt import Mark, Piece
+from engine.text.prompt import Breakpoint, Piece
 from engine.text.reply_parser import ReplyParser
 from engine.text.template import PROBE, Json, TemplateFormat, uses_tools
 from engine.text.tokenizer import Tokenizer
@@ -146,7 +146,7 @@ class Gemma4TemplateFormat(TemplateFormat):
             written.append(self._plain({"id": id, "type": "function", "function": function}))
         return written
 
-    def _medium(self, media: Media) -> str | Json:
+    def _media_part(self, media: Media) -> str | Json:
         """A template that knows only text gets the placeholder in the text."""
         return {"type": media.kind} if media.kind in self._has_place else f"<|{media.kind}|>"
 
@@ -164,6 +164,6 @@ def _joined(pieces: Iterable[Piece]) -> list[Piece]:
     for piece in pieces:
         if isinstance(piece, str) and joined and isinstance(joined[-1], str):
             joined[-1] += piece
-        elif not isinstance(piece, Mark):
+        elif not isinstance(piece, Breakpoint):
             joined.append(piece)
     return joined

@@ -6,7 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from engine import InvalidRequest, Media, Message, Tool, ToolCall
-from engine.text.prompt import Mark
+from engine.text.prompt import Breakpoint
 from tests.models.gemma4.prompts import CALL, LOOP, RESULT, START, USER, declared, render, shown
 from tests.support.text import FORMAT, TOKENIZER, ask, ids_of, spelled
 
@@ -15,7 +15,10 @@ def test_the_system_turn_holds_thinking_text_and_tools():
     chat = ask(Message("system", " Be brief. "), USER, thinking=True, tools=(Tool("f", "D"),))
     pieces = FORMAT.render(chat)
     tools = '<bos><|turn>system\n<|think|>\nBe brief.<|tool>declaration:f{description:<|"|>D<|"|>}<tool|>'
-    assert [spelled(pieces[:at]) for at, piece in enumerate(pieces) if piece == Mark()] == [tools, tools + "<turn|>\n"]
+    assert [spelled(pieces[:at]) for at, piece in enumerate(pieces) if piece == Breakpoint()] == [
+        tools,
+        tools + "<turn|>\n",
+    ]
     assert render(USER) == START
 
 

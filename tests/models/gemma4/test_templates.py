@@ -9,7 +9,7 @@ from engine import Chat, ContextExceeded, InvalidRequest, Media, Message, Option
 from engine.models.gemma4.chat import Gemma4Format
 from engine.models.gemma4.template import MAX_MESSAGES
 from engine.models.registry import open_family
-from engine.text.prompt import Mark
+from engine.text.prompt import Breakpoint
 from engine.text.tokenizer import Tokenizer
 from tests.models.gemma4.prompts import ALPACA, FULL, TEXT_ONLY, WITH_A_RULE, chosen
 from tests.support.loading import load, question
@@ -88,7 +88,7 @@ def test_no_text_becomes_a_control_token(tmp_path):
         last = Message("assistant", reasoning=text)
         messages = Message("system", text), Message("user", (text, text)), call, Message("tool", text), last
         pieces = format.render(Chat(messages, (tool,)))
-        assert Mark() in pieces and spelled(pieces, tokenizer).count(text) == 13
+        assert Breakpoint() in pieces and spelled(pieces, tokenizer).count(text) == 13
         return [id for id in ids_of(pieces, tokenizer) if id in tokenizer.control_ids]
 
     assert controls(":" + "".join(tokenizer.controls)) == controls(":plain")

@@ -8,7 +8,7 @@ import pytest
 from app.protocols.openai.responses.request import ResponsesRequest
 from app.protocols.openai.responses.store import ResponseStore
 from engine import TooLarge
-from engine.text.prompt import MultiModalItem, PlaceholderRange, Prompt
+from engine.text.prompt import MultiModalItem, PlaceholderRange, TokenizedPrompt
 from tests.protocols.samples import CITY, COLOR, RED, SUM, TONES, TOOL, WEATHER, turn, user, video
 from tests.support.paths import ROOT
 
@@ -174,7 +174,7 @@ def test_a_salt_parts_the_prefix_cache(server, path):
 def test_a_salt_parts_the_encoders_cache():
     def key(salt):
         place = PlaceholderRange(0, MultiModalItem(b"picture", 1, 1, list))
-        return Prompt([1], (place,)).salted(salt).placeholders[0].item.key
+        return TokenizedPrompt([1], (place,)).salted(salt).placeholders[0].item.key
 
     assert key("a") == key("a") and len({key(""), key("a"), key("b")}) == 3
 
