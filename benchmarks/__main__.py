@@ -27,7 +27,7 @@ from tests.support.paths import SMOLLM
 _OWN_MODEL = frozenset(
     {"speculation", "genai", "soak", "media", "photo", "encoders", "voice", "toggles", "flood", "embeddings"}
 )
-"""Sections that have no use for the stand-in."""
+"""Sections that have no use for the random-weight model."""
 
 
 def _existing(value: str) -> Path:
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("sections", nargs="*", metavar="SECTION", help="all of them by default")
-    add("--model", type=_model, help="a hub id or a folder; by default a stand-in of E2B, written to the cache folder")
+    add("--model", type=_model, help="a hub id or a folder; by default a random-weight E2B, kept in the cache folder")
     add("--url", help="measure this running server; GEMMA_API_KEY is sent if it is set")
     add("--precision", choices=get_args(Precision), default="auto")
     add("--config", type=_existing, help="an engine_config.json for every server that is started")
@@ -83,7 +83,7 @@ def _standin(cache_dir: Path, precision: str, with_gguf: bool) -> Path:
     folder = cache_dir / f"e2b-standin-{'-'.join(precisions)}"
     gguf, unfinished = folder.with_suffix(".gguf"), folder.with_suffix(".partial")
     if not folder.exists():
-        print(f"Writing the stand-in to {folder}", file=sys.stderr)
+        print(f"Writing the random-weight model to {folder}", file=sys.stderr)
         write_model(unfinished, e2b_config(), precisions)
         unfinished.rename(folder)
     if with_gguf and not gguf.exists():
@@ -173,7 +173,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     rows = [row for result in results.values() for row in result["figures"]]
     speeds = {row["name"]: row["median"] for row in rows if row["unit"] == "tokens/s"}
     title = (
-        f"Tokens a second on {plan.threads} threads: {Path(plan.model).name if given.model else 'a stand-in of E2B'}"
+        f"Tokens a second on {plan.threads} threads: {Path(plan.model).name if given.model else 'a random-weight E2B'}"
     )
     if given.chart and (drawn := chart(speeds, title)):
         given.chart.write_text(drawn, encoding="utf-8")

@@ -12,7 +12,7 @@ from benchmarks.standin.writer import FORMATS
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.standin",
-        description="Write a text-only stand-in of Gemma 4 E2B with random weights (3.6 GB in q4), "
+        description="Write a text-only Gemma 4 E2B with random weights (3.6 GB in q4), "
         "and FOLDER.gguf of the same shape for llama.cpp (2.6 GB).",
     )
     parser.add_argument("folder", type=Path)

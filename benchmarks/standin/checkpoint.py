@@ -1,4 +1,4 @@
-"""A stand-in of E2B as transformers saves it: bfloat16 safetensors, with both encoders at their real size."""
+"""A random-weight E2B as transformers saves it: bfloat16 safetensors, with both encoders at their real size."""
 
 import json
 import math

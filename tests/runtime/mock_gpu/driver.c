@@ -1,4 +1,4 @@
-// A stand-in for NVIDIA's driver, CUDA's runtime, cuBLAS and cuDNN, on which ONNX Runtime's real CUDA provider runs.
+// A mock of NVIDIA's driver, CUDA's runtime, cuBLAS and cuDNN, on which ONNX Runtime's real CUDA provider runs.
 //
 // Launches are counted and checked, never run, so results mean nothing. Device addresses cannot be read from the host.
 // MOCK_SM is the compute capability, such as 86, and MOCK_GB the card's memory. MOCK_TRACE prints each kernel's name.
