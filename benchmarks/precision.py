@@ -20,13 +20,13 @@ from PIL import Image, ImageDraw, ImageFont
 
 from engine import Chat, EngineConfig, Media, MediaOptions, Message, Options, Precision
 from engine.core.batch import Row
-from engine.core.runner import Logits
 from engine.loading.chat_model import ChatModel, load_chat_model
 from engine.loading.decoder_probe import DecoderProbe
 from engine.loading.probes import distance
 from engine.models.registry import open_family
 from engine.runner.dummy_run import DummyRun
 from engine.runtime.devices.cpu import CPU
+from engine.sampling.sampler import Logits
 from engine.text.prompt import TokenizedPrompt
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from engine.errors import StartupError
 
+LayerType = Literal["full_attention", "sliding_attention"]
+
 
 class Unimplemented(StartupError):
     def __init__(self, key: str, value: object, where: str = "config.json") -> None:

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.core.batch import Batch
 from engine.kv_cache.config import CacheConfig
+from engine.sampling.sampler import Logits
 from engine.sampling.scores import Shortlist
-
-Logits = NDArray[np.float32]
 
 
 @dataclass(frozen=True)

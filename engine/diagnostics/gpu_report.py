@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from engine.arrays import Floats
 from engine.core.batch import Row
 from engine.diagnostics.dummy_weights import TOKENS, DummyWeights
 from engine.diagnostics.hardware import hardware
@@ -18,7 +19,7 @@ from engine.kv_cache.config import CacheLimits
 from engine.loading import isolation
 from engine.loading.check import ROUNDED
 from engine.loading.decoder_probe import DecoderProbe
-from engine.loading.probes import Rows, distance
+from engine.loading.probes import distance
 from engine.models.family import exact
 from engine.request import Sampling
 from engine.runner.decoder import Decoder
@@ -75,7 +76,7 @@ def write_gpu_report(path: Path) -> None:
         raise StartupError(f"Cannot write {error.filename or path}: {error.strerror}. Name another file.") from error
 
 
-def _distance(probe: DecoderProbe, decoder: Decoder, expected: Rows) -> float:
+def _distance(probe: DecoderProbe, decoder: Decoder, expected: Floats) -> float:
     found = isolation.run_apart(partial(probe.run, decoder, 1), decoder.target.device, _SECONDS)
     return float(f"{distance(found, expected):.2g}")
 
@@ -86,7 +87,7 @@ def _speeds(decoder: Decoder, embedder: Executable) -> dict[str, int]:
     return {name: round(float(rate)) for name, rate in zip(names, rates, strict=True)}
 
 
-def _time(decoder: Decoder, embedder: Executable) -> Rows:
+def _time(decoder: Decoder, embedder: Executable) -> Floats:
     """With the host's share of a step: the lookup, the inputs, and sampling as Gemma does by default."""
     limits = CacheLimits(2**62, _PROMPT + _STEPS * len(_STREAMS), _PROMPT, max(_STREAMS))
     runner = decoder.runner({"decoder": decoder.open(1), "embed_tokens": embedder.open(1)}, limits)

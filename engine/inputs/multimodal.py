@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from engine.arrays import Feed
 from engine.errors import InvalidRequest
 from engine.media.lease import Lease
 from engine.request import Media, MediaOptions, Modality
@@ -14,7 +15,7 @@ from engine.text.prompt import Expansion
 class Encoder(Protocol):
     """A loaded vision or audio graph."""
 
-    def run(self, feed: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    def run(self, feed: Feed) -> NDArray[Any]:
         """Its first output. Inputs are cast to the graph's own types. Raises GenerationFailed."""
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
+from engine.arrays import Floats
 from engine.config import Options
 from engine.errors import ContextExceeded, InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
@@ -108,7 +108,7 @@ class VisionEncoder:
     processor: ImageProcessorConfig
     bidirectional: bool = False
 
-    def pixels(self, image: Image.Image) -> NDArray[np.float32]:
+    def pixels(self, image: Image.Image) -> Floats:
         """[1, 3, size, size]"""
         settings = self.processor
         values = np.asarray(image) * (settings.rescale_factor if settings.do_rescale else 1.0)
@@ -117,7 +117,7 @@ class VisionEncoder:
         return np.ascontiguousarray(values.transpose(2, 0, 1)[None], np.float32)
 
     def item(self, image: Image.Image) -> MultiModalItem:
-        def encode() -> NDArray[np.float32]:
+        def encode() -> Floats:
             return self.encoder.run({"pixel_values": self.pixels(image)}).reshape(self.tokens, -1)
 
         return MultiModalItem(

@@ -3,9 +3,9 @@
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import AliasChoices, Field
 
+from engine.arrays import Floats
 from engine.model_config import Config, Unimplemented
 
 
@@ -20,7 +20,7 @@ class RopeConfig(Config):
     low_freq_factor: float = 1
     high_freq_factor: float = 4
 
-    def frequencies(self, head_size: int, theta: float) -> NDArray[np.float32]:
+    def frequencies(self, head_size: int, theta: float) -> Floats:
         """Radians per position for each of a head's `head_size / 2` pairs. Older configs state `theta` elsewhere."""
         result = (self.rope_theta or theta) ** -(np.arange(0, head_size, 2) / head_size)
         if self.rope_type == "proportional":

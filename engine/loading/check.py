@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Generic
 
+from engine.arrays import Floats
 from engine.errors import GenerationFailed, OutOfMemory
 from engine.loading import isolation
 from engine.loading.plan import Plan
-from engine.loading.probes import E, Probe, Rows, within
+from engine.loading.probes import E, Probe, within
 from engine.loading.verdicts import Outcome, Verdict, VerdictFile
 from engine.models.family import Candidate
 from engine.weights.export import UnknownLayout
@@ -36,7 +37,7 @@ _PASSING = OutOfMemory, isolation.Inconclusive
 class _Reference(Generic[E]):
     candidate: Candidate
     probe: Probe[E] | None = None
-    results: Rows | None = None
+    results: Floats | None = None
     failure: str = ""
     lasting: bool = True
     graphs: dict[Candidate, float | str] = field(default_factory=dict)
@@ -126,7 +127,7 @@ class Check(Generic[E]):
                 reference.lasting = not isinstance(error, _PASSING)
         return self._references[candidate]
 
-    def _run(self, probe: Probe[E], executable: E) -> Rows:
+    def _run(self, probe: Probe[E], executable: E) -> Floats:
         return isolation.try_out(partial(probe.run, executable, self._threads), executable)
 
 

@@ -7,13 +7,14 @@ from functools import partial
 
 import numpy as np
 
+from engine.arrays import Floats
 from engine.config import Component
 from engine.core.batch import Row
 from engine.errors import GenerationFailed
 from engine.kv_cache.config import CacheLimits
 from engine.layers.builder import FLOAT
 from engine.loading import attention_probe, isolation
-from engine.loading.probes import Probe, Rows, within
+from engine.loading.probes import Probe, within
 from engine.models.chat_family import ChatFamily
 from engine.request import Chat
 from engine.runner.decoder import Decoder
@@ -55,14 +56,14 @@ class DecoderProbe(Probe[Decoder]):
         ids = itertools.chain(*start, itertools.cycle(tokenizer.encode(_STORY)))
         return cls(list(itertools.islice(ids, length)), embedder, family.longest_item > 0)
 
-    def run(self, executable: Decoder, threads: int) -> Rows:
+    def run(self, executable: Decoder, threads: int) -> Floats:
         return self._run(executable, threads, self._steps(), _CHUNK)
 
-    def run_reference(self, executable: Decoder, threads: int) -> Rows:
+    def run_reference(self, executable: Decoder, threads: int) -> Floats:
         """In one step, since exact kernels unpack all the weights in each."""
         return self._run(executable, threads, [list(itertools.chain(*self._steps()))], len(self.ids))
 
-    def judge_alone(self, results: Rows) -> None:
+    def judge_alone(self, results: Floats) -> None:
         """The story must be likelier than random tokens are."""
         places = [at for step in self._steps() for _, tokens, wanted in step for at in tokens[len(tokens) - wanted :]]
         losses = [
@@ -111,7 +112,7 @@ class DecoderProbe(Probe[Decoder]):
             *([row(sequence, 1, 1)] for sequence in (0, 1) for _ in range(_STEPS_ALONE)),
         ]
 
-    def _run(self, decoder: Decoder, threads: int, steps: list[list[tuple[int, range, int]]], chunk: int) -> Rows:
+    def _run(self, decoder: Decoder, threads: int, steps: list[list[tuple[int, range, int]]], chunk: int) -> Floats:
         sessions: dict[Component, Session] = {
             "embed_tokens": self.embedder.open(threads),
             "decoder": decoder.open(threads),

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import numpy as np
 
 from engine import child_process
+from engine.arrays import Floats
 from engine.errors import EngineError, GenerationFailed, OutOfMemory, StartupError
-from engine.loading.probes import Rows
 from engine.runtime.devices.base import Device
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import Executable
@@ -24,7 +24,7 @@ class Inconclusive(GenerationFailed):
     """The probe's end says nothing about the candidate."""
 
 
-def try_out(probe: Callable[[], Rows], executable: Executable) -> Rows:
+def try_out(probe: Callable[[], Floats], executable: Executable) -> Floats:
     """Raises GenerationFailed. Weights that no disk would take cannot be handed to a child either."""
     graph, device = executable.graph, executable.target.device
     try:
@@ -37,10 +37,10 @@ def try_out(probe: Callable[[], Rows], executable: Executable) -> Rows:
     return result
 
 
-def run_apart(probe: Callable[[], Rows], device: Device, seconds: float = _SECONDS) -> Rows:
+def run_apart(probe: Callable[[], Floats], device: Device, seconds: float = _SECONDS) -> Floats:
     status, output, last_error = child_process.run(__file__, data=pickle.dumps((probe, device)), seconds=seconds)
     with contextlib.suppress(pickle.UnpicklingError, EOFError):  # A whole answer counts, even if the exit crashes.
-        result: Rows | EngineError = pickle.loads(output)
+        result: Floats | EngineError = pickle.loads(output)
         if isinstance(result, EngineError):
             raise result
         return result

@@ -1,13 +1,14 @@
 """Fixed exercises for components, and a measure of how far two results lie apart."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.arrays import Feed, Floats
 from engine.config import Component
 from engine.errors import GenerationFailed
 from engine.models.chat_family import ChatFamily
@@ -18,8 +19,6 @@ from engine.runtime.session import Executable, Session
 from engine.text.tokenizer import Tokenizer
 
 E = TypeVar("E", bound=Executable)
-Feed = Mapping[str, NDArray[Any]]
-Rows = NDArray[np.float32]
 
 _QUERY = "When does the ferry leave?"
 _TEXTS = (
@@ -34,13 +33,13 @@ class Probe(ABC, Generic[E]):
     """It is plain data, so that another process can run it."""
 
     @abstractmethod
-    def run(self, executable: E, threads: int) -> Rows: ...
+    def run(self, executable: E, threads: int) -> Floats: ...
 
-    def run_reference(self, executable: E, threads: int) -> Rows:
+    def run_reference(self, executable: E, threads: int) -> Floats:
         """The same results, by the quickest way."""
         return self.run(executable, threads)
 
-    def judge_alone(self, results: Rows) -> None:
+    def judge_alone(self, results: Floats) -> None:
         """With no reference, raise GenerationFailed if finite results are plainly wrong."""
         return
 
@@ -59,7 +58,7 @@ class LookupProbe(Probe[Executable]):
     def feed(self) -> Feed:
         return {"input_ids": np.linspace(0, self.vocab_size - 1, 32, dtype=np.int64)[None]}
 
-    def run(self, executable: Executable, threads: int) -> Rows:
+    def run(self, executable: Executable, threads: int) -> Floats:
         return _one_row(list(executable.open(threads).run_all(self.feed).values()))
 
 
@@ -80,7 +79,7 @@ class EncoderProbe(Probe[Executable]):
     """The picture or the sound of the encoder's warm-up."""
 
     feeds: Sequence[Feed]
-    expected: Rows
+    expected: Floats
 
     @classmethod
     def record(
@@ -93,10 +92,10 @@ class EncoderProbe(Probe[Executable]):
         processor.warm_up()
         return cls(recorder.feeds, _one_row(recorder.outputs))
 
-    def run_reference(self, executable: Executable, threads: int) -> Rows:
+    def run_reference(self, executable: Executable, threads: int) -> Floats:
         return self.expected
 
-    def run(self, executable: Executable, threads: int) -> Rows:
+    def run(self, executable: Executable, threads: int) -> Floats:
         return _one_row(list(map(executable.open(threads).run, self.feeds)))
 
 
@@ -111,25 +110,25 @@ class PoolingProbe(Probe[Executable]):
             return cls(tokenizer.pairs(_QUERY, _TEXTS, True, None), pooler)
         return cls(tokenizer.texts(_TEXTS, None, True), pooler)
 
-    def run(self, executable: Executable, threads: int) -> Rows:
+    def run(self, executable: Executable, threads: int) -> Floats:
         """A reranker's scores are compared as one row."""
         rows = PoolingRunner(executable.open(threads), self.pooler).run(self.inputs)
         return rows.reshape(1, -1) if executable.name == "rerank" else rows
 
 
-def distance(results: Rows, reference: Rows) -> float:
+def distance(results: Floats, reference: Floats) -> float:
     """std(results - reference) / std(reference), as the root mean square over the rows. Unrelated results give 1.4."""
     errors = (results - reference).std(axis=1) / reference.std(axis=1)
     return float(np.sqrt(np.mean(errors**2)))
 
 
-def within(results: Rows, reference: Rows, limit: float) -> float:
+def within(results: Floats, reference: Floats, limit: float) -> float:
     """The distance. Raises GenerationFailed if it is over the limit."""
     if not (gap := distance(results, reference)) <= limit:
         raise GenerationFailed(f"its results differ from the reference by {gap:.2g}, over the limit of {limit}")
     return gap
 
 
-def _one_row(outputs: Sequence[NDArray[Any]]) -> Rows:
+def _one_row(outputs: Sequence[NDArray[Any]]) -> Floats:
     """A padded token's own row may be all zeros, and has no distance."""
     return np.concatenate([output.reshape(1, -1) for output in outputs], axis=1, dtype=np.float32)

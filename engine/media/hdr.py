@@ -5,10 +5,9 @@ FFmpeg's scaler can do this too, but takes ten seconds to build its table.
 
 import av
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-_Light = NDArray[np.float32]  # [height, width, 3]
+from engine.arrays import Floats
 
 _PQ, _HLG, _BT709 = 16, 18, 1  # Codes of ITU-T H.273.
 _WHITE = 203  # The nits of white paper in HDR, by BT.2408.
@@ -37,13 +36,13 @@ def tone_mapped(frame: av.VideoFrame, width: int, height: int) -> Image.Image:
     return Image.fromarray((255 * light ** (1 / 2.4)).round().astype(np.uint8))
 
 
-def _pq_nits(signal: _Light) -> _Light:
+def _pq_nits(signal: Floats) -> Floats:
     power = signal ** (1 / 78.84375)
     ratio = (power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)
     return np.asarray(10_000 * ratio ** (1 / 0.1593017578125), np.float32)
 
 
-def _hlg_nits(signal: _Light) -> _Light:
+def _hlg_nits(signal: Floats) -> Floats:
     """On the reference display, of 1,000 nits."""
     scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
     return np.asarray(1000 * scene * (scene @ _LUMINANCE)[..., None] ** 0.2, np.float32)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from engine.arrays import Floats
 from engine.config import Component
 from engine.errors import StartupError
 from engine.layers.builder import FLOAT, INT64, Builder, Value
@@ -22,7 +23,7 @@ from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import PRECISIONS, Converted
 from engine.weights.lora import HEAD, Adapted
 from engine.weights.matrix import row_ranges
-from engine.weights.quantize import Floats, exactly_on_grid, on_grid
+from engine.weights.quantize import exactly_on_grid, on_grid
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from concurrent.futures import Future, InvalidStateError
 
 import numpy as np
 
+from engine.arrays import Floats
 from engine.core.engine_core import STOPPING
 from engine.core.sequence import as_failure
 from engine.errors import DeviceLost, Overloaded
-from engine.pooling.pooler import Vectors
 from engine.pooling.runner import PoolingRunner
 from engine.pooling.tokenizer import Input
 
@@ -25,8 +25,8 @@ class _Job:
         self.inputs = inputs
         self.left = sorted((len(input), index) for index, input in enumerate(inputs))
         """The length and index of each that no run has taken yet."""
-        self.rows: dict[int, Vectors] = {}
-        self.future: Future[Vectors] = Future()
+        self.rows: dict[int, Floats] = {}
+        self.future: Future[Floats] = Future()
 
     def take(self, shortest: float, longest: int) -> tuple[int, int] | None:
         """The longest that is left within these lengths."""
@@ -54,7 +54,7 @@ class Batcher:
         self._thread = threading.Thread(target=self._loop, name="engine-pooling", daemon=True)
         self._thread.start()
 
-    def submit(self, inputs: Sequence[Input]) -> Future[Vectors]:
+    def submit(self, inputs: Sequence[Input]) -> Future[Floats]:
         """A row for each of at least one input. Cancelling the future drops those that are left."""
         job = _Job(inputs)
         with self._changed:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Vectors = NDArray[np.float32]
+from engine.arrays import Floats
+
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 # Each takes [tokens, width], and the position of the first of them.
-_MODES: Mapping[Mode, Callable[[Vectors, int], Vectors]] = {
+_MODES: Mapping[Mode, Callable[[Floats, int], Floats]] = {
     "cls": lambda states, _: states[0],
     "max": lambda states, _: states.max(axis=0),
     "mean": lambda states, _: states.mean(axis=0),
@@ -22,9 +22,9 @@ _MODES: Mapping[Mode, Callable[[Vectors, int], Vectors]] = {
 
 
 class Projection(NamedTuple):
-    weight: Vectors
+    weight: Floats
     """[outputs, inputs]"""
-    bias: Vectors
+    bias: Floats
     tanh: bool
 
 
@@ -37,10 +37,10 @@ class Pooler:
     normalize: bool = True
     """Whether the model's vectors have unit length. It is left to the caller, who may shorten them first."""
 
-    def pool(self, states: Sequence[Vectors], prompts: Sequence[int]) -> Vectors:
+    def pool(self, states: Sequence[Floats], prompts: Sequence[int]) -> Floats:
         """Each text's [tokens, width], and how many of those tokens are its prompt, to [texts, dimensions]."""
         firsts = [0 if self.include_prompt else prompt for prompt in prompts]
-        x: Vectors = np.array(
+        x: Floats = np.array(
             [
                 np.concatenate([_MODES[mode](text[first:], first) for mode in self.modes])
                 for text, first in zip(states, firsts, strict=True)
@@ -52,6 +52,6 @@ class Pooler:
         return x
 
 
-def normalized(vectors: Vectors) -> Vectors:
-    unit: Vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+def normalized(vectors: Floats) -> Floats:
+    unit: Floats = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
     return unit

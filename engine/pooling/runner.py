@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.arrays import Floats
 from engine.errors import StartupError
 from engine.layers.attention.backend import BLOCK_SIZE
-from engine.pooling.pooler import Pooler, Vectors
+from engine.pooling.pooler import Pooler
 from engine.pooling.tokenizer import Input
 from engine.runtime.session import Session
 
@@ -27,7 +28,7 @@ class PoolingRunner:
                 raise StartupError(f"The {session.name} model's export wants {name}. Choose an encoder's export.")
             self._no_media[name] = np.zeros((0, width), np.float32)
 
-    def run(self, inputs: Sequence[Input]) -> Vectors:
+    def run(self, inputs: Sequence[Input]) -> Floats:
         lengths = np.array([len(input) for input in inputs])
         real = np.arange(lengths.max()) < lengths[:, None]
         texts, positions = real.nonzero()

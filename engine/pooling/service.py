@@ -7,11 +7,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from engine.arrays import Floats
 from engine.config import EngineConfig
 from engine.core.intake import Intake
 from engine.errors import DeviceLost, InvalidRequest
 from engine.pooling.batcher import Batcher
-from engine.pooling.pooler import Vectors, normalized
+from engine.pooling.pooler import normalized
 from engine.pooling.runner import PoolingRunner
 from engine.pooling.tokenizer import Input, PoolingTokenizer
 from engine.status import PoolingInfo
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
-    vectors: Vectors
+    vectors: Floats
     """[texts, dimensions]"""
     prompt_tokens: int
     truncated: tuple[int, ...]
@@ -47,7 +48,7 @@ class Ranking:
 @dataclass(frozen=True)
 class _Task(Generic[T]):
     prepare: Callable[[], list[Input]]
-    finish: Callable[[Vectors, int, tuple[int, ...]], T]
+    finish: Callable[[Floats, int, tuple[int, ...]], T]
     """Given the rows, the count of tokens, and the indices of the inputs that were cut."""
 
 
@@ -76,7 +77,7 @@ class PoolingService:
         if dimensions is not None and not 1 <= dimensions <= self._dimensions:
             raise InvalidRequest(f"dimensions is {dimensions}. Use 1 to {self._dimensions}.", "dimensions")
 
-        def finish(rows: Vectors, tokens: int, cut: tuple[int, ...]) -> Embeddings:
+        def finish(rows: Floats, tokens: int, cut: tuple[int, ...]) -> Embeddings:
             rows = rows[:, :dimensions]
             return Embeddings(normalized(rows) if self._normalizes else rows, tokens, cut)
 
@@ -91,7 +92,7 @@ class PoolingService:
             raise InvalidRequest(f"max_tokens_per_doc is {max_tokens_per_doc}. Use 1 or more.", "max_tokens_per_doc")
         given = _strings(documents, "documents")
 
-        def finish(rows: Vectors, tokens: int, cut: tuple[int, ...]) -> Ranking:
+        def finish(rows: Floats, tokens: int, cut: tuple[int, ...]) -> Ranking:
             logits = rows[:, 0].astype(np.float64)
             scores = np.exp(-np.logaddexp(0, -logits))
             order = np.argsort(-logits, kind="stable").tolist()
@@ -125,7 +126,7 @@ class PoolingService:
         self._batcher.close()
 
 
-def _finished(task: _Task[T], inputs: list[Input], rows: Vectors) -> T:
+def _finished(task: _Task[T], inputs: list[Input], rows: Floats) -> T:
     return task.finish(rows, sum(map(len, inputs)), tuple(index for index, input in enumerate(inputs) if input.cut))
 
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.core.batch import Batch, Row
-from engine.core.runner import Logits, RowResult, Runner
+from engine.core.runner import RowResult, Runner
 from engine.errors import GenerationFailed
 from engine.kv_cache.manager import BlockTable, KVCacheManager
+from engine.sampling.sampler import Logits
 from engine.sampling.scores import Shortlist
 
 

@@ -13,12 +13,13 @@ import onnxruntime_genai
 
 from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.core.runner import Capabilities, Logits, RowResult, Runner
+from engine.core.runner import Capabilities, RowResult, Runner
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.manager import BlockTable
 from engine.layers.attention.backend import BLOCK_SIZE
 from engine.runner.decoder import Decoder
 from engine.runtime.session import BaseSession
+from engine.sampling.sampler import Logits
 
 _GROWTH = 4
 

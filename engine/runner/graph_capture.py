@@ -16,17 +16,18 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from engine.arrays import Feed
 from engine.core.batch import Row
-from engine.core.runner import Logits, RowResult
+from engine.core.runner import RowResult
 from engine.kv_cache.config import CacheConfig
 from engine.kv_cache.manager import BlockTable
 from engine.kv_cache.storage import Storage
-from engine.layers.attention.backend import Feed
 from engine.layers.attention.paged import HOST_INPUTS
 from engine.layers.builder import FLOAT
 from engine.layers.shortlist import shortlist_shapes
 from engine.runtime.devices.buffer import Buffer, Shape, size_in_bytes
 from engine.runtime.session import Binding, Session
+from engine.sampling.sampler import Logits
 from engine.sampling.scores import Shortlist
 
 _SIZES = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64

@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from engine.arrays import Feed
 from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.core.runner import Logits, RowResult, Runner
+from engine.core.runner import RowResult, Runner
 from engine.kv_cache.config import CacheConfig, CacheLimits
 from engine.kv_cache.storage import Storage
-from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Queries, Span, slots
+from engine.layers.attention.backend import Attention, AttentionBackend, Queries, Span, slots
 from engine.layers.decoder import DecoderSpec
 from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
 from engine.runner.graph_capture import CapturedGraphs
 from engine.runtime.session import Session
+from engine.sampling.sampler import Logits
 
 MOST_SCRATCH = 256e6
 """A batch whose attention would take more bytes is run in parts. Our own operator never does."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.core.runner import Logits, RowResult, Runner
+from engine.core.runner import RowResult, Runner
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.storage import Storage
 from engine.layers.attention.backend import BLOCK_SIZE, slots
@@ -16,6 +16,7 @@ from engine.layers.attention.standard import head_rows
 from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
 from engine.runtime.session import Session
+from engine.sampling.sampler import Logits
 
 
 @dataclass(frozen=True)

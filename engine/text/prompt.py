@@ -4,9 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-from numpy.typing import NDArray
-
+from engine.arrays import Floats
 from engine.media.lease import Abandoned, Lease
 from engine.request import Media
 
@@ -19,7 +17,7 @@ class MultiModalItem:
     """The SHA-256 of everything that decides the rows: the content and its settings."""
     token: int
     length: int
-    encode: Callable[[], NDArray[np.float32]]
+    encode: Callable[[], Floats]
     """Returns [length, hidden size]. It runs later, on the encoder's thread, and not at all on a cache hit."""
     bidirectional: bool = False
     """Whether its positions all see each other. A token must follow it."""
@@ -33,7 +31,7 @@ class MultiModalItem:
         lease.on_release(self.discard)  # A refusal's traceback would keep the pixels until the next garbage collection.
         self._lease = lease
 
-    def settle(self, rows: NDArray[np.float32]) -> None:
+    def settle(self, rows: Floats) -> None:
         """Lets go of the pixels or samples, and counts their rows in their place."""
         self.encode = lambda: rows
         self._count(rows.nbytes)
@@ -48,7 +46,7 @@ class MultiModalItem:
         self.nbytes = nbytes
 
 
-def _let_go() -> NDArray[np.float32]:
+def _let_go() -> Floats:
     raise Abandoned("The request was canceled.")
 
 

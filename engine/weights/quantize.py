@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.arrays import Floats
 from engine.runtime import host
 
 BLOCK = 32
-Floats = NDArray[np.float32]
 
 _AT_ONCE = 4096  # Blocks, which then stay in a core's own cache.
 _LEAST_SCALE = 1e-7

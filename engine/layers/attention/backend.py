@@ -3,19 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from engine.arrays import Feed
 from engine.kv_cache.config import CacheTensor
 from engine.layers.builder import Value
 from engine.layers.model import ModelBuilder
 
 BLOCK_SIZE = 16
 """Positions in a block of the KV cache, unless a backend needs more. kernels.h calls it PAGE."""
-Feed = dict[str, NDArray[Any]]
 Queries = Literal["all", "wanted"]
 """The tokens of a step that a layer runs on: every one, or those whose logits are wanted."""
 

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.arrays import Feed
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Layer, Queries, Span, block_table
+from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries, Span, block_table
 from engine.layers.builder import INT32, Value
 from engine.layers.model import ModelBuilder
 from engine.weights.packing import TILE

@@ -11,8 +11,9 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.arrays import Feed
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Layer, Queries, Span
+from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries, Span
 from engine.layers.attention.standard import prepared, scatter
 from engine.layers.builder import INT32, INT64, MICROSOFT, Value
 from engine.layers.model import ModelBuilder

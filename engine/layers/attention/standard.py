@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.arrays import Feed
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, AttentionBackend, Feed, Layer, Queries, Span, slots
+from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries, Span, slots
 from engine.layers.builder import FLOAT, INT64, MICROSOFT, Builder, Value
 from engine.layers.model import ModelBuilder
 

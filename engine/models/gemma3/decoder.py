@@ -6,11 +6,9 @@ from engine.layers.attention.backend import Attention
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.model import Activation
 from engine.layers.rotary import RopeConfig
-from engine.model_config import TextConfig
+from engine.model_config import LayerType, TextConfig
 from engine.runtime.devices.base import Target
 from engine.weights.matrix import Weights
-
-LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class Gemma3TextConfig(TextConfig):

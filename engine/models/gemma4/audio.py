@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 
+from engine.arrays import Feed, Floats
 from engine.errors import GenerationFailed, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.media import Samples
@@ -55,7 +55,7 @@ class Features:
     def tokens(self, samples: int) -> int:
         return math.ceil(self._frames(samples) / _FRAMES_A_TOKEN)
 
-    def feed(self, clip: Samples) -> dict[str, NDArray[Any]]:
+    def feed(self, clip: Samples) -> Feed:
         """[1, frames, mels] features and their [1, frames] mask. A clip shorter than a frame is filled with silence."""
         real, total = self._frames(len(clip)), self._frames(math.ceil(len(clip) / _PADDED_TO) * _PADDED_TO)
         padded = np.pad(clip, (self._frame // 2, self._frame))
@@ -65,7 +65,7 @@ class Features:
         features[0, :real] = np.log(spectrum @ self._filters + self._floor)
         return {"input_features": features, "input_features_mask": np.arange(total)[None] < real}
 
-    def encode(self, encoder: Encoder, clip: Samples) -> NDArray[np.float32]:
+    def encode(self, encoder: Encoder, clip: Samples) -> Floats:
         output, tokens = encoder.run(self.feed(clip)), self.tokens(len(clip))
         rows = output.reshape(-1, output.shape[-1])
         if not tokens <= len(rows) <= tokens + 1:  # A graph that keeps its padding has at most one row of it.

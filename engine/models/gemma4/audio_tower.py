@@ -4,7 +4,6 @@ Its convolutions are written as gathers and matmuls, which need no cuDNN.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +12,7 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from engine.arrays import Feed
 from engine.inputs.multimodal import Encoder
 from engine.layers.attention.standard import head_rows
 from engine.layers.builder import FLOAT, INT64, MICROSOFT, Value
@@ -139,7 +139,7 @@ class AudioSession:
     tower: AudioTower
     session: Encoder
 
-    def run(self, feed: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    def run(self, feed: Feed) -> NDArray[Any]:
         windows = _windows(feed["input_features"][feed["input_features_mask"]])
         # The first layer makes zeros of a window of zeros, so one in front serves as the second layer's padding.
         neighbors = _windows(1 + np.arange(windows[..., 0].size).reshape(windows.shape[:2]))

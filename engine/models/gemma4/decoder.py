@@ -9,12 +9,11 @@ from engine.layers.builder import Value
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.model import Activation
 from engine.layers.rotary import RopeConfig
-from engine.model_config import TextConfig, Unimplemented
+from engine.model_config import LayerType, TextConfig, Unimplemented
 from engine.runtime.devices.base import Target
 from engine.weights.matrix import Weights, numbers
 
 PREFIX = "model.language_model."
-LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class Gemma4TextConfig(TextConfig):

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
+from engine.arrays import Feed, Floats
 from engine.errors import GenerationFailed
 from engine.inputs.multimodal import Encoder
 from engine.inputs.vision import sample_picture
@@ -67,7 +67,7 @@ class Patches:
     def tokens(self, image: Image.Image) -> int:
         return image.width * image.height // (self.side * self.pooling) ** 2
 
-    def feed(self, image: Image.Image, padded_tokens: int = 0) -> dict[str, NDArray[Any]]:
+    def feed(self, image: Image.Image, padded_tokens: int = 0) -> Feed:
         """[1, patches, side * side * 3] pixels and their [1, patches, 2] places as (x, y). Padding is at (-1, -1)."""
         side, columns, rows = self.side, image.width // self.side, image.height // self.side
         real = rows * columns
@@ -90,10 +90,10 @@ class Vision:
         self.pads = True
         self.budgets: tuple[int, ...] = BUDGETS
 
-    def encode(self, patches: Patches, image: Image.Image, budget: int) -> NDArray[np.float32]:
+    def encode(self, patches: Patches, image: Image.Image, budget: int) -> Floats:
         return self._run(patches, image, max(budget, _EXPORTED_BUDGET) if self.pads else 0)
 
-    def _run(self, patches: Patches, image: Image.Image, padded_tokens: int) -> NDArray[np.float32]:
+    def _run(self, patches: Patches, image: Image.Image, padded_tokens: int) -> Floats:
         output = self._encoder.run(patches.feed(image, padded_tokens))
         rows = output.reshape(-1, output.shape[-1]).astype(np.float32, copy=False)
         if len(rows) != patches.tokens(image):

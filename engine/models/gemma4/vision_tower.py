@@ -1,6 +1,5 @@
 """Gemma 4's vision encoder, as a graph over one picture's real patches."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from engine.arrays import Feed
 from engine.inputs.multimodal import Encoder
 from engine.layers.attention.cpu import LARGEST_HEAD
 from engine.layers.builder import FLOAT, INT64, MICROSOFT, Value
@@ -105,7 +105,7 @@ class VisionSession:
     tower: VisionTower
     session: Encoder
 
-    def run(self, feed: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+    def run(self, feed: Feed) -> NDArray[Any]:
         tower, places = self.tower, feed["pixel_position_ids"][0]
         real = np.flatnonzero(places[:, 0] >= 0)
         # Attention minds no order, so the patches of each token are put side by side.
