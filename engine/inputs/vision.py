@@ -13,8 +13,14 @@ from engine.arrays import Floats
 from engine.config import Options
 from engine.errors import ContextExceeded, InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
-from engine.media import Moving, Pace, Resize, Sources, Still, blaming, is_mute, open_visual, warm_up_visuals
+from engine.media.audio import is_mute
+from engine.media.faults import blaming
+from engine.media.images import Resize
 from engine.media.lease import Lease
+from engine.media.sources import Sources
+from engine.media.timeline import Pace
+from engine.media.visuals import Moving, Still, open_visual
+from engine.media.warm import warm_up_visuals
 from engine.model_config import ImageProcessorConfig
 from engine.request import Media, MediaOptions, Modality
 from engine.text.prompt import Expansion, MultiModalItem

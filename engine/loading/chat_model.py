@@ -23,7 +23,7 @@ from engine.loading.loader import Fallbacks, LoadedModel, Loader, NoCandidate, a
 from engine.loading.plan import Plan
 from engine.loading.prefetch import prefetch
 from engine.loading.probes import EncoderProbe, LookupProbe
-from engine.media import Sources
+from engine.media.sources import Sources
 from engine.models.chat_family import ChatFamily
 from engine.models.registry import open_family
 from engine.request import Modality

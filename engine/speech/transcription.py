@@ -16,9 +16,11 @@ from engine.config import Options
 from engine.errors import GenerationFailed, InvalidRequest, Overloaded
 from engine.events import Delta, Event, Finished, Token
 from engine.generation import Generation
-from engine.media import Lease, Samples, blaming, check_file, check_samples, open_sound, split
+from engine.media.audio import Samples, check_samples, open_sound, split
+from engine.media.faults import blaming
 from engine.media.languages import Language, read_language
-from engine.media.lease import Abandoned
+from engine.media.lease import Abandoned, Lease
+from engine.media.sources import check_file
 from engine.request import Chat, Media, Message, Request, Sampling
 from engine.speech.voice_activity import RATE, Utterance, VoiceDetection, is_silence, utterances
 from engine.status import ModelInfo

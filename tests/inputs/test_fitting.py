@@ -9,8 +9,8 @@ from engine import Chat, Message, RawPrompt, Request, Sampling, ToolCall
 from engine.errors import ContextExceeded
 from engine.inputs.documents.reader import DocumentReader
 from engine.inputs.processor import InputProcessor
-from engine.media import Sources
 from engine.media.lease import Lease
+from engine.media.sources import Sources
 from tests.support.text import FORMAT, TOKENIZER
 
 PROCESSOR = InputProcessor(

@@ -4,7 +4,12 @@ import io
 
 import numpy as np
 
-from engine.media import Frame, Lease, Pace, Resize, Still, open_sound, open_visual
+from engine.media.audio import open_sound
+from engine.media.images import Resize
+from engine.media.lease import Lease
+from engine.media.timeline import Pace
+from engine.media.video import Frame
+from engine.media.visuals import Still, open_visual
 
 SAME_SIZE = Resize(lambda width, height: (width, height))
 

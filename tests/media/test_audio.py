@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import InvalidRequest
-from engine.media import Lease, open_sound, split
+from engine.media.audio import open_sound, split
+from engine.media.lease import Lease
 from tests.media.decoded import samples
 from tests.media.makers import HIGH, LOW, picture, recording, tones, video, wav
 

@@ -7,8 +7,10 @@ import pytest
 from PIL import Image
 
 from engine import InvalidRequest
-from engine.media import Lease, Pace, Resize, open_visual
-from engine.media.images import on_white
+from engine.media.images import Resize, on_white
+from engine.media.lease import Lease
+from engine.media.timeline import Pace
+from engine.media.visuals import open_visual
 from tests.media.decoded import pixels
 from tests.media.makers import STORED, heic, noise, oriented, picture, saved
 

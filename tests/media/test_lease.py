@@ -9,10 +9,13 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from engine import Chat, InvalidRequest, Media, MediaOptions, Message, Request, Sampling
-from engine.media import Pace, limits, open_sound, open_visual
+from engine.media import limits
 from engine.media import video as video_module
+from engine.media.audio import open_sound
 from engine.media.cut_files import check_whole
 from engine.media.lease import Abandoned, Lease, MediaBudget
+from engine.media.timeline import Pace
+from engine.media.visuals import open_visual
 from engine.models.gemma4.vision import Vision
 from tests.media.decoded import SAME_SIZE, frames
 from tests.media.makers import animation, noise, numbered, picture, saved, tones, video, wav

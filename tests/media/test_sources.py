@@ -14,8 +14,10 @@ from urllib.parse import quote, quote_from_bytes
 import pytest
 
 from engine import EngineError, InvalidRequest, Media, TooLarge
-from engine.media import Lease, Sources, limits
+from engine.media import limits
 from engine.media.fetch import Fetcher, is_public
+from engine.media.lease import Lease
+from engine.media.sources import Sources
 from tests.media.makers import noise, saved
 from tests.support.server import free_port
 from tests.support.waiting import eventually

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 from engine import InvalidRequest
-from engine.media import Lease, Pace, limits, open_visual
+from engine.media import limits
+from engine.media.lease import Lease
+from engine.media.timeline import Pace
+from engine.media.visuals import open_visual
 from tests.media.decoded import SAME_SIZE, frames
 from tests.media.makers import STORED, animation, number_of, numbered, picture, recording, tones, video
 from tests.support.paths import MEDIA_FILES

@@ -8,8 +8,8 @@ from pathlib import Path
 from PIL import Image
 
 from engine.inputs.documents.reader import DocumentReader
-from engine.media import Sources
 from engine.media.lease import Lease
+from engine.media.sources import Sources
 from engine.request import Document
 from tests.protocols.samples import user
 

@@ -23,10 +23,10 @@ from engine import child_process
 from engine.errors import InvalidRequest, TooLarge
 from engine.inputs.documents.figures import Figure
 from engine.inputs.documents.text_files import decode_text
-from engine.media import Sources
 from engine.media.faults import damaged
 from engine.media.images import looks_like_image
 from engine.media.lease import Lease
+from engine.media.sources import Sources
 from engine.request import Document, Media
 
 Record = dict[str, Any]

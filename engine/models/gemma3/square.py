@@ -3,7 +3,7 @@
 from PIL import Image
 
 from engine.inputs.vision import Layout, Pieces, VisionEncoder
-from engine.media import Resize
+from engine.media.images import Resize
 
 
 class Square(Layout):

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from engine.arrays import Feed, Floats
 from engine.errors import GenerationFailed, StartupError
 from engine.inputs.multimodal import Encoder
-from engine.media import Samples
+from engine.media.audio import Samples
 from engine.media.mel import mel_filters
 
 _FRAMES_A_TOKEN = 4  # The encoder starts with two convolutions of stride 2.

@@ -3,7 +3,7 @@ from typing import Any
 
 from engine.config import Component, Options
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
-from engine.media import Sources
+from engine.media.sources import Sources
 from engine.models.chat_family import ChatFamily
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
 from engine.models.gemma4.template import choose_format

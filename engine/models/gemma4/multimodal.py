@@ -27,21 +27,14 @@ from engine.inputs.vision import (
     wants_soundtrack,
     watch,
 )
-from engine.media import (
-    NoPicture,
-    Pace,
-    Samples,
-    Sources,
-    Still,
-    blaming,
-    check_samples,
-    open_sound,
-    open_visual,
-    split,
-    warm_up_sound,
-    warm_up_visuals,
-)
+from engine.media.audio import Samples, check_samples, open_sound, split
+from engine.media.faults import blaming
 from engine.media.lease import Lease
+from engine.media.sources import Sources
+from engine.media.timeline import Pace
+from engine.media.video import NoPicture
+from engine.media.visuals import Still, open_visual
+from engine.media.warm import warm_up_sound, warm_up_visuals
 from engine.model_config import Config, TextConfig
 from engine.models.gemma4.audio import Features
 from engine.models.gemma4.vision import Patches, Vision

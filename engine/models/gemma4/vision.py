@@ -14,7 +14,7 @@ from engine.arrays import Feed, Floats
 from engine.errors import GenerationFailed
 from engine.inputs.multimodal import Encoder
 from engine.inputs.vision import sample_picture
-from engine.media import Resize
+from engine.media.images import Resize
 
 BUDGETS = (70, 140, 280, 560, 1120)
 _EXPORTED_BUDGET = 280  # The published graph is known to work on an image padded to this.

@@ -5,7 +5,7 @@ import math
 from PIL import Image
 
 from engine.inputs.vision import Layout, Pieces, VisionEncoder
-from engine.media import Resize
+from engine.media.images import Resize
 from engine.text.tokenizer import Tokenizer
 
 _DEFAULT_TILES = 5  # The processor's own 17 take a CPU too long. docs/models.md has the measurements.

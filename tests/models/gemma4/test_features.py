@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from engine import GenerationFailed, InvalidRequest, Media, MediaOptions, StartupError
-from engine.media import Sources
 from engine.media.lease import Lease
+from engine.media.sources import Sources
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
 from engine.text.prompt import MultiModalItem
 from tests.media.makers import noise, saved, tones, wav

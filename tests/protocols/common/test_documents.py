@@ -14,8 +14,8 @@ from engine import Chat, InvalidRequest, Media, Message, Request, Sampling, TooL
 from engine.inputs.documents import reader
 from engine.inputs.documents.figures import LEFT_OUT
 from engine.inputs.documents.reader import DocumentReader
-from engine.media import Sources
 from engine.media.lease import Abandoned, Lease
+from engine.media.sources import Sources
 from engine.request import Document
 from tests.protocols.samples import RED, user
 from tests.support.documents import PROSE, RED_BOX, SAMPLES, pdf, prompt, read, scan, uri, written
