@@ -1,24 +1,24 @@
-"""How a JSON guide and a conversation bear on each other."""
+"""Shows a JSON schema in a chat, and finds the JSON that a continued message has begun."""
 
 import re
 from dataclasses import replace
 
 from engine.request import Chat, Message
-from engine.structured_output.json_schemas import field, parts
+from engine.structured_output.json_schemas import field, subschemas
 
 _STRING_OR_SPACE = re.compile(r'("(?:\\.?|[^"\\])*+"?)|([}\]])[ \t\r\n]+|[ \t\r\n]+')
 
 
 def has_prose(schema: object) -> bool:
     """Whether it tells the model something that a grammar cannot. pydantic's own titles only repeat the names."""
-    nodes = [node for _, node in parts(schema) if isinstance(node, dict)]
+    nodes = [node for _, node in subschemas(schema)]
     options = [option for node in nodes for key in ("oneOf", "anyOf") for option in field(node, key, list)]
     labeled = any(isinstance(option, dict) and option.keys() >= {"const", "title"} for option in options)
     return labeled or any(node.get("description") or node.get("examples") for node in nodes)
 
 
 def with_schema(chat: Chat, schema: str) -> Chat:
-    """After the last question, since some templates take no system message."""
+    """Append the schema to the last user message, since some templates take no system message."""
     text, messages = f"Answer with JSON that matches this schema:\n{schema}", list(chat.messages)
     questions = [at for at, message in enumerate(messages) if message.role == "user"]
     if not questions:

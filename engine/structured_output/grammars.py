@@ -15,7 +15,8 @@ from engine.structured_output.chats import has_prose
 from engine.structured_output.grammar_trial import TooComplex, try_out
 from engine.structured_output.json_schemas import locate_problem, locate_width, read_schema
 from engine.structured_output.lark import as_lark
-from engine.structured_output.rewrites import WHITESPACE, Loss, for_llguidance, loosen, rewrite
+from engine.structured_output.lexemes import lark_string
+from engine.structured_output.rewrites import WHITESPACE, Loss, for_llguidance, rewrite
 from engine.text.chat_format import ChatFormat
 from engine.text.tokenizer import Tokenizer
 
@@ -82,7 +83,7 @@ class Grammars:
             raise InvalidRequest(f"The grammar of the tools cannot be used: {_brief(str(error))}", "tools") from error
 
     def _input_grammar(self, guide: Guide) -> str:
-        """As Lark. It is compiled alone first, so that a fault is told under its own name."""
+        """A custom tool's grammar, as Lark. It is compiled alone first, so that an error names its own field."""
         self.guide(guide)
         if guide.kind != "regex":
             return as_lark(str(guide.value))
@@ -91,8 +92,7 @@ class Grammars:
     def _build_calls(self, key: str) -> Compiled:
         tools, notices = [], list[str]()
         for name, strict, schema, lark in json.loads(key):
-            rewrite(schema)
-            lost = loosen(schema)
+            lost = rewrite(schema)
             if strict and lost:
                 raise InvalidRequest(f"The parameters of tool {name!r}, at {lost[0].place}: {lost[0].refusal}", "tools")
             tool = Tool(name, "", schema or {}, schema is not None, Guide("grammar", lark) if lark else None)
@@ -109,8 +109,8 @@ class Grammars:
     def _build_guide(self, kind: str, text: str, strict: bool, where: str) -> Compiled:
         if kind != "json":
             return Compiled(self._build(_grammar(kind, text)), ())
-        rewrite(schema := read_schema(text))
-        lost = loosen(schema)
+        schema = read_schema(text)
+        lost = rewrite(schema)
         if strict and lost:
             raise InvalidRequest(f"{where} at {lost[0].place} cannot be used: {lost[0].refusal}", where)
         shown = json.dumps(read_schema(text), ensure_ascii=False) if lost or has_prose(schema) else ""
@@ -183,11 +183,10 @@ def _grammar(kind: str, text: str) -> str:
         if not choices or not isinstance(choices, list):
             raise ValueError("it needs a list of at least one choice.")
         # One terminal, since a rule may have only so many alternatives.
-        terminal = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-        return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + terminal.replace("\x7f", r"\u007f"))
+        return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(map(lark_string, choices)))
     return LLMatcher.grammar_from_lark(as_lark(text))
 
 
 def _brief(problem: str) -> str:
-    """llguidance quotes the grammar, which may be huge."""
+    """Cut an error short, since llguidance quotes the grammar in it."""
     return problem.strip() if len(problem) <= 600 else problem[:600] + "..."

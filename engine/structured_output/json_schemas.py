@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 
 from engine.structured_output.grammar_trial import SAFE_LENGTH, TooComplex, try_out
 
-Node = dict[str, Any]
+Schema = dict[str, Any]
 
 _SAFE_PROPERTIES = 2000
 _SEARCHED_PARTS = 2000
@@ -20,19 +20,25 @@ _SEARCHED_LARGE_PARTS = 20  # Each takes a child process.
 _ELSEWHERE = {"$ref", "$defs", "definitions", "required", "minProperties", "description"}
 _MAPS = ("properties", "patternProperties")
 _SLOTS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_TYPES = ((bool, "boolean"), (int, "integer"), (float, "number"), (str, "string"), (Mapping, "object"))
 
 
 def read_schema(text: str) -> Any:
     return json.loads(text, parse_float=_finite, parse_constant=_finite)
 
 
-def field(node: Node, key: str, kind: type) -> Any:
-    """Empty if it is absent or of another kind, which llguidance reports."""
+def field(node: Schema, key: str, kind: type) -> Any:
+    """A keyword's value, or an empty `kind` if it is absent or has another type. llguidance reports the latter."""
     return node[key] if isinstance(node.get(key), kind) else kind()
 
 
+def type_of(value: object) -> str:
+    """A value's type, as JSON Schema names it."""
+    return "null" if value is None else next((name for kind, name in _TYPES if isinstance(value, kind)), "array")
+
+
 def resolve(reference: object, root: Any) -> Any:
-    """None unless it is a pointer to a part of the schema."""
+    """What a `$ref` points to, or None if it is not a JSON pointer to a part of `root`."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
     node = root
@@ -46,7 +52,7 @@ def resolve(reference: object, root: Any) -> Any:
 
 
 def schema_problem(schema: str) -> str:
-    """Empty if it compiles."""
+    """Why llguidance cannot compile the schema. Empty if it can."""
     try:
         grammar = LLMatcher.grammar_from_json_schema(schema)
         try_out(grammar)
@@ -75,10 +81,9 @@ def locate_problem(schema: Any) -> tuple[str, str] | None:
 
 
 def locate_width(schema: object) -> tuple[str, str] | None:
-    """For a schema that could not be compiled at all. llguidance makes a chain of an object's properties."""
-    for place, node in parts(schema):
-        properties = node.get("properties") if isinstance(node, Mapping) else None
-        if isinstance(properties, Mapping) and len(properties) > _SAFE_PROPERTIES:
+    """The place of an object with too many properties, and the problem. llguidance recurses once for each."""
+    for place, node in subschemas(schema):
+        if len(properties := field(node, "properties", dict)) > _SAFE_PROPERTIES:
             fix = f"Group them in objects of {_SAFE_PROPERTIES:,} or fewer."
             return place, f"one object has {len(properties):,} properties, too many to compile. {fix}"
     return None
@@ -104,6 +109,11 @@ def parts(schema: object) -> Iterator[tuple[str, Any]]:
             queue.extend((f"{place[:300]}/{path}", child) for path, child in _children(node))
             if (target := resolve(node.get("$ref"), schema)) is not None:
                 queue.append((node["$ref"], target))
+
+
+def subschemas(schema: object) -> Iterator[tuple[str, Schema]]:
+    """The `parts` that are objects, which leaves out `true`, `false` and whatever is no schema."""
+    return ((place, node) for place, node in parts(schema) if isinstance(node, dict))
 
 
 def _children(node: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

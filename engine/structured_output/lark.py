@@ -5,7 +5,7 @@ import re
 
 from engine.structured_output.gbnf import is_gbnf, read_gbnf
 from engine.structured_output.lexemes import write_lark
-from engine.structured_output.rewrites import WHITESPACE, for_llguidance, loosen, rewrite
+from engine.structured_output.rewrites import WHITESPACE, for_llguidance, rewrite
 
 _TOKEN = re.compile(
     r"""
@@ -38,9 +38,8 @@ def as_lark(grammar: str) -> str:
 
 
 def _inline(schema: object) -> str:
-    """A schema in a grammar binds as one that stands alone does."""
-    rewrite(schema)
-    if lost := loosen(schema):
+    """A `%json` schema gets the same rewrites as one that is sent alone."""
+    if lost := rewrite(schema):
         raise ValueError(f"in its %json, at {lost[0].place}: {lost[0].refusal}")
     if isinstance(schema, dict):
         schema.setdefault("x-guidance", {"whitespace_pattern": WHITESPACE})

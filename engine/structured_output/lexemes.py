@@ -16,6 +16,10 @@ from engine.structured_output.grammar_trial import Budget, TooComplex
 _NOT_ASCII = 128  # The lexer reads bytes, so any two such characters may begin alike.
 
 
+def lark_string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
 def write_lark(root: Node) -> str:
     writer = _Writer(_lexemes(root))
     return "\n".join([f"start: {writer.symbol(root, inside=False)}", *writer.lines])
@@ -48,9 +52,9 @@ def _is_regular(node: Node, known: dict[Node, bool]) -> bool:
 @dataclass(eq=False)
 class _State:
     lexeme: Node | None
-    """The one that it lies in."""
+    """The lexeme that this state is inside of, if any."""
     symbols: frozenset[int] = frozenset()
-    """The characters that lead to `next`. If there are none, the way there is free."""
+    """The characters that lead to `next`. If there are none, it is an epsilon transition."""
     next: list["_State"] = field(default_factory=list)
 
 
@@ -140,7 +144,7 @@ class _Writer:
         if isinstance(node, Characters):
             return "/[" + "".join(rf"\x{{{first:x}}}-\x{{{last:x}}}" for first, last in node.ranges) + "]/"
         if inside and (text := _literal(node)) is not None:
-            return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+            return lark_string(text)
         if (node, inside) not in self._names:
             name = self._names[node, inside] = f"{'T' if inside else 'r'}{len(self._names)}"
             symbols = []

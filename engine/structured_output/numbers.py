@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from engine.structured_output.json_schemas import Node
+from engine.structured_output.json_schemas import Schema
 
 LARGEST = 2**63 - 1024
 """llguidance reads a bound as a float, and counts in 64 bits."""
@@ -17,13 +17,13 @@ _NUDGE = 1e-9
 _SIDES = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 
 
-def inexact_constant(node: Node) -> float | None:
+def inexact_constant(node: Schema) -> float | None:
     """The first number in an enum or a const that llguidance would change."""
     return next((number for number in _numbers([node.get("enum"), node.get("const")]) if not _is_exact(number)), None)
 
 
-def narrow_bounds(node: Node) -> None:
-    """To bounds that llguidance keeps."""
+def narrow_bounds(node: Schema) -> None:
+    """Move the bounds inward, to numbers that llguidance enforces exactly."""
     _close_far_range(node)
     _round_inward(node)
     _nudge_exclusive(node)
@@ -61,7 +61,7 @@ def _is_exact(number: float) -> bool:
     return power < 0 or float(written) == written
 
 
-def _close_far_range(node: Node) -> None:
+def _close_far_range(node: Schema) -> None:
     """For a range with one end, llguidance needs the next power of ten, which may not fit."""
     lows, highs = _bounds(node)
     if lows and not highs and 10**17 < max(lows) < LARGEST:
@@ -70,12 +70,12 @@ def _close_far_range(node: Node) -> None:
         node["minimum"] = -LARGEST
 
 
-def _bounds(node: Node) -> list[list[float]]:
-    """The lower ones and the upper ones."""
+def _bounds(node: Schema) -> list[list[float]]:
+    """The lower bounds, and the upper bounds."""
     return [[node[key] for key in keys if _is_number(node.get(key))] for keys in _SIDES]
 
 
-def _round_inward(node: Node) -> None:
+def _round_inward(node: Schema) -> None:
     context, rounded = decimal.Context(prec=_DIGITS), False
     steps = (context.next_plus, max), (context.next_minus, min)
     for (inclusive, exclusive), (step, tighter) in zip(_SIDES, steps, strict=True):
@@ -90,7 +90,7 @@ def _round_inward(node: Node) -> None:
         raise ValueError(f"a minimum and a maximum differ only past {_DIGITS - 1} digits. Widen them, or use a string.")
 
 
-def _nudge_exclusive(node: Node) -> None:
+def _nudge_exclusive(node: Schema) -> None:
     """llguidance 1.9 lets a whole exclusive bound itself through when the other bound is less than 1 away."""
     lows, highs = _bounds(node)
     if lows and highs and max(lows) < min(highs) and math.floor(min(highs)) - math.ceil(max(lows)) == 0:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from engine.structured_output.grammar_trial import SAFE_LENGTH
-from engine.structured_output.json_schemas import Node, field, parts, read_schema, resolve, schema_problem
+from engine.structured_output.json_schemas import Schema, field, read_schema, resolve, schema_problem, subschemas
 from engine.structured_output.numbers import LARGEST, inexact_constant, is_small_divisor, narrow_bounds
 from engine.structured_output.objects import close_objects
 from engine.structured_output.unions import Unions
@@ -18,7 +18,7 @@ WHITESPACE = r"\x20"
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _BOUNDS = {"minimum": "exclusiveMinimum", "maximum": "exclusiveMaximum"}
 _ENDLESS = 2**31  # No reply is this long.
-_NEVER: Node = {"not": {}}
+_NEVER: Schema = {"not": {}}
 
 _LEAP_YEAR = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _DAY = r"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
@@ -40,7 +40,7 @@ _UNCHECKED_FORMATS = (
 )
 """The standard's other formats. Any name that it does not define only annotates."""
 
-_UNENFORCEABLE = (
+UNENFORCEABLE = (
     *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems", "not", "if", "then", "else"),
     *("propertyNames", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef"),
@@ -50,7 +50,7 @@ _NAMING = {"then", "else", "dependencies", "dependentRequired", "dependentSchema
 _IN_PLACE = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentSchemas"}
 _PATTERN_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?<?[=!]|.", re.DOTALL)
 _LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
-# Those of zod's email, each with a pattern that says the same.
+# The look-aheads in zod's email pattern, each with an equivalent pattern that has none.
 _AHEAD = {r"(?!\.)": r"^(?:[^.][\s\S]*)?$", r"(?!.*\.\.)": r"^(?:\.?[^.])*\.?$"}
 _DECIMAL = "^(?!^[-+.]*$)"
 """How some releases of pydantic start the pattern of a Decimal, which they also take as a number."""
@@ -66,12 +66,10 @@ class Loss(NamedTuple):
         return f"no grammar can enforce {self.what}. {self.fix}."
 
 
-def rewrite(schema: object) -> None:
-    """Whatever matches the schema afterward matched it before."""
+def rewrite(schema: object) -> list[Loss]:
+    """Returns what it had to take out. Apart from that, whatever matches the schema afterward matched it before."""
     _pin_references(schema)
-    for _, node in parts(schema):
-        if not isinstance(node, dict):
-            continue
+    for _, node in subschemas(schema):
         node.pop("$schema", None)  # Under an old draft, llguidance ignores newer keywords such as const.
         node.pop("discriminator", None)  # With any key beside a union, llguidance refuses one that recurs.
         _rewrite_numbers(node)
@@ -87,14 +85,14 @@ def rewrite(schema: object) -> None:
         if isinstance(node.get("anyOf"), list):
             node["anyOf"] = [option for option in node["anyOf"] if option != _NEVER]
             _drop_decimal_text(node["anyOf"])
+    return _loosen(schema)
 
 
-def loosen(schema: object) -> list[Loss]:
+def _loosen(schema: object) -> list[Loss]:
     """Take out of a rewritten schema what no grammar can enforce, and say what that was."""
-    unions, lost = Unions(schema), []
-    for place, node in parts(schema):
-        if not isinstance(node, dict):
-            continue
+    unions = Unions(schema)
+    lost = []
+    for place, node in subschemas(schema):
         if isinstance(node.get("oneOf"), list):
             if not unions.exclusive(node):
                 lost.append(Loss("that only one option of a oneOf matches", place, "Use anyOf"))
@@ -111,9 +109,7 @@ def loosen(schema: object) -> list[Loss]:
 def for_llguidance(text: str) -> str:
     """The last step, which Gemma's own notation does not need. Raises ValueError."""
     close_objects(schema := read_schema(text))
-    for place, node in parts(schema):
-        if not isinstance(node, dict):
-            continue
+    for place, node in subschemas(schema):
         if (number := inexact_constant(node)) is not None:
             raise ValueError(f"{number} at {place} has too many digits to be matched exactly. Make it a string.")
         narrow_bounds(node)
@@ -123,24 +119,25 @@ def for_llguidance(text: str) -> str:
 
 
 def _pin_references(schema: object) -> None:
-    """Each becomes a pointer that stays true when the options of unions are moved."""
+    """Turn each `$ref` into a pointer that stays valid when the options of unions are moved."""
     if not isinstance(schema, dict):
         return
     names, labels = _named_parts(schema), dict[str, str]()
-    for _, node in parts(schema):
-        if not isinstance(node, dict) or not isinstance(node.get("$ref"), str):
+    for _, node in subschemas(schema):
+        if not isinstance(node.get("$ref"), str):
             continue
-        name, mark, pointer = node["$ref"].partition("#/")
+        name, separator, pointer = node["$ref"].partition("#/")
         if name in names:
-            node["$ref"] = f"{names[name]}{mark[1:]}{pointer}"
+            node["$ref"] = f"{names[name]}{separator[1:]}{pointer}"
         target = resolve(node["$ref"], schema)
         if re.search("/(any|one)Of/[0-9]", node["$ref"]) and target is not None:
             label = labels.setdefault(node["$ref"], f"union-option-{len(labels)}")
             schema["$defs"] = field(schema, "$defs", dict)
-            schema["$defs"][label], node["$ref"] = target, f"#/$defs/{label}"
+            schema["$defs"][label] = target
+            node["$ref"] = f"#/$defs/{label}"
 
 
-def _named_parts(schema: Node) -> dict[str, str]:
+def _named_parts(schema: Schema) -> dict[str, str]:
     """A pointer for each $id and $anchor of the schema and of its definitions."""
     places = {"#": schema}
     for key in ("$defs", "definitions"):
@@ -155,14 +152,14 @@ def _drop_decimal_text(options: list[Any]) -> None:
         options[:] = [option for option, text in zip(options, patterns, strict=True) if not text.startswith(_DECIMAL)]
 
 
-def _also(node: Node, key: str, value: object) -> None:
+def _also(node: Schema, key: str, value: object) -> None:
     if key not in node:
         node[key] = value
     elif isinstance(node.setdefault("allOf", []), list):
         node["allOf"].append({key: value})
 
 
-def _rewrite_numbers(node: Node) -> None:
+def _rewrite_numbers(node: Schema) -> None:
     for key in _COUNTS:
         if isinstance(node.get(key), float) and node[key].is_integer():
             node[key] = int(node[key])
@@ -176,7 +173,7 @@ def _rewrite_numbers(node: Node) -> None:
                 node[key] = sign * LARGEST
 
 
-def _rewrite_string(node: Node) -> None:
+def _rewrite_string(node: Schema) -> None:
     if isinstance(pattern := node.get("pattern"), str) and pattern.startswith(("^(?=", "^(?!")):
         _, *units = _units(pattern)
         ahead = list(itertools.takewhile(lambda unit: unit.startswith("(?=") or unit in _AHEAD, units))
@@ -196,7 +193,7 @@ def _rewrite_string(node: Node) -> None:
         _also(node, "anyOf", [{"format": "ipv4"}, {"format": "ipv6"}])
 
 
-def _rewrite_names(node: Node, root: Any) -> None:
+def _rewrite_names(node: Schema, root: Any) -> None:
     """A map's rule for its keys becomes a list of properties, or a pattern."""
     names = node["propertyNames"]
     if isinstance(target := resolve(names.get("$ref"), root), dict):
@@ -219,8 +216,8 @@ def _rewrite_names(node: Node, root: Any) -> None:
     del node["propertyNames"]
 
 
-def _unenforceable(node: Node) -> list[str]:
-    keys = [key for key in _UNENFORCEABLE if key in node]
+def _unenforceable(node: Schema) -> list[str]:
+    keys = [key for key in UNENFORCEABLE if key in node]
     if node.get("format") in _UNCHECKED_FORMATS:
         keys.append("format")
     if not _can_count_properties(node):
@@ -233,7 +230,7 @@ def _unenforceable(node: Node) -> list[str]:
     return keys
 
 
-def _can_count_properties(node: Node) -> bool:
+def _can_count_properties(node: Schema) -> bool:
     required = set(map(str, field(node, "required", list)))
     if field(node, "minProperties", int) > len(required) + 1:  # A grammar would count a repeated key twice.
         return False
@@ -243,7 +240,7 @@ def _can_count_properties(node: Node) -> bool:
     return closed and node.get("maxProperties") in (None, len(required) + 1)
 
 
-def _loosen_pattern(node: Node, place: str) -> Iterator[Loss]:
+def _loosen_pattern(node: Schema, place: str) -> Iterator[Loss]:
     if not isinstance(pattern := node.get("pattern"), str):
         return
     node["pattern"] = _without_looks(pattern)
@@ -269,7 +266,7 @@ def _units(pattern: str) -> list[str]:
 
 
 def _without_looks(pattern: str) -> str:
-    """It matches all that the pattern does, and more."""
+    """The pattern without its look-arounds and word boundaries, so it may match more."""
     kept, depth = [], 0
     for token in _PATTERN_TOKEN.findall(pattern):
         if depth or token in _LOOKS:

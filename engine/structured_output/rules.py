@@ -36,7 +36,7 @@ class Constraints:
 
 
 class Rules:
-    """One choice's way through its Constraints. The thought is outside every grammar, so it costs no masks."""
+    """Applies Constraints to one choice. The thought is outside every grammar, so it needs no masks."""
 
     def __init__(self, constraints: Constraints, parser: ReplyParser) -> None:
         self._constraints, self._parser = constraints, parser
@@ -51,7 +51,7 @@ class Rules:
 
     @property
     def complete(self) -> bool:
-        """The guide can take no more."""
+        """Whether the answer's grammar allows no further token."""
         return self._answering and self._answer is not None and self._answer.is_stopped()
 
     def restrict(self, scores: Scores, too_early: Collection[int]) -> None:
@@ -69,9 +69,10 @@ class Rules:
             if parser.thinking and spent:
                 return _only(scores.whole(), [markers.thought_close])
             if parser.thinking:
-                banned += (
-                    [*constraints.ends, markers.call_open] if self._bound else [] if may_call else [markers.call_open]
-                )
+                if self._bound:
+                    banned += constraints.ends
+                if self._bound or not may_call:
+                    banned.append(markers.call_open)
                 return scores.ban(banned)
             if self._calling and self._call:
                 return self._mask(scores.whole(), self._call, (), constraints.ends)
@@ -79,11 +80,14 @@ class Rules:
                 self.closing = True
                 options = [markers.calls_end, markers.call_open] if may_call else [markers.calls_end]
                 return _only(scores.whole(), [token for token in options if token not in banned] or options)
-            banned += [markers.thought_open] if spent else []
-            banned += [] if may_call else [markers.call_open]
-            openings += [markers.thought_open] if parser.may_think and not spent else []
-            openings += [markers.call_open] if may_call and self._call else []
-
+            if spent:
+                banned.append(markers.thought_open)
+            elif parser.may_think:
+                openings.append(markers.thought_open)
+            if not may_call:
+                banned.append(markers.call_open)
+            elif self._call:
+                openings.append(markers.call_open)
         if constraints.must_call:
             return _only(scores.whole(), openings)
         if self._answer:

@@ -1,34 +1,31 @@
 """A grammar has only anyOf. A oneOf is the same thing where no value can match two of its options."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from engine.structured_output.grammar_trial import Budget
-from engine.structured_output.json_schemas import Node, field, resolve
+from engine.structured_output.json_schemas import Schema, field, resolve, type_of
 
-_KINDS = {
-    type(None): "null",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
+_KINDS = {"null", "boolean", "number", "string", "array", "object"}
 _MAX_DEPTH = 8
+
+
+def _kinds(types: Iterable[object]) -> set[str]:
+    return {str(name).lower().replace("integer", "number") for name in types}
 
 
 @dataclass
 class _Case:
     """Parts that a value matches all at once."""
 
-    parts: list[Node]
+    parts: list[Schema]
 
     @cached_property
     def values(self) -> list[Any] | None:
-        """All that it allows are among these, if it lists any."""
+        """The values of its first `const` or `enum`, or None if it has neither."""
         for part in self.parts:
             if "const" in part or "enum" in part:
                 return [part["const"]] if "const" in part else field(part, "enum", list)
@@ -36,10 +33,11 @@ class _Case:
 
     @cached_property
     def kinds(self) -> set[str]:
-        kinds = set(_KINDS.values()) if self.values is None else {_KINDS[type(value)] for value in self.values}
+        """The types that it allows. An integer counts as a number."""
+        kinds = set(_KINDS) if self.values is None else _kinds(map(type_of, self.values))
         for part in self.parts:
-            if names := field(part, "type", list) or [part[key] for key in ("type",) if key in part]:
-                kinds &= {str(name).lower().replace("integer", "number") for name in names}
+            if "type" in part:
+                kinds &= _kinds(field(part, "type", list) or [part["type"]])
         return kinds
 
     @cached_property
@@ -56,12 +54,12 @@ class _Case:
 
 
 class Unions:
-    """Those of one schema."""
+    """Analyzes the oneOfs of one schema, within one budget."""
 
     def __init__(self, root: object) -> None:
         self._root, self._budget = root, Budget()
 
-    def exclusive(self, node: Node) -> bool:
+    def exclusive(self, node: Schema) -> bool:
         """Whether types, constants or a required property tell the oneOf's options apart. Raises TooComplex."""
         shared = {key: value for key, value in node.items() if key != "oneOf"}
         options = [self._cases([shared, option], 0) for option in node["oneOf"]]

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from engine.models.gemma4.notation import Word
-from engine.models.gemma4.schema import Schema, Unfolded, Walk, type_of, types
+from engine.models.gemma4.schema import Unfolded, Walk, types
 from engine.request import Tool
+from engine.structured_output.json_schemas import Schema, type_of
 
 _MOST_OPTIONS = 1000
-"""Of one value. This runs on the core's thread."""
+"""How many schemas are looked at for one value. It is bounded since this runs on the core's thread."""
 
 
 def typed(arguments: dict[str, Any], tool: Tool) -> dict[str, Any]:
@@ -29,7 +30,10 @@ def _typed(walk: Walk, value: Any, options: list[Schema]) -> Any:
 
 
 def _scalar(word: Word, options: list[Schema]) -> Any:
-    """It is text if it may be, and may not be what it looks like. Models write null for "no value" of any type."""
+    """A string if the schema allows one and rules out the type that the word looks like.
+
+    null stays null, since models write it for "no value" of any type.
+    """
     kinds = {kind for option in options for kind in types(option)}
     if "string" not in kinds:
         return word.value()

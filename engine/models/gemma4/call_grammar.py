@@ -12,22 +12,21 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from engine.models.gemma4 import notation
-from engine.models.gemma4.schema import Schema, Unfolded, Walk, combined, type_of, types
+from engine.models.gemma4.schema import Unfolded, Walk, types
 from engine.request import Tool
 from engine.structured_output.grammar_trial import SAFE_LENGTH
-from engine.structured_output.json_schemas import schema_problem
-from engine.structured_output.rewrites import for_llguidance
+from engine.structured_output.json_schemas import Schema, schema_problem, type_of
+from engine.structured_output.lexemes import lark_string
+from engine.structured_output.rewrites import UNENFORCEABLE, for_llguidance
 
 _NUMBERS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _STRINGS = {"minLength", "maxLength", "pattern", "format"}
 _SHAPES = {"type", "properties", "required", "additionalProperties", "items", "prefixItems", "minItems", "maxItems"}
+_IMPLIED = {"string": _STRINGS, "number": _NUMBERS, "array": _SHAPES}
+"""A schema that states no type has the first whose keywords it uses."""
 _COMPOSITES = {"$ref", "allOf", "anyOf"}
 _NATIVE = _NUMBERS | _STRINGS | _SHAPES | _COMPOSITES | {"enum", "const"}
-_FOREIGN = {
-    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "additionalItems"),
-    *("patternProperties", "propertyNames", "minProperties", "maxProperties", "dependencies", "dependentRequired"),
-    *("dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef", "oneOf"),
-}
+_FOREIGN = {*UNENFORCEABLE, "additionalItems", "patternProperties", "minProperties", "maxProperties", "oneOf"}
 _BINDING = _NATIVE | _FOREIGN
 _URI_START = r"([A-Za-z0-9._~:?@!&()*+,;=-]|%[0-9A-Fa-f]{2})"
 _URI_PART = f"({_URI_START}|/)"
@@ -61,7 +60,7 @@ def call_grammar(tools: Sequence[Tool], quote: int, close: int) -> str:
 
 def _literal(text: str) -> str:
     """A text in the form of `notation`, as Lark."""
-    parts = (json.dumps(part, ensure_ascii=False).replace("\x7f", r"\u007f") for part in text.split(notation.QUOTE))
+    parts = map(lark_string, text.split(notation.QUOTE))
     return " ".join(word for part in parts for word in ("quote", part) if word != '""').removeprefix("quote").strip()
 
 
@@ -111,8 +110,7 @@ class _Arguments:
             if "object" not in (types(schema) or ["object"]):
                 self._walk.refuse(place, 'the type must be "object"')
             return self._typed("object", schema, place, depth)
-        kinds = types(schema) or (["string"] if schema.keys() & _STRINGS else [])
-        kinds = kinds or (["number"] if schema.keys() & _NUMBERS else ["array"] if schema.keys() & _SHAPES else [])
+        kinds = types(schema) or [kind for kind, keywords in _IMPLIED.items() if schema.keys() & keywords][:1]
         return self._define(" | ".join(self._typed(kind, schema, place, depth) for kind in kinds) or "any")
 
     def _composite(self, schema: Schema, place: str, depth: int, top: bool) -> str:
@@ -136,7 +134,7 @@ class _Arguments:
         return self._define(" | ".join(self._value(both, where, depth + 1, top) for where, both in options.items()))
 
     def _intersection(self, schema: Schema, parts: Sequence[object], place: str, depth: int) -> Schema | None:
-        """None where two parts speak of the same thing, and one would override the other."""
+        """The schema merged with all the parts, or None if two of them constrain the same thing."""
         for node in parts:
             part = self._walk.enter(node, place, depth + 1)
             shared = (schema.keys() & part.keys() & _BINDING) - {"properties", "required"}
@@ -149,7 +147,12 @@ class _Arguments:
                 or (ours and "additionalProperties" in part)
             ):
                 return None
-            schema = combined(schema, part)
+            required = [*schema.get("required", ()), *part.get("required", ())]
+            schema = schema | part
+            if ours:
+                schema["properties"] = {**ours, **theirs}
+            if required:
+                schema["required"] = list(dict.fromkeys(required))
         return schema
 
     def _typed(self, kind: str, schema: Schema, place: str, depth: int) -> str:
@@ -285,7 +288,7 @@ class _Arguments:
 
 
 def _has_only_patterns(schema: Schema) -> bool:
-    """A string that must match several."""
+    """Whether it is a string whose `allOf` holds nothing but patterns."""
     parts = schema.get("allOf", ())
     plain = all(isinstance(part, dict) and part.keys() == {"pattern"} for part in parts)
     return (

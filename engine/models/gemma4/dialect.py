@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from engine.models.gemma4.schema import Schema, Unfolded, Walk, types
+from engine.models.gemma4.schema import Unfolded, Walk, types
 from engine.models.gemma4.unfolding import both, sentences, unfolded
 from engine.request import Tool
+from engine.structured_output.json_schemas import Schema
 
 _PLACES = {"string": ("enum",), "array": ("items",), "object": ("properties", "required")}
 """The keywords that the dialect has for a type."""

@@ -1,19 +1,17 @@
-"""The parts of JSON Schema that declarations and grammars both need: references, allOf and implied types."""
+"""The parts of JSON Schema that declarations and grammars both need: checks, references and implied types."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
-from urllib.parse import unquote
+from typing import NoReturn
 
 from engine.errors import InvalidRequest
 from engine.request import Tool
+from engine.structured_output.json_schemas import Schema, resolve, type_of
 
 MAX_NODES = 50_000
 MAX_CHARACTERS = 8_000_000
 MAX_DEPTH = 32
-
-Schema = dict[str, Any]
 
 _SHAPES: Mapping[str, tuple[str, tuple[type, ...]]] = {
     **dict.fromkeys(("properties", "$defs", "definitions"), ("an object", (Mapping,))),
@@ -23,7 +21,6 @@ _SHAPES: Mapping[str, tuple[str, tuple[type, ...]]] = {
     "type": ("a string or an array", (str, list, tuple)),
 }
 _NESTED = {"properties", "additionalProperties", "items", "prefixItems", "anyOf", "oneOf", "allOf"}
-_KINDS = ((bool, "boolean"), (int, "integer"), (float, "number"), (str, "string"), (Mapping, "object"))
 
 
 @dataclass
@@ -83,24 +80,9 @@ class Walk:
     def target(self, reference: str, place: str) -> object:
         if reference != "#" and not reference.startswith("#/"):
             self.refuse(place, f"$ref must point into this schema, as in #/$defs/Name, not to {reference!r}")
-        node: Any = self.tool.parameters
-        for step in reference.split("/")[1:]:
-            name = unquote(step).replace("~1", "/").replace("~0", "~")
-            try:
-                node = node[int(name)] if isinstance(node, list) else node[name]
-            except (LookupError, TypeError, ValueError):
-                self.refuse(place, f"$ref points to {reference!r}, which does not exist")
+        if (node := resolve(reference, self.tool.parameters)) is None:
+            self.refuse(place, f"$ref points to {reference!r}, which does not exist")
         return node
-
-
-def combined(first: Schema, second: Schema) -> Schema:
-    """Both at once. Properties and required names add up; for other keys the second wins."""
-    both = first | second
-    if "properties" in first and "properties" in second:
-        both["properties"] = {**first["properties"], **second["properties"]}
-    if "required" in first and "required" in second:
-        both["required"] = list(dict.fromkeys([*first["required"], *second["required"]]))
-    return both
 
 
 def types(schema: Schema) -> list[str]:
@@ -112,7 +94,3 @@ def types(schema: Schema) -> list[str]:
     if schema.keys() & {"properties", "required", "additionalProperties"}:
         return ["object"]
     return ["array"] if schema.keys() & {"items", "prefixItems"} else []
-
-
-def type_of(value: object) -> str:
-    return "null" if value is None else next((name for kind, name in _KINDS if isinstance(value, kind)), "array")

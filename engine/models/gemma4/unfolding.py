@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sized
 
-from engine.models.gemma4.schema import Schema, Walk, types
+from engine.models.gemma4.schema import Walk, types
+from engine.structured_output.json_schemas import Schema
 
 _ONE = (
     *("items", "additionalItems", "unevaluatedItems", "contains"),
