@@ -36,7 +36,7 @@ from engine.status import Report, Stats, public_name
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-PromptLike = str | Sequence[Message | Mapping[str, Any]] | Chat | RawPrompt
+RequestLike = Request | str | Sequence[Message | Mapping[str, Any]] | Chat | RawPrompt
 
 MOST_CHOICES = 16
 _PREPARING_THREADS = 8
@@ -74,7 +74,7 @@ class Engine:
             kind: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for kind in get_args(Workload)
         }
         self._pooling = {
-            name: PoolingService(each.runner, each.tokenizer, each.info, config, self._core.crash)
+            name: PoolingService(each.runner, each.tokenizer, each.info, options, self._core.crash)
             for name, each in pooling.items()
         }
         self._intakes = self._intake, *(service.intake for service in self._pooling.values())
@@ -94,7 +94,7 @@ class Engine:
             download_pooling_model(kind, name, options)
         return download_chat_model(options)
 
-    def generate(self, request: Request | PromptLike, sampling: Sampling | None = None) -> Reply:
+    def generate(self, request: RequestLike, sampling: Sampling | None = None) -> Reply:
         """Answer one request, and wait for the whole reply. `sampling` is for a bare prompt."""
         if (request := _request(request, sampling)).n > 1:
             raise InvalidRequest(f"n is {request.n}, and generate gives one reply. Use submit(request).result().", "n")
@@ -103,7 +103,7 @@ class Engine:
     @overload
     def generate_all(
         self,
-        requests: Iterable[Request | PromptLike],
+        requests: Iterable[RequestLike],
         sampling: Sampling | None = None,
         *,
         return_errors: Literal[False] = False,
@@ -111,11 +111,11 @@ class Engine:
 
     @overload
     def generate_all(
-        self, requests: Iterable[Request | PromptLike], sampling: Sampling | None = None, *, return_errors: bool
+        self, requests: Iterable[RequestLike], sampling: Sampling | None = None, *, return_errors: bool
     ) -> Iterator[Reply | EngineError]: ...
 
     def generate_all(
-        self, requests: Iterable[Request | PromptLike], sampling: Sampling | None = None, *, return_errors: bool = False
+        self, requests: Iterable[RequestLike], sampling: Sampling | None = None, *, return_errors: bool = False
     ) -> Iterator[Reply | EngineError]:
         """Answer any number of requests, many at a time, and yield each one's `n` replies in order.
 
@@ -126,13 +126,13 @@ class Engine:
         at_once = 2 * self.options.config.max_running  # So that the next is prepared when one ends.
         return in_order(lambda each: self._submit_in_turn(_request(each, sampling)), requests, at_once, return_errors)
 
-    def submit(self, request: Request | PromptLike) -> Generation:
+    def submit(self, request: RequestLike) -> Generation:
         """Check a request, decode its media and queue it. Raises InvalidRequest or Overloaded."""
         request = _request(request)
         self._intake.enter(len(self._scheduler.paused_since))
         return self._admit(request, self._media_budget.lease(), time.monotonic())
 
-    async def asubmit(self, request: Request | PromptLike) -> Generation:
+    async def asubmit(self, request: RequestLike) -> Generation:
         """`submit`, off the event loop. Cancelling the call cancels the request."""
         request = _request(request)
         self._intake.enter(len(self._scheduler.paused_since))
@@ -158,7 +158,7 @@ class Engine:
         None leaves that to `Options.embedding_truncate`.
         """
         service = self._service("embedding")
-        return service.run(service.embedding(texts, prompt_name, dimensions, self._cuts(truncate)))
+        return service.run(service.embedding(texts, prompt_name, dimensions, truncate))
 
     async def aembed(
         self,
@@ -170,7 +170,7 @@ class Engine:
     ) -> Embeddings:
         """`embed`, off the event loop. Cancelling the call drops what is left."""
         service = self._service("embedding")
-        return await service.arun(service.embedding(texts, prompt_name, dimensions, self._cuts(truncate)))
+        return await service.arun(service.embedding(texts, prompt_name, dimensions, truncate))
 
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False, max_tokens_per_doc: int | None = None
@@ -186,12 +186,12 @@ class Engine:
         service = self._service("rerank")
         return await service.arun(service.reranking(query, documents, truncate, max_tokens_per_doc))
 
-    def tokenize(self, prompt: Request | PromptLike, media: MediaOptions | None = None) -> list[int]:
+    def tokenize(self, prompt: RequestLike, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
         with self._media_budget.lease() as lease:
             return self._ids(_request(prompt), media, lease)
 
-    async def atokenize(self, prompt: Request | PromptLike, media: MediaOptions | None = None) -> list[int]:
+    async def atokenize(self, prompt: RequestLike, media: MediaOptions | None = None) -> list[int]:
         """`tokenize`, off the event loop. It decodes media, so it takes a place in the queue like a request."""
         request = _request(prompt)
 
@@ -210,11 +210,10 @@ class Engine:
         return self._model.input_processor.encode(text, special)
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        self._model.input_processor.check_ids(list(ids))
-        return self._model.input_processor.tokenizer.decode(ids, skip_special_tokens)
+        return self._model.input_processor.detokenize(ids, skip_special_tokens)
 
     def pooling_tokenizer(self, component: Component) -> PoolingTokenizer:
-        """That of the `embedding` or `rerank` model, for its `tokenize` and `detokenize`."""
+        """The tokenizer of the `embedding` or `rerank` model, for its `tokenize` and `detokenize`."""
         return self._service(component).tokenizer
 
     def abort(self, id: str | None) -> int:
@@ -299,9 +298,6 @@ class Engine:
         prompt = self._model.decoding.prompt(request)
         return self._model.input_processor.process(prompt, media or request.media, lease).ids
 
-    def _cuts(self, truncate: bool | None) -> bool:
-        return self.options.embedding_truncate if truncate is None else truncate
-
     def _submit_in_turn(self, request: Request) -> Generation:
         self._intake.wait_to_enter()
         return self._admit(request, self._media_budget.lease(), time.monotonic())
@@ -354,7 +350,7 @@ class Engine:
 
 
 def _capture(runner: Runner) -> None:
-    """If it fails, the steps are only slower."""
+    """Capture the decoder's graphs. A failure only makes decoding slower, so it is not fatal."""
     try:
         runner.capture()
     except DeviceLost:
@@ -363,7 +359,7 @@ def _capture(runner: Runner) -> None:
         log.warning("Running without captured graphs, which slows decoding: %s", error)
 
 
-def _request(given: Request | PromptLike, sampling: Sampling | None = None) -> Request:
+def _request(given: RequestLike, sampling: Sampling | None = None) -> Request:
     if isinstance(given, Request) and sampling:
         raise InvalidRequest("A Request has its own sampling. Pass `sampling` only beside bare prompts.", "sampling")
     request = given if isinstance(given, Request) else Request(given, sampling or Sampling())

@@ -19,14 +19,12 @@ from engine.request import Chat, Document, Media, MediaOptions, Message, Modalit
 from engine.text.chat_format import ChatFormat, with_results
 from engine.text.history import Truncation
 from engine.text.prompt import Breakpoint, Expansion, MultiModalItem, Piece, PlaceholderRange, TokenizedPrompt
-from engine.text.tokenizer import Tokenizer
+from engine.text.tokenizer import CHARACTERS_A_TOKEN, Tokenizer, check_ids
 
 MAX_COUNTED = 1 << 20
 """Tokens of a text that is only tokenized, which may pass the context."""
-_CHARACTERS_A_TOKEN = 32
-"""Text longer than this many characters for each position of the context is refused."""
 _UNCHECKED_BYTES = 1 << 19
-"""A byte is at most one token, and a token takes 200 bytes while the tokenizer works."""
+"""How far a text's bytes may pass the token limit before it is estimated first. Tokenizing takes 200 bytes a token."""
 _TOKENS_A_MESSAGE = 5
 _TOO_LONG = "The prompt is too long"  # LangChain and LiteLLM know the error by these words.
 
@@ -49,7 +47,7 @@ class InputProcessor:
     context: int
     vocab_size: int
     thinking: bool
-    """For chats that do not say."""
+    """The default, for chats that leave `thinking` unset."""
     documents: DocumentReader
 
     def resolved(self, prompt: Chat | RawPrompt) -> Chat | RawPrompt:
@@ -93,9 +91,9 @@ class InputProcessor:
         self._check_size([text], max(self.context, MAX_COUNTED))
         return self.tokenizer.encode_pieces(self.tokenizer.split(text) if special else [text])
 
-    def check_ids(self, ids: list[int]) -> None:
-        if (wrong := next((id for id in ids if not 0 <= id < self.vocab_size), None)) is not None:
-            raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {self.vocab_size - 1}.")
+    def detokenize(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
+        check_ids(ids, self.vocab_size)
+        return self.tokenizer.decode(ids, skip_special_tokens)
 
     def _process(
         self, prompt: Chat | RawPrompt, work: _Work, most: int, shown: Collection[Figure] = (), gap: str = ""
@@ -148,7 +146,7 @@ class InputProcessor:
         documents = [[part for part in work.documents[each] if isinstance(part, Figure)] for each in _documents(chat)]
         if not (found := [figure for document in documents for figure in document]):
             return bare
-        needed = max(1, sampling.min_tokens, (sampling.max_tokens or 0) * sampling.max_tokens_must_fit)
+        needed = max(1, sampling.min_tokens, (sampling.max_tokens or 0) if sampling.max_tokens_must_fit else 0)
         gap = len(self.tokenizer.encode(LEFT_OUT)) + 1
         room = min(self._prompt_limit(sampling), self.context - needed) - len(bare.ids) - gap * len(found)
         places = PARTS - len(bare.placeholders)
@@ -211,7 +209,7 @@ class InputProcessor:
         return _TOKENS_A_MESSAGE + media + self.tokenizer.estimate(texts, self.context)
 
     def _check_characters(self, texts: Sequence[str]) -> None:
-        characters, allowed = sum(map(len, texts)), _CHARACTERS_A_TOKEN * self.context
+        characters, allowed = sum(map(len, texts)), CHARACTERS_A_TOKEN * self.context
         if characters > allowed:
             raise ContextExceeded(
                 f"{_TOO_LONG}: it has {characters} characters. The context of {self.context} tokens takes at most "
@@ -241,7 +239,7 @@ class InputProcessor:
             if part not in work.documents:
                 if len(work.documents) >= PARTS:
                     raise ContextExceeded(f"The request has over {PARTS} documents, which is the limit. Send fewer.")
-                work.documents[part] = self.documents.read(part, _CHARACTERS_A_TOKEN * self.context, work.lease)
+                work.documents[part] = self.documents.read(part, CHARACTERS_A_TOKEN * self.context, work.lease)
                 read = [text for each in work.documents.values() for text in each if isinstance(text, str)]
                 self._check_characters(read)
             for item in work.documents[part]:
@@ -283,7 +281,8 @@ class InputProcessor:
             pieces = self.tokenizer.split(prompt.content)
         else:
             pieces = list(prompt.content)
-        self.check_ids([piece for piece in pieces if isinstance(piece, int)])  # A tokenizer may outgrow its model.
+        # A tokenizer may have more tokens than its model.
+        check_ids((piece for piece in pieces if isinstance(piece, int)), self.vocab_size)
         if (bos := self.tokenizer.bos) is not None and pieces[:1] == [bos]:  # One, however many the caller sent.
             pieces = [bos, *dropwhile(lambda piece: piece == bos, pieces)]
         if prompt.media and self.multimodal is None:

@@ -72,6 +72,10 @@ class ModelBuilder(Builder):
             x = self.reshape(x, 0, 0, heads * size) if heads > 1 else x
         return self._added(x, residual, scale)
 
+    def layer_norm(self, x: Value, module: str) -> Value:
+        gain, bias = self.vector(f"{module}.weight"), self.vector(f"{module}.bias")
+        return self.op("LayerNormalization", x, gain, bias, axis=-1, epsilon=self.epsilon)
+
     def linear(
         self,
         x: Value,
@@ -113,7 +117,8 @@ class ModelBuilder(Builder):
         """`bounds` clamp the normed input, and then each matmul before its activation."""
         matrices = [self.matrix(module) if isinstance(module, str) else module for module in modules]
         biases = [self.vector(f"{module}.bias") if bias else None for module in modules]
-        gain, tiles = self.gain(norm) if norm else None, [t for m in matrices if self.kernels and (t := packed(m))]
+        gain = self.gain(norm) if norm else None
+        tiles = [each for matrix in matrices if self.kernels and (each := packed(matrix))]
         bits = {matrix.bits for matrix in matrices if isinstance(matrix, Quantized)}
         if len(tiles) == len(matrices) and len(bits) == 1:
             operands = [operand for pair in zip(map(self.weight, tiles), biases, strict=True) for operand in pair]
@@ -130,7 +135,9 @@ class ModelBuilder(Builder):
             self._clamped(y if added is None else self.add(y, added), each)
             for y, added, each in zip((self._stock_matmul(x, m) for m in matrices), biases, after, strict=True)
         )
-        first, multiplier = self._activated(first, activation, cap), rest.pop() if gated else multiplier
+        first = self.activated(first, activation, cap)
+        if gated:
+            multiplier = rest.pop()
         first = first if multiplier is None else self.mul(first, multiplier)
         return [self._added(first, residual), *rest]
 
@@ -176,7 +183,7 @@ class ModelBuilder(Builder):
             )
         return self.cast(y, matrix.dtype, self.dtype)
 
-    def _activated(self, x: Value, activation: Activation, cap: float) -> Value:
+    def activated(self, x: Value, activation: Activation, cap: float = 0) -> Value:
         match activation:
             case Activation.GELU:
                 return self.op("FastGelu", x, domain=MICROSOFT)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from engine.errors import InvalidRequest
 from engine.media import limits
-from engine.media.containers import format_name, open_container, stated_seconds
+from engine.media.containers import BROADCAST, format_name, open_container, stated_seconds
 from engine.media.coverage import Coverage
 from engine.media.cut_files import check_whole
 from engine.media.faults import damaged, decoding
@@ -153,7 +153,7 @@ def _frames(
 
 
 def _floats(frames: Iterator[av.AudioFrame]) -> Iterator[_Piece]:
-    """Format, rate and channels may change midway."""
+    """The frames as float32. Their format, rate and channels may change midway."""
     for (_, _, channels, rate), run in itertools.groupby(frames, _shape):
         converter = av.AudioResampler("flt")  # Interleaved, since PyAV miscounts the planes of eight channels or more.
         for frame in run:
@@ -169,7 +169,7 @@ def _shape(frame: av.AudioFrame) -> tuple[str, str, int, int]:
 
 def _on_clock(pieces: Iterator[_Piece], container: InputContainer) -> Iterator[_Piece]:
     """Where the clock goes back, or leaps in a broadcast format, another recording begins, with no gap before it."""
-    longest = CLOCK_LEAP if format_name(container) in ("mpegts", "mpeg") else math.inf
+    longest = CLOCK_LEAP if format_name(container) in BROADCAST else math.inf
     due = latest = (container.start_time or 0) / av.time_base
     for number, (samples, rate, time) in enumerate(pieces):
         if time is not None:
@@ -186,7 +186,7 @@ def _on_clock(pieces: Iterator[_Piece], container: InputContainer) -> Iterator[_
 
 
 def _gathered(pieces: Iterator[_Piece]) -> Iterator[_Block]:
-    """Frames are a few milliseconds each."""
+    """Joins frames, which last only a few milliseconds each, into blocks."""
     held: list[Samples] = []
     count, shape = 0, (0, 0)
     for samples, rate, _ in pieces:

@@ -17,10 +17,27 @@ _FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,flv,gif,matroska,mov,mp3,mpeg,m
 _OPTIONS = {"format_whitelist": _FORMATS, "protocol_whitelist": "none", "max_pixels": str(2 * limits.FRAME_PIXELS)}
 _OPTIONS["merge_pmt_versions"] = "1"  # Joined MPEG-TS recordings may number their streams differently.
 _OPTIONS["max_size"] = "32768"  # Bytes in a packet of WAV. Each packet has a cost.
+BROADCAST = ("mpegts", "mpeg")
+# How each format's files begin.
+SIGNATURES = {
+    b"RIFF": ("wav", "avi"),
+    b"RF64": ("wav",),
+    b"riff": ("w64",),
+    b"FORM": ("aiff",),
+    b"caff": ("caf",),
+    b".snd": ("au",),
+    b"#!AMR": ("amr",),
+    b"fLaC": ("flac",),
+    b"OggS\0\2": ("ogg",),
+    b"\x1aE\xdf\xa3": ("matroska",),
+    b"ftyp": ("mov",),  # Behind four bytes of length.
+    b"FLV\1": ("flv",),
+    b"0&\xb2u": ("asf",),
+}
 
 
 class _Cursor:
-    """A position of its own in part of a shared file. It has no name, so FFmpeg tells the format from the bytes."""
+    """Reads part of a shared file at its own position. It has no name, so FFmpeg tells the format from the bytes."""
 
     def __init__(self, file: IO[bytes], start: int, size: int, told_size: int) -> None:
         self._file, self._start, self._size, self._told_size = file, start, size, told_size
@@ -60,7 +77,7 @@ def open_container(file: IO[bytes], size: int, expected: str) -> Iterator[InputC
     except (av.FFmpegError, ValueError) as error:
         file.seek(0)
         head = file.read(12)
-        if head[4:8] == b"ftyp" or head[:4] in (b"RIFF", b"OggS", b"fLaC", b"\x1aE\xdf\xa3"):
+        if head[4:8] == b"ftyp" or any(head.startswith(signature[:4]) for signature in SIGNATURES):
             raise damaged("its headers cannot be read") from error
         raise InvalidRequest(f"it is not {expected}.") from error
     with container:

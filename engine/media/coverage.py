@@ -1,4 +1,4 @@
-"""Holds the packets that FFmpeg read against the file: its stated length, and the bytes that no decoder used.
+"""Compares the packets that FFmpeg read with the file: its stated length, and the bytes that no decoder used.
 
 FFmpeg says nothing when a file ends early, or when another file follows it.
 """
@@ -16,28 +16,12 @@ from typing import IO, Any
 import av
 from av.container import InputContainer
 
-from engine.media.containers import format_name, open_part
+from engine.media.containers import BROADCAST, SIGNATURES, format_name, open_part
 from engine.media.faults import cut_short, several_files
 from engine.media.lease import Lease
 
-_UNIT = 128  # Bytes for each mark.
+_UNIT = 128  # Bytes of the file for each flag in `Coverage._used`.
 _CHUNK = 1 << 20
-# How each format's files begin.
-_SIGNATURES = {
-    b"RIFF": ("wav", "avi"),
-    b"RF64": ("wav",),
-    b"riff": ("w64",),
-    b"FORM": ("aiff",),
-    b"caff": ("caf",),
-    b".snd": ("au",),
-    b"#!AMR": ("amr",),
-    b"fLaC": ("flac",),
-    b"OggS\0\2": ("ogg",),
-    b"\x1aE\xdf\xa3": ("matroska",),
-    b"ftyp": ("mov",),  # Behind four bytes of length.
-    b"FLV\1": ("flv",),
-    b"0&\xb2u": ("asf",),
-}
 _BOUNDED = ("wav", "aiff", "caf", "w64", "mov")  # FFmpeg stops where the first file does.
 _CHAINED = ("ogg", "matroska", "avi")  # FFmpeg reads on into a second file, with the first one's decoders.
 _HEADERLESS = ("aac", "ac3", "mp3", "mpeg", "mpegts")  # These have no signature, and play from any point.
@@ -61,7 +45,7 @@ class _Progress:
 
 
 class Coverage:
-    """Is given each packet of each stream, but for those that a decoder rejected."""
+    """Call `add` with every packet of every stream, except those that a decoder rejected."""
 
     def __init__(self, file: IO[bytes], size: int, container: InputContainer, lease: Lease) -> None:
         self._file, self._size, self._container, self._lease = file, size, container, lease
@@ -88,13 +72,14 @@ class Coverage:
             progress.end_stamp = max(progress.end_stamp, packet.pts + (packet.duration or 0))
         if packet.dts is not None:
             if progress.last_stamp is not None and packet.dts < progress.last_stamp:
-                progress.restarts, progress.restart_byte = progress.restarts + 1, start
+                progress.restarts += 1
+                progress.restart_byte = start
             progress.last_stamp = packet.dts
 
     def check(self, sought: bool = False) -> None:
         """Once the last packet has been added. If the reader `sought`, only what follows that packet is looked at."""
         self.check_joins(sought)
-        if self._format in ("mpegts", "mpeg") and self._a_stream_stopped():
+        if self._format in BROADCAST and self._a_stream_stopped():
             raise several_files()
         streams = self._container.streams
         is_counted = self._format == "w64" or any(stream.frames > 0 for stream in streams)
@@ -133,7 +118,7 @@ class Coverage:
         )
 
     def _least_seconds(self) -> float:
-        """How far the packets must reach. truncation.py has the formats whose stated length is not to be trusted."""
+        """How far the packets must reach. cut_files.py checks the formats whose stated length is not to be trusted."""
         stated = self._container.duration
         if self._format in _SIZE_FOR_NO_GUESS:
             with open_part(self._file, 0, self._size, self._format, _SIZE_FOR_NO_GUESS[self._format]) as header:
@@ -150,14 +135,14 @@ class Coverage:
             self._lease.check()
             self._file.seek(offset)
             data = self._file.read(_CHUNK + 8)
-            for signature, formats in _SIGNATURES.items():
+            for signature, formats in SIGNATURES.items():
                 at = -1
                 while 0 <= (at := data.find(signature, at + 1)) < _CHUNK:
                     if (begins := offset + at - 4 * formats.count("mov")) > 0:
                         yield begins, formats
 
     def _is_lost(self, at: int, format: str, tail: int) -> bool:
-        """Whether a file begins here, other than one that FFmpeg went on to read."""
+        """Whether a second file begins at this byte, and FFmpeg did not decode it."""
         self._lease.check()
         with contextlib.suppress(av.FFmpegError, ValueError), open_part(self._file, at, self._size, format) as other:
             if format == self._format and format in _CHAINED and at < tail:

@@ -26,7 +26,7 @@ def decoding() -> Iterator[None]:
     except EngineError:
         raise
     except Exception as error:
-        why = getattr(error, "strerror", None) or getattr(error, "error_string", None) or str(error)
+        why = getattr(error, "strerror", None) or str(error)
         raise damaged(str(why).strip()[:120] or type(error).__name__) from error
 
 

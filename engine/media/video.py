@@ -18,7 +18,7 @@ from PIL import Image
 
 from engine.errors import InvalidRequest
 from engine.media import limits
-from engine.media.containers import format_name, stated_seconds
+from engine.media.containers import BROADCAST, format_name, stated_seconds
 from engine.media.coverage import Coverage
 from engine.media.faults import damaged, decoding, several_files
 from engine.media.hdr import is_hdr, tone_mapped
@@ -127,7 +127,7 @@ class Video:
                 return
             if packet.is_keyframe:
                 reached = packet.pts
-            if codec.name == "h264":  # Its mark on frames that no other needs is exact. HEVC's holds within a layer.
+            if codec.name == "h264":  # Its non-reference flag is exact. HEVC's holds only within a layer.
                 codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
             yield from codec.decode(packet)
             # A keyframe that is wanted alone can be pushed out now. Otherwise it would take several more frames.
@@ -141,7 +141,7 @@ class Video:
 
     def _packets(self, container: InputContainer) -> Iterator[av.Packet[VideoStream]]:
         packets, name = self._demux(container), format_name(container)
-        if name in ("mpegts", "mpeg"):
+        if name in BROADCAST:
             return _in_one_timeline(packets, CLOCK_LEAP / float(self._unit))
         return _in_one_timeline(packets, math.inf) if name in ("matroska", "flv") and not self._seeks else packets
 

@@ -28,23 +28,18 @@ class Siglip(Config):
 
     def build(self, b: ModelBuilder, weights: Converted, prefix: str) -> Value:
         """From the input `pixel_values`, [1, 3, image size, image size], to [1, patches, hidden size], row by row."""
-
-        def norm(name: str, x: Value) -> Value:
-            gain, bias = b.vector(f"{name}.weight"), b.vector(f"{name}.bias")
-            return b.op("LayerNormalization", x, gain, bias, axis=-1, epsilon=self.layer_norm_eps)
-
-        # The patch convolution is written as a matmul, which needs no cuDNN.
+        # The patch convolution is written as a matmul, so a GPU needs no convolution library.
         x = b.linear(self._patches(b), weights.dense(f"{prefix}embeddings.patch_embedding.weight"))
         for added in ("patch_embedding.bias", "position_embedding.weight"):
             x = b.add(x, b.vector(f"{prefix}embeddings.{added}"))
         for layer in (f"{prefix}encoder.layers.{i}" for i in range(self.num_hidden_layers)):
-            qkv = b.linears(
-                norm(f"{layer}.layer_norm1", x), *(f"{layer}.self_attn.{which}_proj" for which in "qkv"), bias=True
-            )
+            y = b.layer_norm(x, f"{layer}.layer_norm1")
+            qkv = b.linears(y, *(f"{layer}.self_attn.{which}_proj" for which in "qkv"), bias=True)
             x = b.linear(self._attend(b, qkv), f"{layer}.self_attn.out_proj", bias=True, residual=x)
-            y = b.linear(norm(f"{layer}.layer_norm2", x), f"{layer}.mlp.fc1", bias=True, activation=Activation.GELU)
+            y = b.layer_norm(x, f"{layer}.layer_norm2")
+            y = b.linear(y, f"{layer}.mlp.fc1", bias=True, activation=Activation.GELU)
             x = b.linear(y, f"{layer}.mlp.fc2", bias=True, residual=x)
-        return norm(f"{prefix}post_layernorm", x)
+        return b.layer_norm(x, f"{prefix}post_layernorm")
 
     def squares(self, b: ModelBuilder, x: Value, edge: int) -> Value:
         """Group `build`'s patches into squares of `edge` by `edge`: [1, squares, edge * edge, hidden size]."""

@@ -17,7 +17,7 @@ from engine.pooling.runner import PoolingRunner
 from engine.pooling.tokenizer import Input
 
 _SHORTEST = 0.75
-"""Where a run is padded, the least that an input may be of its longest."""
+"""In a padded run, each input is at least this share of the longest one's length."""
 
 
 class _Job:
@@ -87,11 +87,13 @@ class Batcher:
 
     def _plan(self) -> _Run:
         """The leader's longest input, and as many of anyone's that suit it as `run_tokens` has room for."""
-        run, jobs, pads = _Run(), [job for job in self._jobs if not job.future.done()], self._runner.pads
+        run, pads = _Run(), self._runner.pads
+        jobs = [job for job in self._jobs if not job.future.done()]
         width = jobs[0].left[-1][0] if jobs else 0
         room = max(self._run_tokens, width)
+        padded = width if pads else 0
         for job in jobs:
-            while room >= width * pads and (taken := job.take(_SHORTEST * width * pads, width if pads else room)):
+            while room >= padded and (taken := job.take(_SHORTEST * padded, width if pads else room)):
                 length, index = taken
                 run.setdefault(job, []).append(index)
                 room -= width if pads else length

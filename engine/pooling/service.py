@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from engine.arrays import Floats
-from engine.config import EngineConfig
+from engine.config import Options
 from engine.core.intake import Intake
 from engine.errors import DeviceLost, InvalidRequest
 from engine.pooling.batcher import Batcher
@@ -60,10 +60,11 @@ class PoolingService:
         runner: PoolingRunner,
         tokenizer: PoolingTokenizer,
         info: PoolingInfo,
-        config: EngineConfig,
+        options: Options,
         on_lost: Callable[[DeviceLost], None],
     ) -> None:
-        self.intake = Intake(config.max_running + config.max_waiting)
+        self.intake = Intake(options.config.max_running + options.config.max_waiting)
+        self._truncate = options.embedding_truncate
         self.tokenizer = tokenizer
         self._dimensions = info.dimensions
         self._normalizes = runner.pooler.normalize
@@ -71,8 +72,9 @@ class PoolingService:
         self._no_rows = np.zeros((0, info.dimensions), np.float32)
 
     def embedding(
-        self, texts: str | Iterable[str], prompt_name: str | None, dimensions: int | None, truncate: bool
+        self, texts: str | Iterable[str], prompt_name: str | None, dimensions: int | None, truncate: bool | None
     ) -> _Task[Embeddings]:
+        truncate = self._truncate if truncate is None else truncate
         given = _strings([texts] if isinstance(texts, str) else texts, "input")
         if dimensions is not None and not 1 <= dimensions <= self._dimensions:
             raise InvalidRequest(f"dimensions is {dimensions}. Use 1 to {self._dimensions}.", "dimensions")

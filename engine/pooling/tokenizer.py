@@ -7,12 +7,10 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from engine.errors import InvalidRequest, StartupError
+from engine.errors import InvalidRequest
 from engine.pooling.files import PoolingFiles, TextSettings
-from engine.text.tokenizer import require_unicode
+from engine.text.tokenizer import CHARACTERS_A_TOKEN, check_ids, read_backend, require_unicode
 
-CHARACTERS_A_TOKEN = 32
-"""A text is read up to this many characters for each token that the model takes, so that a book costs no more."""
 MAX_COUNTED_CHARACTERS = 1 << 20
 """Of a text that is only tokenized, which may pass the model's length."""
 _AT_ONCE = 256  # The tokenizer's results take a hundred times the memory of their text.
@@ -53,13 +51,8 @@ class PoolingTokenizer:
     """It never changes once built, so threads may share it."""
 
     def __init__(self, files: PoolingFiles) -> None:
-        self.settings, path = TextSettings.read(files), files.folder / "tokenizer.json"
-        try:
-            self._backend = backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise StartupError(f"Cannot read {path}: {error}. Download the file again.") from error
-        backend.no_truncation()
-        backend.no_padding()
+        self.settings = TextSettings.read(files)
+        self._backend = backend = read_backend(files.folder / "tokenizer.json")
         backend.encode_special_tokens = True  # Despite the name: a text that spells [SEP] stays text.
         self._single, self._pair = _Frame(backend.encode("a")), _Frame(backend.encode("a", "a"))
 
@@ -73,9 +66,7 @@ class PoolingTokenizer:
         return self._single.around(ids, cut=False).ids.tolist() if framed else ids
 
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        size = self._backend.get_vocab_size()
-        if (wrong := next((id for id in ids if not 0 <= id < size), None)) is not None:
-            raise InvalidRequest(f"The token id {wrong} is outside the vocabulary. Use 0 to {size - 1}.")
+        check_ids(ids, self._backend.get_vocab_size())
         return self._backend.decode(list(ids), skip_special_tokens)
 
     def texts(self, texts: Sequence[str], prompt_name: str | None, truncate: bool) -> list[Input]:

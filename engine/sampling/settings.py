@@ -21,6 +21,8 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 10),
+}
+_WHOLE_RANGES: Mapping[str, tuple[float, float]] = {
     "top_k": (-1, 2**31 - 1),
     "max_tokens": (0, 2**63 - 1),
     "min_tokens": (0, 2**63 - 1),
@@ -30,18 +32,6 @@ _RANGES: Mapping[str, tuple[float, float]] = {
     "penalty_window": (1, 2**63 - 1),
     "seed": (-(2**63), 2**64 - 1),
 }
-_WHOLE = frozenset(
-    (
-        "top_k",
-        "max_tokens",
-        "min_tokens",
-        "logprobs",
-        "prompt_logprobs",
-        "prompt_logprobs_start",
-        "penalty_window",
-        "seed",
-    )
-)
 _NEUTRAL: Mapping[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
@@ -103,17 +93,17 @@ def check_chat(chat: Chat) -> None:
 
 
 def _check_ranges(sampling: Sampling) -> None:
-    for name, (low, high) in _RANGES.items():
+    for name, (low, high) in {**_RANGES, **_WHOLE_RANGES}.items():
         if (value := getattr(sampling, name)) is not None:
             _check_number(name, value, low, high)
 
 
 def _check_number(name: str, value: object, low: float, high: float) -> None:
-    whole = name in _WHOLE
+    whole = name in _WHOLE_RANGES
     number = isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high  # NaN fails.
     if not number or (whole and not isinstance(value, int)):
         span = f"from {low} to {high}" if high != 2**63 - 1 else f"of {low} or more"
-        raise InvalidRequest(f"{name} must be a {'whole ' * whole}number {span}, not {value!r}.", name)
+        raise InvalidRequest(f"{name} must be a {'whole number' if whole else 'number'} {span}, not {value!r}.", name)
 
 
 def _check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:

@@ -34,7 +34,7 @@ class ChatFormat(Protocol):
     """Whitespace of the format's own that the model writes before an answer, like the space after `Assistant:`."""
 
     def render(self, chat: Chat) -> list[Piece]:
-        """The prompt, BOS included. Media stay in place, bare; a Breakpoint follows the system turn."""
+        """The prompt, BOS included. Media stay in place, unexpanded; a Breakpoint follows the system turn."""
 
     def parser(self, prompt_ids: Sequence[int], tools: Sequence[Tool] | None, spell_controls: bool) -> ReplyParser:
         """A parser in the state that the prompt leaves. With `tools` None, calls stay in the text as written."""

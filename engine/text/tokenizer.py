@@ -10,6 +10,8 @@ import tokenizers
 
 from engine.errors import InvalidRequest, StartupError
 
+CHARACTERS_A_TOKEN = 32
+"""The most characters that are read for each token of a model's context."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # In byte-level BPE, printable bytes stand for themselves, and the others for the characters from U+0100 on, in order.
 _HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173), 256))
@@ -25,7 +27,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.config = _read_config(folder)
-        self._backend = backend = _read_backend(folder / "tokenizer.json")
+        self._backend = backend = read_backend(folder / "tokenizer.json")
         added = backend.get_added_tokens_decoder()
         self.size: int = max([backend.get_vocab_size(with_added_tokens=False) - 1, *added]) + 1
         self.added = frozenset(token.content for token in added.values())
@@ -75,7 +77,7 @@ class Tokenizer:
         return [part for id in ids for part in (self._letters(id) if id in self.control_ids else (id,))]
 
     def encode_pieces(self, pieces: Iterable[str | int]) -> list[int]:
-        """What `split` gives."""
+        """The ids for the result of `split`."""
         ids: list[int] = []
         for piece in pieces:
             ids += [piece] if isinstance(piece, int) else self.encode(piece, first=not ids)
@@ -144,7 +146,13 @@ def require_unicode(text: str) -> None:
         raise InvalidRequest(f"The text holds half a surrogate pair ({half}). Send valid Unicode.") from error
 
 
-def _read_backend(path: Path) -> tokenizers.Tokenizer:
+def check_ids(ids: Iterable[int], vocab_size: int) -> None:
+    for id in ids:
+        if not 0 <= id < vocab_size:
+            raise InvalidRequest(f"The token id {id} is outside the vocabulary. Use 0 to {vocab_size - 1}.")
+
+
+def read_backend(path: Path) -> tokenizers.Tokenizer:
     try:
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing narrower.
@@ -185,7 +193,7 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _special_tokens(config: Mapping[str, Any]) -> Iterator[str]:
-    """Those that have no name of their own."""
+    """The special tokens that the config lists without a key such as `bos_token`."""
     entries = [entry for key in _GROUPS if isinstance(config.get(key), list) for entry in config[key]]
     entries += [entry for entry in (config.get("added_tokens_decoder") or {}).values() if entry.get("special")]
     return filter(None, map(_token_name, entries))

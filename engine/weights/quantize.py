@@ -58,7 +58,10 @@ def _blocks(rows: Floats) -> Floats:
 
 def _round(blocks: Floats, bits: int, grid: bool) -> tuple[NDArray[np.uint8], Floats, NDArray[np.uint8]]:
     x, top = np.ascontiguousarray(blocks.T), 2**bits - 1  # [BLOCK, blocks], so that reductions run across vectors.
-    scales, zeros = next(_spans(x, [top], top)) if bits > 4 else _best(x, _grids(x) if grid else _spans(x, _STEPS, top))
+    if bits > 4:
+        scales, zeros = next(_spans(x, [top], top))
+    else:
+        scales, zeros = _best(x, _grids(x) if grid else _spans(x, _STEPS, top))
     # The scales are rounded first, so that the codes also fit them once they are stored in half precision.
     scales = scales.astype(np.float16).astype(np.float32)
     return (_levels(x, scales, zeros, top) + zeros).T.astype(np.uint8, order="C"), scales, zeros.astype(np.uint8)

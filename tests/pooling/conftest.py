@@ -24,8 +24,9 @@ def open_model(cache_dir, monkeypatch):
         model = RECORDED / model if (RECORDED / model).is_dir() else model
         config = EngineConfig(precision={component: precision}, **config)
         given = {"cache_dir": cache_dir, f"{component}_model": str(model)} | (options or {})
-        loaded = load_pooling_model(component, str(model), Options(config=config, **given))
-        services.append(service := PoolingService(loaded.runner, loaded.tokenizer, loaded.info, config, print))
+        options = Options(config=config, **given)
+        loaded = load_pooling_model(component, str(model), options)
+        services.append(service := PoolingService(loaded.runner, loaded.tokenizer, loaded.info, options, print))
         service.model, service.placement = loaded, loaded.placements[component]
         service.embed = lambda texts, prompt=None: service.run(service.embedding(texts, prompt, None, True)).vectors
         service.rerank = lambda query, documents: service.run(service.reranking(query, documents, True, None)).results

@@ -86,7 +86,9 @@ class DocumentReader:
     def _run(self, script: Path, limits: list[int], data: bytes, document: Document, lease: Lease) -> Contents:
         if document.pictures and not self._sees:
             raise InvalidRequest(f"pictures of its pages were asked for, but {_BLIND}. Leave detail out.")
-        pictures = "all" if document.pictures else "needed" if self._sees else "none"
+        pictures = "all" if document.pictures else "needed"
+        if not self._sees:
+            pictures = "none"
         with self._places:
             lease.check()
             records, failure = _records(script, [pictures, *limits], data, lease)

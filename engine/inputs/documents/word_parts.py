@@ -86,9 +86,9 @@ def _related(archive: zipfile.ZipFile, part: str) -> dict[str, tuple[str, str]]:
     }
 
 
-def _attribute(element: Element, name: str, default: str = "") -> str:
+def _attribute(element: Element, name: str) -> str:
     """In any namespace, since Strict files have their own."""
-    return next((value for key, value in element.items() if etree.QName(key).localname == name), default)
+    return next((value for key, value in element.items() if etree.QName(key).localname == name), "")
 
 
 def _is_on(element: Element) -> bool:

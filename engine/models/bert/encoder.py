@@ -76,7 +76,7 @@ class _BertBuilder(ModelBuilder):
         if self._roberta:  # It has one token type, and counts positions from after the padding token's.
             types, positions = self.constant(0), self.add(positions, self.constant(self._config.pad_token_id + 1))
         x = self.add(self.add(rows("word", ids), rows("token_type", types)), rows("position", positions))
-        return self._normed(x, "embeddings")
+        return self.layer_norm(x, "embeddings.LayerNorm")
 
     def layer(self, x: Value, layer: str, first_only: bool) -> Value:
         """With `first_only`, all that follows the attention is spent only on each text's first token."""
@@ -125,8 +125,4 @@ class _BertBuilder(ModelBuilder):
         return self.slice(x, range(1), 1)
 
     def _closed(self, x: Value, module: str, residual: Value) -> Value:
-        return self._normed(self.linear(x, f"{module}.dense", bias=True, residual=residual), module)
-
-    def _normed(self, x: Value, module: str) -> Value:
-        gain, bias = self.vector(f"{module}.LayerNorm.weight"), self.vector(f"{module}.LayerNorm.bias")
-        return self.op("LayerNormalization", x, gain, bias, axis=-1, epsilon=self.epsilon)
+        return self.layer_norm(self.linear(x, f"{module}.dense", bias=True, residual=residual), f"{module}.LayerNorm")

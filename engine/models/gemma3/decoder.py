@@ -46,8 +46,9 @@ class Gemma3TextConfig(TextConfig):
 
         full = kind("full_attention", self.rope_scaling, self.rope_theta, 0)
         sliding = kind("sliding_attention", RopeConfig(), self.rope_local_base_freq, self.sliding_window)
-        pattern = [(i + 1) % self.sliding_window_pattern == 0 for i in range(self.num_hidden_layers)]
-        return [full if is_full else sliding for is_full in [name == full.name for name in self.layer_types] or pattern]
+        if self.layer_types:
+            return [full if name == full.name else sliding for name in self.layer_types]
+        return [sliding if (i + 1) % self.sliding_window_pattern else full for i in range(self.num_hidden_layers)]
 
 
 def build(config: Gemma3TextConfig, weights: Weights, target: Target, prefix: str, head: str) -> DecoderBuilder:

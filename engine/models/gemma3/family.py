@@ -82,7 +82,7 @@ class Gemma3(Gemma3Text):
         b = ModelBuilder(target, weights, "", siglip.layer_norm_eps, gain_offset=1)
         x = siglip.build(b, weights, self.checkpoint.prefix("post_layernorm.weight", *_TOWER))
         edge = siglip.side // math.isqrt(self._tokens)
-        x = b.op("MatMul", b.constant([1 / edge**2] * edge**2), siglip.squares(b, x, edge))  # A mean without cuDNN.
+        x = b.op("MatMul", b.constant([1 / edge**2] * edge**2), siglip.squares(b, x, edge))  # The mean of each.
         x = b.norm(x, b.gain(f"{prefix}mm_soft_emb_norm"))
         return b, b.op("MatMul", x, b.vector(f"{prefix}mm_input_projection_weight"))  # Stored as [inputs, outputs].
 

@@ -11,9 +11,8 @@ class Square(Layout):
         self.vision, self.default_budget, self._begin, self._end = vision, vision.tokens, begin, end
 
     def resize(self, budget: int) -> Resize:
-        resample = (
-            Image.Resampling.BILINEAR if (given := self.vision.processor.resample) is None else Image.Resampling(given)
-        )
+        given = self.vision.processor.resample
+        resample = Image.Resampling.BILINEAR if given is None else Image.Resampling(given)
         return Resize(lambda width, height: (self.vision.size, self.vision.size), resample)
 
     def show(self, image: Image.Image) -> Pieces:

@@ -1,6 +1,6 @@
 """Gemma 4's audio encoder, a causal conformer, as a graph over one clip's real frames.
 
-Its convolutions are written as gathers and matmuls, which need no cuDNN.
+Its convolutions are written as gathers and matmuls, so a GPU needs no convolution library.
 """
 
 import math

@@ -34,9 +34,6 @@ class EncoderBuilder(ModelBuilder):
             results |= dict(zip(some, matmuls, strict=True))
         return [results[module] for module in modules]
 
-    def activated(self, x: Value, activation: Activation) -> Value:
-        return self._activated(x, activation, 0)
-
     def embedded(self, x: Value, width: int, embedder: str) -> Value:
         """In the text model's width."""
         x = self.norm(x, self.constant([1.0] * width))

@@ -53,9 +53,9 @@ class Gemma4TextConfig(TextConfig):
         }
 
     def attention(self, name: LayerType) -> Attention:
-        size, window = (
-            (self.head_dim, self.sliding_window) if name == "sliding_attention" else (self.global_head_dim, 0)
-        )
+        size, window = self.global_head_dim, 0
+        if name == "sliding_attention":
+            size, window = self.head_dim, self.sliding_window
         rotation = self.rope_parameters[name].frequencies(size, 1e4 if window else 1e6)
         return Attention(name, self.num_attention_heads, self.num_key_value_heads, size, 1.0, rotation, window)
 
@@ -87,10 +87,8 @@ def build(
         y = b.gated_mlp(x, f"{layer}.mlp", f"{layer}.pre_feedforward_layernorm", Activation.GELU)
         x = b.norm(y, b.gain(f"{layer}.post_feedforward_layernorm"), residual=x)
         y = b.linear(x, f"{layer}.per_layer_input_gate", activation=Activation.GELU, multiplier=per_layer[i])
-        y, scale = (
-            b.linear(y, f"{layer}.per_layer_projection"),
-            numbers(weights.vector(f"{prefix}{layer}.layer_scalar")),
-        )
+        y = b.linear(y, f"{layer}.per_layer_projection")
+        scale = numbers(weights.vector(f"{prefix}{layer}.layer_scalar"))
         x = b.norm(y, b.gain(f"{layer}.post_per_layer_input_norm"), residual=x, scale=scale.item())
     b.logits(x, "norm", head, config.final_logit_softcapping)
     return b

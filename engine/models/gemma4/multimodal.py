@@ -11,7 +11,6 @@ from typing import IO, Any, Protocol
 import numpy as np
 from PIL import Image
 
-from engine.config import Options
 from engine.errors import InvalidRequest, StartupError
 from engine.inputs.multimodal import Encoder
 from engine.inputs.vision import (
@@ -75,7 +74,7 @@ class Gemma4MultiModalProcessor:
         vision: Encoder | None,
         audio: Encoder | None,
         image_tokens: int | None,
-        cache_dir: Path | None = None,
+        cache_dir: Path,
     ) -> None:
         def token(stated: int | None, spelling: str) -> int:
             return tokenizer.id(spelling) if stated is None else stated
@@ -95,7 +94,7 @@ class Gemma4MultiModalProcessor:
             self._frames = Patches.read(processor.get("video_processor", {}), 70)
             self._most_frames = int(processor.get("video_processor", {}).get("num_frames", 32))
             if audio:
-                self._features = Features(processor, cache_dir or Options().cache_dir)
+                self._features = Features(processor, cache_dir)
         except (OSError, ValueError, TypeError, AttributeError) as error:
             raise StartupError(f"Cannot read {path}: {error}. Download the model again.") from error
         self._budget = image_tokens or self._stills.budget

@@ -21,7 +21,7 @@ _EXPORTED_BUDGET = 280  # The published graph is known to work on an image padde
 _AGREEMENT = 0.05  # Relative distance. Half precision and int8 rounding stay well under it.
 _CHEAP_SECONDS = 2.0
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Vision:
         except GenerationFailed:
             self._run(patches, image, _EXPORTED_BUDGET)
             self._probe_larger(patches, image)
-            logger.info("The vision encoder refuses unpadded images, so each is padded.")
+            log.info("The vision encoder refuses unpadded images, so each is padded.")
             return
         # Two lengths that agree show that the graph depends on neither. A full-length run takes a CPU many seconds;
         # where it is cheap it adds proof, and grows the memory arena ahead of the first request.
@@ -119,7 +119,7 @@ class Vision:
             answers.append(self._run(patches, image, _EXPORTED_BUDGET))
         self.pads = not all(np.linalg.norm(bare - rows) <= _AGREEMENT * np.linalg.norm(rows) for rows in answers)
         if self.pads:
-            logger.info("The vision encoder answers differently without padding, so each image is padded.")
+            log.info("The vision encoder answers differently without padding, so each image is padded.")
 
     def _probe_larger(self, patches: Patches, image: Image.Image) -> None:
         """A graph of one fixed length cannot take the budgets above it."""

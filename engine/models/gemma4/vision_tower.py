@@ -48,10 +48,8 @@ class VisionTower(Config):
             raise Unimplemented("vision_config.num_key_value_heads", self.num_key_value_heads)
 
     def build(self, weights: Converted, target: Target) -> tuple[EncoderBuilder, Value]:
-        b, width = (
-            EncoderBuilder(target, weights, _PREFIX, self.rms_norm_eps, self.use_clipped_linears),
-            self.hidden_size,
-        )
+        b = EncoderBuilder(target, weights, _PREFIX, self.rms_norm_eps, self.use_clipped_linears)
+        width = self.hidden_size
         x = b.cast(b.input("patches", FLOAT, [1, "patches", 3 * self.patch_size**2]), FLOAT, b.dtype)
         x = b.linear(x, weights.dense(f"{_PREFIX}patch_embedder.input_proj.weight"))
         for axis in (0, 1):
@@ -71,10 +69,8 @@ class VisionTower(Config):
         return b, b.embedded(x, width, "model.embed_vision")
 
     def _positions(self, b: EncoderBuilder, axis: int) -> Value:
-        name, shape = (
-            f"{_PREFIX}patch_embedder.position_embedding_table",
-            (self.position_embedding_size, self.hidden_size),
-        )
+        name = f"{_PREFIX}patch_embedder.position_embedding_table"
+        shape = self.position_embedding_size, self.hidden_size
         return b.made(f"{name}[{axis}]", shape, lambda: b.weights.checkpoint.read(name, range(axis, axis + 1)))
 
     def _attend(self, b: EncoderBuilder, x: Value, norm: str, module: str) -> Value:

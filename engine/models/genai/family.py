@@ -12,6 +12,7 @@ from engine.models.chat_family import ChatFamily
 from engine.models.family import Candidate
 from engine.runner.decoder import Decoder
 from engine.runtime.devices.base import Device, Target
+from engine.runtime.devices.cpu import CPU_FP32
 from engine.runtime.graph import Graph
 from engine.text.chat_format import ChatFormat
 from engine.text.template import TemplateFormat
@@ -147,17 +148,12 @@ class Genai(ChatFamily):
         return TemplateFormat(tokenizer, self.files.folder)
 
     @cached_property
-    def _path(self) -> Path:
-        return self.files.fetch([self._decoder.filename])[0]
-
-    @cached_property
     def _export(self) -> Export:
-        return Export(self._path)
+        return Export(self.files.fetch([self._decoder.filename])[0])
 
     @cached_property
     def _graph(self) -> ir.Graph:
-        _ = self._export  # It refuses a damaged file in plain words.
-        return ir.load(self._path).graph
+        return self._export.model(CPU_FP32).graph
 
     @property
     def _activations(self) -> ir.DataType:
