@@ -12,7 +12,8 @@ from engine import Chat, InvalidRequest, Media, MediaOptions, Message, Request, 
 from engine.media import limits
 from engine.media import video as video_module
 from engine.media.audio import open_sound
-from engine.media.cut_files import check_whole
+from engine.media.containers import open_container
+from engine.media.coverage import Coverage
 from engine.media.lease import Abandoned, Lease, MediaBudget
 from engine.media.timeline import Pace
 from engine.media.visuals import open_visual
@@ -100,10 +101,10 @@ def test_no_decoder_goes_on_once_its_caller_has_left(kind):
 
 
 def test_the_search_for_a_second_file_stops_once_its_caller_has_left():
-    lease = Lease()
+    data, lease = video(numbered(2), format="flv"), Lease()
     lease.release()
-    with pytest.raises(Abandoned):
-        check_whole(io.BytesIO(video(numbered(2), format="flv")), lease)
+    with open_container(file := io.BytesIO(data), len(data), "a video") as container, pytest.raises(Abandoned):
+        Coverage(file, len(data), container, lease).check_joins()
 
 
 def watching(data, **options):
