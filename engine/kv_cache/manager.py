@@ -96,10 +96,8 @@ class KVCacheManager:
 
     def open(self, match: Match, length: int) -> BlockTable | None:
         """A table that begins with the match and has room for a prompt. None, and nothing is evicted, if none fits."""
-        whole, ends = (
-            match.length // self._size,
-            dict.fromkeys(self.pools, min(length, match.length + self.config.limits.chunk)),
-        )
+        whole = match.length // self._size
+        ends = dict.fromkeys(self.pools, min(length, match.length + self.config.limits.chunk))
         ends[0] = length  # Sliding layers take their blocks as they go.
         for window, pool in self.pools.items():
             idle = sum(block in pool.cached for block in match.blocks[window][:whole])
@@ -130,9 +128,13 @@ class KVCacheManager:
 
         Sliding layers' blocks are kept only around `everything`. All of them would triple the cost of Gemma 4's tokens.
         """
-        for window, blocks in table.blocks.items() if self.reuses and table.epoch == self._epoch else ():
-            first = 0 if everything else start // self._size
-            for index in range(first, self._count(end) if everything else 0 if window else end // self._size):
+        if not self.reuses or table.epoch != self._epoch:
+            return
+        indices = range(self._count(end)) if everything else range(start // self._size, end // self._size)
+        for window, blocks in table.blocks.items():
+            if window and not everything:
+                continue
+            for index in indices:
                 if blocks[index] != PASSED:
                     self.pools[window].publish(blocks[index], *prefix.block(index, self._size, end))
 

@@ -57,7 +57,8 @@ def _blocks(rows: Floats) -> Floats:
 
 
 def _round(blocks: Floats, bits: int, grid: bool) -> tuple[NDArray[np.uint8], Floats, NDArray[np.uint8]]:
-    x, top = np.ascontiguousarray(blocks.T), 2**bits - 1  # [BLOCK, blocks], so that reductions run across vectors.
+    x = np.ascontiguousarray(blocks.T)  # [BLOCK, blocks], so that reductions run across vectors.
+    top = 2**bits - 1
     if bits > 4:
         scales, zeros = next(_spans(x, [top], top))
     else:

@@ -26,9 +26,11 @@ _ARENA_SLACK = 3
 
 
 def flash_block_size(kinds: Sequence[Attention]) -> int:
-    """The least that FlashAttention takes."""
+    """The smallest block size that FlashAttention takes for these heads."""
     narrowest = min(kind.head_size for kind in kinds)
-    return 256 if narrowest <= 64 else 128 if narrowest <= 128 else 64
+    if narrowest <= 64:
+        return 256
+    return 128 if narrowest <= 128 else 64
 
 
 class PagedAttention(AttentionBackend):
@@ -45,7 +47,8 @@ class PagedAttention(AttentionBackend):
 
         q, *new = (b.cast(prepared(b, layer, n), b.dtype, self.dtype) for n in range(len(layer.qkv)))
         if writes := bool(new) and layer.queries == "all":
-            k, v, slots = *(b.reshape(x, -1, width) for x in new), b.input(f"slots.{kind.name}", INT32, ["tokens"])
+            k, v = (b.reshape(x, -1, width) for x in new)
+            slots = b.input(f"slots.{kind.name}", INT32, ["tokens"])
         else:  # The operator wants a key and a value for each query. A slot of -1 leaves them unwritten.
             for n, x in enumerate(new):
                 places = b.input(f"places.{kind.name}", INT64, ["tokens", 2])

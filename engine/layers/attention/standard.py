@@ -56,7 +56,8 @@ class StandardAttention(AttentionBackend):
     def reading(self, kind: Attention, queries: Queries, spans: Sequence[Span]) -> Feed:
         size, groups = _groups(kind, spans)
         longest = max(len(keys) for _, _, keys in groups)
-        places, mask = np.empty((len(groups), longest), np.int64), np.empty((len(groups), 1, size, longest), np.float32)
+        places = np.empty((len(groups), longest), np.int64)
+        mask = np.empty((len(groups), 1, size, longest), np.float32)
         counts = np.array([len(asked) for _, asked, _ in groups])
         offsets = np.minimum(np.arange(size), counts[:, None] - 1)  # [groups, size]
         for n, (span, asked, keys) in enumerate(groups):

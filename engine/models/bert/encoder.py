@@ -74,7 +74,8 @@ class _BertBuilder(ModelBuilder):
 
         ids, types, positions = map(self._per_token, ("input_ids", "token_type_ids", "position_ids"))
         if self._roberta:  # It has one token type, and counts positions from after the padding token's.
-            types, positions = self.constant(0), self.add(positions, self.constant(self._config.pad_token_id + 1))
+            types = self.constant(0)
+            positions = self.add(positions, self.constant(self._config.pad_token_id + 1))
         x = self.add(self.add(rows("word", ids), rows("token_type", types)), rows("position", positions))
         return self.layer_norm(x, "embeddings.LayerNorm")
 

@@ -33,7 +33,8 @@ class Gemma3Text(CheckpointFamily):
         super().__init__(files, config, options)
         self.text = Gemma3TextConfig.read(config.get("text_config", config))
         self.text.layers()  # Refuse before downloading.
-        self.embedding_scale, self.tied = math.sqrt(self.text.hidden_size), config.get("tie_word_embeddings", True)
+        self.embedding_scale = math.sqrt(self.text.hidden_size)
+        self.tied = config.get("tie_word_embeddings", True)
 
     @property
     def prefix(self) -> str:

@@ -100,7 +100,8 @@ class AudioTower(Config):
     def _attend(self, b: EncoderBuilder, x: Value, norm: str, module: str) -> Value:
         """In float32 and chunk by chunk: [chunks, heads, queries or keys, size]."""
         heads, size = self.num_attention_heads, self.hidden_size // self.num_attention_heads
-        (queries, keys), cap, read = self.distances.shape, self.attention_logit_cap, b.weights.checkpoint.read
+        queries, keys = self.distances.shape
+        cap, read = self.attention_logit_cap, b.weights.checkpoint.read
 
         def chunked(x: Value, which: str, count: int) -> Value:
             rows = b.cast(b.reshape(x, -1, size), b.dtype, FLOAT)

@@ -79,7 +79,8 @@ class Gemma4MultiModalProcessor:
         def token(stated: int | None, spelling: str) -> int:
             return tokenizer.id(spelling) if stated is None else stated
 
-        self._image, self._video = token(config.image_token_id, "<|image|>"), token(config.video_token_id, "<|video|>")
+        self._image = token(config.image_token_id, "<|image|>")
+        self._video = token(config.video_token_id, "<|video|>")
         self._sound = token(config.audio_token_id, "<|audio|>")
         self._around_image = token(config.boi_token_id, "<|image>"), token(config.eoi_token_id, "<image|>")
         self._around_sound = token(config.boa_token_id, "<|audio>"), token(config.eoa_token_id, "<audio|>")

@@ -76,7 +76,8 @@ class Patches:
         values = (np.arange(256) * self.scale).astype(np.float32)[patches]
         if any(self.mean) or set(self.std) != {1}:
             values = (values - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        pixels, places = np.zeros((1, count, side * side * 3), np.float32), np.full((1, count, 2), -1, np.int64)
+        pixels = np.zeros((1, count, side * side * 3), np.float32)
+        places = np.full((1, count, 2), -1, np.int64)
         pixels[0, :real] = values.reshape(real, -1)
         places[0, :real, 1], places[0, :real, 0] = np.divmod(np.arange(real), columns)
         return {"pixel_values": pixels, "pixel_position_ids": places}
