@@ -68,7 +68,7 @@ def open_sound(
         assert isinstance(stream, AudioStream)
         with contextlib.closing(_frames(file, size, container, index, lease)) as frames:
             pieces = _on_clock(_floats(frames), container) if timed else _floats(frames)
-            yield Sound(_gathered(pieces), _stated_seconds(container, stream), rate)
+            yield Sound(_gathered(pieces), _stated_seconds(container, stream, size), rate)
 
 
 def is_mute(file: IO[bytes], lease: Lease) -> bool:
@@ -90,7 +90,15 @@ def _has_sound(file: IO[bytes], size: int, index: int, lease: Lease) -> bool:
     return False
 
 
-def _stated_seconds(container: InputContainer, stream: AudioStream) -> float | None:
+def _stated_seconds(container: InputContainer, stream: AudioStream, size: int) -> float | None:
+    if (
+        format_name(container) == "wav"
+        and stream.codec.name.startswith("pcm_")
+        and container.duration
+        and stream.bit_rate
+    ):
+        # A program that writes to a pipe states a length that the file does not have.
+        return min(container.duration / av.time_base, 8 * size / stream.bit_rate)
     whole = stated_seconds(container)
     if whole and stream.duration and stream.time_base:
         return min(whole, float(stream.duration * stream.time_base))
