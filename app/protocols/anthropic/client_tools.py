@@ -1,4 +1,4 @@
-"""Tools that the client runs and names only by their type. Anthropic's models know them by heart; ours must be told."""
+"""Tools that the client runs and declares only by type. Our model needs their descriptions and schemas."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from typing import Literal
 
 from pydantic import ConfigDict, Field
 from pydantic.config import JsonDict
 
-from app.protocols.anthropic.tools import ToolChange, ToolDefinition, Tools, ToolUseChoice
+from app.protocols.anthropic.tools import ToolChange, ToolDefinition, ToolUseChoice, catalog_of
 from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_PROMPT, IN_A_REQUEST
 from app.protocols.common.media_fields import MediaFields
 from app.protocols.common.messages import Attachments, Detail, as_data_uri, with_detail
 from app.protocols.common.options import ThinkingOptions
+from app.protocols.common.tool_catalog import ToolCatalog
 from app.protocols.common.wire import (
     ADAPTERS,
     Body,
@@ -55,7 +55,7 @@ class _Block(Body):
 
 
 class PlainBlock(_Block):
-    """Text, a medium, a document or a tool that a search found. `audio` and `video` are ours, shaped like `image`."""
+    """Text, media, a document or a tool that a search found. `audio` and `video` are ours, shaped like `image`."""
 
     type: Literal["text", "image", "audio", "video", "document", "tool_reference"]
     tool_name: str | None = None
@@ -84,13 +84,13 @@ class ContentBlock(_Block):
     status: Literal["completed", "failed"] = Field("completed", description="`failed` is the same as is_error.")
     tool: ToolChange | None = Field(None, description="The one that is added or removed.")
 
-    def result(self, where: str, tools: Tools) -> Message:
+    def result(self, where: str, catalog: ToolCatalog) -> Message:
         for block in () if isinstance(self.content, str) else self.content:
-            tools.load(block.tool_name)
+            catalog.load(block.tool_name)
         result = Message("tool", _parts(self.content, f"{where}.content"), tool_call_id=self.tool_use_id)
-        return (
-            replace(result, content=("Error: ", *result.parts)) if self.is_error or self.status == "failed" else result
-        )
+        if self.is_error or self.status == "failed":
+            return replace(result, content=("Error: ", *result.parts))
+        return result
 
 
 def _block_parts(block: PlainBlock | ContentBlock, where: str) -> list[Part]:
@@ -126,7 +126,7 @@ class Turn(Attachments):
     name: str | None = Field(None, description="Our addition: who speaks.")
     clear_at: Literal["next_user_message", "never"] = Field("never", description="When a system turn's text expires.")
 
-    def translate(self, where: str, tools: Tools) -> Iterator[Message]:
+    def translate(self, where: str, catalog: ToolCatalog) -> Iterator[Message]:
         """Tool results are blocks of a user's turn here, and messages of their own to the model."""
         if isinstance(self.content, str):
             yield Message(self.role, self.around(self.content, f"{where}."), name=self.name)
@@ -140,12 +140,13 @@ class Turn(Attachments):
             if block.type == "thinking":
                 thoughts.append(block.thinking)
             elif block.type == "tool_use":
-                tools.load(block.name)
+                catalog.load(block.name)
                 calls.append(ToolCall(required(block.name, f"{place}.name"), block.input, block.id))
             elif block.type == "tool_result":
-                results.append(block.result(place, tools))
+                results.append(block.result(place, catalog))
             elif block.type in ("tool_addition", "tool_removal"):
-                tools.change(required(block.tool, f"{place}.tool"), block.type == "tool_addition", f"{place}.tool")
+                change = required(block.tool, f"{place}.tool")
+                change.apply(catalog, block.type == "tool_addition", f"{place}.tool")
             else:
                 parts += _block_parts(block, place)
         yield from results
@@ -192,22 +193,19 @@ class CountRequest(MediaFields, ThinkingOptions):
         output = (self.output_config and self.output_config.format) or self.output_format
         return Guide("json", output.schema_, "output_config.format.schema") if output else None
 
-    @cached_property
-    def toolbox(self) -> Tools:
-        return Tools(self.tools)
-
     def chat(self) -> Chat:
-        messages = [Message("system", system)] if (system := self._system()) else []
+        system, catalog = self._system(), catalog_of(self.tools)
+        messages = [Message("system", system)] if system else []
         last_user = max((index for index, turn in enumerate(self.messages) if turn.role == "user"), default=0)
         for index, turn in enumerate(self.messages):
             expired = turn.clear_at == "next_user_message" and index < last_user
-            translated = list(turn.translate(f"messages[{index}]", self.toolbox))
+            translated = list(turn.translate(f"messages[{index}]", catalog))
             messages += [message for message in translated if not (expired and message.role == "system")]
         chat = self.with_thinking(Chat(messages, continue_final_message=bool(messages) and prefilled(messages)))
-        return self.toolbox.offered(chat, self.tool_choice)
+        return self.tool_choice.apply(catalog, chat)
 
     def _system(self) -> str | tuple[Part, ...]:
-        """Without the line that Claude Code starts it with. That changes, and all after it would miss the cache."""
+        """Without Claude Code's billing line, which differs between requests and would defeat the prefix cache."""
         system = _parts(self.system, "system")
         first, *rest = [system] if isinstance(system, str) else system or [""]
         if not isinstance(first, str) or not first.startswith(_BILLING):

@@ -6,7 +6,8 @@ from typing import Literal
 from pydantic import Field
 
 from app.protocols.anthropic.client_tools import CLIENT_TOOLS
-from app.protocols.common.wire import Body, Items, JsonObject, described, hosted_refusal, required, unavailable_tool
+from app.protocols.common.tool_catalog import Entry, ToolCatalog, described, hosted_refusal, unavailable_tool
+from app.protocols.common.wire import Body, Items, JsonObject, required
 from engine import Chat, InvalidRequest, Tool
 
 
@@ -21,11 +22,57 @@ class ToolDefinition(Body):
     strict: bool = False
     defer_loading: bool = Field(False, description="Hidden until a tool_reference or a tool_addition names it.")
 
+    @property
+    def is_search(self) -> bool:
+        return self.type.startswith("tool_search")
+
+    def add_to(self, catalog: ToolCatalog, where: str, deferred: bool = False) -> str:
+        """Returns the tool's name."""
+        if self.is_search:
+            name = self.name or self.type
+            catalog.hosted.append(name)
+            return name
+        if self.type == "custom":
+            name = required(self.name, f"{where}.name")
+            tool = Tool(name, self.description, required(self.input_schema, f"{where}.input_schema"))
+        elif self.type in CLIENT_TOOLS:
+            tool = CLIENT_TOOLS[self.type]
+            name = self.name or tool.name
+        else:
+            raise unavailable_tool(self.type, where)
+        description = described(tool.description, "Examples of arguments", self.input_examples)
+        catalog.add(Entry(Tool(name, description, tool.parameters, self.strict), name, deferred=deferred))
+        return name
+
+
+def catalog_of(definitions: list[ToolDefinition]) -> ToolCatalog:
+    catalog = ToolCatalog()
+    # Anthropic's own search would have found the deferred tools, so in its place they are all shown.
+    has_search = any(definition.is_search for definition in definitions)
+    for index, definition in enumerate(definitions):
+        catalog.check_unused(definition.name, f"tools[{index}]")
+        deferred = definition.defer_loading and bool(definition.name) and not has_search
+        definition.add_to(catalog, f"tools[{index}]", deferred)
+    return catalog
+
 
 class ToolChange(Body):
     type: Literal["tool_reference", "tool_definition"]
     name: str | None = None
     definition: ToolDefinition | None = None
+
+    def apply(self, catalog: ToolCatalog, adding: bool, where: str) -> None:
+        if self.definition:
+            name = self.definition.add_to(catalog, f"{where}.definition")
+        else:
+            name = required(self.name, f"{where}.name")
+        if name not in catalog.entries and name not in catalog.hosted:
+            raise InvalidRequest(f"{where} names {name[:128]!r}, which is not in tools. Declare it there.", where)
+        catalog.load(name)
+        if adding:
+            catalog.removed.discard(name)
+        else:
+            catalog.removed.add(name)
 
 
 class ToolUseChoice(Body):
@@ -33,62 +80,13 @@ class ToolUseChoice(Body):
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
-
-class Tools:
-    """Those that are on offer at the end of a conversation."""
-
-    def __init__(self, definitions: list[ToolDefinition]) -> None:
-        self._tools: dict[str, Tool] = {}
-        self._searches: list[str] = []
-        for index, definition in enumerate(definitions):
-            if definition.name in self._tools:
-                raise InvalidRequest(f"tools[{index}]: two tools are named {definition.name!r}. Rename one.", "tools")
-            self._define(definition, f"tools[{index}]")
-        # Anthropic's own search would have found the deferred tools, so in its place they are all shown.
-        self._deferred = {tool.name for tool in definitions if tool.defer_loading and not self._searches}
-        self._removed: set[str] = set()
-
-    def load(self, name: str | None) -> None:
-        """It goes last, so that the prompt before it stays in the cache."""
-        if name in self._deferred and name in self._tools:
-            self._tools[name] = self._tools.pop(name)
-        self._deferred.discard(name)
-
-    def change(self, change: ToolChange, adding: bool, where: str) -> None:
-        if change.definition:
-            name = self._define(change.definition, f"{where}.definition")
-        elif (name := required(change.name, f"{where}.name")) not in self._tools and name not in self._searches:
-            raise InvalidRequest(f"{where} names {name[:128]!r}, which is not in tools. Declare it there.", where)
-        self.load(name)
-        (self._removed.discard if adding else self._removed.add)(name)
-
-    def offered(self, chat: Chat, choice: ToolUseChoice) -> Chat:
-        chosen = required(choice.name, "tool_choice.name") if choice.type == "tool" else None
-        self.load(chosen)
-        hidden = self._deferred | self._removed
-        tools = tuple(tool for name, tool in self._tools.items() if name not in hidden)
-        if chosen in self._searches or (choice.type == "any" and self._searches and not tools):
-            raise hosted_refusal(chosen or self._searches[0])
-        return replace(
-            chat,
-            tools=tools,
-            tool_choice="required" if choice.type == "any" or choice.type == "tool" else choice.type,
-            required_tool=chosen,
-            parallel_tool_calls=not choice.disable_parallel_tool_use,
-        )
-
-    def _define(self, definition: ToolDefinition, where: str) -> str:
-        if definition.type.startswith("tool_search"):
-            self._searches.append(name := definition.name or definition.type)
-            return name
-        if definition.type == "custom":
-            name = required(definition.name, f"{where}.name")
-            tool = Tool(name, definition.description, required(definition.input_schema, f"{where}.input_schema"))
-        elif definition.type in CLIENT_TOOLS:
-            tool = CLIENT_TOOLS[definition.type]
-            name = definition.name or tool.name
-        else:
-            raise unavailable_tool(definition.type, where)
-        description = described(tool.description, "Examples of arguments", definition.input_examples)
-        self._tools[name] = Tool(name, description, tool.parameters, definition.strict)
-        return name
+    def apply(self, catalog: ToolCatalog, chat: Chat) -> Chat:
+        """The chat with the tools that are on offer at its end."""
+        chat = replace(chat, parallel_tool_calls=not self.disable_parallel_tool_use)
+        if self.type != "tool":
+            return catalog.offer(chat, catalog.visible(), "required" if self.type == "any" else self.type)
+        forced = required(self.name, "tool_choice.name")
+        if forced in catalog.hosted:
+            raise hosted_refusal(forced)
+        catalog.load(forced)
+        return catalog.offer(chat, catalog.visible(), "required", forced)

@@ -1,4 +1,4 @@
-"""Tools that a request names only by their type. OpenAI's models know them by heart, and ours must be told."""
+"""Tools that the client runs and declares only by type. Our model needs their descriptions and schemas."""
 
 from collections.abc import Mapping
 from typing import Any

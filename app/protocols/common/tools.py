@@ -1,17 +1,18 @@
-"""Tool declarations and `tool_choice`. Chat nests their fields under their type; the Responses API does not.
+"""OpenAI's tool declarations and `tool_choice`, which Ollama takes too.
 
-To the model every tool is a function. A Toolbox remembers what each was, so that its calls go back in their own form.
+Chat nests their fields under their type; the Responses API does not.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from app.protocols.common.client_tools import CLIENT_TOOLS
-from app.protocols.common.wire import Body, Items, JsonObject, described, hosted_refusal, required, unavailable_tool
+from app.protocols.common.tool_catalog import Entry, ToolCatalog, described, hosted_refusal, unavailable_tool
+from app.protocols.common.wire import Body, Items, JsonObject, required
 from engine import Chat, Guide, InvalidRequest, Tool
 
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -70,7 +71,9 @@ class SingleTool(Function):
         """None for a hosted search."""
         if self.type in ("function", "custom"):
             nested = self.custom if self.type == "custom" else self.function
-            fields, where = nested or self, f"{where}.{self.type}" if nested else where
+            fields = nested or self
+            if nested:
+                where = f"{where}.{self.type}"
             name = required(fields.name, f"{where}.name")
             if self.type == "custom":
                 return fields.custom_tool(name, where)
@@ -100,15 +103,6 @@ def qualified(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-@dataclass(frozen=True)
-class Offer:
-    tool: Tool
-    type: str
-    name: str
-    namespace: str | None = None
-    deferred: bool = False
-
-
 class AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
     tools: Items[FunctionTool] = []
@@ -125,107 +119,92 @@ class ToolChoice(AllowedTools):
     allowed_tools: AllowedTools | None = None
 
 
-class Toolbox:
-    def __init__(self, tools: Iterable[FunctionTool], where: str = "tools", optional_search: bool = False) -> None:
-        """With `optional_search`, a web search beside other tools is left out: Codex offers one in every request."""
-        self._optional_search = optional_search
-        self._hosted: list[str] = []
-        self._offers: dict[str, Offer] = {}
-        self._offered: set[str] = set()
-        for offer in self._read(tools, where):
-            if self._offers.setdefault(offer.tool.name, offer) is not offer:
-                raise InvalidRequest(f"{where}: two tools are named {offer.tool.name[:128]!r}. Rename one.", "tools")
-
-    def load(self, tools: Iterable[FunctionTool], where: str) -> list[str]:
-        """Add tools that turn up in the conversation, and return their names. They go last, to spare the cache."""
-        loaded = {offer.tool.name: replace(offer, deferred=False) for offer in self._read(tools, where)}
-        self._offers = {
-            name: old for name, old in self._offers.items() if not (old.deferred and name in loaded)
-        } | loaded
-        return list(loaded)
-
-    def __getitem__(self, name: str) -> Offer:
-        """A model may call a tool that it was not offered. No grammar shaped that call, so it is a function's."""
-        offer = self._offers.get(name) or Offer(Tool(name), "function", name)
-        return offer if name in self._offered else replace(offer, type="function")
-
-    @property
-    def notices(self) -> list[str]:
-        """A hosted tool search is no loss, since the tools that it would find are shown."""
-        searches = dict.fromkeys(type for type in self._hosted if type != "tool_search")
-        return [f"The tool {type} was left out, since the server does not provide it." for type in searches]
-
-    def offered(self, chat: Chat, choice: Literal["auto", "none", "required", "any"] | ToolChoice = "auto") -> Chat:
-        if isinstance(choice, str):
-            return self._with(chat, self._shown(), "required" if choice == "any" else choice)
-        if choice.type != "allowed_tools":
-            name = self._chosen(choice)
-            return replace(self._with(chat, self._shown(name), "required"), required_tool=name)
-        allowed = choice.allowed_tools or choice
-        groups = {tool.name for tool in allowed.tools if tool.type == "namespace" and not tool.tools}
-        names = {
-            self._declared(name) for name in Toolbox(allowed.tools, "tool_choice.tools", self._optional_search)._offers
-        }
-        if not names <= self._offers.keys():
-            raise InvalidRequest("tool_choice allows a tool that is not in tools. Declare it there.", "tool_choice")
-        offers = [offer for name, offer in self._offers.items() if name in names or offer.namespace in groups]
-        return self._with(chat, offers, allowed.mode)
-
-    def _with(self, chat: Chat, offers: list[Offer], mode: Literal["auto", "none", "required"]) -> Chat:
-        if mode == "required" and self._hosted and not offers:
-            raise hosted_refusal(self._hosted[0])
-        if self.notices and not self._offers:
-            raise unavailable_tool(self._hosted[0], "tools")
-        self._offered = {offer.tool.name for offer in offers}
-        return replace(chat, tools=tuple(offer.tool for offer in offers), tool_choice=mode)
-
-    def _shown(self, chosen: str | None = None) -> list[Offer]:
-        """Without a search, nothing could ever load a deferred tool."""
-        hiding = any(offer.type == "tool_search" for offer in self._offers.values())
-        return [offer for name, offer in self._offers.items() if not (hiding and offer.deferred) or name == chosen]
-
-    def _chosen(self, choice: ToolChoice) -> str:
-        if choice.type in ("function", "custom"):
-            name = required((choice.function or choice.custom or choice).name, f"tool_choice.{choice.type}.name")
-            return self._declared(qualified(name, choice.namespace))
-        if choice.type not in CLIENT_TOOLS or choice.type in self._hosted:
-            raise hosted_refusal(choice.type)
-        return choice.type
-
-    def _declared(self, name: str) -> str:
-        """A choice may leave the namespace out, where only one has that name."""
-        if name in self._offers:
-            return name
-        matches = [full for full, offer in self._offers.items() if offer.name == name]
-        return matches[0] if len(matches) == 1 else name
-
-    def _read(self, tools: Iterable[FunctionTool], where: str) -> Iterator[Offer]:
-        for index, entry in enumerate(tools):
-            place = f"{where}[{index}]"
-            namespace = required(entry.name, f"{place}.name") if entry.type == "namespace" else None
-            for at, member in enumerate([entry] if namespace is None else entry.tools):
-                tool = member.tool(place if namespace is None else f"{place}.tools[{at}]")
-                if tool is None and member.type != "tool_search" and not self._optional_search:
-                    raise unavailable_tool(member.type, place)
-                if tool is None:
-                    self._hosted.append(member.type)
-                    continue
-                # The model's format has no groups, so the first tool of one carries its description.
-                about = (
-                    f"\nAbout {namespace}: {entry.description}" if namespace and entry.description and not at else ""
-                )
-                named = replace(tool, name=qualified(tool.name, namespace), description=tool.description + about)
-                yield Offer(named, member.type, tool.name, namespace, member.defer_loading)
-
-
 class ToolOptions(Body):
+    skips_web_search: ClassVar[bool] = False
+    """A web search beside other tools is left out with a notice, and not refused."""
+
     tools: Items[FunctionTool] = []
     tool_choice: Literal["auto", "none", "required", "any"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
     @cached_property
-    def toolbox(self) -> Toolbox:
-        return Toolbox(self.tools)
+    def catalog(self) -> ToolCatalog:
+        return self._catalog_of(self.tools, "tools")
+
+    @property
+    def tool_notices(self) -> list[str]:
+        """A hosted tool search needs none, since the tools that it would find are shown."""
+        searches = dict.fromkeys(type for type in self.catalog.hosted if type != "tool_search")
+        return [f"The tool {type} was left out, since the server does not provide it." for type in searches]
+
+    def load_tools(self, tools: Iterable[FunctionTool], where: str) -> list[str]:
+        """Add tools that turn up in the conversation, and return their names."""
+        loaded = {entry.tool.name: entry for entry in self._entries(tools, where, self.catalog.hosted)}
+        for entry in loaded.values():
+            self.catalog.add(replace(entry, deferred=False))
+        return list(loaded)
 
     def with_tools(self, chat: Chat) -> Chat:
-        return self.toolbox.offered(replace(chat, parallel_tool_calls=self.parallel_tool_calls), self.tool_choice)
+        catalog, choice = self.catalog, self.tool_choice
+        # Without a search, nothing could ever load a deferred tool.
+        can_search = any(entry.type == "tool_search" for entry in catalog.entries.values())
+        shown = catalog.visible() if can_search else list(catalog.entries)
+        if isinstance(choice, str):
+            chat = catalog.offer(chat, shown, "required" if choice == "any" else choice)
+        elif choice.type == "allowed_tools":
+            allowed = choice.allowed_tools or choice
+            chat = catalog.offer(chat, self._allowed(allowed.tools), allowed.mode)
+        else:
+            forced = self._forced(choice)
+            chat = catalog.offer(chat, [*shown, forced], "required", forced)
+        if self.tool_notices and not catalog.entries:
+            raise unavailable_tool(catalog.hosted[0], "tools")
+        return replace(chat, parallel_tool_calls=self.parallel_tool_calls)
+
+    def _allowed(self, tools: list[FunctionTool]) -> list[str]:
+        entries = self.catalog.entries
+        namespaces = {tool.name for tool in tools if tool.type == "namespace" and not tool.tools}
+        names = {self._full_name(name) for name in self._catalog_of(tools, "tool_choice.tools").entries}
+        if not names <= entries.keys():
+            raise InvalidRequest("tool_choice allows a tool that is not in tools. Declare it there.", "tool_choice")
+        return [name for name, entry in entries.items() if name in names or entry.namespace in namespaces]
+
+    def _forced(self, choice: ToolChoice) -> str:
+        if choice.type in ("function", "custom"):
+            name = required((choice.function or choice.custom or choice).name, f"tool_choice.{choice.type}.name")
+            return self._full_name(qualified(name, choice.namespace))
+        if choice.type not in CLIENT_TOOLS or choice.type in self.catalog.hosted:
+            raise hosted_refusal(choice.type)
+        return choice.type
+
+    def _full_name(self, name: str) -> str:
+        """A choice may leave the namespace out, where only one tool has that name."""
+        if name in self.catalog.entries:
+            return name
+        matches = [full for full, entry in self.catalog.entries.items() if entry.name == name]
+        return matches[0] if len(matches) == 1 else name
+
+    def _catalog_of(self, tools: Iterable[FunctionTool], where: str) -> ToolCatalog:
+        catalog = ToolCatalog()
+        for entry in self._entries(tools, where, catalog.hosted):
+            catalog.check_unused(entry.tool.name, where)
+            catalog.add(entry)
+        return catalog
+
+    def _entries(self, tools: Iterable[FunctionTool], where: str, hosted: list[str]) -> Iterator[Entry]:
+        """The types of hosted searches are appended to `hosted`."""
+        for index, declared in enumerate(tools):
+            place = f"{where}[{index}]"
+            namespace = required(declared.name, f"{place}.name") if declared.type == "namespace" else None
+            for at, member in enumerate([declared] if namespace is None else declared.tools):
+                tool = member.tool(place if namespace is None else f"{place}.tools[{at}]")
+                if tool is None:
+                    if member.type != "tool_search" and not self.skips_web_search:
+                        raise unavailable_tool(member.type, place)
+                    hosted.append(member.type)
+                    continue
+                description = tool.description
+                if namespace and declared.description and at == 0:  # The model's format has no namespaces.
+                    description += f"\nAbout {namespace}: {declared.description}"
+                shown = replace(tool, name=qualified(tool.name, namespace), description=description)
+                yield Entry(shown, tool.name, member.type, namespace, member.defer_loading)

@@ -130,20 +130,6 @@ def unsupported(name: str, reason: str) -> InvalidRequest:
     return InvalidRequest(f"{name} is not supported: {reason}.", name)
 
 
-def unavailable_tool(type: str, where: str) -> InvalidRequest:
-    message = f"{where}: the server does not provide a tool of the type {type!r}. Leave it out, or declare a function."
-    return InvalidRequest(message, "tools")
-
-
-def hosted_refusal(type: str) -> InvalidRequest:
-    return unsupported("tool_choice", f"it forces {type}, which the server does not provide, so declare a function")
-
-
-def described(description: str, label: str, facts: object) -> str:
-    """A tool's description, with facts that the model's format has no other place for."""
-    return f"{description}\n{label}: {json.dumps(facts, ensure_ascii=False)}".strip() if facts else description
-
-
 def required(value: T | None, where: str) -> T:
     """For a field that only some types of a part need."""
     if value is None:

@@ -166,7 +166,7 @@ class _Writer:
         return ChatLogprobs(content=token_logprobs(tokens)) if self._body.logprobs else None
 
     def _call(self, call: ToolCall, index: int | None = None) -> ChatToolCall:
-        if self._body.toolbox[call.name].type == "custom":
+        if self._body.catalog.called(call.name).type == "custom":
             custom = CalledCustom(name=call.name, input=call.arguments["input"])
             return ChatToolCall(index=index, id=call.id, type="custom", custom=custom)
         function = CalledFunction(name=call.name, arguments=arguments_text(call))

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from app.protocols.common.foreign_fields import IN_A_MESSAGE
 from app.protocols.common.messages import Attachments, Content, ContentPart, translate_content, translate_role
-from app.protocols.common.tools import FunctionTool, Toolbox, qualified
+from app.protocols.common.tools import FunctionTool, ToolOptions, qualified
 from app.protocols.common.wire import Arguments, Body, Integer, Items, JsonObject, required
 from engine import Message, Part, ToolCall
 
@@ -74,9 +74,9 @@ class InputItem(Attachments):
     def is_reference(self) -> bool:
         return self.type == "item_reference" or self.model_fields_set == {"id"}
 
-    def translate(self, where: str, toolbox: Toolbox) -> Message | None:
-        """Tools that it brings go into `toolbox`."""
-        loaded = toolbox.load(self.tools, f"{where}.tools") if self.tools else []
+    def translate(self, where: str, request: ToolOptions) -> Message | None:
+        """Tools that it brings are added to those of `request`."""
+        loaded = request.load_tools(self.tools, f"{where}.tools") if self.tools else []
         if self.type == "additional_tools":
             return None
         if self.type == "tool_search_output":

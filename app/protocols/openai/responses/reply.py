@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from app.protocols.common.errors import OpenAIErrorDetail
-from app.protocols.common.tools import Offer
+from app.protocols.common.tool_catalog import Entry
 from app.protocols.common.usage import CompletionTokensDetails, PromptTokensDetails, TokenLogprob
 from app.protocols.common.wire import Omitted, arguments_text
 from engine import ToolCall
@@ -83,12 +83,12 @@ class ClientCallItem(BaseModel):
 OutputItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | ClientCallItem
 
 
-def call_item(call: ToolCall, offer: Offer, id: str, status: ItemStatus) -> OutputItem:
+def call_item(call: ToolCall, entry: Entry, id: str, status: ItemStatus) -> OutputItem:
     """In progress, it lacks the text that deltas will bring."""
     common: dict[str, Any] = {"id": id, "status": status, "call_id": call.id}
-    named: dict[str, Any] = common | {"name": offer.name, "namespace": offer.namespace}
+    named: dict[str, Any] = common | {"name": entry.name, "namespace": entry.namespace}
     arguments, done = dict(call.arguments), status != "in_progress"
-    match offer.type:
+    match entry.type:
         case "shell":
             return ClientCallItem(type="shell_call", action=arguments, **common)
         case "local_shell":

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter
@@ -11,7 +10,7 @@ from pydantic_core import from_json
 from app.protocols.common.errors import Lost
 from app.protocols.common.media_fields import MediaFields
 from app.protocols.common.options import SamplingOptions, ThinkingOptions
-from app.protocols.common.tools import Toolbox, ToolOptions
+from app.protocols.common.tools import ToolOptions
 from app.protocols.common.wire import Allowance, Body, Integer, Items, required
 from app.protocols.openai.guides import GuideOptions, ResponseFormat
 from app.protocols.openai.responses.items import InputItem, joined
@@ -46,6 +45,7 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         "continue_final_message": "use /v1/chat/completions",
         "moderation": "the server has no moderation model",
     }
+    skips_web_search = True  # Codex offers one in every request.
 
     input: str | Items[InputItem]
     instructions: str | None = Field(None, description="For this response only.")
@@ -68,17 +68,13 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         summary = self.reasoning and (self.reasoning.summary or self.reasoning.generate_summary)
         return bool(summary) and summary != "none"
 
-    @cached_property
-    def toolbox(self) -> Toolbox:
-        return Toolbox(self.tools, optional_search=True)
-
     def thread(self, store: ResponseStore) -> Thread:
         earlier, given, allowance = self._earlier(store), self._given(store), Allowance()
         past = [item for blob in earlier for item in _ITEMS.validate_python(from_json(blob.json), context=allowance)]
         placed = [("previous_response_id", item) for item in past]
         placed += [(f"input[{index}]", item) for index, item in enumerate(given)]
         messages = [Message("system", text) for text in (self.system, self.instructions) if text]
-        messages += joined(filter(None, (item.translate(where, self.toolbox) for where, item in placed)))
+        messages += joined(filter(None, (item.translate(where, self) for where, item in placed)))
         chat = self.with_tools(self.with_thinking(Chat(messages, truncate=self.truncation == "auto")))
         if not self.store:
             return Thread(chat, None)

@@ -68,7 +68,7 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange, sto
     """Answer a conversation that is sent whole, or that goes on from a stored response."""
     thread = await run_in_threadpool(body.thread, store)
     await exchange.submit(body.translate(thread.chat, exchange.id), fields=_FIELDS)
-    exchange.notices += body.toolbox.notices
+    exchange.notices += body.tool_notices
     writer = _Writer(body, exchange, store, thread.history)
     if body.stream:
         return exchange.stream(writer.events(), NAMED_SSE, writer.failure)
@@ -192,7 +192,7 @@ class _Writer:
         id = self._id(block)
         status: ItemStatus = "in_progress" if not done else "incomplete" if block.cut else "completed"
         if call := block.call:
-            return call_item(call, self._body.toolbox[call.name], id, status)
+            return call_item(call, self._body.catalog.called(call.name), id, status)
         if block.kind == "thought":
             summary = [SummaryText(text=block.text)] if done and self._body.summarizes else []
             return ReasoningItem(id=id, status=status, summary=summary, content=[_thought(block)] if done else [])
