@@ -1,6 +1,6 @@
-"""The log-probabilities of a prompt's own tokens, which three protocols spell in three ways."""
+"""Log-probabilities: of a reply's tokens, and of a prompt's own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -35,26 +35,29 @@ class Scored:
     def tokens(self, generation: Generation) -> list[Token]:
         """In every protocol the first has no score."""
         tokens = generation.prompt_logprobs
-        return [Token(token.id, token.bytes) for token in tokens[:1]] * (1 + self.first - self.start) + tokens[1:]
+        unscored = [Token(token.id, token.bytes) for token in tokens[:1]]
+        dropped_bos = self.first - self.start
+        return unscored * (1 + dropped_bos) + tokens[1:]
 
 
-class RankedLogprob(BaseModel):
+class Logprob(BaseModel):
+    token: str
     logprob: float
-    rank: int | None
-    decoded_token: str
+    bytes: list[int]
 
 
-PromptLogprobs = list[dict[int, RankedLogprob] | None]
-"""vLLM's form: at each position, by id, the prompt's token and then the likeliest."""
+class TokenLogprob(Logprob):
+    top_logprobs: list[Logprob]
 
 
-def ranked(tokens: Sequence[Token], top: int) -> PromptLogprobs:
+def logprobs(tokens: Iterable[Token]) -> list[Logprob]:
+    return [Logprob(token=token.text, logprob=logprob(token), bytes=list(token.bytes)) for token in tokens]
+
+
+def token_logprobs(tokens: Iterable[Token]) -> list[TokenLogprob]:
     return [
-        None
-        if token.logprob is None
-        else {
-            one.id: RankedLogprob(logprob=logprob(one), rank=rank, decoded_token=one.text)
-            for rank, one in [(token.rank, token), *enumerate(token.top[:top], 1)]
-        }
+        TokenLogprob(
+            token=token.text, logprob=logprob(token), bytes=list(token.bytes), top_logprobs=logprobs(token.top)
+        )
         for token in tokens
     ]

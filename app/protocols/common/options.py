@@ -1,4 +1,4 @@
-"""The sampling and thinking fields that OpenAI's routes share."""
+"""The sampling and thinking fields that several protocols share."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -6,46 +6,19 @@ from typing import Any, Literal
 from pydantic import ConfigDict, Field
 
 from app.protocols.common.foreign_fields import IN_A_REQUEST
-from app.protocols.common.wire import ADAPTERS, Body, CacheSalt, Integer, Items, LogitBias, Number, first, stop_strings
+from app.protocols.common.wire import Body, Integer, Items, LogitBias, Number, first, stop_strings
 from engine import Chat, Sampling
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _THINKS: dict[str, bool | Literal["auto"]] = {"enabled": True, "adaptive": "auto", "disabled": False}
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-    continuous_usage_stats: bool = Field(False, description="With include_usage: usage so far, in every chunk.")
-
-    def wants_usage(self, last: bool) -> bool:
-        return self.include_usage and (last or self.continuous_usage_stats)
-
-
-class SamplingOptions(Body):
-    """What is left out comes from the model's generation_config.json."""
+class SamplingFields(Body):
+    """Those that OpenAI's routes and SGLang's spell alike."""
 
     foreign = IN_A_REQUEST
     has_sampling = True
-    refused = {
-        "use_beam_search": "there is no beam search",
-        "truncate_prompt_tokens": "a prompt is never cut, so shorten it first",
-        "bad_words": "use logit_bias or a grammar",
-        "allowed_token_ids": "use logit_bias or a grammar",
-        "logits_processors": "the server runs no code from requests",
-        "custom_logit_processor": "the server runs no code from requests",
-        "stop_regex": "use stop",
-        "structural_tag": "use tools with strict, or a grammar",
-        "guided_whitespace_pattern": "whitespace in JSON is always limited",
-        "prompt_embeds": "send text or token ids",
-        "documents": "put them in a message",
-        **ADAPTERS,
-        "return_hidden_states": "the decoder returns only logits",
-        "chat_template": "the model's own format is always used, so send a finished prompt to /v1/completions",
-    }
 
-    model: str | None = Field(None, description="Any name is served by the loaded model.")
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions.model_validate({})
     temperature: Number | None = None
     top_p: Number | None = None
     top_k: Integer | None = Field(None, description="0 and -1 switch it off.")
@@ -57,18 +30,14 @@ class SamplingOptions(Body):
     seed: Integer | None = None
     stop: str | Items[str] = []
     stop_token_ids: Items[Integer] = []
-    include_stop_str_in_output: bool = False
-    no_stop_trim: bool = Field(False, description="The same as include_stop_str_in_output.")
-    min_tokens: Integer = 0
+    no_stop_trim: bool = Field(False, description="Keep the matched stop string in the text.")
     ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    cache_salt: CacheSalt = ""
+    skip_special_tokens: bool = Field(True, description="False leaves a raw prompt's reply unparsed.")
 
     def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
         return Sampling(
             max_tokens=max_tokens,
             max_tokens_must_fit=False,
-            min_tokens=self.min_tokens,
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
@@ -80,7 +49,7 @@ class SamplingOptions(Body):
             seed=self.seed,
             stop=stop_strings(self.stop),
             stop_token_ids=tuple(self.stop_token_ids),
-            include_stop=self.include_stop_str_in_output or self.no_stop_trim,
+            include_stop=self.no_stop_trim,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
             logprobs=logprobs,

@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 
 from app.protocols.common.errors import OllamaError
 from app.protocols.common.exchange import CurrentExchange, Exchange
+from app.protocols.common.logprobs import TokenLogprob, token_logprobs
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.streaming import NDJSON, SSE
-from app.protocols.common.usage import TokenLogprob, token_logprobs
 from app.protocols.common.wire import Omitted, unsupported
 from app.protocols.ollama.context import Turn, digests
 from app.protocols.ollama.request import OllamaChatRequest, OllamaGenerateRequest

@@ -10,11 +10,11 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from app.protocols.common.exchange import CurrentExchange, Exchange
-from app.protocols.common.logprobs import PromptLogprobs, ranked
+from app.protocols.common.logprobs import TokenLogprob, token_logprobs
 from app.protocols.common.router import protocol_router, streams
-from app.protocols.common.usage import Tally, TokenLogprob, Usage, token_logprobs
 from app.protocols.common.wire import Omitted, arguments_text
 from app.protocols.openai.chat_request import ChatRequest
+from app.protocols.openai.usage import PromptLogprobs, Tally, Usage, ranked
 from engine import Delta, Event, Finished, FinishReason, Reply, Token, ToolCall, replies
 
 router = protocol_router("OpenAI")

@@ -6,11 +6,12 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from app.protocols.common.media_fields import MediaFields
-from app.protocols.common.messages import ChatMessage, Content, translate_content
-from app.protocols.common.options import SamplingOptions, ThinkingOptions
+from app.protocols.common.options import ThinkingOptions
 from app.protocols.common.tools import ToolOptions
 from app.protocols.common.wire import Integer, Items, first, logprob_count, unsupported
 from app.protocols.openai.guides import GuideOptions
+from app.protocols.openai.messages import ChatMessage, Content, translate_content
+from app.protocols.openai.options import SamplingOptions
 from engine import Chat, Message, Request
 
 

@@ -12,12 +12,12 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.protocols.common.exchange import CurrentExchange, Exchange
-from app.protocols.common.logprobs import PromptLogprobs, Scored, ranked
-from app.protocols.common.options import SamplingOptions
+from app.protocols.common.logprobs import Scored
 from app.protocols.common.router import protocol_router, streams
-from app.protocols.common.usage import Tally, Usage
 from app.protocols.common.wire import Integer, Items, Omitted, TokenIds, logprob, raw_prompts, unsupported
 from app.protocols.openai.guides import GuideOptions
+from app.protocols.openai.options import SamplingOptions
+from app.protocols.openai.usage import PromptLogprobs, Tally, Usage, ranked
 from engine import Delta, Event, Finished, FinishReason, RawPrompt, Reply, Request, Token, replies
 
 router = protocol_router("OpenAI")

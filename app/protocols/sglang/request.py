@@ -1,5 +1,6 @@
 """The body of /generate. In a batch, most fields take one value for all prompts or a list with one for each."""
 
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import ConfigDict, Field, model_validator
@@ -7,21 +8,19 @@ from pydantic import ConfigDict, Field, model_validator
 from app.protocols.common.foreign_fields import IN_A_REQUEST, nested
 from app.protocols.common.logprobs import Scored
 from app.protocols.common.media_fields import MediaFields
+from app.protocols.common.options import SamplingFields
 from app.protocols.common.wire import (
     ADAPTERS,
     MODALITIES,
-    Body,
     CacheSalt,
     GuideSchema,
     Integer,
     Items,
-    LogitBias,
     Number,
     TokenIds,
     first,
     only_guide,
     raw_prompts,
-    stop_strings,
 )
 from engine import Engine, Guide, InvalidRequest, Media, Modality, RawPrompt, Request, Sampling
 
@@ -31,11 +30,9 @@ RequestId = Annotated[str, Field(pattern=r"^[ -~]{1,200}$")]  # It goes into the
 MediaData = str | Items[str | Items[str] | None]
 
 
-class SamplingParams(Body):
+class SamplingParams(SamplingFields):
     """The defaults are SGLang's, not the model's."""
 
-    foreign = IN_A_REQUEST
-    has_sampling = True
     refused = {
         "structural_tag": "use json_schema, regex or ebnf",
         "stop_regex": "use stop",
@@ -48,42 +45,18 @@ class SamplingParams(Body):
     top_p: Number = 1.0
     top_k: Integer = -1
     min_p: Number = 0.0
-    frequency_penalty: Number = 0.0
-    presence_penalty: Number = 0.0
     repetition_penalty: Number = 1.0
-    stop: str | Items[str] = []
-    stop_token_ids: Items[Integer] = []
     n: Integer = 1
     json_schema: GuideSchema = Field(None, description="A JSON schema, usually as a string.")
     regex: str | None = None
     ebnf: str | None = None
-    skip_special_tokens: bool = Field(True, description="False leaves the reply unparsed, control tokens spelled out.")
-    ignore_eos: bool = False
-    no_stop_trim: bool = False
-    sampling_seed: Integer | None = None
-    seed: Integer | None = Field(None, description="The same as sampling_seed.")
-    logit_bias: LogitBias = {}
+    sampling_seed: Integer | None = Field(None, description="It outranks seed.")
 
-    def sampling(self, logprobs: int | None, scored: Scored | None) -> Sampling:
-        return Sampling(
-            max_tokens=self.max_new_tokens,
-            max_tokens_must_fit=False,
+    def translate(self, logprobs: int | None, scored: Scored | None) -> Sampling:
+        return replace(
+            self.sampling(self.max_new_tokens, logprobs),
             min_tokens=self.min_new_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias=self.logit_bias,
             seed=first(self.sampling_seed, self.seed),
-            stop=stop_strings(self.stop),
-            stop_token_ids=tuple(self.stop_token_ids),
-            include_stop=self.no_stop_trim,
-            ignore_eos=self.ignore_eos,
-            skip_special_tokens=self.skip_special_tokens,
-            logprobs=logprobs,
             prompt_logprobs=logprobs if scored else None,
             prompt_logprobs_start=scored.first if scored else 0,
         )
@@ -109,7 +82,7 @@ class GenerateRequest(MediaFields):
         "session_params": "send the whole prompt, and its prefix is taken from the cache",
     }
 
-    text: str | Items[str] | None = Field(None, description="A finished prompt, with one placeholder for each medium.")
+    text: str | Items[str] | None = Field(None, description="A finished prompt, with a placeholder per media file.")
     input_ids: TokenIds | Items[TokenIds] | None = None
     image_data: MediaData | None = Field(None, description="URLs, data URIs, bare base64 or paths in GEMMA_MEDIA_DIR.")
     audio_data: MediaData | None = None
@@ -161,7 +134,7 @@ class GenerateRequest(MediaFields):
         settings = _each(self.sampling_params, count, "sampling_params")
         if len({params.n for params in settings}) > 1:
             raise InvalidRequest("sampling_params.n must be the same for every prompt of a batch.", "sampling_params")
-        samplings = map(SamplingParams.sampling, settings, self._logprobs(count), scored)
+        samplings = map(SamplingParams.translate, settings, self._logprobs(count), scored)
         salts = map(str.__add__, _each(self.cache_salt, count, "cache_salt"), _each(self.extra_key, count, "extra_key"))
         return [
             Request(RawPrompt(prompt, media), sampling, params.guide(), self.media(), params.n, id, salt)

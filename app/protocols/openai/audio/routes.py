@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import zlib
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -11,6 +11,7 @@ from fastapi import Depends, Form, Response
 from pydantic import BaseModel, Field
 
 from app.protocols.common.exchange import NOTICE_HEADER, CurrentExchange, Exchange
+from app.protocols.common.logprobs import Logprob, logprobs
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, logprob
 from app.protocols.openai.audio.request import SpeechForm
@@ -22,12 +23,6 @@ router = protocol_router("OpenAI")
 
 _STREAM = streams("With `stream`, transcript.text.delta events and then transcript.text.done.")
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
-
-
-class Logprob(BaseModel):
-    token: str
-    bytes: list[int]
-    logprob: float
 
 
 class Usage(BaseModel):
@@ -90,10 +85,6 @@ class File(BaseModel):
     type: Literal["transcript.file"] = "transcript.file"
     content: str
     notice: Omitted[str] = None
-
-
-def logprobs(tokens: Iterable[Token]) -> list[Logprob]:
-    return [Logprob(token=token.text, bytes=list(token.bytes), logprob=logprob(token)) for token in tokens]
 
 
 def transcript(segments: Sequence[Segment], scored: bool) -> Transcript:

@@ -7,8 +7,9 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from app.protocols.common.errors import invalid
+from app.protocols.common.logprobs import logprobs
 from app.protocols.common.wire import Allowance, required, unsupported
-from app.protocols.openai.audio.routes import logprobs, transcript
+from app.protocols.openai.audio.routes import transcript
 from app.protocols.openai.realtime.conversation import (
     MAX_AUDIO_SECONDS,
     RETENTION,

@@ -7,9 +7,10 @@ from typing import Literal
 from pydantic import Field
 
 from app.protocols.common.foreign_fields import IN_A_MESSAGE
-from app.protocols.common.messages import Attachments, Content, ContentPart, translate_content, translate_role
+from app.protocols.common.messages import Attachments, translate_role
 from app.protocols.common.tools import FunctionTool, ToolOptions, qualified
 from app.protocols.common.wire import Arguments, Body, Integer, Items, JsonObject, required
+from app.protocols.openai.messages import Content, ContentPart, translate_content
 from engine import Message, Part, ToolCall
 
 

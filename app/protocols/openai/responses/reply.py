@@ -5,9 +5,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from app.protocols.common.errors import OpenAIErrorDetail
+from app.protocols.common.logprobs import TokenLogprob
 from app.protocols.common.tool_catalog import Entry
-from app.protocols.common.usage import CompletionTokensDetails, PromptTokensDetails, TokenLogprob
 from app.protocols.common.wire import Omitted, arguments_text
+from app.protocols.openai.usage import CompletionTokensDetails, PromptTokensDetails
 from engine import ToolCall
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]

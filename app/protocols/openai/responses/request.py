@@ -9,10 +9,11 @@ from pydantic_core import from_json
 
 from app.protocols.common.errors import Lost
 from app.protocols.common.media_fields import MediaFields
-from app.protocols.common.options import SamplingOptions, ThinkingOptions
+from app.protocols.common.options import ThinkingOptions
 from app.protocols.common.tools import ToolOptions
 from app.protocols.common.wire import Allowance, Body, Integer, Items, required
 from app.protocols.openai.guides import GuideOptions, ResponseFormat
+from app.protocols.openai.options import SamplingOptions
 from app.protocols.openai.responses.items import InputItem, joined
 from app.protocols.openai.responses.store import MAX_BYTES, WHY_LOST, Blob, ResponseStore
 from engine import Chat, Guide, Message, Request, TooLarge

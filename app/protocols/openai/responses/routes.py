@@ -12,11 +12,11 @@ from pydantic_core import to_json
 
 from app.protocols.common.errors import Lost, OpenAIErrorDetail, explain
 from app.protocols.common.exchange import CurrentExchange, Exchange
+from app.protocols.common.logprobs import TokenLogprob, token_logprobs
 from app.protocols.common.reply_parts import Block, Blocks, Change, whole_blocks
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.streaming import NAMED_SSE
 from app.protocols.common.tools import FunctionTool
-from app.protocols.common.usage import Tally, TokenLogprob, token_logprobs
 from app.protocols.common.wire import first, unsupported
 from app.protocols.openai.responses.reply import (
     CustomCallItem,
@@ -40,6 +40,7 @@ from app.protocols.openai.responses.reply import (
 )
 from app.protocols.openai.responses.request import ResponsesRequest
 from app.protocols.openai.responses.store import WHY_LOST, Blob, ResponseStore, Stored
+from app.protocols.openai.usage import Tally
 from app.settings import as_variables
 from engine import Event, Finished, Token, replies
 

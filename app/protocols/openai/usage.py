@@ -1,6 +1,6 @@
-"""Token counts and log-probabilities, as OpenAI's replies carry them."""
+"""Token counts and the prompt's log-probabilities, as OpenAI's replies carry them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel
 
@@ -53,23 +53,23 @@ class Tally:
         )
 
 
-class TopLogprob(BaseModel):
-    token: str
+class RankedLogprob(BaseModel):
     logprob: float
-    bytes: list[int]
+    rank: int | None
+    decoded_token: str
 
 
-class TokenLogprob(TopLogprob):
-    top_logprobs: list[TopLogprob]
+PromptLogprobs = list[dict[int, RankedLogprob] | None]
+"""vLLM's form: at each position, by id, the prompt's token and then the likeliest."""
 
 
-def token_logprobs(tokens: Iterable[Token]) -> list[TokenLogprob]:
+def ranked(tokens: Sequence[Token], top: int) -> PromptLogprobs:
     return [
-        TokenLogprob(
-            token=token.text,
-            logprob=logprob(token),
-            bytes=list(token.bytes),
-            top_logprobs=[TopLogprob(token=top.text, logprob=logprob(top), bytes=list(top.bytes)) for top in token.top],
-        )
+        None
+        if token.logprob is None
+        else {
+            one.id: RankedLogprob(logprob=logprob(one), rank=rank, decoded_token=one.text)
+            for rank, one in [(token.rank, token), *enumerate(token.top[:top], 1)]
+        }
         for token in tokens
     ]

@@ -1,0 +1,49 @@
+"""The fields that chat, completions and responses share."""
+
+from dataclasses import replace
+
+from pydantic import Field
+
+from app.protocols.common.options import SamplingFields
+from app.protocols.common.wire import ADAPTERS, Body, CacheSalt, Integer
+from engine import Sampling
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="With include_usage: usage so far, in every chunk.")
+
+    def wants_usage(self, last: bool) -> bool:
+        return self.include_usage and (last or self.continuous_usage_stats)
+
+
+class SamplingOptions(SamplingFields):
+    """What is left out comes from the model's generation_config.json."""
+
+    refused = {
+        "use_beam_search": "there is no beam search",
+        "truncate_prompt_tokens": "a prompt is never cut, so shorten it first",
+        "bad_words": "use logit_bias or a grammar",
+        "allowed_token_ids": "use logit_bias or a grammar",
+        "logits_processors": "the server runs no code from requests",
+        "custom_logit_processor": "the server runs no code from requests",
+        "stop_regex": "use stop",
+        "structural_tag": "use tools with strict, or a grammar",
+        "guided_whitespace_pattern": "whitespace in JSON is always limited",
+        "prompt_embeds": "send text or token ids",
+        "documents": "put them in a message",
+        **ADAPTERS,
+        "return_hidden_states": "the decoder returns only logits",
+        "chat_template": "the model's own format is always used, so send a finished prompt to /v1/completions",
+    }
+
+    model: str | None = Field(None, description="Any name is served by the loaded model.")
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions.model_validate({})
+    include_stop_str_in_output: bool = Field(False, description="The same as no_stop_trim.")
+    min_tokens: Integer = 0
+    cache_salt: CacheSalt = ""
+
+    def sampling(self, max_tokens: int | None, logprobs: int | None) -> Sampling:
+        include_stop = self.include_stop_str_in_output or self.no_stop_trim
+        return replace(super().sampling(max_tokens, logprobs), min_tokens=self.min_tokens, include_stop=include_stop)
