@@ -15,8 +15,8 @@ import uvicorn
 from app.cli.batch import run_batch
 from app.cli.connection import LOOPBACK, CommandError, connect, remark
 from app.cli.doctor import examine
-from app.cli.files import STDIN, file_part, piped_part, read, text_part
-from app.cli.run import Conversation, chat, show
+from app.cli.files import STDIN, attached_file, piped_part, read, text_part
+from app.cli.run import ChatClient, chat, show
 from app.cli.transcribe import recording, transcribe
 from app.factory import create_app, version
 from app.server.logs import show_logs
@@ -26,7 +26,7 @@ from engine import Engine, StartupError, write_gpu_report
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 GPU_REPORT = Path("gpu-report.json")
-_NO_SEARCH = {"embedding_model": None, "rerank_model": None}
+_NO_POOLING = {"embedding_model": None, "rerank_model": None}
 
 Model = Annotated[str | None, typer.Option(help="A hub id or a folder. It outranks GEMMA_MODEL.", show_default=False)]
 Url = Annotated[str | None, typer.Option(help="Use this running server, with the key in GEMMA_API_KEY.")]
@@ -84,10 +84,8 @@ def run_command(
 ) -> None:
     """Answer a prompt on standard output. With no prompt, chat in the terminal."""
     with _plain_errors():
-        settings, parts = (
-            _client_settings(model, url).model_copy(update=_NO_SEARCH),
-            [file_part(path) for path in file or ()],
-        )
+        settings = _client_settings(model, url).model_copy(update=_NO_POOLING)
+        parts = [attached_file(path) for path in file or ()]
         text, chatting = " ".join(prompt or ()), not prompt and sys.stdin.isatty()
         if not sys.stdin.isatty() and (piped := read(STDIN)).strip():
             parts.append(piped_part(piped))
@@ -101,9 +99,9 @@ def run_command(
         options["use_audio_in_video"] = None if soundtrack else False
         with connect(settings, url) as connection:
             if chatting:
-                chat(Conversation(connection, options), parts)
+                chat(ChatClient(connection, options), parts)
             else:
-                Conversation(connection, options).ask(parts)
+                ChatClient(connection, options).ask(parts)
 
 
 @cli.command("transcribe")
@@ -119,7 +117,7 @@ def transcribe_command(
     """Write a recording's speech on standard output, as text or subtitles."""
     fields = {"response_format": format, "language": language, "to_language": to_language, "prompt": prompt}
     with _plain_errors(), recording(file) as sound:
-        settings = _client_settings(model, url).model_copy(update={**_NO_SEARCH, "enable_vision": False})
+        settings = _client_settings(model, url).model_copy(update={**_NO_POOLING, "enable_vision": False})
         with connect(settings, url) as connection:
             text = transcribe(connection, file.name, sound, fields)
     show(text if text.endswith("\n") else f"{text}\n")
@@ -178,9 +176,8 @@ def _client_settings(model: str | None, url: str | None) -> Settings:
 def _check_address(host: str, port: int) -> None:
     """uvicorn binds only after start-up, which may follow a download of several gigabytes."""
     try:
-        family, *_, address = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[
-            0
-        ]
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, *_, address = found[0]
         with socket.socket(family) as probe:
             if sys.platform != "win32":  # There the option would let us bind to a port that is in use.
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -22,7 +22,7 @@ STDIN = Path("-")
 
 
 @dataclass(frozen=True)
-class Part:
+class InputPart:
     name: str
     """What an error calls it."""
     body: dict[str, str]
@@ -44,15 +44,15 @@ def opened(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
         raise CommandError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def text_part(text: str) -> Part:
-    return Part("the prompt", {"type": "input_text", "text": text})
+def text_part(text: str) -> InputPart:
+    return InputPart("the prompt", {"type": "input_text", "text": text})
 
 
-def file_part(path: Path) -> Part:
+def attached_file(path: Path) -> InputPart:
     return _attachment(path.name, read(path))
 
 
-def piped_part(data: bytes) -> Part:
+def piped_part(data: bytes) -> InputPart:
     """Text becomes a part of the prompt itself."""
     if _document_type(data) != "text/plain":
         return _attachment("standard input", data)
@@ -68,16 +68,16 @@ def duration(file: IO[bytes]) -> float | None:
         return container.duration / av.time_base if container and container.duration else None
 
 
-def _attachment(name: str, data: bytes) -> Part:
+def _attachment(name: str, data: bytes) -> InputPart:
     """The content decides, since names mislead: a .ts is code or a film, and a .webm may hold only sound."""
     if not data:
         raise CommandError(f"{name} is empty.")
     media_type = _document_type(data)
     uri = f"data:{media_type or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"
     if not media_type and (kind := _medium(data)):
-        return Part(name, {"type": f"input_{kind}", "url": uri})
+        return InputPart(name, {"type": f"input_{kind}", "url": uri})
     # What is left is the server's to tell: it reads a DOCX, and says what is wrong with a damaged MP4.
-    return Part(name, {"type": "input_file", "filename": name, "file_data": uri})
+    return InputPart(name, {"type": "input_file", "filename": name, "file_data": uri})
 
 
 def _medium(data: bytes) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from app.cli.connection import CommandError, Connection, printable, remark
-from app.cli.files import Part, file_part, text_part
+from app.cli.files import InputPart, attached_file, text_part
 
 _FENCE = '"""'
 _HELP = f"""/file PATH  attach a file to the next message
@@ -26,13 +26,13 @@ def show(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
-class Conversation:
+class ChatClient:
     def __init__(self, connection: Connection, options: dict[str, Any]) -> None:
         """`options` are fields of the Responses API."""
         self._connection, self._options = connection, options
-        self.turns: list[tuple[Sequence[Part], str]] = []
+        self.turns: list[tuple[Sequence[InputPart], str]] = []
 
-    def ask(self, parts: Sequence[Part]) -> None:
+    def ask(self, parts: Sequence[InputPart]) -> None:
         """Stream the answer to standard output. What arrived before a Ctrl+C stays in the history."""
         answer, thinking, end = "", False, None
         try:
@@ -60,7 +60,7 @@ class Conversation:
         elif end != "completed":
             raise CommandError("The server broke the reply off.")
 
-    def _body(self, parts: Sequence[Part]) -> dict[str, Any]:
+    def _body(self, parts: Sequence[InputPart]) -> dict[str, Any]:
         items: list[dict[str, Any]] = []
         for asked, answer in [*self.turns, (parts, "")]:
             items.append({"role": "user", "content": [part.body for part in asked]})
@@ -68,7 +68,7 @@ class Conversation:
         truncation = "auto" if self.turns else "disabled"
         return {**self._options, "input": items, "stream": True, "store": False, "truncation": truncation}
 
-    def _with_names(self, message: str, parts: Sequence[Part]) -> str:
+    def _with_names(self, message: str, parts: Sequence[InputPart]) -> str:
         """The server names a part by its place in the request."""
         place = rf"input\[{2 * len(self.turns)}\]\.content\[(\d+)\][\w.]*"
         message = re.sub(place, lambda found: parts[int(found[1])].name, message)
@@ -76,7 +76,7 @@ class Conversation:
         return message.replace("max_output_tokens", "--max-tokens")
 
 
-def chat(conversation: Conversation, attached: list[Part]) -> None:
+def chat(client: ChatClient, attached: list[InputPart]) -> None:
     with contextlib.suppress(ImportError):  # It gives `input` editing and history. Windows has its own.
         import readline  # noqa: F401
 
@@ -88,14 +88,14 @@ def chat(conversation: Conversation, attached: list[Part]) -> None:
             if text in ("/bye", "/exit", "/quit"):
                 return
             if text == "/clear":
-                conversation.turns, attached = [], []
+                client.turns, attached = [], []
             elif command == "/file" and argument:
-                attached.append(file_part(_pasted_path(argument)))
+                attached.append(attached_file(_pasted_path(argument)))
             elif re.fullmatch(r"/(\w*|\?)", text):
                 remark(_HELP)
             elif text:
                 parts, attached = [*attached, text_part(text)], []  # A refused file must not spoil the next message.
-                conversation.ask(parts)
+                client.ask(parts)
                 show("\n")
         except CommandError as error:
             remark(str(error))

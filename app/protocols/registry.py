@@ -9,7 +9,7 @@ from app.protocols.ollama import generate as ollama_generate
 from app.protocols.ollama import models as ollama_models
 from app.protocols.openai import chat, completions, embeddings, models, tokens
 from app.protocols.openai.audio import routes as audio
-from app.protocols.openai.realtime import route as realtime
+from app.protocols.openai.realtime import routes as realtime
 from app.protocols.openai.responses import routes as responses
 from app.protocols.sglang import control, generate
 

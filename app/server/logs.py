@@ -19,7 +19,7 @@ from app.settings import as_variables
 logger = logging.getLogger("app.requests")
 
 _POLLED = ("/health", "/metrics")
-_RESPONSE_ID = re.compile(r"resp_\w+")  # It opens a stored response.
+_RESPONSE_ID = re.compile(r"resp_\w+")  # Whoever knows it can read a stored response.
 
 
 class _Formatter(DefaultFormatter):
@@ -54,8 +54,8 @@ def _not_of_a_socket(record: logging.LogRecord) -> bool:
 
 
 @dataclass
-class Tally:
-    """A request's tokens, for its line in the log. Routes find it at `request.state.tally`."""
+class TokenCounts:
+    """A request's tokens, for its line in the log. Routes find it at `request.state.token_counts`."""
 
     prompt: int = 0
     cached: int = 0
@@ -86,7 +86,7 @@ class RequestLog:
             return await self._app(scope, receive, send)
         # The id is always ours: the engine aborts by id, so two requests must never share one.
         request_id = scope.setdefault("state", {})["request_id"] = uuid.uuid4().hex
-        tally = scope["state"]["tally"] = Tally()
+        token_counts = scope["state"]["token_counts"] = TokenCounts()
         started, status, sent, left = time.monotonic(), CLIENT_LEFT, False, False
 
         async def receive_and_watch() -> Message:
@@ -121,7 +121,7 @@ class RequestLog:
                 seconds * 1000,
                 request_id,
                 quote((scope.get("client") or "-")[0][:60], safe=":"),
-                tally,
+                token_counts,
                 scope["state"].get("reason", ""),
                 _callers_id(scope),
                 " disconnected" if left else "",

@@ -1,7 +1,7 @@
 """What SIGTERM and Ctrl+C do.
 
 Left alone, uvicorn ignores them during start-up, and afterwards waits for every connection without limit before it
-tells the application. `uvicorn app:app` offers no hook for either, so we stand in for its handlers.
+tells the application. `uvicorn app:app` offers no hook for either, so we replace its handlers.
 """
 
 import asyncio

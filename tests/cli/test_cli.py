@@ -24,7 +24,7 @@ from typer.testing import CliRunner
 
 from app.cli import batch, doctor_probes
 from app.cli.connection import Connection
-from app.cli.run import Conversation, chat, show
+from app.cli.run import ChatClient, chat, show
 from engine import Engine, GenerationFailed, Overloaded
 from tests.media import makers
 from tests.media.makers import LOW, saved, tones, video
@@ -270,7 +270,7 @@ def test_a_chat_remembers_and_outlives_a_refused_file(server, clean_folder, monk
     typed = ["My name is Chen.", "/file 'bad file'", "What is this?", '"""', "What is my name?", '"""', "/clear"]
     typed += [r"/file a\ b.png", "What color is this?"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(typed)))
-    conversation = Conversation(Connection(httpx.URL(server.url), None), {"temperature": 0})
+    conversation = ChatClient(Connection(httpx.URL(server.url), None), {"temperature": 0})
     chat(conversation, [])
     out, err = capsys.readouterr()
     assert re.sub(r">>> |\.\.\. ", "", out).split("\n\n") == ["Hello, Chen.", "Your name is Chen.", "red", ""]

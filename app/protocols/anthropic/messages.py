@@ -122,8 +122,8 @@ class _Writer:
                 started = True
                 yield MessageEvent(type="message_start", message=self._message([], None))
             for change in blocks.add(self._shown(event)):
-                for told in _tell(change):
-                    yield told
+                for each in _block_events(change):
+                    yield each
             if isinstance(event, Finished):
                 stop = _stop(event, self._max_tokens)
                 yield MessageEvent(type="message_delta", delta=vars(stop), usage=self._usage(event))
@@ -168,7 +168,7 @@ def _content(block: Block, done: bool) -> ReplyBlock:
     return TextBlock(text=block.text)
 
 
-def _tell(change: Change) -> Iterator[MessageEvent]:
+def _block_events(change: Change) -> Iterator[MessageEvent]:
     index = change.block.index
     if change.step == "open":
         yield MessageEvent(type="content_block_start", index=index, content_block=_content(change.block, done=False))

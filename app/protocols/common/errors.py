@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
+from app.protocols.common.wire import Allowance
 from app.settings import as_variables
 from engine import ContextExceeded, EngineError, InvalidRequest, OutOfMemory, Overloaded, TooLarge
 
@@ -26,13 +27,15 @@ _ERROR_TYPES = {
 }
 _SCALARS = ("str", "int", "float", "bool", "constrained-str", "constrained-int", "constrained-float")
 
+M = TypeVar("M", bound=BaseModel)
 
-class Lost(InvalidRequest):
-    """An id that the server does not hold."""
 
-    def __init__(self, message: str, param: str | None = None, status: int = 404, code: str | None = None) -> None:
+class CodedError(InvalidRequest):
+    """A refusal that OpenAI's clients recognize by its code or its status."""
+
+    def __init__(self, code: str | None, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message, param)
-        self.status, self.code = status, code
+        self.code, self.status = code, status
 
 
 class OpenAIErrorDetail(BaseModel):
@@ -76,7 +79,7 @@ def error_body(path: str, status: int, message: str, param: str | None = None, c
     code = "invalid_api_key" if status == 401 else None
     if isinstance(cause, ContextExceeded):
         code = "context_length_exceeded"
-    if isinstance(cause, Lost):
+    if isinstance(cause, CodedError):
         kind, code = "invalid_request_error", cause.code
     return OpenAIError(error=OpenAIErrorDetail(message=message, type=kind, param=param, code=code))
 
@@ -89,7 +92,7 @@ def error_response(path: str, status: int, message: str, param: str | None = Non
 
 def explain(error: Exception) -> tuple[int, str, str | None]:
     """The status, the message and the field to blame."""
-    if isinstance(error, Lost):
+    if isinstance(error, CodedError):
         return error.status, str(error), error.param
     if isinstance(error, InvalidRequest):
         return 413 if isinstance(error, TooLarge) else 400, str(error), error.param
@@ -111,8 +114,17 @@ def invalid(problems: Sequence[Mapping[str, Any]]) -> InvalidRequest:
     return InvalidRequest(f"{where or 'The body'}: {reason.removeprefix('Value error, ').rstrip('.')}.", where or None)
 
 
-def respelled(error: InvalidRequest, fields: Mapping[str, str]) -> InvalidRequest:
-    """The engine's complaint about a sampling value, with `fields` giving a protocol's names for the engine's."""
+def validated(model: type[M], data: object, *where: str) -> M:
+    """`where` is the path to `data` in the request."""
+    try:
+        return model.model_validate(data, context=Allowance())
+    except ValidationError as error:
+        problems = error.errors(include_url=False, include_input=False)
+        raise invalid([{**item, "loc": (*where, *item["loc"])} for item in problems]) from None
+
+
+def with_field_names(error: InvalidRequest, fields: Mapping[str, str]) -> InvalidRequest:
+    """The engine's error about a sampling value, reworded. `fields` maps the engine's names to the protocol's."""
     if error.param is None or error.param not in fields:
         return error
     message = re.sub(r"\w+", lambda word: fields.get(word[0], word[0]), str(error))
@@ -147,7 +159,8 @@ async def _answer(request: Request, error: Exception) -> Response:
 def _reason(error: Exception) -> str:
     """For the log: the kind of error, and the top-level field to blame. Deeper down, a name may be the caller's own."""
     field = re.match(r"[a-z_]{1,40}", error.param or "") if isinstance(error, InvalidRequest) else None
-    return f" reason={type(error).__name__}" + (f" field={field[0]}" if field else "")
+    reason = f" reason={type(error).__name__}"
+    return f"{reason} field={field[0]}" if field else reason
 
 
 def route_path(scope: Scope) -> str:

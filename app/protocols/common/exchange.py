@@ -12,7 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
-from app.protocols.common.errors import error_body, explain, respelled, route_path
+from app.protocols.common.errors import error_body, explain, route_path, with_field_names
 from app.protocols.common.streaming import SSE_WITH_DONE, Framing, Stream
 from app.settings import as_variables
 from engine import Chat, Delta, Engine, Event, Generation, Guide, InvalidRequest, MediaOptions, RawPrompt, Request
@@ -34,9 +34,9 @@ class Exchange:
         self.first_event_time: float | None = None
         self._n = 1
 
-    async def attend(self, work: Awaitable[T]) -> T:
+    async def while_connected(self, work: Awaitable[T]) -> T:
         """Await `work`, but cancel it and raise ClientDisconnect if the client leaves first."""
-        working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._departure())
+        working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._disconnect())
         try:
             await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -46,12 +46,12 @@ class Exchange:
             raise ClientDisconnect
         return working.result()
 
-    async def _departure(self) -> None:
+    async def _disconnect(self) -> None:
         while (await self.http.receive())["type"] != "http.disconnect":
             pass
 
     async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions, guide: Guide | None = None) -> list[int]:
-        return await self.attend(self.engine.atokenize(Request(prompt, guide=guide), media))
+        return await self.while_connected(self.engine.atokenize(Request(prompt, guide=guide), media))
 
     async def submit(self, *requests: Request, fields: Mapping[str, str] | None = None) -> None:
         """Have all of them admitted, before any byte of the response, so that a refusal is a real status.
@@ -65,9 +65,9 @@ class Exchange:
                 self.generations.append(await self.engine.asubmit(request))
 
         try:
-            await self.attend(admit())
+            await self.while_connected(admit())
         except InvalidRequest as error:
-            raise respelled(error, fields or {}) from None
+            raise with_field_names(error, fields or {}) from None
 
     def batch_ids(self, count: int) -> list[str]:
         """An id for each prompt of a batch, if the server can hold that many."""
@@ -90,7 +90,7 @@ class Exchange:
         async for event in self.generations[0] if len(self.generations) == 1 else self._merged():
             self.first_event_time = self.first_event_time or time.monotonic()
             if isinstance(event, Delta):
-                self.http.state.tally.completion += len(event.tokens)
+                self.http.state.token_counts.completion += len(event.tokens)
             yield event
 
     async def _merged(self) -> AsyncIterator[Event]:
@@ -115,7 +115,7 @@ class Exchange:
         async def gather() -> list[Event]:
             return [event async for event in self.events()]
 
-        events = await self.attend(gather())
+        events = await self.while_connected(gather())
         # With log-probabilities, a long reply is hundreds of thousands of objects.
         json = await run_in_threadpool(lambda: build(events).model_dump_json())
         return Response(json, headers=self._headers(), media_type="application/json")
@@ -147,8 +147,8 @@ async def _open(http: fastapi.Request) -> AsyncIterator[Exchange]:
     finally:  # FastAPI gets here once the response has been sent or has failed, a streamed one too.
         for generation in exchange.generations:
             generation.cancel()
-        http.state.tally.prompt += exchange.prompt_tokens
-        http.state.tally.cached += exchange.cached_tokens
+        http.state.token_counts.prompt += exchange.prompt_tokens
+        http.state.token_counts.cached += exchange.cached_tokens
 
 
 CurrentExchange = Annotated[Exchange, Depends(_open)]

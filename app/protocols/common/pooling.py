@@ -16,7 +16,7 @@ Result = TypeVar("Result", Embeddings, Ranking)
 _NUMBERS = {"type": "array", "items": {"type": "number"}}
 _NAMED_CUTS = 20
 
-# It stays an array until it is written. Other threads then get the interpreter between one vector and the next.
+# Converted to a list only while it is serialized, so that other threads get the GIL between vectors.
 Vector = Annotated[Any, PlainSerializer(lambda row: row.tolist(), list[float]), WithJsonSchema(_NUMBERS)]
 
 
@@ -29,13 +29,15 @@ class EmbeddingFields(Body):
 def cut_notice(truncated: tuple[int, ...]) -> str | None:
     if not truncated:
         return None
-    indices = ", ".join(map(str, truncated[:_NAMED_CUTS])) + " and more" * (len(truncated) > _NAMED_CUTS)
+    indices = ", ".join(map(str, truncated[:_NAMED_CUTS]))
+    if len(truncated) > _NAMED_CUTS:
+        indices += " and more"
     return f"Cut {len(truncated)} of the texts to fit, at index {indices}."
 
 
 async def respond(exchange: Exchange, work: Awaitable[Result], build: Callable[[Result], BaseModel]) -> Response:
-    result = await exchange.attend(work)
-    exchange.http.state.tally.prompt += result.prompt_tokens
+    result = await exchange.while_connected(work)
+    exchange.http.state.token_counts.prompt += result.prompt_tokens
     notice = cut_notice(result.truncated)
     json = await run_in_threadpool(lambda: build(result).model_dump_json())
     return Response(json, headers={NOTICE_HEADER: notice} if notice else None, media_type="application/json")

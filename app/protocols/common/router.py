@@ -8,10 +8,10 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.params import Form
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from app.protocols.common.errors import OpenAIError, invalid
-from app.protocols.common.wire import Allowance, parse_json
+from app.protocols.common.errors import OpenAIError, validated
+from app.protocols.common.wire import parse_json
 from engine import InvalidRequest
 
 _INLINE_BYTES = 16 << 10  # Below this, the hop to a thread costs more than the parsing.
@@ -21,11 +21,10 @@ Responses = dict[int | str, dict[str, Any]]
 
 def _read(raw: bytes, model: type[BaseModel]) -> BaseModel:
     try:
-        return model.model_validate(parse_json(raw.removeprefix(codecs.BOM_UTF8)), context=Allowance())
-    except ValidationError as error:
-        raise invalid(error.errors(include_url=False, include_input=False)) from None
+        data = parse_json(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise InvalidRequest(f"The body is {error}.") from None
+    return validated(model, data)
 
 
 class _ReadRequest(Request):

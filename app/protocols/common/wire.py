@@ -15,7 +15,7 @@ MAX_ITEMS = 16_384
 MAX_OBJECTS = 65_536
 MAX_QUOTED_VALUES = 262_144
 MAX_TOKEN_IDS = 1 << 20
-LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell.
+LOWEST_LOGPROB = -9999.0  # OpenAI's value for minus infinity, which JSON cannot spell.
 EPOCH = "1970-01-01T00:00:00Z"  # For dates that clients require and that we do not know.
 ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
@@ -172,12 +172,9 @@ def raw_prompts(value: str | list[str] | list[int] | list[list[int]], where: str
         return [value]
     if not value:
         raise InvalidRequest(f"{where} is an empty list. Send at least one prompt.", where)
-    ids = tuple(item for item in value if isinstance(item, int))
-    return (
-        [ids]
-        if ids
-        else [item if isinstance(item, str) else tuple(item) for item in value if not isinstance(item, int)]
-    )
+    if ids := tuple(item for item in value if isinstance(item, int)):
+        return [ids]
+    return [item if isinstance(item, str) else tuple(item) for item in value if not isinstance(item, int)]
 
 
 def logprob_count(wanted: bool, top: int | None) -> int | None:

@@ -1,4 +1,4 @@
-"""/api/generate's `context`: the talk so far, which the client keeps.
+"""/api/generate's `context`: the conversation so far, which the client keeps.
 
 It is the tokens of one line of JSON for each turn. The prompt's own tokens would not do: they could not be told apart
 into turns to drop, and they would let a client's text pass for control tokens.

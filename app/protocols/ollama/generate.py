@@ -74,7 +74,7 @@ class OllamaChatReply(OllamaReply):
 
 class OllamaGenerateReply(OllamaReply):
     response: str
-    context: Omitted[list[int]] = Field(default=None, description="The talk so far, for the next request.")
+    context: Omitted[list[int]] = Field(default=None, description="The conversation so far, for the next request.")
     thinking: Omitted[str]
 
 

@@ -152,7 +152,7 @@ class OllamaGenerateRequest(Attachments, OllamaRequest):
     }
 
     prompt: str = ""
-    context: TokenIds = Field([], description="The last reply's, to go on with that talk.")
+    context: TokenIds = Field([], description="The last reply's, to go on with that conversation.")
     raw: bool = Field(False, description="No template is applied: control tokens and media placeholders count.")
 
     def translate(self, exchange: Exchange) -> Request | None:

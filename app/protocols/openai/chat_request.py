@@ -15,7 +15,7 @@ from app.protocols.openai.options import SamplingOptions
 from engine import Chat, Message, Request
 
 
-class Conversation(MediaFields, ThinkingOptions, ToolOptions):
+class ChatFields(MediaFields, ThinkingOptions, ToolOptions):
     """Everything that decides a chat's prompt."""
 
     messages: Items[ChatMessage] = []
@@ -31,7 +31,7 @@ class Conversation(MediaFields, ThinkingOptions, ToolOptions):
         return self.with_tools(self.with_thinking(Chat(messages, continue_final_message=self.continue_final_message)))
 
 
-class ChatRequest(GuideOptions, SamplingOptions, Conversation):
+class ChatRequest(GuideOptions, SamplingOptions, ChatFields):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}]}
     )

@@ -17,7 +17,7 @@ from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Integer, Items, Omitted, TokenIds, logprob, raw_prompts, unsupported
 from app.protocols.openai.guides import GuideOptions
 from app.protocols.openai.options import SamplingOptions
-from app.protocols.openai.usage import PromptLogprobs, Tally, Usage, ranked
+from app.protocols.openai.usage import PromptLogprobs, Usage, UsageCounter, ranked
 from engine import Delta, Event, Finished, FinishReason, RawPrompt, Reply, Request, Token, replies
 
 router = protocol_router("OpenAI")
@@ -99,30 +99,33 @@ class _Writer:
 
     def completion(self, events: list[Event]) -> Completion:
         choices = [self._choice(reply.finished.index, reply, reply.finished.reason) for reply in replies(events)]
-        return self._envelope(choices, Tally(self._exchange, events).usage())
+        return self._envelope(choices, UsageCounter(self._exchange, events).usage())
 
     async def chunks(self) -> AsyncIterator[Completion]:
-        tally, options = Tally(self._exchange), self._body.stream_options
+        counter, options = UsageCounter(self._exchange), self._body.stream_options
         async for event in self._exchange.events():
-            tally.add(event)
+            counter.add(event)
             if isinstance(event, Finished):
                 choice = self._choice(event.index, Delta(event.index), event.reason)
             else:
                 choice = self._choice(event.index, event)
-            yield self._envelope([choice], tally.usage() if options.wants_usage(last=False) else None)
+            yield self._envelope([choice], counter.usage() if options.wants_usage(last=False) else None)
         if options.include_usage:
-            yield self._envelope([], tally.usage())
+            yield self._envelope([], counter.usage())
 
     def _envelope(self, choices: list[CompletionChoice], usage: Usage | None) -> Completion:
         id, model = f"cmpl-{self._exchange.id}", self._exchange.engine.info.name
         return Completion(id=id, created=self._created, model=model, choices=choices, usage=usage)
 
     def _choice(self, index: int, source: Reply | Delta, reason: FinishReason | None = None) -> CompletionChoice:
-        body, echo, prompt, vllm = self._body, "", list[Token](), None
+        body = self._body
+        echo, prompt, prompt_logprobs = "", list[Token](), None
         if opening := self._unopened.pop(index, None):
             echo, scored, generation = opening
-            prompt, self._offsets[index] = scored.tokens(generation), len(echo)
-            vllm = None if body.prompt_logprobs is None else ranked(prompt, body.prompt_logprobs)
+            prompt = scored.tokens(generation)
+            self._offsets[index] = len(echo)
+            if body.prompt_logprobs is not None:
+                prompt_logprobs = ranked(prompt, body.prompt_logprobs)
         logprobs = None
         if body.logprobs is not None:
             echoed = prompt if body.echo else []
@@ -134,7 +137,7 @@ class _Writer:
             logprobs=logprobs,
             finish_reason=reason,
             reasoning_content=source.reasoning or None,
-            prompt_logprobs=vllm,
+            prompt_logprobs=prompt_logprobs,
         )
 
 

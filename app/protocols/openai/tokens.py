@@ -9,7 +9,7 @@ from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.foreign_fields import IN_A_PROMPT
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import Body, TokenIds
-from app.protocols.openai.chat_request import Conversation
+from app.protocols.openai.chat_request import ChatFields
 from app.protocols.openai.guides import GuideOptions
 from engine import Component, Engine, InvalidRequest, RawPrompt
 
@@ -18,7 +18,7 @@ router = protocol_router("OpenAI")
 _MODEL = "The embedding or reranking model's name chooses its tokenizer. Any other is the chat model's."
 
 
-class TokenizeRequest(GuideOptions, Conversation):
+class TokenizeRequest(GuideOptions, ChatFields):
     """Either `prompt`, or `messages` with whatever else decides a chat's prompt."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Rain is"}]})
@@ -60,7 +60,7 @@ async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenize
         return await run_in_threadpool(_tokenize_for_pooling, engine, component, body)
     if body.prompt is None:
         ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media(), body.guide())
-    else:  # Not as a whole RawPrompt, which would want a medium for each placeholder.
+    else:  # Not as a whole RawPrompt, which would want a file for each placeholder.
         bos = await exchange.tokenize(RawPrompt(""), body.media()) if body.add_special_tokens else []
         ids = [*bos, *dropwhile(bos.__contains__, await run_in_threadpool(engine.encode, body.prompt))]
     spellings = None

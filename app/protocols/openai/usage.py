@@ -25,7 +25,7 @@ class Usage(BaseModel):
     completion_tokens_details: CompletionTokensDetails
 
 
-class Tally:
+class UsageCounter:
     """Usage so far."""
 
     def __init__(self, exchange: Exchange, events: Iterable[Event] = ()) -> None:

@@ -29,8 +29,8 @@ class KeyGuard:
         if any(hmac.compare_digest(_digest(key.strip()), self._digest) for key in offered):
             return await self._app(scope, receive, send)
         fault = "The API key is wrong." if offered else "This server needs an API key."
-        mend = "Send the value of GEMMA_API_KEY as 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
-        response = error_response(route_path(scope), 401, f"{fault} {mend}")
+        fix = "Send the value of GEMMA_API_KEY as 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
+        response = error_response(route_path(scope), 401, f"{fault} {fix}")
         response.headers["www-authenticate"] = "Bearer"
         return await response(scope, receive, send)
 

@@ -27,7 +27,7 @@ def shown(chat):
 
 
 def responses_prompt(items, **fields):
-    return shown(ResponsesRequest.model_validate({"input": items, **fields}).thread(ResponseStore()).chat)
+    return shown(ResponsesRequest.model_validate({"input": items, **fields}).full_input(ResponseStore()).chat)
 
 
 def declared(prompt):

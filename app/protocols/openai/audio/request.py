@@ -3,10 +3,10 @@
 from typing import Literal
 
 from fastapi import UploadFile
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, field_validator
 from starlette.datastructures import FormData
 
-from app.protocols.common.errors import invalid
+from app.protocols.common.errors import validated
 from app.protocols.common.wire import Body, Integer, Number, parse_json, unsupported
 from engine import InvalidRequest, Speech, VoiceDetection
 
@@ -72,13 +72,15 @@ def _chunking(form: FormData, timed: bool) -> ServerVad | None:
     whole = str(form.get(name) or "auto").strip()
     if whole == "auto" and not fields and not timed:
         return None
-    try:
-        given = parse_json(whole) if whole.startswith("{") else {} if whole == "auto" else {"type": whole}
-        return ServerVad.model_validate(given | fields)
-    except ValidationError as error:
-        raise invalid([{**item, "loc": (name, *item["loc"])} for item in error.errors()]) from None
-    except ValueError as error:
-        raise InvalidRequest(f"{name} is {error}.", name) from None
+    given: dict[str, object] = {}
+    if whole.startswith("{"):
+        try:
+            given = parse_json(whole)
+        except ValueError as error:
+            raise InvalidRequest(f"{name} is {error}.", name) from None
+    elif whole != "auto":
+        given = {"type": whole}
+    return validated(ServerVad, given | fields, name)
 
 
 def _listed_fields(form: FormData) -> dict[str, list[str]]:

@@ -16,7 +16,7 @@ from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, logprob
 from app.protocols.openai.audio.request import SpeechForm
 from app.protocols.openai.audio.subtitles import srt, vtt
-from app.server.logs import Tally
+from app.server.logs import TokenCounts
 from engine import Segment, Speech, Token, Transcription
 
 router = protocol_router("OpenAI")
@@ -104,7 +104,7 @@ class _Job:
     transcription: Transcription
     speech: Speech
     format: str
-    tally: Tally
+    token_counts: TokenCounts
     segments: list[Segment] = field(default_factory=list)
 
     async def events(self) -> AsyncIterator[BaseModel]:
@@ -135,14 +135,18 @@ class _Job:
 
     def _keep(self, segment: Segment) -> None:
         self.segments.append(segment)
-        self.tally.add(segment.prompt_tokens, 0, len(segment.tokens))
+        self.token_counts.add(segment.prompt_tokens, 0, len(segment.tokens))
 
     def _content(self) -> str:
-        if self.format in ("srt", "vtt"):
-            return srt(self.segments) if self.format == "srt" else vtt(self.segments)
-        whole = transcript(self.segments, self.speech.logprobs and self.format == "json")
-        if self.format != "verbose_json":
-            return whole.text if self.format == "text" else whole.model_dump_json()
+        if self.format == "srt":
+            return srt(self.segments)
+        if self.format == "vtt":
+            return vtt(self.segments)
+        if self.format == "json":
+            return transcript(self.segments, self.speech.logprobs).model_dump_json()
+        whole = transcript(self.segments, scored=False)
+        if self.format == "text":
+            return whole.text
         return VerboseTranscript(
             task="translate" if self.speech.to_language else "transcribe",
             language=(self.transcription.language or "unknown").lower(),
@@ -193,10 +197,10 @@ async def translations(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup
 async def _answer(form: SpeechForm, to_language: str, exchange: Exchange, cleanup: contextlib.ExitStack) -> Response:
     speech = form.speech(to_language, await exchange.http.form())
     transcription = cleanup.enter_context(Transcription(exchange.engine, form.file.file, speech, exchange.id))
-    await exchange.attend(asyncio.to_thread(transcription.start))
-    job = _Job(transcription, speech, form.response_format, exchange.http.state.tally)
+    await exchange.while_connected(asyncio.to_thread(transcription.start))
+    job = _Job(transcription, speech, form.response_format, exchange.http.state.token_counts)
     if form.stream or form.progress:
         return exchange.stream(job.events() if form.stream else job.progress())
-    file = await exchange.attend(job.file())
+    file = await exchange.while_connected(job.file())
     headers = {NOTICE_HEADER: file.notice} if file.notice else None
     return Response(file.content, headers=headers, media_type=_MEDIA_TYPES.get(job.format, "application/json"))

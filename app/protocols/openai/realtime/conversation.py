@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from app.protocols.common.errors import CodedError
 from app.protocols.common.messages import DETAIL_TOKENS
 from app.protocols.common.wire import required
-from app.protocols.openai.realtime.events import AudioFormat, Content, Json, NewItem, Outbox, Refusal, new_id
+from app.protocols.openai.realtime.events import AudioFormat, Content, EventQueue, Json, NewItem, new_id
 from engine import Document, InvalidRequest, Media, Message, TooLarge, ToolCall, file_part
 
 MAX_BYTES = 64 << 20
@@ -96,14 +97,14 @@ def _part(content: Content, format: AudioFormat, where: str, room: float) -> tup
     return required(content.text, f"{where}.text"), 0
 
 
-class Conversation:
-    def __init__(self, outbox: Outbox) -> None:
-        self.id, self._outbox = new_id("conv"), outbox
+class RealtimeConversation:
+    def __init__(self, events: EventQueue) -> None:
+        self.id, self._events = new_id("conv"), events
         self.items: list[Item] = []
 
     def find(self, id: str | None, where: str) -> Item:
         if (item := next((item for item in self.items if item.id == required(id, where)), None)) is None:
-            raise Refusal("item_not_found", f"The conversation has no item {id}.", where)
+            raise CodedError("item_not_found", f"The conversation has no item {id}.", where)
         return item
 
     @property
@@ -131,13 +132,13 @@ class Conversation:
         if item in self.items:
             at = self.items.index(item)
             previous = self.items[at - 1].id if at else None
-            self._outbox.send(f"conversation.item.{what}", previous_item_id=previous, item=item.shown)
+            self._events.send(f"conversation.item.{what}", previous_item_id=previous, item=item.shown)
 
     def delete(self, items: Iterable[Item]) -> None:
         for item in items:
             if item in self.items:
                 self.items.remove(item)
-                self._outbox.send("conversation.item.deleted", item_id=item.id)
+                self._events.send("conversation.item.deleted", item_id=item.id)
 
 
 def require_calls(items: Sequence[Item], earlier: Sequence[Item], where: str) -> None:

@@ -1,4 +1,4 @@
-"""What a client may send, and the way back to it."""
+"""The client's events, and the queue of the server's."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from app.protocols.common.messages import Detail
 from app.protocols.common.wire import Body, Integer, Items, JsonObject, Number, unsupported
 from app.protocols.openai.audio.request import ServerVad
 from app.settings import as_variables
-from engine import Chat, ContextExceeded, EngineError, InvalidRequest, PcmStream, Speech, Tool
+from engine import Chat, ContextExceeded, EngineError, PcmStream, Speech, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -31,19 +31,11 @@ _BETA_FIELDS = {
 _SILENCE_MS = {"low": 1500, "medium": 800, "auto": 800, "high": 400}
 
 
-class Refusal(InvalidRequest):
-    """One that clients tell by its code."""
-
-    def __init__(self, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message, param)
-        self.code = code
-
-
 def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
-def described(error: Exception) -> Json:
+def error_fields(error: Exception) -> Json:
     if not isinstance(error, EngineError):
         logger.error("A realtime session met an internal error", exc_info=error)
     status, message, param = explain(error)
@@ -52,15 +44,19 @@ def described(error: Exception) -> Json:
     return {"type": kind, "code": code, "message": as_variables(message), "param": param}
 
 
-class Outbox:
-    """Sending never waits, so a session's state and its events change in one step."""
+def event_json(type: str, /, **fields: object) -> str:
+    return json.dumps({"type": type, "event_id": new_id("event"), **fields})
+
+
+class EventQueue:
+    """Events for the client. Sending never waits, so a session's state and its events change in one step."""
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[str] = asyncio.Queue()
         self.size = 0
 
     def send(self, type: str, /, **fields: object) -> None:
-        text = json.dumps({"type": type, "event_id": new_id("event"), **fields})
+        text = event_json(type, **fields)
         self.size += len(text)
         self._queue.put_nowait(text)
 
@@ -96,8 +92,8 @@ class TurnDetection(ServerVad):
 
     @model_validator(mode="before")
     @classmethod
-    def _by_pauses(cls, data: object) -> object:
-        """Stock clients ask for semantic_vad unbidden. session.updated shows them what they got."""
+    def _as_server_vad(cls, data: object) -> object:
+        """Stock clients ask for semantic_vad by default. session.updated shows them what they got."""
         if isinstance(data, dict) and data.get("type") == "semantic_vad":
             return data | {
                 "type": "server_vad",

@@ -6,43 +6,43 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from app.protocols.common.wire import arguments_text
-from app.protocols.openai.realtime.conversation import Conversation, Item, after_cut, cuts, messages
-from app.protocols.openai.realtime.events import Json, Outbox, ResponseOptions, described, new_id
-from app.server.logs import Tally
+from app.protocols.openai.realtime.conversation import Item, RealtimeConversation, after_cut, cuts, messages
+from app.protocols.openai.realtime.events import EventQueue, Json, ResponseOptions, error_fields, new_id
+from app.server.logs import TokenCounts
 from engine import Chat, ContextExceeded, Delta, Engine, Finished, Generation, Message, Request, Sampling, ToolCall
 
 
 @dataclass(frozen=True)
-class Shared:
+class SessionState:
     """What a session's parts all use."""
 
     engine: Engine
-    outbox: Outbox
-    conversation: Conversation
-    tally: Tally
+    events: EventQueue
+    conversation: RealtimeConversation
+    token_counts: TokenCounts
 
 
-class Response:
+class RealtimeResponse:
     """It starts when it is made. `retention` is the share of the context that stays when it is full; None fails."""
 
     def __init__(
         self,
-        shared: Shared,
+        state: SessionState,
         options: ResponseOptions,
         items: list[Item],
         retention: float | None,
-        on_done: Callable[["Response"], None],
+        on_done: Callable[["RealtimeResponse"], None],
     ) -> None:
         self.id, self.in_conversation = new_id("resp"), options.conversation == "auto"
         self.begun = asyncio.Event()
         """Set at its first token, or at its end."""
-        self._shared, self._options, self._retention, self._on_done = shared, options, retention, on_done
+        self._state, self._options, self._retention, self._on_done = state, options, retention, on_done
         self._output: list[Item] = []
-        self._follows = shared.conversation.items[-1:]
+        self._follows = state.conversation.items[-1:]
         self._writing: Item | None = None
         self._text, self._tokens = "", 0
         self._generation: Generation | None = None
-        self._send = shared.outbox.send
+        self._send = state.events.send
         self._send("response.created", response=self._shown("in_progress"))
         self._task = asyncio.create_task(self._run(items))
 
@@ -60,7 +60,7 @@ class Response:
                 else:
                     self._relay(event)
         except Exception as error:
-            self._finish("failed", error=described(error))
+            self._finish("failed", error=error_fields(error))
             return
         if reason == "length":
             self._finish("incomplete", reason="max_output_tokens")
@@ -72,7 +72,7 @@ class Response:
         return replace(self._options.chat(), messages=[*system, *messages(items)])
 
     async def _admit(self, items: list[Item]) -> Generation:
-        engine, most = self._shared.engine, self._options.max_output_tokens
+        engine, most = self._state.engine, self._options.max_output_tokens
         limit = None if most == "inf" else most
         sampling = Sampling(max_tokens=limit, max_tokens_must_fit=False, temperature=self._options.temperature)
         context = engine.info.context
@@ -93,7 +93,7 @@ class Response:
         kept = await self._newest(items, self._retention * room)
         generation = await submit(kept)  # Nothing is deleted for a turn that cannot fit even alone.
         if self.in_conversation:
-            self._shared.conversation.delete(item for item in items if item not in kept)
+            self._state.conversation.delete(item for item in items if item not in kept)
         return generation
 
     async def _newest(self, items: list[Item], tokens: float) -> list[Item]:
@@ -102,7 +102,7 @@ class Response:
         while len(places) > 1:
             middle = (len(places) - 1) // 2
             try:
-                needed: float = len(await self._shared.engine.atokenize(self._chat(after_cut(items, places[middle]))))
+                needed: float = len(await self._state.engine.atokenize(self._chat(after_cut(items, places[middle]))))
             except ContextExceeded:
                 needed = math.inf
             places = places[: middle + 1] if needed <= tokens else places[middle + 1 :]
@@ -148,13 +148,13 @@ class Response:
         self._send("response.output_item.added", response_id=self.id, output_index=len(self._output), item=item.shown)
         self._output.append(item)
         if self.in_conversation:  # Ahead of what the user has added since it began.
-            conversation = self._shared.conversation
+            conversation = self._state.conversation
             conversation.add(item, next((each.id for each in self._follows if each in conversation.items), None))
             self._follows = [item]
 
     def _close(self, item: Item, status: str) -> None:
         item.shown["status"] = status
-        self._shared.conversation.announce("done", item)
+        self._state.conversation.announce("done", item)
         index = len(self._output) - 1
         self._send("response.output_item.done", response_id=self.id, output_index=index, item=item.shown)
 
@@ -164,7 +164,7 @@ class Response:
             generation.cancel()
             prompt, cached = generation.prompt_tokens, generation.cached_tokens
         self._end_text("completed" if status == "completed" else "incomplete")
-        self._shared.tally.add(prompt, cached, self._tokens)
+        self._state.token_counts.add(prompt, cached, self._tokens)
         usage = {
             "input_tokens": prompt,
             "output_tokens": self._tokens,
@@ -183,6 +183,6 @@ class Response:
             "object": "realtime.response",
             "status": status,
             "output": [item.shown for item in self._output],
-            "conversation_id": self._shared.conversation.id if self.in_conversation else None,
+            "conversation_id": self._state.conversation.id if self.in_conversation else None,
             **self._options.model_dump(include={"output_modalities", "max_output_tokens", "metadata"}),
         }

@@ -2,36 +2,32 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
-
-from app.protocols.common.errors import invalid
+from app.protocols.common.errors import CodedError, validated
 from app.protocols.common.logprobs import logprobs
-from app.protocols.common.wire import Allowance, required, unsupported
+from app.protocols.common.wire import required, unsupported
 from app.protocols.openai.audio.routes import transcript
 from app.protocols.openai.realtime.conversation import (
     MAX_AUDIO_SECONDS,
     RETENTION,
-    Conversation,
     Item,
+    RealtimeConversation,
     audio_bytes,
     require_calls,
 )
 from app.protocols.openai.realtime.events import (
     ClientEvent,
+    EventQueue,
     InputTranscription,
     Json,
-    Outbox,
-    Refusal,
     ReplyOptions,
     ResponseOptions,
     SessionOptions,
-    described,
+    error_fields,
     new_id,
 )
-from app.protocols.openai.realtime.response import Response, Shared
-from app.server.logs import Tally
+from app.protocols.openai.realtime.response import RealtimeResponse, SessionState
+from app.server.logs import TokenCounts
 from engine import (
     Chat,
     Engine,
@@ -51,16 +47,6 @@ _LEAST_COMMIT_SECONDS = 0.1
 _LONGEST_TURN = {"realtime": 120, "transcription": 20}  # Seconds, after which a shorter pause ends it.
 _INLINE_SECONDS = 1  # Less sound than this is not worth the hop to a thread.
 
-M = TypeVar("M", bound=BaseModel)
-
-
-def validated(model: type[M], data: object, *where: str) -> M:
-    try:
-        return model.model_validate(data, context=Allowance())
-    except ValidationError as error:
-        problems = error.errors(include_url=False, include_input=False)
-        raise invalid([{**item, "loc": (*where, *item["loc"])} for item in problems]) from None
-
 
 def _merged(old: object, new: object) -> object:
     """An update changes only the fields that it names."""
@@ -69,20 +55,20 @@ def _merged(old: object, new: object) -> object:
     return new
 
 
-class Session:
+class RealtimeSession:
     """Events are handled one at a time. Responses and `transcribe` run beside them."""
 
-    def __init__(self, engine: Engine, outbox: Outbox, tally: Tally, transcribing: bool) -> None:
-        self._id, self._engine, self._send = new_id("sess"), engine, outbox.send
-        self._conversation = Conversation(outbox)
-        self._shared = Shared(engine, outbox, self._conversation, tally)
+    def __init__(self, engine: Engine, events: EventQueue, token_counts: TokenCounts, transcribing: bool) -> None:
+        self._id, self._engine, self._send = new_id("sess"), engine, events.send
+        self._conversation = RealtimeConversation(events)
+        self._state = SessionState(engine, events, self._conversation, token_counts)
         kind = "transcription" if transcribing else "realtime"
         self._options = validated(SessionOptions, {"type": kind, "audio": {"input": {"turn_detection": {}}}})
         self._stream, self._listener = self._options.audio.input.format.stream(), Listener(None)
         self._detect_turns()
         self._spoken_id: str | None = None  # Of the item that speech_started promised.
-        self._owed = False  # A turn ended during a response that it was not to interrupt.
-        self.responses: list[Response] = []
+        self._response_due = False  # A turn ended during a response that it was not to interrupt.
+        self.responses: list[RealtimeResponse] = []
         self._untranscribed: asyncio.Queue[tuple[Item, Transcription, bool]] = asyncio.Queue(8)
         self._handlers: dict[str, Callable[[ClientEvent], Awaitable[None]]] = {
             "session.update": self._update,
@@ -101,11 +87,11 @@ class Session:
         if event.type in ("conversation.item.truncate", "output_audio_buffer.clear"):
             raise unsupported(event.type, "it cuts the model's audio, and this server answers in text")
         if event.type not in self._handlers:
-            raise Refusal("invalid_value", f"The event's type must be one of {', '.join(self._handlers)}.", "type")
+            raise CodedError("invalid_value", f"The event's type must be one of {', '.join(self._handlers)}.", "type")
         await self._handlers[event.type](event)
 
     def close(self) -> None:
-        self._owed = False
+        self._response_due = False
         for response in self.responses.copy():
             response.cancel("client_cancelled")
 
@@ -156,14 +142,14 @@ class Session:
             self._spoken_id = new_id("item")
             self._send("input_audio_buffer.speech_started", audio_start_ms=round(heard * 1000), item_id=self._spoken_id)
             if turns.interrupt_response and (response := self._current()):
-                self._owed = False
+                self._response_due = False
                 response.cancel("turn_detected")
 
     async def _commit(self, _: ClientEvent) -> None:
         await self._hear(b"", last=True)
         if self._listener.held < _LEAST_COMMIT_SECONDS:
             message = f"The audio buffer holds {self._listener.held * 1000:.0f} ms. Append at least 100 ms first."
-            raise Refusal("input_audio_buffer_commit_empty", message)
+            raise CodedError("input_audio_buffer_commit_empty", message)
         await self._add_turn(self._listener.flush(), respond=False)
 
     async def _clear(self, _: ClientEvent) -> None:
@@ -179,7 +165,7 @@ class Session:
         self._conversation.add(item)
         self._conversation.announce("done", item)
         if respond and self._current():
-            self._owed = True
+            self._response_due = True
         elif respond:
             self._respond({})
         if speech := _speech(self._options):
@@ -210,10 +196,10 @@ class Session:
     async def _cancel_response(self, event: ClientEvent) -> None:
         named = (response for response in self.responses if response.id == event.response_id)
         if (response := next(named, None) if event.response_id else self._current()) is None:
-            raise Refusal("response_cancel_not_active", "There is no such response in progress.")
+            raise CodedError("response_cancel_not_active", "There is no such response in progress.")
         response.cancel("client_cancelled")
 
-    def _current(self) -> Response | None:
+    def _current(self) -> RealtimeResponse | None:
         return next((response for response in self.responses if response.in_conversation), None)
 
     def _respond(self, own: Json) -> None:
@@ -222,7 +208,7 @@ class Session:
         options = validated(ResponseOptions, inherited | given, "response")
         if options.conversation == "auto" and (current := self._current()):
             message = f"The response {current.id} is in progress. Wait for response.done, or cancel it."
-            raise Refusal("conversation_already_has_active_response", message)
+            raise CodedError("conversation_already_has_active_response", message)
         if options.conversation == "none" and sum(not each.in_conversation for each in self.responses) >= MAX_RESPONSES:
             raise InvalidRequest(f"{MAX_RESPONSES} responses outside the conversation are in progress. Wait for one.")
         items = self._conversation.items.copy()
@@ -236,12 +222,12 @@ class Session:
             require_calls(items, (), "response.input")
         truncation = self._options.truncation
         retention = {"auto": RETENTION}.get(truncation) if isinstance(truncation, str) else truncation.retention_ratio
-        self.responses.append(Response(self._shared, options, items, retention, self._done))
+        self.responses.append(RealtimeResponse(self._state, options, items, retention, self._done))
 
-    def _done(self, response: Response) -> None:
+    def _done(self, response: RealtimeResponse) -> None:
         self.responses.remove(response)
-        if self._owed and response.in_conversation:
-            self._owed = False
+        if self._response_due and response.in_conversation:
+            self._response_due = False
             self._respond({})
 
     async def transcribe(self) -> None:
@@ -261,11 +247,11 @@ class Session:
                             scores = [each.model_dump() for each in logprobs(event.tokens)] if scored else None
                             self._send(f"{prefix}.delta", **place, delta=event.text, logprobs=scores)
             except Exception as error:
-                self._send(f"{prefix}.failed", **place, error=described(error))
+                self._send(f"{prefix}.failed", **place, error=error_fields(error))
                 continue
             whole = transcript(segments, scored)
             item.shown["content"][0]["transcript"] = whole.text
-            self._shared.tally.add(whole.usage.input_tokens, 0, whole.usage.output_tokens)
+            self._state.token_counts.add(whole.usage.input_tokens, 0, whole.usage.output_tokens)
             self._send(f"{prefix}.completed", **place, transcript=whole.text, **whole.model_dump(exclude={"text"}))
 
 

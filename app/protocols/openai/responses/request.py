@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 from pydantic_core import from_json
 
-from app.protocols.common.errors import Lost
+from app.protocols.common.errors import CodedError
 from app.protocols.common.media_fields import MediaFields
 from app.protocols.common.options import ThinkingOptions
 from app.protocols.common.tools import ToolOptions
@@ -15,14 +15,14 @@ from app.protocols.common.wire import Allowance, Body, Integer, Items, required
 from app.protocols.openai.guides import GuideOptions, ResponseFormat
 from app.protocols.openai.options import SamplingOptions
 from app.protocols.openai.responses.items import InputItem, joined
-from app.protocols.openai.responses.store import MAX_BYTES, WHY_LOST, Blob, ResponseStore
+from app.protocols.openai.responses.store import MAX_BYTES, WHY_NOT_FOUND, Blob, ResponseStore
 from engine import Chat, Guide, Message, Request, TooLarge
 
 _ITEMS = TypeAdapter(list[InputItem])
 
 
 @dataclass(frozen=True)
-class Thread:
+class FullInput:
     """A request's whole conversation."""
 
     chat: Chat
@@ -69,7 +69,7 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         summary = self.reasoning and (self.reasoning.summary or self.reasoning.generate_summary)
         return bool(summary) and summary != "none"
 
-    def thread(self, store: ResponseStore) -> Thread:
+    def full_input(self, store: ResponseStore) -> FullInput:
         earlier, given, allowance = self._earlier(store), self._given(store), Allowance()
         past = [item for blob in earlier for item in _ITEMS.validate_python(from_json(blob.json), context=allowance)]
         placed = [("previous_response_id", item) for item in past]
@@ -78,13 +78,13 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         messages += joined(filter(None, (item.translate(where, self) for where, item in placed)))
         chat = self.with_tools(self.with_thinking(Chat(messages, truncate=self.truncation == "auto")))
         if not self.store:
-            return Thread(chat, None)
+            return FullInput(chat, None)
         history = (*earlier, Blob(_ITEMS.dump_json(given, exclude_unset=True)))
         if sum(len(blob.json) for blob in history) >= MAX_BYTES:
             raise TooLarge(
                 f"The conversation is over {MAX_BYTES:,} bytes, too much to store. Send store: false.", "store"
             )
-        return Thread(chat, history)
+        return FullInput(chat, history)
 
     def guides(self) -> Iterator[Guide]:
         yield from super().guides()
@@ -100,11 +100,11 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
             return ()
         if stored := store.get(id):
             return stored.history
-        message = f"Previous response with id '{id}' not found. {WHY_LOST} Send the earlier items in input."
-        raise Lost(message, "previous_response_id", 400, "previous_response_not_found")
+        message = f"Previous response with id '{id}' not found. {WHY_NOT_FOUND} Send the earlier items in input."
+        raise CodedError("previous_response_not_found", message, "previous_response_id")
 
     def _given(self, store: ResponseStore) -> list[InputItem]:
-        """With what each reference stands for."""
+        """The input, with each reference replaced by its stored item."""
         if isinstance(self.input, str):
             return _ITEMS.validate_python([{"role": "user", "content": self.input}])
         items, read = list(self.input), 0
@@ -118,6 +118,7 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
             if (read := read + len(output)) > MAX_BYTES:
                 raise TooLarge(f"The item references stand for over {MAX_BYTES:,} bytes. Send fewer.")
             if (found := next((each for each in from_json(output) if each["id"] == id), None)) is None:
-                raise Lost(f"Item with id '{id[:256]}' not found. {WHY_LOST} Send the item itself.", "input")
+                message = f"Item with id '{id[:256]}' not found. {WHY_NOT_FOUND} Send the item itself."
+                raise CodedError(None, message, "input", 404)
             items[index] = InputItem.model_validate(found)
         return items

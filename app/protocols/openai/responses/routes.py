@@ -10,7 +10,7 @@ from fastapi import Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic_core import to_json
 
-from app.protocols.common.errors import Lost, OpenAIErrorDetail, explain
+from app.protocols.common.errors import CodedError, OpenAIErrorDetail, explain
 from app.protocols.common.exchange import CurrentExchange, Exchange
 from app.protocols.common.logprobs import TokenLogprob, token_logprobs
 from app.protocols.common.reply_parts import Block, Blocks, Change, whole_blocks
@@ -39,8 +39,8 @@ from app.protocols.openai.responses.reply import (
     call_item,
 )
 from app.protocols.openai.responses.request import ResponsesRequest
-from app.protocols.openai.responses.store import WHY_LOST, Blob, ResponseStore, Stored
-from app.protocols.openai.usage import Tally
+from app.protocols.openai.responses.store import WHY_NOT_FOUND, Blob, ResponseStore, Stored
+from app.protocols.openai.usage import UsageCounter
 from app.settings import as_variables
 from engine import Event, Finished, Token, replies
 
@@ -67,10 +67,10 @@ CurrentStore = Annotated[ResponseStore, Depends(_store)]
 )
 async def create_response(body: ResponsesRequest, exchange: CurrentExchange, store: CurrentStore) -> Response:
     """Answer a conversation that is sent whole, or that goes on from a stored response."""
-    thread = await run_in_threadpool(body.thread, store)
-    await exchange.submit(body.translate(thread.chat, exchange.id), fields=_FIELDS)
+    full = await run_in_threadpool(body.full_input, store)
+    await exchange.submit(body.translate(full.chat, exchange.id), fields=_FIELDS)
     exchange.notices += body.tool_notices
-    writer = _Writer(body, exchange, store, thread.history)
+    writer = _Writer(body, exchange, store, full.history)
     if body.stream:
         return exchange.stream(writer.events(), NAMED_SSE, writer.failure)
     return await exchange.whole(writer.whole)
@@ -79,8 +79,8 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange, sto
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(body: ResponsesRequest, exchange: CurrentExchange, store: CurrentStore) -> InputTokens:
     """How many tokens the request's prompt holds, before any truncation."""
-    thread = await run_in_threadpool(body.thread, store)
-    return InputTokens(input_tokens=len(await exchange.tokenize(thread.chat, body.media(), body.guide())))
+    full = await run_in_threadpool(body.full_input, store)
+    return InputTokens(input_tokens=len(await exchange.tokenize(full.chat, body.media(), body.guide())))
 
 
 @router.get("/v1/responses/{id}", response_model=ResponseObject)
@@ -89,7 +89,7 @@ async def get_response(id: str, store: CurrentStore, stream: bool = False) -> Re
     if stream:
         raise unsupported("stream", "a stored response is returned whole")
     if (stored := store.get(id)) is None:
-        raise _lost(id)
+        raise _not_found(id)
     return Response(stored.response.json, media_type="application/json")
 
 
@@ -97,12 +97,12 @@ async def get_response(id: str, store: CurrentStore, stream: bool = False) -> Re
 async def delete_response(id: str, store: CurrentStore) -> DeletedResponse:
     """Forget a stored response. Those that went on from it keep their conversation."""
     if not store.delete(id):
-        raise _lost(id)
+        raise _not_found(id)
     return DeletedResponse(id=id)
 
 
-def _lost(id: str) -> Lost:
-    return Lost(f"Response with id '{id[:256]}' not found. {WHY_LOST}")
+def _not_found(id: str) -> CodedError:
+    return CodedError(None, f"Response with id '{id[:256]}' not found. {WHY_NOT_FOUND}", status=404)
 
 
 class _Writer:
@@ -111,7 +111,7 @@ class _Writer:
     ) -> None:
         self._body, self._exchange, self._store, self._history = body, exchange, store, history
         self._created, self._numbers = int(time.time()), itertools.count()
-        # It opens the stored response, so the request's id, which is in the log, is only its end.
+        # Whoever knows the id can read the stored response, so the request's id, which is logged, is not enough.
         self._key = secrets.token_hex(12) + exchange.id
 
     def whole(self, events: list[Event]) -> ResponseObject:
@@ -123,8 +123,8 @@ class _Writer:
             yield self._event(stage, response=self._response([], None))
         async for event in self._exchange.events():
             for change in blocks.add(event):
-                for told in self._tell_call(change) if change.block.call else self._tell(change):
-                    yield told
+                for each in self._call_events(change) if change.block.call else self._text_events(change):
+                    yield each
             if isinstance(event, Finished):
                 response = await run_in_threadpool(self._finished, blocks.all, event)
                 yield self._event("completed" if response.status == "completed" else "incomplete", response=response)
@@ -139,11 +139,11 @@ class _Writer:
     def _event(self, name: str, /, **fields: Any) -> ResponseEvent:
         return ResponseEvent(type=f"response.{name}", sequence_number=next(self._numbers), **fields)
 
-    def _tell(self, change: Change) -> Iterator[ResponseEvent]:
+    def _text_events(self, change: Change) -> Iterator[ResponseEvent]:
         block, scored = change.block, change.block.kind == "text"
         subject = "output_text" if scored else "reasoning_text"
         place = {"item_id": self._id(block), "output_index": block.index, "content_index": 0}
-        summary = self._tell_summary(change) if self._body.summarizes and not scored else ()
+        summary = self._summary_events(change) if self._body.summarizes and not scored else ()
         if change.step == "open":
             yield self._event("output_item.added", output_index=block.index, item=self._item(block, done=False))
             yield self._event("content_part.added", part=self._text(block) if scored else _thought(block), **place)
@@ -159,7 +159,7 @@ class _Writer:
             yield from summary
             yield self._event("output_item.done", output_index=block.index, item=self._item(block, done=True))
 
-    def _tell_summary(self, change: Change) -> Iterator[ResponseEvent]:
+    def _summary_events(self, change: Change) -> Iterator[ResponseEvent]:
         block = change.block
         place = {"item_id": self._id(block), "output_index": block.index, "summary_index": 0}
         if change.step == "open":
@@ -170,8 +170,8 @@ class _Writer:
             yield self._event("reasoning_summary_text.done", text=block.text, **place)
             yield self._event("reasoning_summary_part.done", part=SummaryText(text=block.text), **place)
 
-    def _tell_call(self, change: Change) -> Iterator[ResponseEvent]:
-        """A call arrives whole, so all of it is told as its block closes."""
+    def _call_events(self, change: Change) -> Iterator[ResponseEvent]:
+        """A call arrives whole, so all of its events are sent as its block closes."""
         if change.step != "close":
             return
         block, item = change.block, self._item(change.block, done=True)
@@ -191,7 +191,9 @@ class _Writer:
 
     def _item(self, block: Block, done: bool) -> OutputItem:
         id = self._id(block)
-        status: ItemStatus = "in_progress" if not done else "incomplete" if block.cut else "completed"
+        status: ItemStatus = "in_progress"
+        if done:
+            status = "incomplete" if block.cut else "completed"
         if call := block.call:
             return call_item(call, self._body.catalog.called(call.name), id, status)
         if block.kind == "thought":
@@ -236,7 +238,7 @@ class _Writer:
         )
 
     def _usage(self, end: Finished) -> ResponseUsage:
-        usage = Tally(self._exchange, [end]).usage()
+        usage = UsageCounter(self._exchange, [end]).usage()
         return ResponseUsage(
             input_tokens=usage.prompt_tokens,
             input_tokens_details=InputTokensDetails(cached_tokens=usage.prompt_tokens_details.cached_tokens),

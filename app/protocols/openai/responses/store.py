@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 MAX_RESPONSES = 1000
 MAX_BYTES = 256 << 20
-WHY_LOST = "It was not stored, or was deleted, or gave way to newer ones, or the server has restarted."
+WHY_NOT_FOUND = "It was not stored, or was deleted, or gave way to newer ones, or the server has restarted."
 
 
 @dataclass(frozen=True, eq=False)

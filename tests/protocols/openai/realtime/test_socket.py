@@ -12,7 +12,7 @@ from starlette.testclient import WebSocketDenialResponse
 from starlette.websockets import WebSocketDisconnect
 
 from app import create_app
-from app.protocols.openai.realtime import conversation, route, session
+from app.protocols.openai.realtime import conversation, routes, session
 from app.settings import Settings
 from tests.media.makers import HIGH, LOW
 from tests.protocols.openai.realtime.talking import MANUAL, pcm, typed
@@ -79,14 +79,14 @@ def test_a_foreign_page_gets_no_socket(keyless, host, origin, expected):
 
 
 def test_sessions_are_counted(keyless, monkeypatch):
-    monkeypatch.setattr(route, "MAX_SESSIONS", 1)
+    monkeypatch.setattr(routes, "MAX_SESSIONS", 1)
     with keyless.websocket_connect(PATH):
         assert status(keyless) == 503
     assert status(keyless) == 101
 
 
 def test_an_idle_session_is_told_and_closed(keyless, monkeypatch):
-    monkeypatch.setattr(route, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(routes, "IDLE_SECONDS", 0.05)
     with keyless.websocket_connect(PATH) as socket:
         assert until(socket, "error")["error"]["code"] == "session_expired"
         with pytest.raises(WebSocketDisconnect):
@@ -135,9 +135,9 @@ def test_the_silence_after_a_turn_that_the_client_ended_is_no_turn(keyless, even
 
 
 def test_a_client_that_does_not_read_is_closed(keyless, monkeypatch):
-    monkeypatch.setattr(route, "MAX_UNSENT_BYTES", 10_000)
-    monkeypatch.setattr(route, "_write", lambda *_: asyncio.Event().wait())
-    monkeypatch.setattr(route, "IDLE_SECONDS", 10)
+    monkeypatch.setattr(routes, "MAX_UNSENT_BYTES", 10_000)
+    monkeypatch.setattr(routes, "_write", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(routes, "IDLE_SECONDS", 10)
     with keyless.websocket_connect(PATH) as socket:
         socket.send_json({"type": "session.update", "session": {"instructions": "a" * 10_000}})
         assert until(socket, "error")["error"]["code"] == "client_too_slow"

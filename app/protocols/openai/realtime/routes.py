@@ -6,10 +6,10 @@ import contextlib
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from starlette.exceptions import HTTPException
 
-from app.protocols.common.errors import error_response
+from app.protocols.common.errors import CodedError, error_response, validated
 from app.protocols.common.wire import parse_json
-from app.protocols.openai.realtime.events import ClientEvent, Outbox, Refusal, described
-from app.protocols.openai.realtime.session import Session, validated
+from app.protocols.openai.realtime.events import ClientEvent, EventQueue, error_fields, event_json
+from app.protocols.openai.realtime.session import RealtimeSession
 from app.server.middleware.body import check_shape
 from engine import InvalidRequest, TooLarge
 
@@ -39,42 +39,43 @@ async def realtime(socket: WebSocket) -> None:
 
 
 async def _serve(socket: WebSocket, most_bytes: int) -> None:
-    outbox, transcribing = Outbox(), socket.query_params.get("intent") == "transcription"
-    session = Session(socket.app.state.engine, outbox, socket.state.tally, transcribing)
-    writing, beside = asyncio.create_task(_write(socket, outbox)), asyncio.create_task(session.transcribe())
+    events, transcribing = EventQueue(), socket.query_params.get("intent") == "transcription"
+    session = RealtimeSession(socket.app.state.engine, events, socket.state.token_counts, transcribing)
+    writer = asyncio.create_task(_write(socket, events))
+    transcriber = asyncio.create_task(session.transcribe())
     try:
-        refusal = await _read(socket, session, outbox, most_bytes)
+        refusal = await _read(socket, session, events, most_bytes)
     finally:
         session.close()
-        writing.cancel()
-        beside.cancel()
+        writer.cancel()
+        transcriber.cancel()
     if refusal:
-        (farewell := Outbox()).send("error", error=described(refusal))
         with contextlib.suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
             async with asyncio.timeout(1):
-                await socket.send_text(await farewell.next())
+                await socket.send_text(event_json("error", error=error_fields(refusal)))
                 await socket.close(_POLICY_VIOLATION, refusal.code)
 
 
-async def _write(socket: WebSocket, outbox: Outbox) -> None:
+async def _write(socket: WebSocket, events: EventQueue) -> None:
     with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # The socket has closed, which `_read` sees too.
         while True:
-            await socket.send_text(await outbox.next())
+            await socket.send_text(await events.next())
 
 
-async def _read(socket: WebSocket, session: Session, outbox: Outbox, most_bytes: int) -> Refusal | None:
+async def _read(socket: WebSocket, session: RealtimeSession, events: EventQueue, most_bytes: int) -> CodedError | None:
     """Until the client leaves, or there is a reason to hang up."""
-    while outbox.size <= MAX_UNSENT_BYTES:
+    while events.size <= MAX_UNSENT_BYTES:
         try:
             async with asyncio.timeout(IDLE_SECONDS):
                 message = await socket.receive()
         except TimeoutError:
             if session.responses:
                 continue
-            return Refusal("session_expired", f"No event came for {IDLE_SECONDS:g} s. Connect again.")
+            return CodedError("session_expired", f"No event came for {IDLE_SECONDS:g} s. Connect again.")
         if message["type"] == "websocket.disconnect":
             return None
-        raw, data = message.get("bytes") or (message.get("text") or "").encode(), None
+        raw = message.get("bytes") or (message.get("text") or "").encode()
+        data = None
         try:
             if len(raw) > most_bytes:
                 raise TooLarge(f"The event has {len(raw):,} bytes; the limit is {most_bytes:,}. Send it in parts.")
@@ -82,9 +83,10 @@ async def _read(socket: WebSocket, session: Session, outbox: Outbox, most_bytes:
             await session.handle(validated(ClientEvent, data))
         except Exception as error:
             cause = data.get("event_id") if data else None
-            outbox.send("error", error=described(error) | {"event_id": cause[:512] if isinstance(cause, str) else None})
+            event_id = cause[:512] if isinstance(cause, str) else None
+            events.send("error", error=error_fields(error) | {"event_id": event_id})
         await asyncio.sleep(0)  # A burst of events would otherwise keep the loop from everybody else.
-    return Refusal("client_too_slow", "The client has stopped reading its events.")
+    return CodedError("client_too_slow", "The client has stopped reading its events.")
 
 
 def _parsed(raw: bytes) -> dict[str, object]:
@@ -94,7 +96,7 @@ def _parsed(raw: bytes) -> dict[str, object]:
     except HTTPException as error:
         raise InvalidRequest(error.detail) from None
     except ValueError as error:
-        raise Refusal("invalid_json", f"The event is {error}. Audio goes in input_audio_buffer.append.") from None
+        raise CodedError("invalid_json", f"The event is {error}. Audio goes in input_audio_buffer.append.") from None
     if not isinstance(data, dict):
-        raise Refusal("invalid_json", "An event must be a JSON object.")
+        raise CodedError("invalid_json", "An event must be a JSON object.")
     return data
