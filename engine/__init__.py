@@ -17,6 +17,7 @@ from engine.errors import (
 from engine.events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from engine.generation import Generation
 from engine.inputs.documents.text_files import decode_text
+from engine.media.sniffer import file_kind
 from engine.pooling.service import Embeddings, Ranked, Ranking
 from engine.request import (
     Chat,
@@ -39,6 +40,7 @@ from engine.speech.pcm import PcmStream
 from engine.speech.transcription import Segment, Speech, Transcription
 from engine.speech.voice_activity import Listener, Utterance, VoiceDetection
 from engine.status import ModelInfo, Placement, PoolingInfo, Report, Stats
+from engine.text.history import Truncation
 
 __all__ = [
     "DEFAULT_MODEL",
@@ -90,9 +92,11 @@ __all__ = [
     "Tool",
     "ToolCall",
     "Transcription",
+    "Truncation",
     "Utterance",
     "VoiceDetection",
     "decode_text",
+    "file_kind",
     "file_part",
     "hardware",
     "replies",

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+import av
 from tqdm import tqdm
 
 from app.cli.connection import CommandError, Connection, remark
-from app.cli.files import duration, opened, read
+from app.cli.files import opened, read
 
 
 @contextlib.contextmanager
@@ -20,9 +21,18 @@ def recording(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
+def _seconds(file: IO[bytes]) -> int:
+    """For the progress bar: 0 if the length is unknown, and for some formats a guess."""
+    try:  # With no protocol, a playlist cannot make FFmpeg open what it names.
+        with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="replace") as container:
+            return math.ceil((container.duration or 0) / av.time_base)
+    except (av.FFmpegError, OSError, ValueError):
+        return 0
+
+
 def transcribe(connection: Connection, name: str, file: IO[bytes], fields: dict[str, str]) -> str:
     """`fields` are those of the route's form."""
-    total = math.ceil(duration(file) or 0)
+    total = _seconds(file)
     file.seek(0)
     request = {"data": fields | {"progress": "true"}, "files": {"file": ("recording", file)}}
     end = None

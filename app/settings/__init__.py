@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -150,25 +150,14 @@ class Settings(BaseSettings):
     def options(self) -> Options:
         """What the engine needs of these settings, with engine_config.json read."""
         path = self.engine_config or Path("engine_config.json")
-        options = Options(
-            model=self.model,
+        return Options(
+            **self.model_dump(include={field.name for field in fields(Options)}, exclude_none=True),
             vision=self.enable_vision,
             audio=self.enable_audio,
             thinking=self.enable_thinking,
-            precision=self.precision,
-            decoder=self.decoder,
-            require_gpu=self.require_gpu,
-            media_dir=self.media_dir,
-            allow_private_urls=self.allow_private_urls,
             hub_token=self.hf_token or self.access_token,
             config=EngineConfig.read(path) if self.engine_config or path.exists() else EngineConfig(),
-            embedding_model=self.embedding_model,
-            embedding_truncate=self.embedding_truncate,
-            rerank_model=self.rerank_model,
-            served_name=self.served_name,
-            adapter=self.adapter,
         )
-        return replace(options, cache_dir=self.cache_dir) if self.cache_dir else options
 
 
 def as_variables(message: str) -> str:

@@ -22,8 +22,10 @@ class Truncation:
         """The largest cut."""
 
     def kept(self, cut: int) -> tuple[Message, ...]:
-        start = self._starts[cut]
-        return (*(self._messages[at] for at in range(start) if self._stays(at)), *self._messages[start:])
+        return tuple(self._messages[at] for at in self.kept_indices(cut))
+
+    def kept_indices(self, cut: int) -> list[int]:
+        return [at for at in range(len(self._messages)) if at >= self._starts[cut] or self._stays(at)]
 
     def cut(self, room: int, cost: Callable[[Message], int]) -> int:
         """A cut that keeps at most `room` tokens more than the largest does. Only what may be kept is costed.

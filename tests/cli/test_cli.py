@@ -194,6 +194,7 @@ def test_run_tells_files_by_their_content(ask):
     shutil.copy(MEDIA / "low-high.wav", "sound.mp4")
     assert ask("-f", "picture.txt", "-f", MEDIA / "blue-left.png", "What colors are these?").stdout == "red then blue\n"
     assert ask("-f", "sound.mp4", "What is this?").stdout == "low high\n"
+    assert ask("What color is this?", input=video([makers.picture()])).stdout == "red\n"
     assert ask("What color is this?", input=(MEDIA / "blue-left.png").read_bytes()).stdout == "blue\n"
 
 

@@ -1,7 +1,9 @@
 """One HTTP request's dealings with the engine. Whatever it starts there ends when the request does."""
 
 import asyncio
+import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Annotated, TypeVar
@@ -32,6 +34,10 @@ class Exchange:
         self.notices: list[str] = []
         """What the protocol itself left out."""
         self.first_event_time: float | None = None
+        self.cleanup = contextlib.ExitStack()
+        """It closes once the response has been sent, a streamed one too."""
+        self.reasoning_tokens = 0
+        self._completion_tokens: Counter[int] = Counter()  # By choice.
         self._n = 1
 
     async def while_connected(self, work: Awaitable[T]) -> T:
@@ -85,12 +91,20 @@ class Exchange:
     def cached_tokens(self) -> int:
         return sum(generation.cached_tokens for generation in self.generations)
 
+    @property
+    def completion_tokens(self) -> int:
+        """In the events so far."""
+        return self._completion_tokens.total()
+
     async def events(self) -> AsyncIterator[Event]:
         """In a batch, choice `i` of prompt `p` has the index `p * n + i`."""
         async for event in self.generations[0] if len(self.generations) == 1 else self._merged():
             self.first_event_time = self.first_event_time or time.monotonic()
             if isinstance(event, Delta):
-                self.http.state.token_counts.completion += len(event.tokens)
+                self._completion_tokens[event.index] += len(event.tokens)
+            else:
+                self._completion_tokens[event.index] = event.completion_tokens
+                self.reasoning_tokens += event.reasoning_tokens
             yield event
 
     async def _merged(self) -> AsyncIterator[Event]:
@@ -117,8 +131,10 @@ class Exchange:
 
         events = await self.while_connected(gather())
         # With log-probabilities, a long reply is hundreds of thousands of objects.
-        json = await run_in_threadpool(lambda: build(events).model_dump_json())
-        return Response(json, headers=self._headers(), media_type="application/json")
+        return self.respond(await run_in_threadpool(lambda: build(events).model_dump_json()))
+
+    def respond(self, content: str, media_type: str = "application/json") -> Response:
+        return Response(content, headers=self._headers(), media_type=media_type)
 
     def stream(
         self,
@@ -147,8 +163,8 @@ async def _open(http: fastapi.Request) -> AsyncIterator[Exchange]:
     finally:  # FastAPI gets here once the response has been sent or has failed, a streamed one too.
         for generation in exchange.generations:
             generation.cancel()
-        http.state.token_counts.prompt += exchange.prompt_tokens
-        http.state.token_counts.cached += exchange.cached_tokens
+        http.state.token_counts.add(exchange.prompt_tokens, exchange.cached_tokens, exchange.completion_tokens)
+        exchange.cleanup.close()
 
 
 CurrentExchange = Annotated[Exchange, Depends(_open)]

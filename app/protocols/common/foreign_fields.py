@@ -57,7 +57,7 @@ def refuse_unread(data: Json, fixes: Mapping[str, str], read: Collection[str]) -
 
 
 def respelled(data: Json, read: Collection[str]) -> Json:
-    """With each sampling setting under the name that is read. That name wins, but of several limits the least holds."""
+    """Moves each sampling setting to the name in `read`. A value already there wins; of limits, the least does."""
     data = dict(data)
     nests = [nest for name in _NESTS if isinstance(nest := data.get(name), dict)]
     for names, neutral in _SETTINGS.items():
@@ -74,10 +74,8 @@ def respelled(data: Json, read: Collection[str]) -> Json:
     return data
 
 
-def nested(data: object, nest: str) -> object:
-    """For protocols that keep the sampling settings in an object, or one for each prompt: with those from the top."""
-    if not isinstance(data, dict):
-        return data
+def nested(data: Json, nest: str) -> Json:
+    """Copies stray sampling settings into the object `nest`, or into each one if there is a list of them."""
     others = [data[name] for name in _NESTS if name != nest and isinstance(data.get(name), dict)]
     names = [name for names in _SETTINGS for name in names]
     strays = {name: place[name] for place in (*others, data) for name in names if place.get(name) is not None}
@@ -85,7 +83,7 @@ def nested(data: object, nest: str) -> object:
         return data
 
     def filled(settings: object) -> object:
-        """`respelled` looks for strays in a nest."""
+        """They go one level deeper, where `respelled` finds them and lets the object's own values win."""
         return settings | {nest: strays} if isinstance(settings, dict) else settings
 
     inner = data.get(nest) or {}

@@ -14,7 +14,7 @@ _THINKS: dict[str, bool | Literal["auto"]] = {"enabled": True, "adaptive": "auto
 
 
 class SamplingFields(Body):
-    """Those that OpenAI's routes and SGLang's spell alike."""
+    """Those that OpenAI's, Ollama's and SGLang's routes spell alike."""
 
     foreign = IN_A_REQUEST
     has_sampling = True

@@ -7,9 +7,9 @@ from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema
 
-from app.protocols.common.exchange import NOTICE_HEADER, Exchange
+from app.protocols.common.exchange import Exchange
 from app.protocols.common.wire import Body, Integer
-from engine import Embeddings, Ranking
+from engine import Embeddings, Engine, Ranking
 
 Result = TypeVar("Result", Embeddings, Ranking)
 
@@ -24,6 +24,10 @@ class EmbeddingFields(Body):
     model: str | None = Field(None, description="Any name is served by the embedding model.")
     dimensions: Integer | None = Field(None, description="Keep the first ones. For models that were trained for it.")
     prompt_name: str | None = Field(None, description="`query`, `document`, or another of the model's own prompts.")
+    truncate: bool | None = Field(True, description="False refuses a text that is too long for the model.")
+
+    def embed(self, engine: Engine, texts: str | list[str]) -> Awaitable[Embeddings]:
+        return engine.aembed(texts, prompt_name=self.prompt_name, dimensions=self.dimensions, truncate=self.truncate)
 
 
 def cut_notice(truncated: tuple[int, ...]) -> str | None:
@@ -38,6 +42,6 @@ def cut_notice(truncated: tuple[int, ...]) -> str | None:
 async def respond(exchange: Exchange, work: Awaitable[Result], build: Callable[[Result], BaseModel]) -> Response:
     result = await exchange.while_connected(work)
     exchange.http.state.token_counts.prompt += result.prompt_tokens
-    notice = cut_notice(result.truncated)
-    json = await run_in_threadpool(lambda: build(result).model_dump_json())
-    return Response(json, headers={NOTICE_HEADER: notice} if notice else None, media_type="application/json")
+    if notice := cut_notice(result.truncated):
+        exchange.notices.append(notice)
+    return exchange.respond(await run_in_threadpool(lambda: build(result).model_dump_json()))

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
-from app.protocols.common.foreign_fields import refuse_unread, respelled
+from app.protocols.common.foreign_fields import nested, refuse_unread, respelled
 from engine import Guide, InvalidRequest, Message, Modality, Token, TooLarge, ToolCall
 
 MAX_ITEMS = 16_384
@@ -110,12 +110,16 @@ class Body(BaseModel):
     """Fields that some route reads. Those that this one does not are refused in the same way."""
     has_sampling: ClassVar[bool] = False
     """Sampling settings are taken in any protocol's spelling."""
+    sampling_object: ClassVar[str | None] = None
+    """The field that holds the sampling settings. Those that are sent beside it are moved into it."""
 
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: object, info: ValidationInfo) -> object:
         if not isinstance(data, dict):
             return data
+        if cls.sampling_object:
+            data = nested(data, cls.sampling_object)
         if info.context:
             info.context.spend(objects=1)
         for name, reason in cls.refused.items():

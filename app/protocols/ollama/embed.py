@@ -20,7 +20,6 @@ class OllamaEmbedRequest(EmbeddingFields):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["The ferry leaves at seven."]}]})
 
     input: str | Items[str] = Field([], description="With none, Ollama only loads the model.")
-    truncate: bool = Field(True, description="False refuses a text that is too long for the model.")
 
 
 class OllamaEmbedResponse(BaseModel):
@@ -35,7 +34,6 @@ class OllamaEmbeddingsRequest(EmbeddingFields):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "The ferry leaves at seven."}]})
 
     prompt: str = ""
-    truncate: bool = Field(True, description="False refuses a text that is too long for the model.")
 
 
 class OllamaEmbeddingsResponse(BaseModel):
@@ -55,16 +53,11 @@ async def ollama_embed(body: OllamaEmbedRequest, exchange: CurrentExchange) -> R
             prompt_eval_count=result.prompt_tokens,
         )
 
-    work = exchange.engine.aembed(
-        body.input or [], prompt_name=body.prompt_name, dimensions=body.dimensions, truncate=body.truncate
-    )
-    return await respond(exchange, work, build)
+    return await respond(exchange, body.embed(exchange.engine, body.input or []), build)
 
 
 @router.post("/api/embeddings", response_model=OllamaEmbeddingsResponse)
 async def ollama_embeddings(body: OllamaEmbeddingsRequest, exchange: CurrentExchange) -> Response:
     """One text's vector. It needs GEMMA_EMBEDDING_MODEL."""
-    work = exchange.engine.aembed(
-        body.prompt or [], prompt_name=body.prompt_name, dimensions=body.dimensions, truncate=body.truncate
-    )
+    work = body.embed(exchange.engine, body.prompt or [])
     return await respond(exchange, work, lambda result: OllamaEmbeddingsResponse(embedding=result.vectors.ravel()))

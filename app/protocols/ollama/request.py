@@ -1,76 +1,60 @@
 """The bodies of /api/chat and /api/generate."""
 
 import re
+from dataclasses import replace
 from typing import Literal
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
 from app.protocols.common.exchange import Exchange
-from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, nested
+from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST
 from app.protocols.common.media_fields import MediaFields
 from app.protocols.common.messages import Attachments, PastToolCall, translate_calls, translate_role
-from app.protocols.common.options import ThinkingOptions
+from app.protocols.common.options import SamplingFields, ThinkingOptions
 from app.protocols.common.tools import ToolOptions
 from app.protocols.common.wire import (
     ADAPTERS,
     ANY_OBJECT,
-    Body,
     CacheSalt,
     Integer,
     Items,
     JsonObject,
     Number,
     TokenIds,
+    first,
     logprob_count,
     prefilled,
-    stop_strings,
     unsupported,
 )
 from app.protocols.ollama.context import digests, recalled
 from engine import Chat, Guide, InvalidRequest, Message, RawPrompt, Request, Sampling
 
 
-class ModelOptions(Body):
+class ModelOptions(SamplingFields):
     """What is left out comes from the model's generation_config.json."""
 
-    foreign = IN_A_REQUEST
-    has_sampling = True
     refused = {"mirostat": "use top_k, top_p or min_p"}
 
     num_predict: Integer = Field(-1, description="Negative: to the end of the context.")
-    temperature: Number | None = None
-    top_k: Integer | None = None
-    top_p: Number | None = None
-    min_p: Number | None = None
-    presence_penalty: Number = 0.0
-    frequency_penalty: Number = 0.0
     repeat_penalty: Number | None = None
     repeat_last_n: Integer = Field(64, description="The latest tokens that penalties count: 0 for none, -1 for all.")
     seed: Integer = Field(-1, description="-1: a fresh one.")
-    stop: str | Items[str] = []
     typical_p: Number = Field(1.0, description="Only 1, which is off.")
     tfs_z: Number = Field(1.0, description="Only 1, which is off.")
 
-    def sampling(self, logprobs: int | None) -> Sampling:
+    def translate(self, logprobs: int | None) -> Sampling:
         for name in ("typical_p", "tfs_z"):
             if getattr(self, name) != 1:
                 raise unsupported(f"options.{name}", "use top_k, top_p or min_p")
-        off = self.repeat_last_n == 0
-        return Sampling(
-            max_tokens=self.num_predict if self.num_predict >= 0 else None,
-            max_tokens_must_fit=False,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=0.0 if off else self.presence_penalty,
-            frequency_penalty=0.0 if off else self.frequency_penalty,
-            repetition_penalty=1.0 if off else self.repeat_penalty,
+        sampling = replace(
+            self.sampling(self.num_predict if self.num_predict >= 0 else None, logprobs),
+            repetition_penalty=first(self.repeat_penalty, self.repetition_penalty),
             penalty_window=self.repeat_last_n if self.repeat_last_n > 0 else None,
             seed=None if self.seed == -1 else self.seed,
-            stop=stop_strings(self.stop),
-            logprobs=logprobs,
         )
+        if self.repeat_last_n == 0:
+            return replace(sampling, presence_penalty=0.0, frequency_penalty=0.0, repetition_penalty=1.0)
+        return sampling
 
 
 class OllamaMessage(Attachments):
@@ -94,6 +78,7 @@ class OllamaMessage(Attachments):
 class OllamaRequest(MediaFields, ThinkingOptions):
     foreign = IN_A_REQUEST
     refused = ADAPTERS
+    sampling_object = "options"
 
     model: str | None = Field(None, description="Any name is served by the loaded model.")
     stream: bool = True
@@ -106,11 +91,6 @@ class OllamaRequest(MediaFields, ThinkingOptions):
     top_logprobs: Integer | None = None
     cache_salt: CacheSalt = ""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _into_options(cls, data: object) -> object:
-        return nested(data, "options")
-
     @property
     def unloads(self) -> bool:
         """A duration of zero, such as 0 or `0s`."""
@@ -119,7 +99,7 @@ class OllamaRequest(MediaFields, ThinkingOptions):
     def request(self, prompt: Chat | RawPrompt, id: str) -> Request:
         schema = ANY_OBJECT if isinstance(self.format, str) else self.format
         guide = None if self.format == "" else Guide("json", schema, "format")
-        sampling = self.options.sampling(logprob_count(self.logprobs, self.top_logprobs))
+        sampling = self.options.translate(logprob_count(self.logprobs, self.top_logprobs))
         return Request(prompt, sampling, guide, self.media(), id=id, cache_salt=self.cache_salt)
 
 

@@ -14,7 +14,7 @@ from app.protocols.common.logprobs import TokenLogprob, token_logprobs
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, arguments_text
 from app.protocols.openai.chat_request import ChatRequest
-from app.protocols.openai.usage import PromptLogprobs, Usage, UsageCounter, ranked
+from app.protocols.openai.usage import PromptLogprobs, Usage, ranked
 from engine import Delta, Event, Finished, FinishReason, Reply, Token, ToolCall, replies
 
 router = protocol_router("OpenAI")
@@ -112,7 +112,7 @@ class _Writer:
 
     def completion(self, events: list[Event]) -> ChatCompletion:
         choices = [self._choice(reply) for reply in replies(events)]
-        usage = UsageCounter(self._exchange, events).usage()
+        usage = Usage.of(self._exchange)
         reply = ChatCompletion(id=self._id, created=self._created, model=self._model, choices=choices, usage=usage)
         if (top := self._body.prompt_logprobs) is not None:
             reply.prompt_logprobs = ranked(self._exchange.generations[0].prompt_logprobs, top)
@@ -131,16 +131,15 @@ class _Writer:
         )
 
     async def chunks(self) -> AsyncIterator[ChatChunk]:
-        counter, options = UsageCounter(self._exchange), self._body.stream_options
+        options = self._body.stream_options
         calls: Counter[int] = Counter()
         opened: set[int] = set()
 
         def chunk(*choices: ChunkChoice) -> ChatChunk:
-            usage = counter.usage() if options.wants_usage(last=not choices) else None
+            usage = Usage.of(self._exchange) if options.wants_usage(last=not choices) else None
             return ChatChunk(id=self._id, created=self._created, model=self._model, choices=list(choices), usage=usage)
 
         async for event in self._exchange.events():
-            counter.add(event)
             index = event.index
             if index not in opened:  # Not sooner: load tools take the first chunk for the first token.
                 opened.add(index)

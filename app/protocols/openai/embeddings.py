@@ -65,7 +65,7 @@ async def create_embeddings(body: EmbeddingRequest, exchange: CurrentExchange) -
     """A vector for each text. It needs GEMMA_EMBEDDING_MODEL."""
     if body.input == []:
         raise InvalidRequest("input is an empty list. Send at least one text.", "input")
-    prompt_name = body.prompt_name or ("document" if body.input_type == "passage" else body.input_type)
+    body.prompt_name = body.prompt_name or ("document" if body.input_type == "passage" else body.input_type)
 
     def build(result: Embeddings) -> EmbeddingList:
         rows, tokens = enumerate(result.vectors.astype("<f4", copy=False)), result.prompt_tokens
@@ -77,7 +77,4 @@ async def create_embeddings(body: EmbeddingRequest, exchange: CurrentExchange) -
             usage=EmbeddingUsage(prompt_tokens=tokens, total_tokens=tokens),
         )
 
-    work = exchange.engine.aembed(
-        body.input, prompt_name=prompt_name, dimensions=body.dimensions, truncate=body.truncate
-    )
-    return await respond(exchange, work, build)
+    return await respond(exchange, body.embed(exchange.engine, body.input), build)

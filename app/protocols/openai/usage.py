@@ -1,12 +1,12 @@
 """Token counts and the prompt's log-probabilities, as OpenAI's replies carry them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pydantic import BaseModel
 
 from app.protocols.common.exchange import Exchange
 from app.protocols.common.wire import logprob
-from engine import Event, Finished, Token
+from engine import Token
 
 
 class PromptTokensDetails(BaseModel):
@@ -24,32 +24,14 @@ class Usage(BaseModel):
     prompt_tokens_details: PromptTokensDetails
     completion_tokens_details: CompletionTokensDetails
 
-
-class UsageCounter:
-    """Usage so far."""
-
-    def __init__(self, exchange: Exchange, events: Iterable[Event] = ()) -> None:
-        self._exchange = exchange
-        self._tokens: dict[int, int] = {}
-        self._reasoning_tokens = 0
-        for event in events:
-            self.add(event)
-
-    def add(self, event: Event) -> None:
-        if isinstance(event, Finished):
-            self._tokens[event.index] = event.completion_tokens
-            self._reasoning_tokens += event.reasoning_tokens
-        else:
-            self._tokens[event.index] = self._tokens.get(event.index, 0) + len(event.tokens)
-
-    def usage(self) -> Usage:
-        prompt, completion = self._exchange.prompt_tokens, sum(self._tokens.values())
-        return Usage(
-            prompt_tokens=prompt,
-            completion_tokens=completion,
-            total_tokens=prompt + completion,
-            prompt_tokens_details=PromptTokensDetails(cached_tokens=self._exchange.cached_tokens),
-            completion_tokens_details=CompletionTokensDetails(reasoning_tokens=self._reasoning_tokens),
+    @classmethod
+    def of(cls, exchange: Exchange) -> "Usage":
+        return cls(
+            prompt_tokens=exchange.prompt_tokens,
+            completion_tokens=exchange.completion_tokens,
+            total_tokens=exchange.prompt_tokens + exchange.completion_tokens,
+            prompt_tokens_details=PromptTokensDetails(cached_tokens=exchange.cached_tokens),
+            completion_tokens_details=CompletionTokensDetails(reasoning_tokens=exchange.reasoning_tokens),
         )
 
 

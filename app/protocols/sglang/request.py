@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field
 
-from app.protocols.common.foreign_fields import IN_A_REQUEST, nested
+from app.protocols.common.foreign_fields import IN_A_REQUEST
 from app.protocols.common.logprobs import Scored
 from app.protocols.common.media_fields import MediaFields
 from app.protocols.common.options import SamplingFields
@@ -73,6 +73,7 @@ class GenerateRequest(MediaFields):
         json_schema_extra={"examples": [{"text": "Rain is", "sampling_params": {"max_new_tokens": 32}}]}
     )
     foreign = IN_A_REQUEST
+    sampling_object = "sampling_params"
     refused = {
         "input_embeds": "send text or input_ids",
         **ADAPTERS,
@@ -97,11 +98,6 @@ class GenerateRequest(MediaFields):
     )
     cache_salt: CacheSalt | Items[CacheSalt] = ""
     extra_key: CacheSalt | Items[CacheSalt] = Field("", description="It is appended to cache_salt.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _into_sampling_params(cls, data: object) -> object:
-        return nested(data, "sampling_params")
 
     @property
     def is_batch(self) -> bool:

@@ -52,7 +52,7 @@ def test_no_sampling_field_is_lost_on_the_way():
     body = {"messages": user(SUM), "max_tokens": 9, "thinking": {"type": "enabled", "budget_tokens": 3}}
     anthropic = MessagesRequest.model_validate(body | few).translate("id")
     assert vars(anthropic.sampling).items() >= few.items() and anthropic.prompt.thinking_budget == 3
-    assert vars(ModelOptions.model_validate(many).sampling(None)).items() >= many.items()
+    assert vars(ModelOptions.model_validate(many).translate(None)).items() >= many.items()
     assert vars(ChatRequest.model_validate(body | ours).translate("id").sampling).items() >= ours.items()
 
 

@@ -1,16 +1,15 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations."""
 
 import asyncio
-import contextlib
 import zlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from fastapi import Depends, Form, Response
+from fastapi import Form, Response
 from pydantic import BaseModel, Field
 
-from app.protocols.common.exchange import NOTICE_HEADER, CurrentExchange, Exchange
+from app.protocols.common.exchange import CurrentExchange, Exchange
 from app.protocols.common.logprobs import Logprob, logprobs
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, logprob
@@ -173,34 +172,30 @@ def _timed(number: int, segment: Segment) -> TimedSegment:
     )
 
 
-async def _cleanup() -> AsyncIterator[contextlib.ExitStack]:
-    with contextlib.ExitStack() as stack:  # It closes once the response has been sent, a streamed one too.
-        yield stack
-
-
 _Form = Annotated[SpeechForm, Form(media_type="multipart/form-data")]
-_Cleanup = Annotated[contextlib.ExitStack, Depends(_cleanup)]
 
 
 @router.post("/v1/audio/transcriptions", response_model=Transcript | VerboseTranscript, responses=_STREAM)
-async def transcriptions(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup) -> Response:
+async def transcriptions(form: _Form, exchange: CurrentExchange) -> Response:
     """Speech to text, in the language that is spoken."""
-    return await _answer(form, form.to_language, exchange, cleanup)
+    return await _answer(form, form.to_language, exchange)
 
 
 @router.post("/v1/audio/translations", response_model=Transcript | VerboseTranscript, responses=_STREAM)
-async def translations(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup) -> Response:
+async def translations(form: _Form, exchange: CurrentExchange) -> Response:
     """Speech to English text."""
-    return await _answer(form, form.to_language or "en", exchange, cleanup)
+    return await _answer(form, form.to_language or "en", exchange)
 
 
-async def _answer(form: SpeechForm, to_language: str, exchange: Exchange, cleanup: contextlib.ExitStack) -> Response:
+async def _answer(form: SpeechForm, to_language: str, exchange: Exchange) -> Response:
     speech = form.speech(to_language, await exchange.http.form())
-    transcription = cleanup.enter_context(Transcription(exchange.engine, form.file.file, speech, exchange.id))
+    transcription = Transcription(exchange.engine, form.file.file, speech, exchange.id)
+    exchange.cleanup.enter_context(transcription)
     await exchange.while_connected(asyncio.to_thread(transcription.start))
     job = _Job(transcription, speech, form.response_format, exchange.http.state.token_counts)
     if form.stream or form.progress:
         return exchange.stream(job.events() if form.stream else job.progress())
     file = await exchange.while_connected(job.file())
-    headers = {NOTICE_HEADER: file.notice} if file.notice else None
-    return Response(file.content, headers=headers, media_type=_MEDIA_TYPES.get(job.format, "application/json"))
+    if file.notice:
+        exchange.notices.append(file.notice)
+    return exchange.respond(file.content, _MEDIA_TYPES.get(job.format, "application/json"))

@@ -3,14 +3,13 @@
 import base64
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from app.protocols.common.errors import CodedError
-from app.protocols.common.messages import DETAIL_TOKENS
 from app.protocols.common.wire import required
 from app.protocols.openai.realtime.events import AudioFormat, Content, EventQueue, Json, NewItem, new_id
-from engine import Document, InvalidRequest, Media, Message, TooLarge, ToolCall, file_part
+from engine import Document, InvalidRequest, Media, Message, TooLarge, ToolCall, Truncation
 
 MAX_BYTES = 64 << 20
 """Of one conversation: about 17 minutes of speech."""
@@ -18,7 +17,8 @@ MAX_ITEMS = 2048
 MAX_MEDIA = 256
 MAX_AUDIO_SECONDS = 300
 RETENTION = 0.7
-"""The share that stays of what is full. Dropping turns costs the whole prefix cache, so it must be rare."""
+"""A full conversation is cut to this share of its limit. Each cut loses the prefix cache, so cuts must be rare."""
+_SHOWN_FIELDS = {"type", "text", "transcript", "detail", "filename"}
 
 
 @dataclass(eq=False)
@@ -49,8 +49,7 @@ class Item:
             part, seconds = _part(content, format, f"{where}.content[{at}]", room)
             parts.append(part)
             room -= seconds
-        bulky = {"audio", "image_url", "file_data"}
-        shown = [content.model_dump(exclude=bulky, exclude_none=True) for content in new.content]
+        shown = [content.model_dump(include=_SHOWN_FIELDS, exclude_unset=True) for content in new.content]
         message = Message(required(new.role, f"{where}.role"), parts, name=new.name)
         return cls.of(message, new.type, new.id, role=new.role, content=shown)
 
@@ -72,21 +71,8 @@ def audio_bytes(text: str, where: str) -> bytes:
         raise InvalidRequest(f"{where} is not valid base64. Encode the samples' bytes again.", where) from None
 
 
-def _data_uri(given: str | None, where: str, field: str) -> str:
-    uri = required(given, f"{where}.{field}")
-    if not uri.startswith("data:"):  # Every turn would fetch it again, and fail once it was gone.
-        raise InvalidRequest(f"{where}.{field} must be a data URI.", where)
-    return uri
-
-
 def _part(content: Content, format: AudioFormat, where: str, room: float) -> tuple[str | Media | Document, float]:
     """With the seconds of sound that it holds."""
-    if content.type == "input_image":
-        url = _data_uri(content.image_url, where, "image_url")
-        return Media("image", url, where, DETAIL_TOKENS[content.detail or "auto"]), 0
-    if content.type == "input_file":
-        data_uri = _data_uri(content.file_data, where, "file_data")
-        return file_part(data_uri, data_uri[5:64], content.filename or "", where), 0
     if content.type == "input_audio" and content.audio:
         data, stream = audio_bytes(content.audio, f"{where}.audio"), format.stream()
         if stream.seconds(data) > room:
@@ -94,7 +80,11 @@ def _part(content: Content, format: AudioFormat, where: str, room: float) -> tup
         return Media("audio", stream.decode(data, last=True), where), stream.seconds(data)
     if content.type.endswith("audio"):
         return required(content.transcript, f"{where}.transcript"), 0
-    return required(content.text, f"{where}.text"), 0
+    part = content.translate(where)
+    if not isinstance(part, str) and not str(part.source).startswith("data:"):
+        # Every turn would fetch a URL again, and fail once it was gone.
+        raise InvalidRequest(f"{where} must be a data URI.", where)
+    return part, 0
 
 
 class RealtimeConversation:
@@ -103,9 +93,10 @@ class RealtimeConversation:
         self.items: list[Item] = []
 
     def find(self, id: str | None, where: str) -> Item:
-        if (item := next((item for item in self.items if item.id == required(id, where)), None)) is None:
-            raise CodedError("item_not_found", f"The conversation has no item {id}.", where)
-        return item
+        for item in self.items:
+            if item.id == required(id, where):
+                return item
+        raise CodedError("item_not_found", f"The conversation has no item {id}.", where)
 
     @property
     def last_id(self) -> str | None:
@@ -115,18 +106,27 @@ class RealtimeConversation:
         """At the end, after the item with that id, or first if it is `root`."""
         if any(other.id == item.id for other in self.items):
             raise InvalidRequest(f"The conversation already has an item {item.id}. Choose another id.", "item.id")
-        at = len(self.items) if after is None else 0
-        if after not in (None, "root"):
+        if after is None:
+            at = len(self.items)
+        elif after == "root":
+            at = 0
+        else:
             at = self.items.index(self.find(after, "previous_item_id")) + 1
         require_calls([item], self.items[:at], "item.call_id")
         self.items.insert(at, item)
         self.announce("added", item)
         if _fullness(self.items) > 1:
-            places = [*cuts(self.items), len(self.items) - 1]
-            enough = bisect.bisect(places, False, key=lambda cut: _fullness(after_cut(self.items, cut)) <= RETENTION)
-            kept = after_cut(self.items, places[min(enough, len(places) - 1)])
-            kept = [item] if _fullness(kept) > 1 else [*kept, item]  # System items alone can fill it.
-            self.delete([each for each in self.items if each not in kept])
+            self._make_room(item)
+
+    def _make_room(self, new: Item) -> None:
+        history = History(self.items)
+        cuts = range(history.truncation.most)
+        cut = bisect.bisect(cuts, False, key=lambda cut: _fullness(history.kept(cut)) <= RETENTION)
+        system = [item for item in self.items if item.message.role == "system"]
+        # The last turn alone can fill it, and so can the system items.
+        choices = ({*history.kept(cut), new}, {*system, new})
+        kept = next((items for items in choices if _fullness(items) <= 1), {new})
+        self.delete([item for item in self.items if item not in kept])
 
     def announce(self, what: str, item: Item) -> None:
         if item in self.items:
@@ -149,29 +149,28 @@ def require_calls(items: Sequence[Item], earlier: Sequence[Item], where: str) ->
         calls.update(call.id for call in item.message.tool_calls)
 
 
-def _stays(item: Item) -> bool:
-    return item.message.role == "system"
-
-
-def _fullness(items: Sequence[Item]) -> float:
+def _fullness(items: Collection[Item]) -> float:
     """The largest share of any limit."""
     media = sum(not isinstance(part, str) for item in items for part in item.message.parts)
     return max(sum(item.nbytes for item in items) / MAX_BYTES, len(items) / MAX_ITEMS, media / MAX_MEDIA)
 
 
-def cuts(items: Sequence[Item]) -> list[int]:
-    """Where each of the user's turns but the first begins."""
-    return [at for at, item in enumerate(items) if item.message.role == "user"][1:]
+class History:
+    """Items as the model reads them: a reply's text and calls are separate items, and one message."""
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        self._groups: list[list[Item]] = []
+        runs = itertools.groupby(_without_orphans(items), lambda item: (item.message.role, item.message.name))
+        for (role, _), run in runs:
+            self._groups += [list(run)] if role == "assistant" else [[item] for item in run]
+        self.messages = [Message.joined([item.message for item in group]) for group in self._groups]
+        self.truncation = Truncation(self.messages)
+
+    def kept(self, cut: int) -> list[Item]:
+        return _without_orphans([item for at in self.truncation.kept_indices(cut) for item in self._groups[at]])
 
 
-def after_cut(items: Sequence[Item], cut: int) -> list[Item]:
-    return [*filter(_stays, items[:cut]), *items[cut:]]
-
-
-def messages(items: Sequence[Item]) -> Iterator[Message]:
-    """A reply's text and calls are separate items, and one message to the model. A result goes when its call does."""
+def _without_orphans(items: Sequence[Item]) -> list[Item]:
+    """A function's output goes when its call does."""
     calls = {None, *(call.id for item in items for call in item.message.tool_calls)}
-    kept = (item.message for item in items if item.message.tool_call_id in calls)
-    for (role, _), group in itertools.groupby(kept, lambda message: (message.role, message.name)):
-        run = list(group)
-        yield from [Message.joined(run)] if role == "assistant" else run
+    return [item for item in items if item.message.tool_call_id in calls]

@@ -4,17 +4,20 @@ import asyncio
 import json
 import logging
 import uuid
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from app.protocols.common.errors import explain
 from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, LIMITS
-from app.protocols.common.messages import Detail
-from app.protocols.common.wire import Body, Integer, Items, JsonObject, Number, unsupported
+from app.protocols.common.media_fields import MediaFields
+from app.protocols.common.options import SamplingFields
+from app.protocols.common.wire import ADAPTERS, Body, Integer, Items, JsonObject, Number, unsupported
 from app.protocols.openai.audio.request import ServerVad
+from app.protocols.openai.messages import ContentPart
 from app.settings import as_variables
-from engine import Chat, ContextExceeded, EngineError, PcmStream, Speech, Tool
+from engine import Chat, ContextExceeded, EngineError, Message, PcmStream, Request, Speech, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -141,15 +144,22 @@ class Function(Body):
 
 
 class FunctionTool(Function):
+    refused = dict.fromkeys(("input_schema", "inputSchema"), "put the schema in parameters")
+
     description: str = ""
     parameters: JsonObject = {}
+    strict: bool = False
 
 
-class ReplyOptions(Body):
+class ReplyOptions(SamplingFields, MediaFields):
     """A session has them, and a response may have its own."""
 
     foreign = {**IN_A_REQUEST, **dict.fromkeys(LIMITS, "use max_output_tokens")}
-    refused = {"prompt": "the server stores no prompts, so use instructions"}
+    refused = {
+        **ADAPTERS,
+        **dict.fromkeys(("reasoning_effort", "thinking", "chat_template_kwargs"), "use reasoning.effort"),
+        "prompt": "the server stores no prompts, so use instructions",
+    }
 
     instructions: str = ""
     tools: Items[FunctionTool] = []
@@ -168,18 +178,18 @@ class ReplyOptions(Body):
                 raise unsupported(name, f"it belongs to the protocol's beta. Use {instead}")
         return data
 
-    def chat(self) -> Chat:
-        """Without messages."""
-        effort, choice = self.reasoning and self.reasoning.effort, self.tool_choice
-        thinks = effort not in ("none", "minimal")
-        return Chat(
-            (),
-            tuple(Tool(tool.name, tool.description, tool.parameters) for tool in self.tools),
-            choice if isinstance(choice, str) else "required",
-            None if isinstance(choice, str) else choice.name,
-            self.parallel_tool_calls,
-            thinking=("auto" if thinks else False) if effort else None,
-        )
+    def request(self, messages: list[Message], id: str) -> Request:
+        system = [Message("system", self.instructions)] if self.instructions else []
+        tools = tuple(Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in self.tools)
+        chat = Chat([*system, *messages], tools, parallel_tool_calls=self.parallel_tool_calls)
+        if isinstance(self.tool_choice, str):
+            chat = replace(chat, tool_choice=self.tool_choice)
+        else:
+            chat = replace(chat, tool_choice="required", required_tool=self.tool_choice.name)
+        if self.reasoning and self.reasoning.effort:
+            chat = replace(chat, thinking=False if self.reasoning.effort in ("none", "minimal") else "auto")
+        limit = None if self.max_output_tokens == "inf" else self.max_output_tokens
+        return Request(chat, self.sampling(limit, None), media=self.media(), id=id)
 
 
 class Retention(Body):
@@ -196,15 +206,12 @@ class SessionOptions(ReplyOptions):
     truncation: Literal["auto", "disabled"] | Retention = "auto"
 
 
-class Content(Body):
-    type: Literal["input_text", "input_audio", "input_image", "input_file", "output_text", "output_audio"]
-    text: str | None = None
+class Content(ContentPart):
+    type: Literal[  # type: ignore[assignment]
+        "input_text", "input_audio", "input_image", "input_video", "input_file", "output_text", "output_audio"
+    ]
     audio: str | None = None
     transcript: str | None = None
-    image_url: str | None = None
-    detail: Detail | None = None
-    file_data: str | None = None
-    filename: Annotated[str, Field(max_length=1024)] | None = None
 
 
 class NewItem(Body):

@@ -1,15 +1,16 @@
 """One reply of the model, from response.created to response.done."""
 
 import asyncio
-import math
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from app.protocols.common.wire import arguments_text
-from app.protocols.openai.realtime.conversation import Item, RealtimeConversation, after_cut, cuts, messages
+from app.protocols.openai.realtime.conversation import History, Item, RealtimeConversation
 from app.protocols.openai.realtime.events import EventQueue, Json, ResponseOptions, error_fields, new_id
 from app.server.logs import TokenCounts
-from engine import Chat, ContextExceeded, Delta, Engine, Finished, Generation, Message, Request, Sampling, ToolCall
+from app.settings import as_variables
+from engine import ContextExceeded, Delta, Engine, Finished, Generation, Message, Request, ToolCall
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class RealtimeResponse:
         retention: float | None,
         on_done: Callable[["RealtimeResponse"], None],
     ) -> None:
-        self.id, self.in_conversation = new_id("resp"), options.conversation == "auto"
+        self.id = new_id("resp")
+        self.in_conversation = options.conversation == "auto"
         self.begun = asyncio.Event()
         """Set at its first token, or at its end."""
         self._state, self._options, self._retention, self._on_done = state, options, retention, on_done
@@ -67,52 +69,48 @@ class RealtimeResponse:
         else:
             self._finish("cancelled" if reason == "abort" else "completed")
 
-    def _chat(self, items: list[Item]) -> Chat:
-        system = [Message("system", self._options.instructions)] if self._options.instructions else []
-        return replace(self._options.chat(), messages=[*system, *messages(items)])
+    def _request(self, items: list[Item]) -> Request:
+        return self._options.request(History(items).messages, self.id)
 
     async def _admit(self, items: list[Item]) -> Generation:
-        engine, most = self._state.engine, self._options.max_output_tokens
-        limit = None if most == "inf" else most
-        sampling = Sampling(max_tokens=limit, max_tokens_must_fit=False, temperature=self._options.temperature)
+        engine, history, request = self._state.engine, History(items), self._request(items)
+        if self._retention is None or self._options.input is not None or not history.truncation.most:
+            return await engine.asubmit(request)
         context = engine.info.context
-        room = context - min(limit or context, context // 8)
-
-        async def submit(items: list[Item]) -> Generation:
-            return await engine.asubmit(Request(self._chat(items), sampling, id=self.id))
-
-        if self._retention is None or self._options.input is not None or not cuts(items):
-            return await submit(items)
-        try:
-            generation = await submit(items)
+        room = context - min(request.sampling.max_tokens or context, context // 8)
+        with contextlib.suppress(ContextExceeded):
+            generation = await engine.asubmit(request)
             if generation.prompt_tokens <= room:
                 return generation
             generation.cancel()
-        except ContextExceeded:
-            pass
-        kept = await self._newest(items, self._retention * room)
-        generation = await submit(kept)  # Nothing is deleted for a turn that cannot fit even alone.
+        kept = await self._truncated(history, self._retention * room)
+        generation = await engine.asubmit(self._request(kept))  # If even this is refused, nothing is deleted.
         if self.in_conversation:
             self._state.conversation.delete(item for item in items if item not in kept)
         return generation
 
-    async def _newest(self, items: list[Item], tokens: float) -> list[Item]:
-        """The most turns that fit, and at least the last."""
-        places = cuts(items)
-        while len(places) > 1:
-            middle = (len(places) - 1) // 2
+    async def _truncated(self, history: History, tokens: float) -> list[Item]:
+        """After the smallest cut that fits, or else the largest."""
+        low, high = 1, history.truncation.most
+        while low < high:
+            middle = (low + high) // 2
+            request = self._request(history.kept(middle))
             try:
-                needed: float = len(await self._state.engine.atokenize(self._chat(after_cut(items, places[middle]))))
+                fits = len(await self._state.engine.atokenize(request, request.media)) <= tokens
             except ContextExceeded:
-                needed = math.inf
-            places = places[: middle + 1] if needed <= tokens else places[middle + 1 :]
-        return after_cut(items, places[0])
+                fits = False
+            if fits:
+                high = middle
+            else:
+                low = middle + 1
+        return history.kept(low)
 
     def _relay(self, delta: Delta) -> None:
         self._tokens += len(delta.tokens)
         if delta.text:
             if self._writing is None:
-                self._text, self._writing = "", Item.of(Message("assistant"), "message", role="assistant", content=[])
+                self._text = ""
+                self._writing = Item.of(Message("assistant"), "message", role="assistant", content=[])
                 self._open(self._writing)
                 self._send("response.content_part.added", **self._place(), part={"type": "text", "text": ""})
             self._text += delta.text
@@ -124,7 +122,8 @@ class RealtimeResponse:
 
     def _call(self, call: ToolCall) -> None:
         message, arguments = Message("assistant", tool_calls=(call,)), arguments_text(call)
-        self._open(item := Item.of(message, "function_call", call_id=call.id, name=call.name, arguments=""))
+        item = Item.of(message, "function_call", call_id=call.id, name=call.name, arguments="")
+        self._open(item)
         place = self._place() | {"call_id": call.id}
         del place["content_index"]
         self._send("response.function_call_arguments.delta", **place, delta=arguments)
@@ -136,7 +135,8 @@ class RealtimeResponse:
         if item := self._writing:
             self._send("response.output_text.done", **self._place(), text=self._text)
             self._send("response.content_part.done", **self._place(), part={"type": "text", "text": self._text})
-            item.shown["content"], self._writing = [{"type": "output_text", "text": self._text}], None
+            item.shown["content"] = [{"type": "output_text", "text": self._text}]
+            self._writing = None
             self._close(item, status)
 
     def _place(self) -> Json:
@@ -173,7 +173,9 @@ class RealtimeResponse:
             "output_token_details": {"text_tokens": self._tokens, "audio_tokens": 0},
         }
         ending = {"status_details": None if status == "completed" else {"type": status, **details}, "usage": usage}
-        self._send("response.done", response=self._shown(status) | ending)
+        notices = generation.notices if generation else ()
+        notice = {"notice": as_variables(" ".join(notices))} if notices else {}
+        self._send("response.done", response=self._shown(status) | ending | notice)
         self.begun.set()
         self._on_done(self)
 

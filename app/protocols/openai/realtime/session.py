@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 
 from app.protocols.common.errors import CodedError, validated
 from app.protocols.common.logprobs import logprobs
+from app.protocols.common.media_fields import MediaFields
+from app.protocols.common.options import SamplingFields
 from app.protocols.common.wire import required, unsupported
 from app.protocols.openai.audio.routes import transcript
 from app.protocols.openai.realtime.conversation import (
@@ -45,6 +47,7 @@ from engine import (
 MAX_RESPONSES = 4
 _LEAST_COMMIT_SECONDS = 0.1
 _LONGEST_TURN = {"realtime": 120, "transcription": 20}  # Seconds, after which a shorter pause ends it.
+_EXTENSIONS = {*SamplingFields.model_fields, *MediaFields.model_fields} - {"temperature"}  # Shown only once set.
 _INLINE_SECONDS = 1  # Less sound than this is not worth the hop to a thread.
 
 
@@ -64,7 +67,8 @@ class RealtimeSession:
         self._state = SessionState(engine, events, self._conversation, token_counts)
         kind = "transcription" if transcribing else "realtime"
         self._options = validated(SessionOptions, {"type": kind, "audio": {"input": {"turn_detection": {}}}})
-        self._stream, self._listener = self._options.audio.input.format.stream(), Listener(None)
+        self._stream = self._options.audio.input.format.stream()
+        self._listener = Listener(None)
         self._detect_turns()
         self._spoken_id: str | None = None  # Of the item that speech_started promised.
         self._response_due = False  # A turn ended during a response that it was not to interrupt.
@@ -98,12 +102,15 @@ class RealtimeSession:
     def _show(self, type: str) -> None:
         own = {"id": self._id, "object": "realtime.session", "model": self._engine.info.name}
         fields = {"type", "audio", "include"} if self._options.type == "transcription" else None
-        self._send(type, session=own | self._options.model_dump(include=fields))
+        unused = _EXTENSIONS - self._options.model_fields_set
+        self._send(type, session=own | self._options.model_dump(include=fields, exclude=unused))
 
     async def _update(self, event: ClientEvent) -> None:
         before, changes = self._options, required(event.session, "session")
-        old = before.model_dump()
+        old = before.model_dump(include=before.model_fields_set)
         merged = old | {name: _merged(old.get(name), value) for name, value in changes.items()}
+        if "logit_bias" in changes:  # Its keys are token ids, not fields, so it is replaced whole.
+            merged["logit_bias"] = changes["logit_bias"]
         options = validated(SessionOptions, merged, "session")
         if speech := _speech(options):
             speech.check()
@@ -160,7 +167,8 @@ class RealtimeSession:
     async def _add_turn(self, utterance: Utterance, respond: bool) -> None:
         message = Message("user", [Media("audio", utterance.samples, "the audio buffer")])
         content = [{"type": "input_audio", "transcript": None}]
-        item, self._spoken_id = Item.of(message, "message", self._spoken_id, role="user", content=content), None
+        item = Item.of(message, "message", self._spoken_id, role="user", content=content)
+        self._spoken_id = None
         self._send("input_audio_buffer.committed", item_id=item.id, previous_item_id=self._conversation.last_id)
         self._conversation.add(item)
         self._conversation.announce("done", item)
@@ -169,16 +177,16 @@ class RealtimeSession:
         elif respond:
             self._respond({})
         if speech := _speech(self._options):
-            await self._untranscribed.put(
-                (item, Transcription(self._engine, utterance.samples, speech), speech.logprobs)
-            )
+            transcription = Transcription(self._engine, utterance.samples, speech)
+            await self._untranscribed.put((item, transcription, speech.logprobs))
 
     async def _create_item(self, event: ClientEvent) -> None:
         item = await asyncio.to_thread(
             Item.read, required(event.item, "item"), self._options.audio.input.format, "item"
         )
         if media := [part for part in item.message.parts if not isinstance(part, str)]:
-            await self._engine.atokenize(Chat([Message("user", media)]))  # A bad one would fail every later response.
+            # A bad one would fail every later response.
+            await self._engine.atokenize(Chat([Message("user", media)]), self._options.media())
         self._conversation.add(item, event.previous_item_id)
         self._conversation.announce("done", item)
 
@@ -203,7 +211,7 @@ class RealtimeSession:
         return next((response for response in self.responses if response.in_conversation), None)
 
     def _respond(self, own: Json) -> None:
-        inherited = self._options.model_dump(include=set(ReplyOptions.model_fields))
+        inherited = self._options.model_dump(include=self._options.model_fields_set & set(ReplyOptions.model_fields))
         given = {name: value for name, value in own.items() if value is not None}
         options = validated(ResponseOptions, inherited | given, "response")
         if options.conversation == "auto" and (current := self._current()):
@@ -231,7 +239,7 @@ class RealtimeSession:
             self._respond({})
 
     async def transcribe(self) -> None:
-        """Writes the turns down, in order, for as long as the session lasts."""
+        """Transcribes the turns, in order, for as long as the session lasts."""
         while True:
             item, transcription, scored = await self._untranscribed.get()
             if response := self._current():  # The user is waiting for its first word.

@@ -32,49 +32,45 @@ class SummaryText(BaseModel):
     text: str
 
 
-class MessageItem(BaseModel):
-    type: Literal["message"] = "message"
+class _Item(BaseModel):
     id: str
     status: ItemStatus
+
+
+class _CallItem(_Item):
+    call_id: str
+
+
+class MessageItem(_Item):
+    type: Literal["message"] = "message"
     role: Literal["assistant"] = "assistant"
     content: list[OutputText]
 
 
-class ReasoningItem(BaseModel):
+class ReasoningItem(_Item):
     type: Literal["reasoning"] = "reasoning"
-    id: str
-    status: ItemStatus
     summary: list[SummaryText] = Field(description="The whole thought again, if `reasoning.summary` asks for one.")
     content: list[ReasoningText]
 
 
-class FunctionCallItem(BaseModel):
+class FunctionCallItem(_CallItem):
     type: Literal["function_call"] = "function_call"
-    id: str
-    status: ItemStatus
-    call_id: str
     name: str
     namespace: Omitted[str] = None
     arguments: str
 
 
-class CustomCallItem(BaseModel):
+class CustomCallItem(_CallItem):
     type: Literal["custom_tool_call"] = "custom_tool_call"
-    id: str
-    status: ItemStatus
-    call_id: str
     name: str
     namespace: Omitted[str] = None
     input: str
 
 
-class ClientCallItem(BaseModel):
+class ClientCallItem(_CallItem):
     """A shell's has `action`, apply_patch's `operation`, and a search's `arguments` and `execution`."""
 
     type: Literal["shell_call", "local_shell_call", "apply_patch_call", "tool_search_call"]
-    id: str
-    status: ItemStatus
-    call_id: str
     action: Omitted[dict[str, Any]] = None
     operation: Omitted[dict[str, Any]] = None
     arguments: Omitted[dict[str, Any]] = None

@@ -40,7 +40,7 @@ from app.protocols.openai.responses.reply import (
 )
 from app.protocols.openai.responses.request import ResponsesRequest
 from app.protocols.openai.responses.store import WHY_NOT_FOUND, Blob, ResponseStore, Stored
-from app.protocols.openai.usage import UsageCounter
+from app.protocols.openai.usage import CompletionTokensDetails
 from app.settings import as_variables
 from engine import Event, Finished, Token, replies
 
@@ -215,14 +215,15 @@ class _Writer:
         return response
 
     def _response(self, blocks: list[Block], end: Finished | None) -> ResponseObject:
-        body, info, reason = self._body, self._exchange.engine.info, end.reason if end else None
+        body, info = self._body, self._exchange.engine.info
+        reason = end.reason if end else None
         return ResponseObject(
             id=f"resp_{self._key}",
             created_at=self._created,
             model=info.name,
             status=_STATUSES.get(reason, "completed"),
             output=[self._item(block, done=True) for block in blocks],
-            usage=self._usage(end) if end else None,
+            usage=self._usage() if end else None,
             incomplete_details=IncompleteDetails() if reason == "length" else None,
             store=self._history is not None,
             previous_response_id=body.previous_response_id,
@@ -237,14 +238,14 @@ class _Writer:
             metadata=body.metadata,
         )
 
-    def _usage(self, end: Finished) -> ResponseUsage:
-        usage = UsageCounter(self._exchange, [end]).usage()
+    def _usage(self) -> ResponseUsage:
+        exchange = self._exchange
         return ResponseUsage(
-            input_tokens=usage.prompt_tokens,
-            input_tokens_details=InputTokensDetails(cached_tokens=usage.prompt_tokens_details.cached_tokens),
-            output_tokens=usage.completion_tokens,
-            output_tokens_details=usage.completion_tokens_details,
-            total_tokens=usage.total_tokens,
+            input_tokens=exchange.prompt_tokens,
+            input_tokens_details=InputTokensDetails(cached_tokens=exchange.cached_tokens),
+            output_tokens=exchange.completion_tokens,
+            output_tokens_details=CompletionTokensDetails(reasoning_tokens=exchange.reasoning_tokens),
+            total_tokens=exchange.prompt_tokens + exchange.completion_tokens,
         )
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.media.makers import HIGH, LOW, MIDDLE, picture, recording, saved, tones, uri
+from tests.media.makers import HIGH, LOW, MIDDLE, picture, recording, saved, tones, uri, video
 from tests.protocols.openai.realtime.talking import MANUAL, pcm, said, talking, typed
 from tests.support.paths import ROOT
 
@@ -120,8 +120,12 @@ def test_sound_and_pictures_in_items(server):
         assert said(talk.respond(conversation="none", input=[message(sound)])) == "middle"
         talk.connection.conversation.item.create(item=message({"type": "input_image", "image_url": uri(b"words")}))
         assert "item.content[0]" in talk.until("error").error.message
-        for data, fault in [("notes.txt", "must be a data URI"), (uri(b"%PDF-1.7 cut"), "cannot be read as a PDF")]:
-            talk.connection.conversation.item.create(item=message({"type": "input_file", "file_data": data}))
+        for data, fault in [
+            ({"file_data": "notes.txt"}, "base64"),
+            ({"file_url": "notes.txt"}, "must be a data URI"),
+            ({"file_data": uri(b"%PDF-1.7 cut")}, "cannot be read as a PDF"),
+        ]:
+            talk.connection.conversation.item.create(item=message({"type": "input_file", **data}))
             assert fault in talk.until("error").error.message
         image = {"type": "input_image", "image_url": uri(saved(picture("blue"))), "detail": "low"}
         talk.add(message(image, {"type": "input_text", "text": "What color is this?"}))
@@ -142,6 +146,33 @@ def test_when_the_context_fills_the_oldest_turns_go(server):
         assert len(talk.of("conversation.item.deleted")) == len(deleted)
 
 
+def test_a_long_tool_loop_loses_its_oldest_rounds_and_keeps_its_task(server):
+    with talking(server.url, tools=[WEATHER], max_output_tokens=1) as talk:
+        talk.add(typed("What is the weather in Lima?"))
+        for n in range(12):
+            talk.add({"type": "function_call", "id": f"call{n}", "call_id": f"c{n}", "name": "get_weather"})
+            talk.add({"type": "function_call_output", "id": f"out{n}", "call_id": f"c{n}", "output": "1 2 3 4 " * 50})
+        assert 0.5 * 4096 < talk.respond().usage.input_tokens <= 0.7 * 4096
+        deleted = [event.item_id for event in talk.of("conversation.item.deleted")]
+        assert deleted and deleted == [f"{kind}{n}" for n in range(len(deleted) // 2) for kind in ("call", "out")]
+
+
+def test_sampling_fields_are_applied(server):
+    with talking(server.url, stop=[" is"]) as talk:
+        question = {"conversation": "none", "input": [typed("What is 3 plus 4?")]}
+        assert said(talk.respond(**question)) == "The sum"
+        assert said(talk.respond(**question, stop=[" 7"])) == "The sum is"
+
+
+def test_a_video_follows_the_sessions_media_fields(server):
+    clip = uri(video([picture("blue")], sound=tones(LOW, seconds=2, rate=8000), rate=8000))
+    content = [{"type": "input_video", "video_url": clip}, {"type": "input_text", "text": "What color is this?"}]
+    question = {"conversation": "none", "input": [{"type": "message", "role": "user", "content": content}]}
+    with talking(server.url, use_audio_in_video=False) as talk:
+        silent, heard = talk.respond(**question), talk.respond(**question, use_audio_in_video=True)
+        assert said(silent) == "blue" and heard.usage.input_tokens - silent.usage.input_tokens >= 2 * 25
+
+
 def update(**session):
     return {"type": "session.update", "session": {"type": "realtime", **session}}
 
@@ -153,6 +184,9 @@ def test_a_bad_event_gets_an_error_and_changes_nothing(server):
         ({"type": "response.create", "response": {"output_modalities": ["audio", "text"]}}, "has no voice"),
         ({"type": "response.create", "response": {"input": [orphan]}}, "No call before"),
         (update(max_tokens=5), "use max_output_tokens"),
+        (update(n=2), "n is not supported"),
+        (update(reasoning_effort="high"), "use reasoning.effort"),
+        (update(tools=[{"name": "a", "input_schema": CITY}]), "put the schema in parameters"),
         (update(turn_detection=None), "audio.input.turn_detection"),
         (update(audio={"input": {"format": {"type": "audio/pcm", "rate": 16000}}}), "is 24000"),
         (update(audio={"input": {"transcription": {"language": "xx"}}}), "ISO 639-1"),
