@@ -1,7 +1,9 @@
 """One HTTP request's dealings with the engine. Whatever it starts there ends when the request does."""
 
 import asyncio
+import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Annotated, TypeVar
@@ -12,7 +14,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
-from app.protocols.common.errors import error_body, explain, respelled, route_path
+from app.protocols.common.errors import error_body, explain, route_path, with_field_names
 from app.protocols.common.streaming import SSE_WITH_DONE, Framing, Stream
 from app.settings import as_variables
 from engine import Chat, Delta, Engine, Event, Generation, Guide, InvalidRequest, MediaOptions, RawPrompt, Request
@@ -32,11 +34,15 @@ class Exchange:
         self.notices: list[str] = []
         """What the protocol itself left out."""
         self.first_event_time: float | None = None
+        self.cleanup = contextlib.ExitStack()
+        """It closes once the response has been sent, a streamed one too."""
+        self.reasoning_tokens = 0
+        self._completion_tokens: Counter[int] = Counter()  # By choice.
         self._n = 1
 
-    async def attend(self, work: Awaitable[T]) -> T:
+    async def while_connected(self, work: Awaitable[T]) -> T:
         """Await `work`, but cancel it and raise ClientDisconnect if the client leaves first."""
-        working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._departure())
+        working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._disconnect())
         try:
             await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -46,12 +52,12 @@ class Exchange:
             raise ClientDisconnect
         return working.result()
 
-    async def _departure(self) -> None:
+    async def _disconnect(self) -> None:
         while (await self.http.receive())["type"] != "http.disconnect":
             pass
 
     async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions, guide: Guide | None = None) -> list[int]:
-        return await self.attend(self.engine.atokenize(Request(prompt, guide=guide), media))
+        return await self.while_connected(self.engine.atokenize(Request(prompt, guide=guide), media))
 
     async def submit(self, *requests: Request, fields: Mapping[str, str] | None = None) -> None:
         """Have all of them admitted, before any byte of the response, so that a refusal is a real status.
@@ -65,9 +71,9 @@ class Exchange:
                 self.generations.append(await self.engine.asubmit(request))
 
         try:
-            await self.attend(admit())
+            await self.while_connected(admit())
         except InvalidRequest as error:
-            raise respelled(error, fields or {}) from None
+            raise with_field_names(error, fields or {}) from None
 
     def batch_ids(self, count: int) -> list[str]:
         """An id for each prompt of a batch, if the server can hold that many."""
@@ -85,12 +91,20 @@ class Exchange:
     def cached_tokens(self) -> int:
         return sum(generation.cached_tokens for generation in self.generations)
 
+    @property
+    def completion_tokens(self) -> int:
+        """In the events so far."""
+        return self._completion_tokens.total()
+
     async def events(self) -> AsyncIterator[Event]:
         """In a batch, choice `i` of prompt `p` has the index `p * n + i`."""
         async for event in self.generations[0] if len(self.generations) == 1 else self._merged():
             self.first_event_time = self.first_event_time or time.monotonic()
             if isinstance(event, Delta):
-                self.http.state.tally.completion += len(event.tokens)
+                self._completion_tokens[event.index] += len(event.tokens)
+            else:
+                self._completion_tokens[event.index] = event.completion_tokens
+                self.reasoning_tokens += event.reasoning_tokens
             yield event
 
     async def _merged(self) -> AsyncIterator[Event]:
@@ -115,10 +129,12 @@ class Exchange:
         async def gather() -> list[Event]:
             return [event async for event in self.events()]
 
-        events = await self.attend(gather())
+        events = await self.while_connected(gather())
         # With log-probabilities, a long reply is hundreds of thousands of objects.
-        json = await run_in_threadpool(lambda: build(events).model_dump_json())
-        return Response(json, headers=self._headers(), media_type="application/json")
+        return self.respond(await run_in_threadpool(lambda: build(events).model_dump_json()))
+
+    def respond(self, content: str, media_type: str = "application/json") -> Response:
+        return Response(content, headers=self._headers(), media_type=media_type)
 
     def stream(
         self,
@@ -147,8 +163,8 @@ async def _open(http: fastapi.Request) -> AsyncIterator[Exchange]:
     finally:  # FastAPI gets here once the response has been sent or has failed, a streamed one too.
         for generation in exchange.generations:
             generation.cancel()
-        http.state.tally.prompt += exchange.prompt_tokens
-        http.state.tally.cached += exchange.cached_tokens
+        http.state.token_counts.add(exchange.prompt_tokens, exchange.cached_tokens, exchange.completion_tokens)
+        exchange.cleanup.close()
 
 
 CurrentExchange = Annotated[Exchange, Depends(_open)]

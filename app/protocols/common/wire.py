@@ -8,14 +8,14 @@ from typing import Annotated, Any, ClassVar, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 from pydantic_core import from_json
 
-from app.protocols.common.foreign_fields import refuse_unread, respelled
+from app.protocols.common.foreign_fields import nested, refuse_unread, respelled
 from engine import Guide, InvalidRequest, Message, Modality, Token, TooLarge, ToolCall
 
 MAX_ITEMS = 16_384
 MAX_OBJECTS = 65_536
 MAX_QUOTED_VALUES = 262_144
 MAX_TOKEN_IDS = 1 << 20
-LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell.
+LOWEST_LOGPROB = -9999.0  # OpenAI's value for minus infinity, which JSON cannot spell.
 EPOCH = "1970-01-01T00:00:00Z"  # For dates that clients require and that we do not know.
 ANY_OBJECT: Mapping[str, Any] = {"type": "object"}
 MODALITIES: tuple[Modality, ...] = get_args(Modality)
@@ -110,12 +110,16 @@ class Body(BaseModel):
     """Fields that some route reads. Those that this one does not are refused in the same way."""
     has_sampling: ClassVar[bool] = False
     """Sampling settings are taken in any protocol's spelling."""
+    sampling_object: ClassVar[str | None] = None
+    """The field that holds the sampling settings. Those that are sent beside it are moved into it."""
 
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: object, info: ValidationInfo) -> object:
         if not isinstance(data, dict):
             return data
+        if cls.sampling_object:
+            data = nested(data, cls.sampling_object)
         if info.context:
             info.context.spend(objects=1)
         for name, reason in cls.refused.items():
@@ -128,20 +132,6 @@ class Body(BaseModel):
 
 def unsupported(name: str, reason: str) -> InvalidRequest:
     return InvalidRequest(f"{name} is not supported: {reason}.", name)
-
-
-def unavailable_tool(type: str, where: str) -> InvalidRequest:
-    message = f"{where}: the server does not provide a tool of the type {type!r}. Leave it out, or declare a function."
-    return InvalidRequest(message, "tools")
-
-
-def hosted_refusal(type: str) -> InvalidRequest:
-    return unsupported("tool_choice", f"it forces {type}, which the server does not provide, so declare a function")
-
-
-def described(description: str, label: str, facts: object) -> str:
-    """A tool's description, with facts that the model's format has no other place for."""
-    return f"{description}\n{label}: {json.dumps(facts, ensure_ascii=False)}".strip() if facts else description
 
 
 def required(value: T | None, where: str) -> T:
@@ -186,12 +176,9 @@ def raw_prompts(value: str | list[str] | list[int] | list[list[int]], where: str
         return [value]
     if not value:
         raise InvalidRequest(f"{where} is an empty list. Send at least one prompt.", where)
-    ids = tuple(item for item in value if isinstance(item, int))
-    return (
-        [ids]
-        if ids
-        else [item if isinstance(item, str) else tuple(item) for item in value if not isinstance(item, int)]
-    )
+    if ids := tuple(item for item in value if isinstance(item, int)):
+        return [ids]
+    return [item if isinstance(item, str) else tuple(item) for item in value if not isinstance(item, int)]
 
 
 def logprob_count(wanted: bool, top: int | None) -> int | None:

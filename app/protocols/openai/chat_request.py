@@ -6,15 +6,16 @@ from typing import Literal
 from pydantic import ConfigDict, Field
 
 from app.protocols.common.media_fields import MediaFields
-from app.protocols.common.messages import ChatMessage, Content, translate_content
-from app.protocols.common.options import SamplingOptions, ThinkingOptions
+from app.protocols.common.options import ThinkingOptions
 from app.protocols.common.tools import ToolOptions
 from app.protocols.common.wire import Integer, Items, first, logprob_count, unsupported
 from app.protocols.openai.guides import GuideOptions
+from app.protocols.openai.messages import ChatMessage, Content, translate_content
+from app.protocols.openai.options import SamplingOptions
 from engine import Chat, Message, Request
 
 
-class Conversation(MediaFields, ThinkingOptions, ToolOptions):
+class ChatFields(MediaFields, ThinkingOptions, ToolOptions):
     """Everything that decides a chat's prompt."""
 
     messages: Items[ChatMessage] = []
@@ -30,7 +31,7 @@ class Conversation(MediaFields, ThinkingOptions, ToolOptions):
         return self.with_tools(self.with_thinking(Chat(messages, continue_final_message=self.continue_final_message)))
 
 
-class ChatRequest(GuideOptions, SamplingOptions, Conversation):
+class ChatRequest(GuideOptions, SamplingOptions, ChatFields):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}]}
     )

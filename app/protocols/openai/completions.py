@@ -12,12 +12,12 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.protocols.common.exchange import CurrentExchange, Exchange
-from app.protocols.common.logprobs import PromptLogprobs, Scored, ranked
-from app.protocols.common.options import SamplingOptions
+from app.protocols.common.logprobs import Scored
 from app.protocols.common.router import protocol_router, streams
-from app.protocols.common.usage import Tally, Usage
 from app.protocols.common.wire import Integer, Items, Omitted, TokenIds, logprob, raw_prompts, unsupported
 from app.protocols.openai.guides import GuideOptions
+from app.protocols.openai.options import SamplingOptions
+from app.protocols.openai.usage import PromptLogprobs, Usage, ranked
 from engine import Delta, Event, Finished, FinishReason, RawPrompt, Reply, Request, Token, replies
 
 router = protocol_router("OpenAI")
@@ -99,30 +99,32 @@ class _Writer:
 
     def completion(self, events: list[Event]) -> Completion:
         choices = [self._choice(reply.finished.index, reply, reply.finished.reason) for reply in replies(events)]
-        return self._envelope(choices, Tally(self._exchange, events).usage())
+        return self._envelope(choices, Usage.of(self._exchange))
 
     async def chunks(self) -> AsyncIterator[Completion]:
-        tally, options = Tally(self._exchange), self._body.stream_options
+        options = self._body.stream_options
         async for event in self._exchange.events():
-            tally.add(event)
             if isinstance(event, Finished):
                 choice = self._choice(event.index, Delta(event.index), event.reason)
             else:
                 choice = self._choice(event.index, event)
-            yield self._envelope([choice], tally.usage() if options.wants_usage(last=False) else None)
+            yield self._envelope([choice], Usage.of(self._exchange) if options.wants_usage(last=False) else None)
         if options.include_usage:
-            yield self._envelope([], tally.usage())
+            yield self._envelope([], Usage.of(self._exchange))
 
     def _envelope(self, choices: list[CompletionChoice], usage: Usage | None) -> Completion:
         id, model = f"cmpl-{self._exchange.id}", self._exchange.engine.info.name
         return Completion(id=id, created=self._created, model=model, choices=choices, usage=usage)
 
     def _choice(self, index: int, source: Reply | Delta, reason: FinishReason | None = None) -> CompletionChoice:
-        body, echo, prompt, vllm = self._body, "", list[Token](), None
+        body = self._body
+        echo, prompt, prompt_logprobs = "", list[Token](), None
         if opening := self._unopened.pop(index, None):
             echo, scored, generation = opening
-            prompt, self._offsets[index] = scored.tokens(generation), len(echo)
-            vllm = None if body.prompt_logprobs is None else ranked(prompt, body.prompt_logprobs)
+            prompt = scored.tokens(generation)
+            self._offsets[index] = len(echo)
+            if body.prompt_logprobs is not None:
+                prompt_logprobs = ranked(prompt, body.prompt_logprobs)
         logprobs = None
         if body.logprobs is not None:
             echoed = prompt if body.echo else []
@@ -134,7 +136,7 @@ class _Writer:
             logprobs=logprobs,
             finish_reason=reason,
             reasoning_content=source.reasoning or None,
-            prompt_logprobs=vllm,
+            prompt_logprobs=prompt_logprobs,
         )
 
 

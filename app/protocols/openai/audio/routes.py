@@ -1,33 +1,27 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations."""
 
 import asyncio
-import contextlib
 import zlib
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from fastapi import Depends, Form, Response
+from fastapi import Form, Response
 from pydantic import BaseModel, Field
 
-from app.protocols.common.exchange import NOTICE_HEADER, CurrentExchange, Exchange
+from app.protocols.common.exchange import CurrentExchange, Exchange
+from app.protocols.common.logprobs import Logprob, logprobs
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, logprob
 from app.protocols.openai.audio.request import SpeechForm
 from app.protocols.openai.audio.subtitles import srt, vtt
-from app.server.logs import Tally
+from app.server.logs import TokenCounts
 from engine import Segment, Speech, Token, Transcription
 
 router = protocol_router("OpenAI")
 
 _STREAM = streams("With `stream`, transcript.text.delta events and then transcript.text.done.")
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
-
-
-class Logprob(BaseModel):
-    token: str
-    bytes: list[int]
-    logprob: float
 
 
 class Usage(BaseModel):
@@ -92,10 +86,6 @@ class File(BaseModel):
     notice: Omitted[str] = None
 
 
-def logprobs(tokens: Iterable[Token]) -> list[Logprob]:
-    return [Logprob(token=token.text, bytes=list(token.bytes), logprob=logprob(token)) for token in tokens]
-
-
 def transcript(segments: Sequence[Segment], scored: bool) -> Transcript:
     tokens = [token for segment in segments for token in segment.tokens]
     read = sum(segment.prompt_tokens for segment in segments)
@@ -113,7 +103,7 @@ class _Job:
     transcription: Transcription
     speech: Speech
     format: str
-    tally: Tally
+    token_counts: TokenCounts
     segments: list[Segment] = field(default_factory=list)
 
     async def events(self) -> AsyncIterator[BaseModel]:
@@ -144,14 +134,18 @@ class _Job:
 
     def _keep(self, segment: Segment) -> None:
         self.segments.append(segment)
-        self.tally.add(segment.prompt_tokens, 0, len(segment.tokens))
+        self.token_counts.add(segment.prompt_tokens, 0, len(segment.tokens))
 
     def _content(self) -> str:
-        if self.format in ("srt", "vtt"):
-            return srt(self.segments) if self.format == "srt" else vtt(self.segments)
-        whole = transcript(self.segments, self.speech.logprobs and self.format == "json")
-        if self.format != "verbose_json":
-            return whole.text if self.format == "text" else whole.model_dump_json()
+        if self.format == "srt":
+            return srt(self.segments)
+        if self.format == "vtt":
+            return vtt(self.segments)
+        if self.format == "json":
+            return transcript(self.segments, self.speech.logprobs).model_dump_json()
+        whole = transcript(self.segments, scored=False)
+        if self.format == "text":
+            return whole.text
         return VerboseTranscript(
             task="translate" if self.speech.to_language else "transcribe",
             language=(self.transcription.language or "unknown").lower(),
@@ -178,34 +172,30 @@ def _timed(number: int, segment: Segment) -> TimedSegment:
     )
 
 
-async def _cleanup() -> AsyncIterator[contextlib.ExitStack]:
-    with contextlib.ExitStack() as stack:  # It closes once the response has been sent, a streamed one too.
-        yield stack
-
-
 _Form = Annotated[SpeechForm, Form(media_type="multipart/form-data")]
-_Cleanup = Annotated[contextlib.ExitStack, Depends(_cleanup)]
 
 
 @router.post("/v1/audio/transcriptions", response_model=Transcript | VerboseTranscript, responses=_STREAM)
-async def transcriptions(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup) -> Response:
+async def transcriptions(form: _Form, exchange: CurrentExchange) -> Response:
     """Speech to text, in the language that is spoken."""
-    return await _answer(form, form.to_language, exchange, cleanup)
+    return await _answer(form, form.to_language, exchange)
 
 
 @router.post("/v1/audio/translations", response_model=Transcript | VerboseTranscript, responses=_STREAM)
-async def translations(form: _Form, exchange: CurrentExchange, cleanup: _Cleanup) -> Response:
+async def translations(form: _Form, exchange: CurrentExchange) -> Response:
     """Speech to English text."""
-    return await _answer(form, form.to_language or "en", exchange, cleanup)
+    return await _answer(form, form.to_language or "en", exchange)
 
 
-async def _answer(form: SpeechForm, to_language: str, exchange: Exchange, cleanup: contextlib.ExitStack) -> Response:
+async def _answer(form: SpeechForm, to_language: str, exchange: Exchange) -> Response:
     speech = form.speech(to_language, await exchange.http.form())
-    transcription = cleanup.enter_context(Transcription(exchange.engine, form.file.file, speech, exchange.id))
-    await exchange.attend(asyncio.to_thread(transcription.start))
-    job = _Job(transcription, speech, form.response_format, exchange.http.state.tally)
+    transcription = Transcription(exchange.engine, form.file.file, speech, exchange.id)
+    exchange.cleanup.enter_context(transcription)
+    await exchange.while_connected(asyncio.to_thread(transcription.start))
+    job = _Job(transcription, speech, form.response_format, exchange.http.state.token_counts)
     if form.stream or form.progress:
         return exchange.stream(job.events() if form.stream else job.progress())
-    file = await exchange.attend(job.file())
-    headers = {NOTICE_HEADER: file.notice} if file.notice else None
-    return Response(file.content, headers=headers, media_type=_MEDIA_TYPES.get(job.format, "application/json"))
+    file = await exchange.while_connected(job.file())
+    if file.notice:
+        exchange.notices.append(file.notice)
+    return exchange.respond(file.content, _MEDIA_TYPES.get(job.format, "application/json"))

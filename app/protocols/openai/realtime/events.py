@@ -1,20 +1,23 @@
-"""What a client may send, and the way back to it."""
+"""The client's events, and the queue of the server's."""
 
 import asyncio
 import json
 import logging
 import uuid
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from app.protocols.common.errors import explain
 from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, LIMITS
-from app.protocols.common.messages import Detail
-from app.protocols.common.wire import Body, Integer, Items, JsonObject, Number, unsupported
+from app.protocols.common.media_fields import MediaFields
+from app.protocols.common.options import SamplingFields
+from app.protocols.common.wire import ADAPTERS, Body, Integer, Items, JsonObject, Number, unsupported
 from app.protocols.openai.audio.request import ServerVad
+from app.protocols.openai.messages import ContentPart
 from app.settings import as_variables
-from engine import Chat, ContextExceeded, EngineError, InvalidRequest, PcmStream, Speech, Tool
+from engine import Chat, ContextExceeded, EngineError, Message, PcmStream, Request, Speech, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -31,19 +34,11 @@ _BETA_FIELDS = {
 _SILENCE_MS = {"low": 1500, "medium": 800, "auto": 800, "high": 400}
 
 
-class Refusal(InvalidRequest):
-    """One that clients tell by its code."""
-
-    def __init__(self, code: str, message: str, param: str | None = None) -> None:
-        super().__init__(message, param)
-        self.code = code
-
-
 def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
-def described(error: Exception) -> Json:
+def error_fields(error: Exception) -> Json:
     if not isinstance(error, EngineError):
         logger.error("A realtime session met an internal error", exc_info=error)
     status, message, param = explain(error)
@@ -52,15 +47,19 @@ def described(error: Exception) -> Json:
     return {"type": kind, "code": code, "message": as_variables(message), "param": param}
 
 
-class Outbox:
-    """Sending never waits, so a session's state and its events change in one step."""
+def event_json(type: str, /, **fields: object) -> str:
+    return json.dumps({"type": type, "event_id": new_id("event"), **fields})
+
+
+class EventQueue:
+    """Events for the client. Sending never waits, so a session's state and its events change in one step."""
 
     def __init__(self) -> None:
         self._queue: asyncio.Queue[str] = asyncio.Queue()
         self.size = 0
 
     def send(self, type: str, /, **fields: object) -> None:
-        text = json.dumps({"type": type, "event_id": new_id("event"), **fields})
+        text = event_json(type, **fields)
         self.size += len(text)
         self._queue.put_nowait(text)
 
@@ -96,8 +95,8 @@ class TurnDetection(ServerVad):
 
     @model_validator(mode="before")
     @classmethod
-    def _by_pauses(cls, data: object) -> object:
-        """Stock clients ask for semantic_vad unbidden. session.updated shows them what they got."""
+    def _as_server_vad(cls, data: object) -> object:
+        """Stock clients ask for semantic_vad by default. session.updated shows them what they got."""
         if isinstance(data, dict) and data.get("type") == "semantic_vad":
             return data | {
                 "type": "server_vad",
@@ -145,15 +144,22 @@ class Function(Body):
 
 
 class FunctionTool(Function):
+    refused = dict.fromkeys(("input_schema", "inputSchema"), "put the schema in parameters")
+
     description: str = ""
     parameters: JsonObject = {}
+    strict: bool = False
 
 
-class ReplyOptions(Body):
+class ReplyOptions(SamplingFields, MediaFields):
     """A session has them, and a response may have its own."""
 
     foreign = {**IN_A_REQUEST, **dict.fromkeys(LIMITS, "use max_output_tokens")}
-    refused = {"prompt": "the server stores no prompts, so use instructions"}
+    refused = {
+        **ADAPTERS,
+        **dict.fromkeys(("reasoning_effort", "thinking", "chat_template_kwargs"), "use reasoning.effort"),
+        "prompt": "the server stores no prompts, so use instructions",
+    }
 
     instructions: str = ""
     tools: Items[FunctionTool] = []
@@ -172,18 +178,18 @@ class ReplyOptions(Body):
                 raise unsupported(name, f"it belongs to the protocol's beta. Use {instead}")
         return data
 
-    def chat(self) -> Chat:
-        """Without messages."""
-        effort, choice = self.reasoning and self.reasoning.effort, self.tool_choice
-        thinks = effort not in ("none", "minimal")
-        return Chat(
-            (),
-            tuple(Tool(tool.name, tool.description, tool.parameters) for tool in self.tools),
-            choice if isinstance(choice, str) else "required",
-            None if isinstance(choice, str) else choice.name,
-            self.parallel_tool_calls,
-            thinking=("auto" if thinks else False) if effort else None,
-        )
+    def request(self, messages: list[Message], id: str) -> Request:
+        system = [Message("system", self.instructions)] if self.instructions else []
+        tools = tuple(Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in self.tools)
+        chat = Chat([*system, *messages], tools, parallel_tool_calls=self.parallel_tool_calls)
+        if isinstance(self.tool_choice, str):
+            chat = replace(chat, tool_choice=self.tool_choice)
+        else:
+            chat = replace(chat, tool_choice="required", required_tool=self.tool_choice.name)
+        if self.reasoning and self.reasoning.effort:
+            chat = replace(chat, thinking=False if self.reasoning.effort in ("none", "minimal") else "auto")
+        limit = None if self.max_output_tokens == "inf" else self.max_output_tokens
+        return Request(chat, self.sampling(limit, None), media=self.media(), id=id)
 
 
 class Retention(Body):
@@ -200,15 +206,12 @@ class SessionOptions(ReplyOptions):
     truncation: Literal["auto", "disabled"] | Retention = "auto"
 
 
-class Content(Body):
-    type: Literal["input_text", "input_audio", "input_image", "input_file", "output_text", "output_audio"]
-    text: str | None = None
+class Content(ContentPart):
+    type: Literal[  # type: ignore[assignment]
+        "input_text", "input_audio", "input_image", "input_video", "input_file", "output_text", "output_audio"
+    ]
     audio: str | None = None
     transcript: str | None = None
-    image_url: str | None = None
-    detail: Detail | None = None
-    file_data: str | None = None
-    filename: Annotated[str, Field(max_length=1024)] | None = None
 
 
 class NewItem(Body):

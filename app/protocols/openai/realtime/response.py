@@ -1,48 +1,50 @@
 """One reply of the model, from response.created to response.done."""
 
 import asyncio
-import math
+import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from app.protocols.common.wire import arguments_text
-from app.protocols.openai.realtime.conversation import Conversation, Item, after_cut, cuts, messages
-from app.protocols.openai.realtime.events import Json, Outbox, ResponseOptions, described, new_id
-from app.server.logs import Tally
-from engine import Chat, ContextExceeded, Delta, Engine, Finished, Generation, Message, Request, Sampling, ToolCall
+from app.protocols.openai.realtime.conversation import History, Item, RealtimeConversation
+from app.protocols.openai.realtime.events import EventQueue, Json, ResponseOptions, error_fields, new_id
+from app.server.logs import TokenCounts
+from app.settings import as_variables
+from engine import ContextExceeded, Delta, Engine, Finished, Generation, Message, Request, ToolCall
 
 
 @dataclass(frozen=True)
-class Shared:
+class SessionState:
     """What a session's parts all use."""
 
     engine: Engine
-    outbox: Outbox
-    conversation: Conversation
-    tally: Tally
+    events: EventQueue
+    conversation: RealtimeConversation
+    token_counts: TokenCounts
 
 
-class Response:
+class RealtimeResponse:
     """It starts when it is made. `retention` is the share of the context that stays when it is full; None fails."""
 
     def __init__(
         self,
-        shared: Shared,
+        state: SessionState,
         options: ResponseOptions,
         items: list[Item],
         retention: float | None,
-        on_done: Callable[["Response"], None],
+        on_done: Callable[["RealtimeResponse"], None],
     ) -> None:
-        self.id, self.in_conversation = new_id("resp"), options.conversation == "auto"
+        self.id = new_id("resp")
+        self.in_conversation = options.conversation == "auto"
         self.begun = asyncio.Event()
         """Set at its first token, or at its end."""
-        self._shared, self._options, self._retention, self._on_done = shared, options, retention, on_done
+        self._state, self._options, self._retention, self._on_done = state, options, retention, on_done
         self._output: list[Item] = []
-        self._follows = shared.conversation.items[-1:]
+        self._follows = state.conversation.items[-1:]
         self._writing: Item | None = None
         self._text, self._tokens = "", 0
         self._generation: Generation | None = None
-        self._send = shared.outbox.send
+        self._send = state.events.send
         self._send("response.created", response=self._shown("in_progress"))
         self._task = asyncio.create_task(self._run(items))
 
@@ -60,59 +62,55 @@ class Response:
                 else:
                     self._relay(event)
         except Exception as error:
-            self._finish("failed", error=described(error))
+            self._finish("failed", error=error_fields(error))
             return
         if reason == "length":
             self._finish("incomplete", reason="max_output_tokens")
         else:
             self._finish("cancelled" if reason == "abort" else "completed")
 
-    def _chat(self, items: list[Item]) -> Chat:
-        system = [Message("system", self._options.instructions)] if self._options.instructions else []
-        return replace(self._options.chat(), messages=[*system, *messages(items)])
+    def _request(self, items: list[Item]) -> Request:
+        return self._options.request(History(items).messages, self.id)
 
     async def _admit(self, items: list[Item]) -> Generation:
-        engine, most = self._shared.engine, self._options.max_output_tokens
-        limit = None if most == "inf" else most
-        sampling = Sampling(max_tokens=limit, max_tokens_must_fit=False, temperature=self._options.temperature)
+        engine, history, request = self._state.engine, History(items), self._request(items)
+        if self._retention is None or self._options.input is not None or not history.truncation.most:
+            return await engine.asubmit(request)
         context = engine.info.context
-        room = context - min(limit or context, context // 8)
-
-        async def submit(items: list[Item]) -> Generation:
-            return await engine.asubmit(Request(self._chat(items), sampling, id=self.id))
-
-        if self._retention is None or self._options.input is not None or not cuts(items):
-            return await submit(items)
-        try:
-            generation = await submit(items)
+        room = context - min(request.sampling.max_tokens or context, context // 8)
+        with contextlib.suppress(ContextExceeded):
+            generation = await engine.asubmit(request)
             if generation.prompt_tokens <= room:
                 return generation
             generation.cancel()
-        except ContextExceeded:
-            pass
-        kept = await self._newest(items, self._retention * room)
-        generation = await submit(kept)  # Nothing is deleted for a turn that cannot fit even alone.
+        kept = await self._truncated(history, self._retention * room)
+        generation = await engine.asubmit(self._request(kept))  # If even this is refused, nothing is deleted.
         if self.in_conversation:
-            self._shared.conversation.delete(item for item in items if item not in kept)
+            self._state.conversation.delete(item for item in items if item not in kept)
         return generation
 
-    async def _newest(self, items: list[Item], tokens: float) -> list[Item]:
-        """The most turns that fit, and at least the last."""
-        places = cuts(items)
-        while len(places) > 1:
-            middle = (len(places) - 1) // 2
+    async def _truncated(self, history: History, tokens: float) -> list[Item]:
+        """After the smallest cut that fits, or else the largest."""
+        low, high = 1, history.truncation.most
+        while low < high:
+            middle = (low + high) // 2
+            request = self._request(history.kept(middle))
             try:
-                needed: float = len(await self._shared.engine.atokenize(self._chat(after_cut(items, places[middle]))))
+                fits = len(await self._state.engine.atokenize(request, request.media)) <= tokens
             except ContextExceeded:
-                needed = math.inf
-            places = places[: middle + 1] if needed <= tokens else places[middle + 1 :]
-        return after_cut(items, places[0])
+                fits = False
+            if fits:
+                high = middle
+            else:
+                low = middle + 1
+        return history.kept(low)
 
     def _relay(self, delta: Delta) -> None:
         self._tokens += len(delta.tokens)
         if delta.text:
             if self._writing is None:
-                self._text, self._writing = "", Item.of(Message("assistant"), "message", role="assistant", content=[])
+                self._text = ""
+                self._writing = Item.of(Message("assistant"), "message", role="assistant", content=[])
                 self._open(self._writing)
                 self._send("response.content_part.added", **self._place(), part={"type": "text", "text": ""})
             self._text += delta.text
@@ -124,7 +122,8 @@ class Response:
 
     def _call(self, call: ToolCall) -> None:
         message, arguments = Message("assistant", tool_calls=(call,)), arguments_text(call)
-        self._open(item := Item.of(message, "function_call", call_id=call.id, name=call.name, arguments=""))
+        item = Item.of(message, "function_call", call_id=call.id, name=call.name, arguments="")
+        self._open(item)
         place = self._place() | {"call_id": call.id}
         del place["content_index"]
         self._send("response.function_call_arguments.delta", **place, delta=arguments)
@@ -136,7 +135,8 @@ class Response:
         if item := self._writing:
             self._send("response.output_text.done", **self._place(), text=self._text)
             self._send("response.content_part.done", **self._place(), part={"type": "text", "text": self._text})
-            item.shown["content"], self._writing = [{"type": "output_text", "text": self._text}], None
+            item.shown["content"] = [{"type": "output_text", "text": self._text}]
+            self._writing = None
             self._close(item, status)
 
     def _place(self) -> Json:
@@ -148,13 +148,13 @@ class Response:
         self._send("response.output_item.added", response_id=self.id, output_index=len(self._output), item=item.shown)
         self._output.append(item)
         if self.in_conversation:  # Ahead of what the user has added since it began.
-            conversation = self._shared.conversation
+            conversation = self._state.conversation
             conversation.add(item, next((each.id for each in self._follows if each in conversation.items), None))
             self._follows = [item]
 
     def _close(self, item: Item, status: str) -> None:
         item.shown["status"] = status
-        self._shared.conversation.announce("done", item)
+        self._state.conversation.announce("done", item)
         index = len(self._output) - 1
         self._send("response.output_item.done", response_id=self.id, output_index=index, item=item.shown)
 
@@ -164,7 +164,7 @@ class Response:
             generation.cancel()
             prompt, cached = generation.prompt_tokens, generation.cached_tokens
         self._end_text("completed" if status == "completed" else "incomplete")
-        self._shared.tally.add(prompt, cached, self._tokens)
+        self._state.token_counts.add(prompt, cached, self._tokens)
         usage = {
             "input_tokens": prompt,
             "output_tokens": self._tokens,
@@ -173,7 +173,9 @@ class Response:
             "output_token_details": {"text_tokens": self._tokens, "audio_tokens": 0},
         }
         ending = {"status_details": None if status == "completed" else {"type": status, **details}, "usage": usage}
-        self._send("response.done", response=self._shown(status) | ending)
+        notices = generation.notices if generation else ()
+        notice = {"notice": as_variables(" ".join(notices))} if notices else {}
+        self._send("response.done", response=self._shown(status) | ending | notice)
         self.begun.set()
         self._on_done(self)
 
@@ -183,6 +185,6 @@ class Response:
             "object": "realtime.response",
             "status": status,
             "output": [item.shown for item in self._output],
-            "conversation_id": self._shared.conversation.id if self.in_conversation else None,
+            "conversation_id": self._state.conversation.id if self.in_conversation else None,
             **self._options.model_dump(include={"output_modalities", "max_output_tokens", "metadata"}),
         }

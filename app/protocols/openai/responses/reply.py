@@ -5,9 +5,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from app.protocols.common.errors import OpenAIErrorDetail
-from app.protocols.common.tools import Offer
-from app.protocols.common.usage import CompletionTokensDetails, PromptTokensDetails, TokenLogprob
+from app.protocols.common.logprobs import TokenLogprob
+from app.protocols.common.tool_catalog import Entry
 from app.protocols.common.wire import Omitted, arguments_text
+from app.protocols.openai.usage import CompletionTokensDetails, PromptTokensDetails
 from engine import ToolCall
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]
@@ -31,49 +32,45 @@ class SummaryText(BaseModel):
     text: str
 
 
-class MessageItem(BaseModel):
-    type: Literal["message"] = "message"
+class _Item(BaseModel):
     id: str
     status: ItemStatus
+
+
+class _CallItem(_Item):
+    call_id: str
+
+
+class MessageItem(_Item):
+    type: Literal["message"] = "message"
     role: Literal["assistant"] = "assistant"
     content: list[OutputText]
 
 
-class ReasoningItem(BaseModel):
+class ReasoningItem(_Item):
     type: Literal["reasoning"] = "reasoning"
-    id: str
-    status: ItemStatus
     summary: list[SummaryText] = Field(description="The whole thought again, if `reasoning.summary` asks for one.")
     content: list[ReasoningText]
 
 
-class FunctionCallItem(BaseModel):
+class FunctionCallItem(_CallItem):
     type: Literal["function_call"] = "function_call"
-    id: str
-    status: ItemStatus
-    call_id: str
     name: str
     namespace: Omitted[str] = None
     arguments: str
 
 
-class CustomCallItem(BaseModel):
+class CustomCallItem(_CallItem):
     type: Literal["custom_tool_call"] = "custom_tool_call"
-    id: str
-    status: ItemStatus
-    call_id: str
     name: str
     namespace: Omitted[str] = None
     input: str
 
 
-class ClientCallItem(BaseModel):
+class ClientCallItem(_CallItem):
     """A shell's has `action`, apply_patch's `operation`, and a search's `arguments` and `execution`."""
 
     type: Literal["shell_call", "local_shell_call", "apply_patch_call", "tool_search_call"]
-    id: str
-    status: ItemStatus
-    call_id: str
     action: Omitted[dict[str, Any]] = None
     operation: Omitted[dict[str, Any]] = None
     arguments: Omitted[dict[str, Any]] = None
@@ -83,12 +80,12 @@ class ClientCallItem(BaseModel):
 OutputItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | ClientCallItem
 
 
-def call_item(call: ToolCall, offer: Offer, id: str, status: ItemStatus) -> OutputItem:
+def call_item(call: ToolCall, entry: Entry, id: str, status: ItemStatus) -> OutputItem:
     """In progress, it lacks the text that deltas will bring."""
     common: dict[str, Any] = {"id": id, "status": status, "call_id": call.id}
-    named: dict[str, Any] = common | {"name": offer.name, "namespace": offer.namespace}
+    named: dict[str, Any] = common | {"name": entry.name, "namespace": entry.namespace}
     arguments, done = dict(call.arguments), status != "in_progress"
-    match offer.type:
+    match entry.type:
         case "shell":
             return ClientCallItem(type="shell_call", action=arguments, **common)
         case "local_shell":
