@@ -78,4 +78,6 @@ class Plan:
 
     def family(self) -> ChatFamily:
         """What the model's small files say about it. No weights are loaded."""
+        if self.url and "/" not in self.model:  # A server tells a folder's name, but not where it lies.
+            raise Skipped("It reads the model's files. Give their folder with --model.")
         return open_family(Options(model=self.model))

@@ -51,7 +51,8 @@ def test_prompts_have_the_length_asked_for_and_a_cached_one_is_refused(server):
 @pytest.mark.slow
 def test_it_measures_a_running_server(server, tmp_path, capsys):
     sections, path = ["speed", "overhead", "followup", "media", "voice", "startup"], tmp_path / "figures.json"
-    assert main([*sections, "--url", server.url, "--quick", "--rounds", "1", "--json", str(path)]) == 0
+    served = "--url", server.url, "--model", str(POCKET / "model")
+    assert main([*sections, *served, "--quick", "--rounds", "1", "--json", str(path)]) == 0
 
     results = json.loads(path.read_text())["sections"]
     assert [results[name]["status"] for name in sections] == ["done"] * 5 + ["skipped"]
