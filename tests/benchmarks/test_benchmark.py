@@ -51,7 +51,7 @@ def test_prompts_have_the_length_asked_for_and_a_cached_one_is_refused(server):
 @pytest.mark.slow
 def test_it_measures_a_running_server(server, tmp_path, capsys):
     sections, path = ["speed", "overhead", "followup", "media", "voice", "startup"], tmp_path / "figures.json"
-    served = "--url", server.url, "--model", str(POCKET / "model")
+    served = "--url", server.url, "--model", POCKET_MODEL
     assert main([*sections, *served, "--quick", "--rounds", "1", "--json", str(path)]) == 0
 
     results = json.loads(path.read_text())["sections"]
