@@ -22,7 +22,7 @@ BACKLOG = 1024
 _SHARED_CHUNK = 4
 """While streams are running, long prompts get this fraction of the budget between their tokens."""
 _DEEP = 16384
-"""Attention's time grows with the context, so a prompt's share shrinks for each so many positions before it."""
+"""Attention's time grows with the context, so beside others a prompt's share shrinks for each so many positions."""
 _OLDEST_TURN = 4
 """The shortest prompt goes first, but for every so many steps, when the oldest does."""
 _WORTH_SHARING = 16
@@ -189,7 +189,7 @@ class Scheduler:
             allowed = min(budget, long_budget) if long else budget
             if allowed <= 0:
                 continue
-            cost = 1 + sequence.computed // _DEEP
+            cost = 1 if len(self.running) == 1 else 1 + sequence.computed // _DEEP
             row = sequence.row(max(allowed // cost, 1), scores)
             yield row
             if sequence.running:  # It may have had to give way itself.

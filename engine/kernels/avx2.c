@@ -28,8 +28,11 @@ INLINE Register add_products(Register sums, Register codes, Register inputs, int
     return sums;
 }
 
+#define add_pair_products(sums, pairs, inputs) _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, inputs))
+
 #include "vector_attention.h"
+#include "vector_encoder_attention.h"
 #include "vector_linear.h"
 
-const Variant avx2 = {"avx2", quantize_row, matmul, to_half, attend};
+const Variant avx2 = {"avx2", quantize_row, matmul, to_half, attend, attend_rounded};
 #endif

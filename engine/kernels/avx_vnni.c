@@ -10,9 +10,11 @@ enum { LANES = 8, FEW_ROWS = 3, WIDE = 1, SIGNED = 0, ACCUMULATOR_ROWS = 6 };
 
 #define add_products(sums, codes, inputs, bits, rows) _mm256_dpbusd_avx_epi32(sums, codes, inputs)
 #define finish(sums, bits) (sums)
+#define add_pair_products _mm256_dpwssd_avx_epi32
 
 #include "vector_attention.h"
+#include "vector_encoder_attention.h"
 #include "vector_linear.h"
 
-const Variant avx_vnni = {"avx-vnni", quantize_row, matmul, to_half, attend};
+const Variant avx_vnni = {"avx-vnni", quantize_row, matmul, to_half, attend, attend_rounded};
 #endif

@@ -93,6 +93,40 @@ typedef struct {
     float *sums;      // [rows, padded size]: the values, weighted by exp(score - peak)
 } Segment;
 
+// Threads have 512 kB of stack on macOS. An operator's arrays, and those of the kernel that it calls, take about half.
+enum { OPERATOR_STACK = 200 * 1024, KERNEL_STACK = 56 * 1024 };
+
+// An encoder's attention rounds its operands to int16, within bounds that keep every sum within int32.
+enum {
+    HEAD_LENGTH = 32000, // Each query and key is scaled to this Euclidean length, so its square bounds their product.
+    WEIGHT_PEAK = 8191,  // Each query's largest weight in a segment.
+    VALUE_PEAK = 1023,   // Each channel's largest value in a segment.
+};
+_Static_assert(1LL * SEGMENT * WEIGHT_PEAK * VALUE_PEAK <= INT32_MAX, "a segment's sum may overflow");
+
+// A matrix of `depth` rows lies as [columns / TILE, depth / 2, TILE, 2]: a 32-bit lane holds two rows of one column.
+static inline int64_t pair_at(int64_t depth, int64_t row, int64_t column) {
+    return (column / TILE * depth + row / 2 * 2) * TILE + column % TILE * 2 + row % 2;
+}
+
+// One head of `count` tokens. All arrays are padded with zeros, to SEGMENT tokens and wide_padded(size) channels.
+typedef struct {
+    int64_t size, count;
+    int16_t *keys;       // A column for each token.
+    int16_t *values;     // A column for each channel.
+    float *key_scales;   // One for each token.
+    float *value_scales; // One for each channel.
+} RoundedSegment;
+
+// Some queries, and their results for one segment. Rows past `rows` hold zeros.
+typedef struct {
+    int64_t rows;
+    const int16_t *codes; // [QUERIES, wide_padded(size)]
+    float scales[QUERIES];
+    Softmax softmax[QUERIES];
+    float *sums; // [QUERIES, wide_padded(size)]
+} RoundedQueries;
+
 // No function's result for a row depends on the other rows, which is what makes a reply the same in any batch.
 typedef struct {
     const char *name;
@@ -103,6 +137,7 @@ typedef struct {
     // Converts to float16, saturating, and pads with zeros to a multiple of TILE.
     void (*to_half)(const float *x, int64_t size, Half *halves);
     void (*attend)(const Segment *);
+    void (*attend_rounded)(const RoundedSegment *, RoundedQueries *);
 } Variant;
 
 extern const Variant portable, avx2, avx_vnni, avx512_vnni, neon_dotprod;
@@ -114,6 +149,7 @@ static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
 static inline int64_t padded(int64_t size) { return ceil_div(size, TILE) * TILE; }
+static inline int64_t wide_padded(int64_t size) { return ceil_div(size, MAX_WIDE * TILE) * MAX_WIDE * TILE; }
 
 // 1.5 * 2^23. Adding it to a small float leaves the nearest integer in the low bits.
 #define ROUNDER 12582912.f

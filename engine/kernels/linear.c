@@ -1,20 +1,23 @@
 // Linear: up to three matmuls of one input, which is normed and quantized once.
 //
 //   x [..., K], gain [K]?, multiplier and residual [..., N]?, then each matmul's packed weights and bias [N]?,
-//   and limits [1 + matmuls, 2]?, which clamp x after its norm, and each matmul's result before its activation
+//   limits [1 + matmuls, 2]?, which clamp x after its norm, and each matmul's result before its activation,
+//   and a post gain [N]?
 //
 // With a gain, x is RMS-normed first. The activation, multiplier and residual belong to the first matmul. If `gated`,
-// the first result multiplies the second, and there is one output. `scale` is the cap of SOFTCAP.
+// the first result multiplies the second, and there is one output. With a post gain, the first result is RMS-normed
+// before the residual is added, and the sum is multiplied by `scale`.
 #include "operators.h"
 
-enum { X, GAIN, MULTIPLIER, RESIDUAL, WEIGHTS, BIAS, LIMITS = WEIGHTS + 2 * MATRICES };
-enum { TASK_BYTES = 32768, ROWS_PER_TASK = 4 };
+enum { X, GAIN, MULTIPLIER, RESIDUAL, WEIGHTS, BIAS, LIMITS = WEIGHTS + 2 * MATRICES, POST_GAIN };
+enum { TASK_BYTES = 32768, ROWS_PER_READ = 8 }; // So many rows take about as long as reading their weights.
 
 typedef struct {
     const Call *call;
     QuantizedBlock *inputs; // [groups of ROWS rows, blocks, rows of the group]
     float *y[MATRICES];
     int64_t rows, size, blocks, matrices;
+    int64_t share; // Rows that one task quantizes.
     int64_t span;  // Tiles per task.
     int64_t spans; // Tasks per group of rows.
 } Job;
@@ -23,7 +26,7 @@ static void quantize_rows(void *data, size_t task) {
     const Job *job = data;
     const Attributes *a = &job->call->attributes;
     const float *gain = job->call->inputs[GAIN].data;
-    for (int64_t row = task * ROWS_PER_TASK; row < min64((task + 1) * ROWS_PER_TASK, job->rows); row++) {
+    for (int64_t row = task * job->share; row < min64((task + 1) * job->share, job->rows); row++) {
         const float *x = (const float *)job->call->inputs[X].data + row * job->size;
         int64_t first = row / ROWS * ROWS;
         a->variant->quantize(x, gain ? inverse_rms(x, job->size, a->epsilon) : 1, gain, job->call->inputs[LIMITS].data,
@@ -44,7 +47,7 @@ static void matmul_span(void *data, size_t task) {
         int64_t outputs = a->widths[m];
         int64_t tiles = ceil_div(outputs, TILE);
         const float *bias = inputs[BIAS + 2 * m].data;
-        const float *residual = m ? NULL : inputs[RESIDUAL].data;
+        const float *residual = m || present(inputs + POST_GAIN) ? NULL : inputs[RESIDUAL].data;
         const float *multiplier = NULL;
         if (m == 0) {
             multiplier = inputs[MULTIPLIER].data;
@@ -63,7 +66,7 @@ static void matmul_span(void *data, size_t task) {
                 .rows = min64(ROWS, job->rows - row),
                 .bits = a->bits,
                 .activation = m ? IDENTITY : a->activation,
-                .cap = a->scale,
+                .cap = a->cap,
                 .limits = present(inputs + LIMITS) ? (const ClampRange *)inputs[LIMITS].data + 1 + m : NULL,
                 .bias = bias ? bias + first : NULL,
                 .multiplier = multiplier ? multiplier + at : NULL,
@@ -83,9 +86,9 @@ static const char *run(Call *call) {
     const Attributes *a = &call->attributes;
     const Tensor *in = call->inputs;
     Job job = {.call = call, .rows = height(in + X), .size = width(in + X), .blocks = ceil_div(width(in + X), BLOCK)};
-    REQUIRE(job.size > 0 && (a->bits == 4 || a->bits == 7 || a->bits == 8));
+    REQUIRE(job.size > 0 && a->widths[0] > 0 && (a->bits == 4 || a->bits == 7 || a->bits == 8));
     REQUIRE(absent_or_size(in + GAIN, job.size) && absent_or_size(in + MULTIPLIER, job.rows * a->widths[0]));
-    REQUIRE(absent_or_size(in + RESIDUAL, job.rows * a->widths[0]));
+    REQUIRE(absent_or_size(in + RESIDUAL, job.rows * a->widths[0]) && absent_or_size(in + POST_GAIN, a->widths[0]));
     REQUIRE(!a->gated || (a->widths[0] == a->widths[1] && !a->widths[2]));
     int64_t tiles = 0;
     int64_t bytes = tile_bytes(a->bits, job.blocks);
@@ -107,11 +110,17 @@ static const char *run(Call *call) {
     REQUIRE(allocate_output(call, 0, &scratch));
     job.inputs = scratch.data;
     // The pool gives a thread neighboring tasks, so small ones still read memory in long runs.
-    job.span = ceil_div(TASK_BYTES, MAX_WIDE * bytes) * MAX_WIDE;
+    int64_t work = bytes * (1 + min64(job.rows, ROWS) / ROWS_PER_READ);
+    job.span = ceil_div(TASK_BYTES, MAX_WIDE * work) * MAX_WIDE;
     job.spans = ceil_div(tiles, job.span);
-    REQUIRE(parallel_for(call, quantize_rows, ceil_div(job.rows, ROWS_PER_TASK), &job));
+    job.share = ceil_div(TASK_FLOATS, job.size);
+    REQUIRE(parallel_for(call, quantize_rows, ceil_div(job.rows, job.share), &job));
     REQUIRE(parallel_for(call, matmul_span, ceil_div(job.rows, ROWS) * job.spans, &job));
+    if (present(in + POST_GAIN)) {
+        REQUIRE(run_norm(
+            call, &(Norm){a, job.y[0], in[POST_GAIN].data, in[RESIDUAL].data, job.y[0], job.rows, a->widths[0]}));
+    }
     return NULL;
 }
 
-const Operator linear = {"Linear", "FFFFBFBFBFF", "BFFF", run};
+const Operator linear = {"Linear", "FFFFBFBFBFFF", "BFFF", run};

@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 enum { MAX_RANK = 8, MAX_INPUTS = 12, MATRICES = 3 };
+enum { TASK_FLOATS = 16384 }; // One pass over fewer is quicker than waking another thread.
 
 // An input that was left out has a rank of -1.
 typedef struct {
@@ -14,7 +15,7 @@ typedef struct {
 typedef struct {
     const Variant *variant;
     int64_t bits, widths[MATRICES], activation, gated, size, window;
-    float epsilon, scale;
+    float epsilon, scale, cap;
 } Attributes;
 
 typedef struct {
@@ -30,7 +31,7 @@ typedef struct {
     const char *(*run)(Call *);   // Returns an error message, or null.
 } Operator;
 
-extern const Operator linear, norm, attention;
+extern const Operator linear, norm, attention, encoder_attention, shortlist;
 
 // The runtime implements these. Both return false on failure.
 bool allocate_output(Call *call, size_t index, Tensor *tensor);
@@ -61,3 +62,12 @@ static inline bool absent_or_size(const Tensor *t, int64_t count) {
 
 // 1 / sqrt(mean(x * x) + epsilon)
 float inverse_rms(const float *x, int64_t size, float epsilon);
+
+// y = (rms_norm(x) * gain + residual) * scale, head by head. `residual` may be null, and y may be x.
+typedef struct {
+    const Attributes *attributes;
+    const float *x, *gain, *residual;
+    float *y;
+    int64_t heads, size;
+} Norm;
+bool run_norm(Call *call, Norm *job);

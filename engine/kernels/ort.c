@@ -77,10 +77,20 @@ bool allocate_output(Call *call, size_t index, Tensor *tensor) {
     return !r->status;
 }
 
+// For profiling: while this is set, it runs every parallel section in place of the thread pool.
+EXPORT void (*section_runner)(void (*task)(void *, size_t), size_t count, void *job);
+
 bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
     Runtime *r = call->runtime;
+    if (count == 0) {
+        return true;
+    }
     if (count == 1) {
         task(job, 0);
+        return true;
+    }
+    if (section_runner) {
+        section_runner(task, count, job);
         return true;
     }
     r->status = KernelContext_ParallelFor(r->context, task, count, 0, job);
@@ -157,6 +167,7 @@ static Status create(const CustomOp *op, const void *same_api, void *info, void 
     optional(KernelInfoGetAttribute_int64(info, "window", &a.window));
     optional(KernelInfoGetAttribute_float(info, "epsilon", &a.epsilon));
     optional(KernelInfoGetAttribute_float(info, "scale", &a.scale));
+    optional(KernelInfoGetAttribute_float(info, "cap", &a.cap));
     *state = malloc(sizeof(Kernel));
     if (!*state) {
         return CreateStatus(FAIL, "out of memory");
@@ -204,7 +215,9 @@ static int default_memory(const CustomOp *op, size_t i) { return 0; }
      .CreateKernelV2 = create,                                                                                         \
      .KernelComputeV2 = compute,                                                                                       \
      .operation = &which}
-static const CustomOp operators[] = {CUSTOM_OP(linear), CUSTOM_OP(norm), CUSTOM_OP(attention)};
+static const CustomOp operators[] = {
+    CUSTOM_OP(linear), CUSTOM_OP(norm), CUSTOM_OP(attention), CUSTOM_OP(encoder_attention), CUSTOM_OP(shortlist),
+};
 
 // A domain must outlive its session, and nothing tells us when that ends. So each call leaks a few bytes.
 EXPORT Status RegisterCustomOps(void *options, const Function *(*const *get_api)(uint32_t)) {

@@ -127,4 +127,33 @@ static void attend(const Segment *s) {
     }
 }
 
-const Variant portable = {"portable", quantize_row, matmul, to_half, attend};
+static void attend_rounded(const RoundedSegment *s, RoundedQueries *q) {
+    int64_t size = wide_padded(s->size);
+    for (int64_t r = 0; r < q->rows; r++) {
+        float scores[SEGMENT];
+        float peak = -INFINITY;
+        float total = 0;
+        double sums[MAX_HEAD_SIZE] = {0};
+        for (int64_t at = 0; at < s->count; at++) {
+            int64_t dot = 0;
+            for (int64_t d = 0; d < s->size; d++) {
+                dot += q->codes[r * size + d] * s->keys[pair_at(size, d, at)];
+            }
+            scores[at] = dot * s->key_scales[at];
+            peak = fmaxf(peak, scores[at]);
+        }
+        for (int64_t at = 0; at < s->count; at++) {
+            float weight = rintf(WEIGHT_PEAK * expf((scores[at] - peak) * q->scales[r]));
+            total += weight;
+            for (int64_t d = 0; d < s->size; d++) {
+                sums[d] += weight * s->values[pair_at(SEGMENT, at, d)];
+            }
+        }
+        q->softmax[r] = (Softmax){peak * q->scales[r], total};
+        for (int64_t d = 0; d < size; d++) {
+            q->sums[r * size + d] = sums[d] * s->value_scales[d];
+        }
+    }
+}
+
+const Variant portable = {"portable", quantize_row, matmul, to_half, attend, attend_rounded};

@@ -133,6 +133,7 @@ INLINE Softmax softmax_row(float *scores, int32_t first, int32_t end, int32_t lo
 
 KERNEL void attend(const Segment *s) {
     _Alignas(64) float scores[QUERIES * SCORE_STRIDE];
+    _Static_assert(sizeof scores <= KERNEL_STACK, "too much stack");
     int32_t low = s->low / PAGE * PAGE;
     for (int32_t at = low; at < s->high; at += WIDE * PAGE) {
         IN_GROUPS(s->rows, score_keys, s, r, at, scores);

@@ -17,16 +17,12 @@ typedef struct {
     Outputs scales, zeros;
 } Unpacked;
 
-INLINE Ints maximum_ints(Ints a, Ints b) { return (Ints)blend(b > a, (Floats)b, (Floats)a); }
-
 INLINE int32_t reduce_max_ints(Ints v) {
     v = maximum_ints(v, SWAP(v, 8));
     v = maximum_ints(v, SWAP(v, 4));
     v = maximum_ints(v, SWAP(v, 2));
     return maximum_ints(v, SWAP(v, 1))[0];
 }
-
-INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 
 INLINE Floats clamp(Floats x, const ClampRange *limits) {
     return limits ? minimum(maximum(x, splat(limits->low)), splat(limits->high)) : x;

@@ -15,6 +15,7 @@
 typedef VECTOR(float, TILE) Floats;
 typedef VECTOR(uint32_t, TILE) Bits;
 typedef VECTOR(int32_t, TILE) Ints;
+typedef VECTOR(uint16_t, TILE) Shorts;
 typedef VECTOR(_Float16, TILE) Halves;
 
 #define LANE_NUMBERS ((Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
@@ -56,6 +57,8 @@ INLINE Floats blend(Ints mask, Floats yes, Floats no) { return (Floats)((mask & 
 // Both give `a` if it is NaN.
 INLINE Floats maximum(Floats a, Floats b) { return blend(b > a, b, a); }
 INLINE Floats minimum(Floats a, Floats b) { return blend(b < a, b, a); }
+INLINE Ints maximum_ints(Ints a, Ints b) { return (Ints)blend(b > a, (Floats)b, (Floats)a); }
+INLINE Floats magnitude(Floats x) { return (Floats)((Ints)x & INT32_MAX); }
 
 // Lane i gets lane i ^ n.
 #define SWAP(v, n) __builtin_shufflevector(v, v, FOUR(0, n), FOUR(4, n), FOUR(8, n), FOUR(12, n))

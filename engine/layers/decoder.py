@@ -87,7 +87,7 @@ class DecoderBuilder(ModelBuilder):
     def output_logits(self, x: Value, vocab_size: int) -> None:
         logits = self.cast(x, self.dtype, FLOAT)
         self.output("logits", logits, FLOAT)
-        if self.target.graph_capture:
+        if self.target.graph_capture or self.kernels:
             write_shortlist(self, logits, vocab_size)
 
 

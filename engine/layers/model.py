@@ -19,6 +19,7 @@ from engine.weights.packing import packed
 
 _LARGEST_INLINE = 65536
 _LARGEST_HALF = 65504.0
+_RESIDUAL, _POST_GAIN = 3, 11  # Inputs of Linear, as numbered in linear.c.
 Bounds = tuple[float, float]
 UNBOUNDED = -np.inf, np.inf
 
@@ -61,6 +62,8 @@ class ModelBuilder(Builder):
         """The RMS norm of each head. If there is a residual, it is added and the sum is scaled."""
         assert gain.const_value
         size = gain.const_value.size
+        if self.kernels and residual is not None and heads == 1 and (matmul := _plain_linear(x)):
+            return self._with_post_norm(matmul, gain, residual, scale)
         if self.kernels:
             return self.kernel("Norm", x, gain, residual, size=size, epsilon=self.epsilon, scale=float(scale))[0]
         if heads == 1 and x in self._sums:
@@ -125,7 +128,7 @@ class ModelBuilder(Builder):
             if any(each != UNBOUNDED for each in bounds):
                 operands += [*[None] * (6 - len(operands)), self.weight(ir.tensor(np.array(bounds, np.float32)))]
             shape = {"bits": bits.pop(), "widths": [matrix.outputs for matrix in matrices], "gated": int(gated)}
-            steps = {"epsilon": self.epsilon, "activation": int(activation), "scale": float(cap)}
+            steps = {"epsilon": self.epsilon, "activation": int(activation), "cap": float(cap)}
             return self.kernel(
                 "Linear", x, gain, multiplier, residual, *operands, outputs=len(tiles) - gated, **shape, **steps
             )
@@ -140,6 +143,14 @@ class ModelBuilder(Builder):
             multiplier = rest.pop()
         first = first if multiplier is None else self.mul(first, multiplier)
         return [self._added(first, residual), *rest]
+
+    def _with_post_norm(self, matmul: ir.Node, gain: Value, residual: Value, scale: float) -> Value:
+        """Replaces a Linear by one that also norms and adds. A graph that still uses the old result will not load."""
+        inputs = [*matmul.inputs, *[None] * _POST_GAIN][:_POST_GAIN]
+        inputs[_RESIDUAL] = residual
+        attributes = {name: each.value for name, each in matmul.attributes.items()}
+        self.model.graph.remove(matmul, safe=True)
+        return self.kernel("Linear", *inputs, gain, **attributes | {"scale": float(scale)})[0]
 
     def _clamped(self, x: Value, bounds: Bounds) -> Value:
         if bounds == UNBOUNDED:
@@ -192,3 +203,11 @@ class ModelBuilder(Builder):
             case Activation.SOFTCAP:
                 return self.mul(self.op("Tanh", self.op("Div", x, self.constant(float(cap)))), cap)
         return x
+
+
+def _plain_linear(x: Value) -> ir.Node | None:
+    """The Linear that gives x and nothing else, if it adds no residual and x is still unused."""
+    node = x.producer()
+    if node is None or node.op_type != "Linear" or x.uses() or x.is_graph_output():
+        return None
+    return node if node.outputs[1:] == (x,) and node.inputs[_RESIDUAL] is None else None

@@ -1,9 +1,9 @@
-"""The nodes that pick a row's likeliest tokens, so that a megabyte of logits need not leave the GPU for each."""
+"""The nodes that pick a row's likeliest tokens, so that the sampler need not read, or copy, a megabyte for each."""
 
 import numpy as np
 import onnx_ir as ir
 
-from engine.layers.builder import FLOAT, INT64, Builder, Value
+from engine.layers.builder import FLOAT, INT32, INT64, Builder, Value
 
 _LENGTH = 128
 """Twice Gemma's top_k, which leaves room for bans and ties."""
@@ -19,8 +19,13 @@ def shortlist_shapes(vocab_size: int) -> dict[str, int]:
 
 
 def write_shortlist(b: Builder, logits: Value, vocab_size: int) -> None:
-    """`normalizers` has each group's log of the sum of exponentials."""
+    """A GPU also gives `normalizers`: each group's log of the sum of exponentials."""
     length, _, groups = shortlist_shapes(vocab_size).values()
+    if b.kernels:
+        values, ids = b.kernel("Shortlist", logits, outputs=2, size=length)
+        b.output("top.ids", ids, INT32)
+        b.output("top.logits", values, FLOAT)
+        return
     size, count = vocab_size // groups, b.constant([length])
     grouped = b.reshape(logits, -1, groups, size)
     values, places = b.node("TopK", grouped, count, outputs=2)

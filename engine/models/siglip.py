@@ -50,7 +50,7 @@ class Siglip(Config):
     def _attend(self, b: ModelBuilder, qkv: list[Value]) -> Value:
         size = self.hidden_size // self.num_attention_heads
         if b.kernels and size <= LARGEST_HEAD:
-            return b.kernel("Attention", *qkv, size=size, scale=size**-0.5)[0]
+            return b.kernel("EncoderAttention", *qkv, size=size, scale=size**-0.5)[0]
         return b.op("MultiHeadAttention", *qkv, domain=MICROSOFT, num_heads=self.num_attention_heads)
 
     def _patches(self, b: ModelBuilder) -> Value:

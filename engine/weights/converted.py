@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from engine.runtime.devices.base import Target
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.matrix import Dense, Derived, Matrix, Operands, Quantized, Tensor, row_ranges
 from engine.weights.quantize import BLOCK, quantize
@@ -32,6 +33,14 @@ class Converted:
     def __init__(self, checkpoint: Checkpoint, precision: str) -> None:
         self.checkpoint = checkpoint
         self.dtype, self._bits = PRECISIONS[precision]
+
+    @classmethod
+    def for_encoder(cls, checkpoint: Checkpoint, target: Target) -> "Converted":
+        """An encoder is bound by arithmetic, and AVX2 multiplies 7-bit weights as fast as 4-bit ones."""
+        weights = cls(checkpoint, target.precision)
+        if target.precision == "quantized" and target.kernels and target.kernels.variant == "avx2":
+            weights._bits = 7
+        return weights
 
     def vector(self, name: str) -> Tensor:
         return Derived(name, self.checkpoint.shape(name), ir.DataType.FLOAT, lambda: [self.checkpoint.read(name)])

@@ -23,10 +23,14 @@ WAYS = [f"native {name}" for name in (*X86, "neon-dotprod")] + [f"sanitized {nam
 WAYS += ["qemu neon-dotprod"]
 
 
-def result_shapes(operator, inputs, attributes):
-    if operator != "Linear":
-        return [inputs[0].shape]
-    return [(*inputs[0].shape[:-1], width) for width in attributes["widths"][: 1 if attributes.get("gated") else None]]
+def empty_results(operator, inputs, attributes):
+    rows = inputs[0].shape[:-1]
+    if operator == "Shortlist":
+        return [np.empty((*rows, attributes["size"]), dtype) for dtype in (np.float32, np.int32)]
+    if operator == "Linear":
+        widths = attributes["widths"][:1] if attributes.get("gated") else attributes["widths"]
+        return [np.empty((*rows, width), np.float32) for width in widths]
+    return [np.empty_like(inputs[0])]
 
 
 class Native:
@@ -36,15 +40,13 @@ class Native:
         self.variant, self.threads = variant, threads
 
     def __call__(self, operator, *inputs, **attributes):
-        b, feed = Builder(), {f"x{n}": x for n, x in enumerate(inputs) if x is not None}
+        b = Builder(kernels=kernels.Kernels(kernels.installed()[0], self.variant, ""))
+        feed = {f"x{n}": x for n, x in enumerate(inputs) if x is not None}
         ports = {name: b.input(name, ir.DataType.from_numpy(x.dtype), x.shape) for name, x in feed.items()}
-        count, scratch = len(result_shapes(operator, inputs, attributes)), operator != "Norm"
+        results = empty_results(operator, inputs, attributes)
         operands = (ports.get(f"x{n}") for n in range(len(inputs)))
-        made = b.node(
-            operator, *operands, outputs=scratch + count, domain=kernels.DOMAIN, variant=self.variant, **attributes
-        )
-        for n, value in enumerate(made[scratch:]):
-            b.output(f"y{n}", value, ir.DataType.FLOAT)
+        for n, value in enumerate(b.kernel(operator, *operands, outputs=len(results), **attributes)):
+            b.output(f"y{n}", value, ir.DataType.from_numpy(results[n].dtype))
         options = onnxruntime.SessionOptions()
         options.register_custom_ops_library(str(kernels.installed()[0]))
         options.intra_op_num_threads, options.log_severity_level = self.threads, 4
@@ -63,9 +65,9 @@ class Driven:
         self.command, self.variant = command, variant
 
     def __call__(self, operator, *inputs, **attributes):
-        a = dict.fromkeys(("bits", "activation", "gated", "size", "window", "epsilon", "scale"), 0) | attributes
+        a = dict.fromkeys(("bits", "activation", "gated", "size", "window", "epsilon", "scale", "cap"), 0) | attributes
         widths = [*a.get("widths", ()), 0, 0, 0][:3]
-        data = struct.pack("8q2f", a["bits"], *widths, *list(a.values())[1:7])
+        data = struct.pack("8q3f4x", a["bits"], *widths, *list(a.values())[1:8])
         for x in [*inputs, *[None] * 12][:12]:
             data += (
                 struct.pack("q", -1) if x is None else np.array([x.ndim, *x.shape], np.int64).tobytes() + x.tobytes()
@@ -73,7 +75,7 @@ class Driven:
         done = subprocess.run([*self.command, operator, self.variant], input=data, capture_output=True)
         if done.returncode or done.stderr:
             raise RuntimeError(done.stderr.decode())
-        results, at = [np.empty(shape, np.float32) for shape in result_shapes(operator, inputs, attributes)], 0
+        results, at = empty_results(operator, inputs, attributes), 0
         for x in (*results, *(x for x in inputs if x is not None and x.dtype != np.uint8)):
             x[...] = np.frombuffer(done.stdout, x.dtype, x.size, at).reshape(x.shape)
             at += x.nbytes

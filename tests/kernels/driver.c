@@ -66,7 +66,12 @@ int main(int count, char **words) {
         a->variant = &avx512_vnni;
     }
 #endif
-    operation = words[1][0] == 'L' ? &linear : words[1][0] == 'N' ? &norm : &attention;
+    const Operator *operators[] = {&linear, &norm, &attention, &encoder_attention, &shortlist};
+    for (size_t i = 0; i < sizeof operators / sizeof *operators; i++) {
+        if (!strcmp(words[1], operators[i]->name)) {
+            operation = operators[i];
+        }
+    }
     take(&a->bits, sizeof *a - offsetof(Attributes, bits));
     for (size_t i = 0; i < MAX_INPUTS; i++) {
         Tensor *t = call.inputs + i;

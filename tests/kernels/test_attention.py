@@ -32,7 +32,7 @@ class Chats:
         for row, (_, start, _) in zip(table, parts, strict=True):
             row[: max(0, start + 1 - self.window) // PAGE * bool(self.window)] = -1
         k, v, slots = (k, v, slots) if write else (None,) * 3
-        operands = q[: len(q) * ask], k, v, self.cache, slots, spans, table
+        operands = q[: len(q) * ask], k, v, *[None] * 5, self.cache, slots, spans, table
         return self.run("Attention", *operands, size=self.size, window=self.window, scale=2 * self.size**-0.5)[0]
 
     def expected(self, *parts, visible=0):
@@ -70,19 +70,21 @@ def test_a_query_has_the_same_bits_in_any_chunk(run, shape):
         np.testing.assert_array_equal(chats.step((1, 0, 20), (0, start, end))[20:], whole[start - 470 : end - 470])
 
 
+def test_the_bits_are_the_same_however_the_work_is_divided(run):
+    """390 tokens are enough tasks to stay whole. 300 are split by segment, into more than one wave."""
+    chats = Chats(run, [1700], 8, 1, 4)
+    chats.step((0, 0, 1310), ask=False)
+    whole = chats.step((0, 1310, 1700))
+    np.testing.assert_array_equal(chats.step((0, 1400, 1700), write=False), whole[90:])
+    np.testing.assert_allclose(whole[-20:], chats.expected((0, 1680, 1700)), atol=2e-5)
+
+
 @pytest.mark.parametrize("window", [0, 24])
 def test_a_pictures_tokens_see_each_other(run, window):
     chats = Chats(run, [300], 4, 2, 16, window)
     chats.step((0, 0, 240), ask=False)
     y = chats.step((0, 240, 276), visible=276)
     np.testing.assert_allclose(y, chats.expected((0, 240, 276), visible=276), atol=2e-5)
-
-
-@pytest.mark.parametrize(("tokens", "size"), [(1, 8), (70, 72), (290, 16)])
-def test_an_encoder_needs_no_cache(run, tokens, size):
-    q, k, v = np.random.default_rng(0).standard_normal((3, tokens, 2 * size), np.float32)
-    (y,) = run("Attention", q[None], k[None], v[None], size=size, scale=0.2)
-    np.testing.assert_allclose(y[0], attention(q, k, v, size, np.ones((tokens, tokens), bool), 0.2), atol=2e-5)
 
 
 def test_heads_are_normed_and_rotated_first(run):
@@ -96,7 +98,7 @@ def test_heads_are_normed_and_rotated_first(run):
     paging = np.zeros((1, 2, 2, 32 * PAGE), np.float16), *map(np.int32, (range(5), [[3, 2, 0, 2]], [[0]]))
     operands = (x.reshape(len(x), -1) for x in (q[2:], k, v))
     (y,) = run(
-        "Attention", *operands, *paging, np.cos(angles), np.sin(angles), *gains, size=size, scale=0.3, epsilon=0.5
+        "Attention", *operands, np.cos(angles), np.sin(angles), *gains, *paging, size=size, scale=0.3, epsilon=0.5
     )
 
     def rotated(x):

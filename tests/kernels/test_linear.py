@@ -133,7 +133,7 @@ def test_activations_gates_and_multipliers(run, activation, function):
     x = normal(9, 64) * np.logspace(-2, 6, 9, dtype=np.float32)[:, None]
     (gate, a), (up, b), multiplier = matrix(64, 21, 8), matrix(64, 21, 8, seed=2), normal(9, 21)
     activated = function(matmul(run, x, gate, a, 8).astype(float))
-    common = {"bits": 8, "activation": activation, "scale": 30.0}
+    common = {"bits": 8, "activation": activation, "cap": 30.0}
     (y,) = run("Linear", x, None, multiplier, None, gate, widths=[21], **common)
     np.testing.assert_allclose(y / multiplier, activated, rtol=1e-6, atol=1e-5)
     (y,) = run("Linear", x, None, None, None, gate, None, up, widths=[21, 21], gated=1, **common)
@@ -154,6 +154,15 @@ def test_a_residual_is_added(run):
     x, residual, (tiles, weights) = normal(35, 40), normal(35, 21), matrix(40, 21, 4)
     (y,) = run("Linear", x, None, None, residual, tiles, bits=4, widths=[21])
     np.testing.assert_array_equal(y, matmul(run, x, tiles, weights, 4) + residual)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 800])
+def test_a_post_norm_has_the_bits_of_a_norm_by_itself(run, rows):
+    x, residual, gain, (tiles, weights) = normal(rows, 40), normal(rows, 21), normal(21), matrix(40, 21, 4)
+    settings = {"epsilon": 0.5, "scale": 0.25}
+    (y,) = run("Linear", x, None, None, residual, tiles, *[None] * 6, gain, bits=4, widths=[21], **settings)
+    (apart,) = run("Norm", matmul(run, x, tiles, weights, 4), gain, residual, size=21, **settings)
+    np.testing.assert_array_equal(y, apart)
 
 
 def test_weights_of_another_shape_are_refused(run):

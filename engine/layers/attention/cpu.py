@@ -22,11 +22,13 @@ class CpuAttention(AttentionBackend):
         return [CacheTensor(name, (1, kind.kv_heads, 2, page), self.dtype, kind.window)]
 
     def attend(self, b: ModelBuilder, layer: Layer, cache: list[Value]) -> Value:
-        kind, (q, k, v) = layer.kind, [*layer.qkv, None, None][:3]
+        kind = layer.kind
+        q, k, v = [*layer.qkv, None, None][:3]
+        gains = [*layer.gains, None, None][:3]
         slots = k and b.input(f"slots.{kind.name}", INT32, ["tokens"])
         spans = b.input(f"spans.{kind.name}.{layer.queries}", INT32, ["sequences", 4])
         table = b.input(f"table.{kind.name}", INT32, ["sequences", f"blocks.{kind.name}"])
-        inputs = q, k, v, *cache, slots, spans, table, *layer.angles(b), *layer.gains
+        inputs = q, k, v, *layer.angles(b), *gains, *cache, slots, spans, table
         settings = {"size": kind.head_size, "window": kind.window, "scale": float(kind.scale), "epsilon": b.epsilon}
         return b.kernel("Attention", *inputs, outputs=1, **settings)[0]
 

@@ -25,18 +25,6 @@ WORDS = "embeddings.word_embeddings.weight"
 PREFIXES = "", "bert.", "roberta."
 
 
-class _SevenBits(Converted):
-    def __init__(self, checkpoint: Checkpoint, precision: str) -> None:
-        super().__init__(checkpoint, precision)
-        self._bits = 7
-
-
-def converted(checkpoint: Checkpoint, target: Target) -> Converted:
-    """These models are bound by arithmetic, and AVX2 multiplies 7-bit weights as fast as 4-bit ones."""
-    narrow = target.precision == "quantized" and target.kernels and target.kernels.variant == "avx2"
-    return (_SevenBits if narrow else Converted)(checkpoint, target.precision)
-
-
 class Bert(Config):
     model_type: str
     hidden_size: int
@@ -52,7 +40,7 @@ class Bert(Config):
         """Its output is `last_hidden_state`, or with `scores` each pair's `logits`."""
         if (size := self.hidden_size // self.num_attention_heads) > LARGEST_HEAD:
             raise Unimplemented("hidden_size / num_attention_heads", size)
-        b = _BertBuilder(self, converted(checkpoint, target), checkpoint.prefix(WORDS, *PREFIXES), target)
+        b = _BertBuilder(self, Converted.for_encoder(checkpoint, target), checkpoint.prefix(WORDS, *PREFIXES), target)
         x = b.embeddings()
         for number in range(self.num_hidden_layers):
             x = b.layer(x, f"encoder.layer.{number}", first_only=scores and number == self.num_hidden_layers - 1)
@@ -118,7 +106,7 @@ class _BertBuilder(ModelBuilder):
             self.input("spans", INT32, ["texts", 4]),
             self.input("table", INT32, ["texts", "longest"]),
         )
-        return self.kernel("Attention", *qkv, *paging, size=size, scale=size**-0.5)[0]
+        return self.kernel("Attention", *qkv, *[None] * 5, *paging, size=size, scale=size**-0.5)[0]
 
     def _first(self, x: Value) -> Value:
         if self.kernels:

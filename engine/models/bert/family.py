@@ -13,12 +13,13 @@ from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.layers.builder import FLOAT, Builder
 from engine.layers.published import swap_matmuls
-from engine.models.bert.encoder import BERT_TYPES, PREFIXES, WORDS, Bert, converted
+from engine.models.bert.encoder import BERT_TYPES, PREFIXES, WORDS, Bert
 from engine.models.family import Candidate, Family, exact
 from engine.pooling.files import PoolingFiles
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU_FP32
 from engine.weights.checkpoint import Checkpoint
+from engine.weights.converted import Converted
 from engine.weights.export import Export, UnknownLayout
 from engine.weights.matrix import Quantized, Tensor, numbers
 from engine.weights.packing import packed
@@ -187,7 +188,7 @@ def _quantize_matmuls(model: ir.Model, target: Target) -> None:
     """Give our kernels each float32 matmul with a stored weight, quantized."""
     b, weights = Builder(FLOAT, target.kernels, model), _ExportedWeights(model)
     for node in weights.matmuls:
-        matrix, (old,) = converted(weights, target).matrix(_name(node.inputs[1])), node.outputs
+        matrix, (old,) = Converted.for_encoder(weights, target).matrix(_name(node.inputs[1])), node.outputs
         tiles = packed(matrix)
         assert tiles and isinstance(matrix, Quantized)
         (y,) = b.kernel(

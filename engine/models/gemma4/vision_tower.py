@@ -85,7 +85,7 @@ class VisionTower(Config):
         gains = [*(b.vector(f"{module}.{which}_norm.weight", reordered) for which in "qk"), b.constant([1.0] * size)]
         angles = [b.input(name, b.dtype, ["patches", size // 2]) for name in ("cos", "sin")]
         if b.kernels and size <= LARGEST_HEAD:
-            (y,) = b.kernel("Attention", *qkv, *[None] * 4, *angles, *gains, size=size, scale=1.0, epsilon=b.epsilon)
+            (y,) = b.kernel("EncoderAttention", *qkv, *angles, *gains, size=size, scale=1.0, epsilon=b.epsilon)
         else:
             *qk, v = (b.norm(part, gain, heads=heads) for part, gain in zip(qkv, gains, strict=True))
             rows = b.weight(ir.tensor(np.zeros(1, np.int64)))  # One position means that they count on from it.

@@ -1,0 +1,138 @@
+// EncoderAttention: attention over one picture, in which every token sees every other. It has the inputs of heads.h.
+//
+// It multiplies 16-bit integers, which x86 does twice as fast as floats. kernels.h says how each operand is rounded.
+#include "heads.h"
+#include "vectors.h"
+#include <math.h>
+
+typedef struct {
+    const Call *call;
+    uint8_t *scratch; // [heads, segments] of rounded keys and values.
+    float *y;
+    int64_t tokens, heads, size, segments;
+} Job;
+
+static int64_t segment_bytes(int64_t size) {
+    return (SEGMENT + wide_padded(size)) * sizeof(float) + 2 * SEGMENT * wide_padded(size) * sizeof(int16_t);
+}
+
+static RoundedSegment segment_at(const Job *job, int64_t head, int64_t index) {
+    RoundedSegment s = {.size = job->size, .count = min64(SEGMENT, job->tokens - index * SEGMENT)};
+    s.key_scales = (float *)(job->scratch + (head * job->segments + index) * segment_bytes(s.size));
+    s.value_scales = s.key_scales + SEGMENT;
+    s.keys = (int16_t *)(s.value_scales + wide_padded(s.size));
+    s.values = s.keys + SEGMENT * wide_padded(s.size);
+    return s;
+}
+
+static void prepare(const Job *job, int which, int64_t token, int64_t head, float *x) {
+    prepare_head(job->call, which, (token * job->heads + head) * job->size, token, x);
+}
+
+static void store_rounded(int16_t *codes, Floats x) {
+    Shorts rounded = __builtin_convertvector((Bits)(x + ROUNDER), Shorts);
+    memcpy(codes, &rounded, sizeof rounded);
+}
+
+// Rounds a query or a key, padded with zeros to a multiple of TILE, and returns its scale.
+static float round_head(const float *x, int64_t size, int16_t *codes) {
+    float factor = inverse_rms(x, size, MIN_PEAK) * HEAD_LENGTH / sqrtf(size);
+    for (int64_t d = 0; d < size; d += TILE) {
+        store_rounded(codes + d, load(x + d, size - d) * factor);
+    }
+    return 1 / factor;
+}
+
+static void round_keys(const Job *job, const RoundedSegment *s, int64_t head, int64_t first) {
+    float x[MAX_HEAD_SIZE];
+    int16_t codes[MAX_HEAD_SIZE];
+    for (int64_t at = 0; at < s->count; at++) {
+        prepare(job, K, first + at, head, x);
+        s->key_scales[at] = round_head(x, s->size, codes);
+        for (int64_t d = 0; d < s->size; d += 2) {
+            memcpy(s->keys + pair_at(wide_padded(s->size), d, at), codes + d, 2 * sizeof *codes);
+        }
+    }
+}
+
+static void round_values(const Job *job, const RoundedSegment *s, int64_t head, int64_t first) {
+    float x[MAX_HEAD_SIZE];
+    int16_t codes[MAX_HEAD_SIZE];
+    for (int64_t at = 0; at < s->count; at++) {
+        prepare(job, V, first + at, head, x);
+        for (int64_t d = 0; d < s->size; d += TILE) {
+            Floats scales = magnitude(load(x + d, s->size - d)) * (1.f / VALUE_PEAK) + MIN_PEAK;
+            // As integers, so that a NaN wins.
+            store(s->value_scales + d, (Floats)maximum_ints((Ints)scales, (Ints)load(s->value_scales + d, TILE)), TILE);
+        }
+    }
+    for (int64_t at = 0; at < s->count; at++) {
+        prepare(job, V, first + at, head, x);
+        for (int64_t d = 0; d < s->size; d += TILE) {
+            store_rounded(codes + d, load(x + d, s->size - d) / load(s->value_scales + d, TILE));
+        }
+        for (int64_t d = 0; d < s->size; d++) {
+            s->values[pair_at(SEGMENT, at, d)] = codes[d];
+        }
+    }
+}
+
+static void round_segment(void *data, size_t task) {
+    const Job *job = data;
+    int64_t head = task / job->segments;
+    int64_t index = task % job->segments;
+    RoundedSegment s = segment_at(job, head, index);
+    memset(s.key_scales, 0, segment_bytes(s.size));
+    round_keys(job, &s, head, index * SEGMENT);
+    round_values(job, &s, head, index * SEGMENT);
+}
+
+static void attend_rows(void *data, size_t task) {
+    const Job *job = data;
+    int64_t groups = ceil_div(job->tokens, QUERIES);
+    int64_t head = task / groups;
+    int64_t first = task % groups * QUERIES;
+    int64_t size = job->size;
+    _Alignas(64) int16_t codes[QUERIES * MAX_HEAD_SIZE];
+    _Alignas(64) float sums[QUERIES * MAX_HEAD_SIZE];
+    _Static_assert(sizeof codes + sizeof sums <= OPERATOR_STACK, "too much stack");
+    RoundedQueries queries = {.codes = codes, .sums = sums, .rows = min64(QUERIES, job->tokens - first)};
+    memset(codes, 0, QUERIES * wide_padded(size) * sizeof *codes);
+    for (int64_t r = 0; r < queries.rows; r++) {
+        float x[MAX_HEAD_SIZE];
+        prepare(job, Q, first + r, head, x);
+        queries.scales[r] = round_head(x, size, codes + r * wide_padded(size));
+    }
+    Softmax running[QUERIES] = {0};
+    for (int64_t index = 0; index < job->segments; index++) {
+        RoundedSegment s = segment_at(job, head, index);
+        job->call->attributes.variant->attend_rounded(&s, &queries);
+        for (int64_t r = 0; r < queries.rows; r++) {
+            float *y = job->y + ((first + r) * job->heads + head) * size;
+            merge_segment(y, size, running + r, queries.softmax[r], sums + r * wide_padded(size),
+                          index + 1 == job->segments);
+        }
+    }
+}
+
+static const char *run(Call *call) {
+    const Tensor *in = call->inputs;
+    int64_t size = call->attributes.size;
+    const char *error = check_heads(call);
+    if (error) {
+        return error;
+    }
+    REQUIRE(height(in + K) == height(in + Q) && width(in + K) == width(in + Q) && width(in + Q) % size == 0);
+    Job job = {.call = call, .tokens = height(in + Q), .heads = width(in + Q) / size, .size = size};
+    job.segments = ceil_div(job.tokens, SEGMENT);
+    Tensor scratch = {.rank = 1, .shape = {job.heads * job.segments * segment_bytes(size) + 1}};
+    Tensor y = in[Q];
+    REQUIRE(allocate_output(call, 0, &scratch) && allocate_output(call, 1, &y));
+    job.scratch = scratch.data;
+    job.y = y.data;
+    REQUIRE(parallel_for(call, round_segment, job.heads * job.segments, &job));
+    REQUIRE(parallel_for(call, attend_rows, job.heads * ceil_div(job.tokens, QUERIES), &job));
+    return NULL;
+}
+
+const Operator encoder_attention = {"EncoderAttention", "FFFFFFFF", "BF", run};
