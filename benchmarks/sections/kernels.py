@@ -64,12 +64,16 @@ def by_run(events: Iterable[Mapping[str, Any]]) -> Iterator[Counter[str]]:
             times[event["args"]["op_name"]] += event["dur"]
 
 
+def load_text_model(plan: Plan) -> ChatModel:
+    """In this process."""
+    config = EngineConfig(**engine_config(plan))
+    return load_chat_model(
+        Options(plan.model, vision=False, audio=False, precision=plan.precision, cache_dir=plan.cache_dir, config=config)
+    )
+
+
 def _load(plan: Plan, folder: Path) -> tuple[ChatModel, Any]:
     """The model, and the decoder's own ONNX Runtime session."""
-    config = EngineConfig(**engine_config(plan))
-    options = Options(
-        plan.model, vision=False, audio=False, precision=plan.precision, cache_dir=plan.cache_dir, config=config
-    )
     usual = session.session_options
 
     def profiling(*arguments: Any) -> Any:
@@ -78,7 +82,7 @@ def _load(plan: Plan, folder: Path) -> tuple[ChatModel, Any]:
         return made
 
     with mock.patch.object(session, "session_options", profiling):
-        model = load_chat_model(options)
+        model = load_text_model(plan)
     return model, getattr(model.sessions["decoder"], "_native", None)
 
 

@@ -1,0 +1,123 @@
+"""How the decoder scales: measured up to this machine's threads, and projected beyond them."""
+
+import contextlib
+import ctypes
+import heapq
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks.figures import Figure, interleave, ratios
+from benchmarks.plan import Plan, Skipped
+from benchmarks.sections.kernels import load_text_model
+from benchmarks.sections.speed import prefill_and_decode
+from benchmarks.servers import start
+from engine.core.batch import Batch, Row
+from engine.core.runner import Runner
+from engine.kv_cache.manager import BlockTable, KVCacheManager
+
+_PROJECTED = 8, 16
+_MOST_IDLE = 10  # Percent, for a chunk of 64 tokens deep in a context on 16 threads.
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
+_SectionRunner = ctypes.CFUNCTYPE(None, _Task, ctypes.c_size_t, ctypes.c_void_p)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One step on one thread, in seconds."""
+
+    serial: float
+    sections: list[list[float]]
+    """The tasks of each parallel section."""
+
+    def seconds(self, threads: int) -> float:
+        """If each task goes to the first free thread, and neither memory nor waking a thread takes time."""
+        total = self.serial
+        for tasks in self.sections:
+            free = [0.0] * threads
+            for task in tasks:
+                heapq.heapreplace(free, free[0] + task)
+            total += max(free)
+        return total
+
+    def serial_share(self, threads: int) -> float:
+        """The part of that time that perfectly divided work would not take."""
+        return 1 - self.seconds(1) / threads / self.seconds(threads)
+
+
+def scaling(plan: Plan) -> Iterator[Figure | str]:
+    """Prefill and decode from 1 thread to all, and a projection to 8 and 16 where the machine has fewer."""
+    yield from _measured(plan)
+    if plan.threads < max(_PROJECTED):
+        yield from _projected(plan)
+
+
+def _measured(plan: Plan) -> Iterator[Figure]:
+    counts = sorted({plan.threads, *(2**n for n in range(plan.threads.bit_length()))})
+    with contextlib.ExitStack() as stack:
+        servers = {str(count): stack.enter_context(start(plan, {"text": "cpu", "threads": count})) for count in counts}
+        trials = {count: partial(prefill_and_decode, server.client, plan.sizes) for count, server in servers.items()}
+        found = interleave(trials, plan.sizes.slow_rounds)
+    for key, title in (("prefill", f"Prefill, {plan.sizes.prompt} tokens"), ("decode", "Decode")):
+        yield Figure(f"{title}: 1 thread", "tokens/s", found["1"][key])
+        for count in counts[1:]:
+            yield Figure(f"{title}: {count} threads / 1", "x", ratios(found[str(count)][key], found["1"][key]))
+
+
+def _projected(plan: Plan) -> Iterator[Figure | str]:
+    model = load_text_model(plan)
+    with contextlib.closing(model):
+        if not (kernels := model.sessions["decoder"].kernels):
+            raise Skipped("The projection needs the decoder on our CPU kernels.")
+        yield (
+            "The projections come from each task's time on one thread. They leave out memory bandwidth and the cost of "
+            "waking a thread, so they are upper bounds. The context before each step is empty cache."
+        )
+        deep = min(4 * plan.sizes.long_context, model.info.context - 64)
+        for tokens, context in ((1, plan.sizes.short_prompt), (13, deep), (64, deep), (256, 0)):
+            step = _step(model.runner, min(tokens, model.runner.cache.limits.chunk), context)
+            step()
+            traces = [trace(kernels.library, step) for _ in range(plan.sizes.slow_rounds)]
+            name = f"Projected, {tokens} tokens after {context}"
+            for threads in _PROJECTED:
+                yield Figure(f"{name}: {threads} threads / 1", "x", [t.seconds(1) / t.seconds(threads) for t in traces])
+            shares = [100 * each.serial_share(max(_PROJECTED)) for each in traces]
+            target = _MOST_IDLE if tokens == 64 else None
+            yield Figure(f"{name}: serial share on {max(_PROJECTED)}", "%", shares, at_most=target)
+
+
+def _step(runner: Runner, tokens: int, context: int) -> Callable[[], object]:
+    manager, chunk = KVCacheManager(runner.cache), runner.cache.limits.chunk
+    table = BlockTable({window: [] for window in manager.pools})
+    for at in range(0, context, chunk):
+        manager.extend(table, at, min(at + chunk, context))
+    manager.extend(table, context, context + tokens)
+    return partial(runner.execute, Batch([Row(table, context, range(tokens), 1)]))
+
+
+def trace(library: Path, step: Callable[[], object]) -> Trace:
+    sections: list[list[float]] = []
+    inside = 0.0
+
+    def run_section(task: Any, count: int, job: int) -> None:
+        nonlocal inside
+        times = [time.perf_counter()]
+        for index in range(count):
+            task(job, index)
+            times.append(time.perf_counter())
+        sections.append([later - earlier for earlier, later in pairwise(times)])
+        inside += time.perf_counter() - times[0]
+
+    callback = _SectionRunner(run_section)
+    hook = ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "section_runner")
+    hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+    try:
+        began = time.perf_counter()
+        step()
+        return Trace(time.perf_counter() - began - inside, sections)
+    finally:
+        hook.value = None
