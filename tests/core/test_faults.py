@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from engine import GenerationFailed, InvalidRequest, Overloaded
-from engine.core.scheduler import Scheduler
 from engine.runner.embedder import embed
 from engine.runner.model_runner import ModelRunner
 from engine.runtime.session import Session
@@ -63,7 +62,7 @@ def test_tokens_flow_while_an_encoder_runs_and_its_output_is_reused(cache_dir, r
 def test_a_dead_worker_fails_every_stream_and_the_health_check(cache_dir, monkeypatch):
     with load(cache_dir, config={"max_running": 1}) as engine:
         generations = [engine.submit(ENDLESS) for _ in range(3)]
-        monkeypatch.setattr(Scheduler, "schedule", lambda self: 1 / 0)
+        monkeypatch.setattr(engine._scheduler, "schedule", lambda: 1 / 0)  # Not the class: other engines live on.
         for generation in generations:
             with pytest.raises(GenerationFailed, match="worker has died"):
                 generation.result()

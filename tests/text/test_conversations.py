@@ -40,7 +40,7 @@ def said(*turns):
     return [{"role": role, "content": text} for role, text in turns]
 
 
-@pytest.mark.parametrize("order", itertools.permutations("abc"))
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
 def test_results_follow_the_order_of_their_calls(order):
     answers = [Message("tool", id, tool_call_id=id) for id in order]
     assert results(render(USER, calling(("f", "a"), ("f", "b"), ("g", "c")), *answers)) == ["f a", "f b", "g c"]

@@ -3,7 +3,7 @@
 import json
 
 from benchmarks.standin import write_model
-from engine import EngineConfig, Options
+from engine import Options
 from engine.models.registry import open_family
 from tests.support.paths import POCKET
 
@@ -14,4 +14,4 @@ def write(folder, changes, precision):
     config = json.loads((POCKET / "model/config.json").read_text())
     config["text_config"] |= changes
     write_model(folder, config, [precision], max_file_bytes=400_000, tokenizer=POCKET / "model/tokenizer.json")
-    return open_family(Options(str(folder), config=EngineConfig()))
+    return open_family(Options(str(folder), precision=precision))
