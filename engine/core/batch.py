@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.arrays import Floats
 from engine.events import Event, Token
 from engine.kv_cache.manager import BlockTable, Copy
 
@@ -62,3 +63,5 @@ class Sampled(NamedTuple):
     events: list[Event]
     scores: list[Token]
     """One for each of the row's targets."""
+    hidden: Floats | None = None
+    """The hidden state from which the last token was drawn, if the decoder gives it."""

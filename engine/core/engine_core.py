@@ -46,7 +46,7 @@ def _execute(runner: Runner, batch: Batch) -> list[RowResult | Exception]:
         if len(batch.rows) == 1:
             return [error]
     alone = (_execute(runner, Batch([row]))[0] for row in batch.rows)
-    return [result if isinstance(result, Exception) else RowResult(result.all_logits()) for result in alone]
+    return [each if isinstance(each, Exception) else RowResult(each.all_logits(), hidden=each.hidden) for each in alone]
 
 
 def _sample(choice: Choice, row: Row, result: RowResult | Exception) -> Sampled | Exception:
@@ -65,7 +65,9 @@ def _sample(choice: Choice, row: Row, result: RowResult | Exception) -> Sampled 
                 break
     except Exception as error:
         return error
-    return sampled
+    if result.hidden is None or not sampled.tokens:
+        return sampled
+    return sampled._replace(hidden=result.hidden[len(row.targets) + len(sampled.tokens) - 1])
 
 
 class EngineCore:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from engine.arrays import Floats
 from engine.core.batch import Batch
 from engine.kv_cache.config import CacheConfig
 from engine.sampling.sampler import Logits
@@ -19,6 +20,8 @@ class RowResult:
     logits: Logits | None = None
     """[wanted, vocabulary]"""
     shortlists: Sequence[Shortlist] = ()
+    hidden: Floats | None = None
+    """[wanted, width]: the hidden states after the final norm, if the decoder gives them. They outlast the step."""
 
     def at(self, position: int) -> Logits | Shortlist:
         return self.shortlists[position] if self.logits is None else self.logits[position]

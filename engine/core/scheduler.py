@@ -95,7 +95,7 @@ class Scheduler:
         accepted = max(len(sampled.tokens) - 1, 0)
         self.drafted += len(row.draft)
         self.accepted += accepted
-        sequence.advance(row.end - len(row.draft) + accepted, sampled.tokens)
+        sequence.advance(row.end - len(row.draft) + accepted, sampled.tokens, sampled.hidden)
         if sequence.job.scores and sampled.scores:
             sequence.job.scores.add(sampled.scores)
         if sequence.choice.finished:
@@ -110,10 +110,10 @@ class Scheduler:
         if not (self._config.draft_tokens and self._capabilities.many_logits):
             return
         sequences = [each for each in self.running.values() if each.status is Status.DECODING and each.generated]
-        streams = [
-            Stream(each, each.ids, min(self._config.draft_tokens, each.job.max_tokens - each.generated - 1))
-            for each in sequences
-        ]
+        streams = []
+        for each in sequences:
+            most = min(self._config.draft_tokens, each.job.max_tokens - each.generated - 1)
+            streams.append(Stream(each, each.ids, most, each.table.blocks, each.hidden))
         for sequence, draft in zip(sequences, self._proposer.propose(streams), strict=True):
             sequence.draft = draft
 

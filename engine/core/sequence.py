@@ -8,6 +8,7 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.arrays import Floats
 from engine.core.batch import Row
 from engine.core.choice import Choice
 from engine.core.prompt_scores import PromptScores
@@ -89,6 +90,8 @@ class Sequence:
         """Lengths from which another sequence is likely to go on."""
         self.draft: list[int] = []
         """The proposer's guess of what follows `ids`."""
+        self.hidden: Floats | None = None
+        """The hidden state from which its latest token was drawn, if its latest row drew one."""
 
     def __lt__(self, other: "Sequence") -> bool:
         return self._rank < other._rank
@@ -121,8 +124,9 @@ class Sequence:
         self.table = BlockTable({})
         self.computed = 0
 
-    def advance(self, computed: int, tokens: list[int]) -> None:
+    def advance(self, computed: int, tokens: list[int], hidden: Floats | None = None) -> None:
         self.computed = computed
+        self.hidden = hidden
         self.ids += tokens
         self.prefix.keys += tokens
         self.draft = []

@@ -29,6 +29,8 @@ class DecoderSpec:
     attention: tuple[tuple[Attention, Queries], ...]
     always_wants: bool
     """Whether some token's logits must be computed in every step. Not all stock operators take an empty tensor."""
+    hidden_size: int = 0
+    """The width of the output `hidden`, or 0 if the graph has none."""
 
     @property
     def kinds(self) -> list[Attention]:
@@ -51,11 +53,13 @@ class DecoderBuilder(ModelBuilder):
         self._latest: dict[str, list[Value]] = {}
         self._attention: dict[tuple[str, Queries], Attention] = {}
         self._queries: Queries = "all"
+        self._hidden_size = 0
 
     @property
     def spec(self) -> DecoderSpec:
         attention = tuple((kind, queries) for (_, queries), kind in self._attention.items())
-        return DecoderSpec(self._backend, tuple(self._caches), attention, not isinstance(self._backend, CpuAttention))
+        always_wants = not isinstance(self._backend, CpuAttention)
+        return DecoderSpec(self._backend, tuple(self._caches), attention, always_wants, self._hidden_size)
 
     def activations(self, name: str, *shape: int) -> Value:
         """An input that embed_tokens makes, always in float32: [1, tokens, *shape]."""
@@ -78,10 +82,15 @@ class DecoderBuilder(ModelBuilder):
         self._queries = "wanted"
         return [self.op("Gather", x, self.input("rows.wanted", INT64, ["wanted"]), axis=1) for x in xs]
 
-    def logits(self, x: Value, norm: str, head: str, cap: float | None = None) -> None:
-        """`head` is the whole name of its weight."""
+    def logits(self, x: Value, norm: str, head: str, cap: float | None = None, *, hidden: bool = False) -> None:
+        """`head` is the whole name of its weight. With `hidden`, what it reads is an output too, for a drafter."""
         activation = Activation.SOFTCAP if cap else Activation.NONE
-        x = self.linear(x, matrix := self.weights.matrix(head), norm=norm, activation=activation, cap=cap or 0)
+        matrix = self.weights.matrix(head)
+        normed = self._output_hidden(x, norm) if hidden else None
+        if normed is None or self.kernels:  # Our matmul norms its input as it rounds it.
+            x = self.linear(x, matrix, norm=norm, activation=activation, cap=cap or 0)
+        else:
+            x = self.linear(normed, matrix, activation=activation, cap=cap or 0)
         self.output_logits(x, matrix.outputs)
 
     def output_logits(self, x: Value, vocab_size: int) -> None:
@@ -89,6 +98,13 @@ class DecoderBuilder(ModelBuilder):
         self.output("logits", logits, FLOAT)
         if self.target.graph_capture:
             write_shortlist(self, logits, vocab_size)
+
+    def _output_hidden(self, x: Value, norm: str) -> Value:
+        gain = self.gain(norm)
+        assert gain.const_value
+        self._hidden_size = gain.const_value.size
+        self.output("hidden", normed := self.norm(x, gain), self.dtype)
+        return normed
 
 
 def _backend(target: Target, dtype: ir.DataType, kinds: Sequence[Attention]) -> AttentionBackend:

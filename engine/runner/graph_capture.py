@@ -78,10 +78,12 @@ class CapturedGraphs:
         storage: Storage,
         cache: CacheConfig,
         vocab_size: int,
+        hidden_size: int,
         feed: Callable[[Sequence[Row], range], Feed],
     ) -> None:
         """It overwrites the cache's first block. `feed` gives the inputs of one shape for a range of lengths."""
         self._session, self._storage, self._feed, self._vocab_size = session, storage, feed, vocab_size
+        self._hidden_size = hidden_size
         most = max(_LEAST_LARGEST, cache.limits.running)
         sizes = [size for before, size in pairwise((0, *_SIZES)) if before < most]
         ends = [*(reach for reach in _REACHES if reach < cache.context), cache.context]
@@ -105,15 +107,17 @@ class CapturedGraphs:
         tokens = [replace(row.part(at, at + 1), wanted=1) for row in rows for at in range(row.start, row.end)]
         self._run(graph, tokens + tokens[-1:] * (graph.size - count))
         self._outputs.read(graph.outputs.data)
-        ids, logits, normalizers = (array[:count] for array in graph.outputs.arrays.values())
+        outputs = graph.outputs.arrays
+        ids, logits, normalizers = (outputs[name][:count] for name in ("top.ids", "top.logits", "normalizers"))
         order, normalizers = ids.argsort(axis=1), np.logaddexp.reduce(normalizers, axis=1, dtype=np.float64)
         ids, logits = (np.take_along_axis(array, order, axis=1) for array in (ids, logits))
         results = []
         for row, end in zip(rows, accumulate(len(row.ids) for row in rows), strict=True):
             wanted = range(end - row.wanted, end)
+            hidden = outputs["hidden"][0, wanted.start : end].astype(np.float32) if self._hidden_size else None
             if np.isfinite(normalizers[wanted.start : end]).all():
                 shortlists = [Shortlist(ids[n], logits[n], normalizers[n], partial(self._row, n)) for n in wanted]
-                results.append(RowResult(shortlists=shortlists))
+                results.append(RowResult(shortlists=shortlists, hidden=hidden))
             else:  # The sampler says what is wrong.
                 results.append(RowResult(np.stack([self._row(n) for n in wanted])))
         return results
@@ -124,10 +128,12 @@ class CapturedGraphs:
         # Here every token is wanted, so such inputs are copied only once.
         twins = {name: twin for name in feed if (twin := name.replace(".wanted", ".all")) != name and twin in feed}
         inputs = {name: (x.shape, session.inputs[name].dtype) for name, x in feed.items() if name not in twins}
-        outputs = {
+        outputs: dict[str, tuple[Shape, ir.DataType]] = {
             name: ((len(rows), width), session.outputs[name].dtype)
             for name, width in shortlist_shapes(self._vocab_size).items()
         }
+        if self._hidden_size:
+            outputs["hidden"] = (1, len(rows), self._hidden_size), session.outputs["hidden"].dtype
         return _Graph(id, len(rows), lengths, binding, _Packed(inputs), _Packed(outputs), twins)
 
     def _bind(self, graph: _Graph) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.arrays import Feed
+from engine.arrays import Feed, Floats
 from engine.config import Component
 from engine.core.batch import Batch, Row
 from engine.core.runner import RowResult, Runner
@@ -48,6 +48,7 @@ class ModelRunner(Runner):
     ) -> None:
         self._session, self._spec, self._embedder, self._vocab_size = session, spec, embedder, vocab_size
         self._kinds = spec.kinds
+        self._hidden_type = session.outputs["hidden" if spec.hidden_size else "logits"].dtype.numpy()
         self.cache = self.fit(spec, limits)
         self._storage = Storage(session, spec.caches, self.cache)
         self._binding = self._storage.binding()
@@ -66,17 +67,22 @@ class ModelRunner(Runner):
             return self._feed(rows, replace(self._spec.backend, lengths=lengths))
 
         if self._session.target.graph_capture:
-            self._graphs = CapturedGraphs(self._session, self._storage, self.cache, self._vocab_size, feed)
+            self._graphs = CapturedGraphs(
+                self._session, self._storage, self.cache, self._vocab_size, self._spec.hidden_size, feed
+            )
 
     def execute(self, batch: Batch) -> Sequence[RowResult]:
         self._storage.copy(batch.copies)
         if self._graphs and (results := self._graphs.replay(batch.rows)):
             return results
-        logits = self._run_in_parts(batch.rows)
+        logits, hidden = self._run_in_parts(batch.rows)
         edges = accumulate((row.wanted for row in batch.rows), initial=0)
-        return [RowResult(logits[start:end]) for start, end in pairwise(edges)]
+        return [
+            RowResult(logits[start:end], hidden=hidden[start:end] if hidden.size else None)
+            for start, end in pairwise(edges)
+        ]
 
-    def _run_in_parts(self, rows: Sequence[Row]) -> Logits:
+    def _run_in_parts(self, rows: Sequence[Row]) -> tuple[Logits, Floats]:
         if (scratch := self._scratch_bytes(rows)) > MOST_SCRATCH:
             parts, (row, *others) = [rows[: len(rows) // 2], rows[len(rows) // 2 :]], rows
             if not others:
@@ -86,21 +92,27 @@ class ModelRunner(Runner):
             if others or (
                 len(row.ids) > 1 and not row.bidirectional and self._scratch_bytes(parts[1]) < 0.75 * scratch
             ):
-                return np.concatenate(list(map(self._run_in_parts, parts)))
+                logits, hidden = zip(*map(self._run_in_parts, parts), strict=True)
+                return np.concatenate(logits), np.concatenate(hidden)
         return self._run(rows)
 
     def _scratch_bytes(self, rows: Sequence[Row]) -> int:
         return max(self._spec.backend.scratch_bytes(kind, _spans(rows, kind, "all")) for kind in self._kinds)
 
-    def _run(self, rows: Sequence[Row]) -> Logits:
+    def _run(self, rows: Sequence[Row]) -> tuple[Logits, Floats]:
+        """The wanted positions' logits and hidden states. The latter have no width if the graph gives none."""
         wanted = sum(row.wanted for row in rows)
         if not wanted and self._spec.always_wants:
-            return self._run([*rows[:-1], replace(rows[-1], wanted=1)])[:0]
+            logits, hidden = self._run([*rows[:-1], replace(rows[-1], wanted=1)])
+            return logits[:0], hidden[:0]
         self._binding.feed(self._feed(rows, self._spec.backend))
         logits = np.empty((wanted, self._vocab_size), np.float32)
         self._binding.receive("logits", logits[None])
+        hidden = np.empty((wanted, self._spec.hidden_size), self._hidden_type)
+        if self._spec.hidden_size:
+            self._binding.receive("hidden", hidden[None])
         self._session.run_bound(self._binding)
-        return logits
+        return logits, hidden.astype(np.float32, copy=False)
 
     def _feed(self, rows: Sequence[Row], backend: AttentionBackend) -> Feed:
         """The tokens' embeddings, and where they lie: in the batch, in their sequences and in the cache."""

@@ -4,8 +4,10 @@ A draft only decides which positions a step computes. Every token is still sampl
 output is the same with and without it.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
+
+from engine.arrays import Floats
 
 
 class Stream(NamedTuple):
@@ -17,6 +19,10 @@ class Stream(NamedTuple):
     """The prompt and the reply so far."""
     most: int
     """The longest draft that is of use. It may be 0."""
+    blocks: Mapping[int, Sequence[int]] = {}
+    """Its blocks of the KV cache, by window. They hold every position but the latest token's."""
+    hidden: Floats | None = None
+    """The decoder's hidden state from which the latest token was drawn, if there is one."""
 
 
 class Proposer(Protocol):

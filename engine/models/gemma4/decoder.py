@@ -90,7 +90,7 @@ def build(
         y = b.linear(y, f"{layer}.per_layer_projection")
         scale = numbers(weights.vector(f"{prefix}{layer}.layer_scalar"))
         x = b.norm(y, b.gain(f"{layer}.post_per_layer_input_norm"), residual=x, scale=scale.item())
-    b.logits(x, "norm", head, config.final_logit_softcapping)
+    b.logits(x, "norm", head, config.final_logit_softcapping, hidden=True)
     return b
 
 
