@@ -68,6 +68,7 @@ def model(pocket, monkeypatch):
 
     class Stalled:
         prompt_tokens = cached_tokens = 0
+        notices = ()
 
         def __init__(self, text):
             self.text = text
