@@ -67,9 +67,10 @@ def by_run(events: Iterable[Mapping[str, Any]]) -> Iterator[Counter[str]]:
 def load_text_model(plan: Plan) -> ChatModel:
     """In this process."""
     config = EngineConfig(**engine_config(plan))
-    return load_chat_model(
-        Options(plan.model, vision=False, audio=False, precision=plan.precision, cache_dir=plan.cache_dir, config=config)
+    options = Options(
+        plan.model, vision=False, audio=False, precision=plan.precision, cache_dir=plan.cache_dir, config=config
     )
+    return load_chat_model(options)
 
 
 def _load(plan: Plan, folder: Path) -> tuple[ChatModel, Any]:

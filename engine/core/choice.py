@@ -7,7 +7,7 @@ import numpy as np
 from engine.events import Event, Finished, FinishReason, Token
 from engine.request import Sampling
 from engine.sampling.sampler import Logits, Logprobs, Sampler
-from engine.sampling.scores import Scores, Shortlist
+from engine.sampling.scores import ListedLogprobs, Scores, Shortlist
 from engine.structured_output.rules import Rules
 from engine.text.output_processor import OutputProcessor
 from engine.text.tokenizer import Tokenizer
@@ -53,7 +53,9 @@ class Choice:
             end = self._output.finished = Finished(self._output.index, "length", 0)
             return None, [end]
         sampling, scores = self._sampling, Scores(given, self._tokenizer.size)
-        logprobs = None if sampling.logprobs is None else given if isinstance(given, Shortlist) else Logprobs(given)
+        logprobs = None
+        if sampling.logprobs is not None:
+            logprobs = given.logprobs() if isinstance(given, Shortlist) else Logprobs(given)
         early = self._output.count < sampling.min_tokens
         if self._sampler.adjusts:
             self._sampler.adjust(scores.whole())
@@ -72,7 +74,7 @@ class Choice:
     def abort(self) -> list[Event]:
         return self._output.abort()
 
-    def _token(self, id: int, logprobs: Logprobs | Shortlist | None, top: int | None = None) -> Token:
+    def _token(self, id: int, logprobs: Logprobs | ListedLogprobs | None, top: int | None = None) -> Token:
         spelling = self._tokenizer.spelling
         if logprobs is None:
             return Token(id, spelling(id))

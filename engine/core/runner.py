@@ -15,7 +15,7 @@ from engine.sampling.scores import Shortlist
 
 @dataclass(frozen=True)
 class RowResult:
-    """What a step gave for a row's wanted positions: their logits, or a shortlist for each."""
+    """What a step gave for a row's wanted positions: their logits, a shortlist for each, or both."""
 
     logits: Logits | None = None
     """[wanted, vocabulary]"""
@@ -24,7 +24,7 @@ class RowResult:
     """[wanted, width]: the hidden states after the final norm, if the decoder gives them. They outlast the step."""
 
     def at(self, position: int) -> Logits | Shortlist:
-        return self.shortlists[position] if self.logits is None else self.logits[position]
+        return self.shortlists[position] if self.shortlists else self.all_logits()[position]
 
     def all_logits(self) -> Logits:
         """They outlast the runner's next step. With no wanted position, their width means nothing."""

@@ -38,11 +38,11 @@ class DummyRun:
 
 
 def _verify(shortlist: Shortlist) -> None:
-    row, ids = shortlist.fetch(), shortlist.ids
+    row, ids, normalizer = shortlist.fetch(), shortlist.ids, shortlist.normalizer
     if not (
         np.array_equal(np.intersect1d(ids, np.arange(len(row))), ids)
         and np.array_equal(row[ids], shortlist.logits)
         and np.array_equal(np.sort(row)[-len(ids) :], np.sort(shortlist.logits))
-        and abs(np.logaddexp.reduce(row, dtype=np.float64) - shortlist.normalizer) < 1e-3
+        and (normalizer is None or abs(np.logaddexp.reduce(row, dtype=np.float64) - normalizer) < 1e-3)
     ):
         raise GenerationFailed("the likeliest tokens that it picks are not those of its logits")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.arrays import Feed, Floats
+from engine.arrays import Feed
 from engine.config import Component
 from engine.core.batch import Batch, Row
 from engine.core.runner import RowResult, Runner
@@ -16,11 +16,12 @@ from engine.kv_cache.config import CacheConfig, CacheLimits
 from engine.kv_cache.storage import Storage
 from engine.layers.attention.backend import Attention, AttentionBackend, Queries, Span, slots
 from engine.layers.decoder import DecoderSpec
+from engine.layers.shortlist import shortlist_shapes
 from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
 from engine.runner.graph_capture import CapturedGraphs
 from engine.runtime.session import Session
-from engine.sampling.sampler import Logits
+from engine.sampling.scores import Shortlist
 
 MOST_SCRATCH = 256e6
 """A batch whose attention would take more bytes is run in parts. Our own operator never does."""
@@ -48,7 +49,12 @@ class ModelRunner(Runner):
     ) -> None:
         self._session, self._spec, self._embedder, self._vocab_size = session, spec, embedder, vocab_size
         self._kinds = spec.kinds
-        self._hidden_type = session.outputs["hidden" if spec.hidden_size else "logits"].dtype.numpy()
+        widths = {"logits": vocab_size}
+        if spec.hidden_size:
+            widths["hidden"] = spec.hidden_size
+        if session.kernels:
+            widths |= dict.fromkeys(("top.ids", "top.logits"), shortlist_shapes(vocab_size)["top.ids"])
+        self._outputs = {name: (width, session.outputs[name].dtype.numpy()) for name, width in widths.items()}
         self.cache = self.fit(spec, limits)
         self._storage = Storage(session, spec.caches, self.cache)
         self._binding = self._storage.binding()
@@ -75,44 +81,38 @@ class ModelRunner(Runner):
         self._storage.copy(batch.copies)
         if self._graphs and (results := self._graphs.replay(batch.rows)):
             return results
-        logits, hidden = self._run_in_parts(batch.rows)
-        edges = accumulate((row.wanted for row in batch.rows), initial=0)
-        return [
-            RowResult(logits[start:end], hidden=hidden[start:end] if hidden.size else None)
-            for start, end in pairwise(edges)
-        ]
+        return self._run_in_parts(batch.rows)
 
-    def _run_in_parts(self, rows: Sequence[Row]) -> tuple[Logits, Floats]:
-        if (scratch := self._scratch_bytes(rows)) > MOST_SCRATCH:
-            parts, (row, *others) = [rows[: len(rows) // 2], rows[len(rows) // 2 :]], rows
-            if not others:
-                middle = (row.start + row.end) // 2
-                parts = [[row.part(row.start, middle)], [row.part(middle, row.end)]]
-            # A lone row is cut only if that helps: its context may be what takes the memory.
-            if others or (
-                len(row.ids) > 1 and not row.bidirectional and self._scratch_bytes(parts[1]) < 0.75 * scratch
-            ):
-                logits, hidden = zip(*map(self._run_in_parts, parts), strict=True)
-                return np.concatenate(logits), np.concatenate(hidden)
-        return self._run(rows)
+    def _run_in_parts(self, rows: Sequence[Row]) -> list[RowResult]:
+        if (scratch := self._scratch_bytes(rows)) <= MOST_SCRATCH:
+            return self._run(rows)
+        if len(rows) > 1:
+            return self._run_in_parts(rows[: len(rows) // 2]) + self._run_in_parts(rows[len(rows) // 2 :])
+        (row,) = rows
+        middle = (row.start + row.end) // 2
+        first, second = row.part(row.start, middle), row.part(middle, row.end)
+        # A lone row is cut only if that helps: its context may be what takes the memory.
+        if len(row.ids) == 1 or row.bidirectional or self._scratch_bytes([second]) >= 0.75 * scratch:
+            return self._run(rows)
+        halves = self._run_in_parts([first]) + self._run_in_parts([second])
+        hidden = [half.hidden for half in halves if half.hidden is not None]
+        logits = np.concatenate([half.all_logits() for half in halves])
+        return [RowResult(logits, hidden=np.concatenate(hidden) if hidden else None)]
 
     def _scratch_bytes(self, rows: Sequence[Row]) -> int:
         return max(self._spec.backend.scratch_bytes(kind, _spans(rows, kind, "all")) for kind in self._kinds)
 
-    def _run(self, rows: Sequence[Row]) -> tuple[Logits, Floats]:
-        """The wanted positions' logits and hidden states. The latter have no width if the graph gives none."""
-        wanted = sum(row.wanted for row in rows)
-        if not wanted and self._spec.always_wants:
-            logits, hidden = self._run([*rows[:-1], replace(rows[-1], wanted=1)])
-            return logits[:0], hidden[:0]
+    def _run(self, rows: Sequence[Row]) -> list[RowResult]:
+        edges = list(accumulate((row.wanted for row in rows), initial=0))
+        if not edges[-1] and self._spec.always_wants:
+            rows = [*rows[:-1], replace(rows[-1], wanted=1)]
         self._binding.feed(self._feed(rows, self._spec.backend))
-        logits = np.empty((wanted, self._vocab_size), np.float32)
-        self._binding.receive("logits", logits[None])
-        hidden = np.empty((wanted, self._spec.hidden_size), self._hidden_type)
-        if self._spec.hidden_size:
-            self._binding.receive("hidden", hidden[None])
+        wanted, outputs = sum(row.wanted for row in rows), {}
+        for name, (width, dtype) in self._outputs.items():
+            outputs[name] = np.empty((wanted, width), dtype)
+            self._binding.receive(name, outputs[name][None])
         self._session.run_bound(self._binding)
-        return logits, hidden.astype(np.float32, copy=False)
+        return [_result(outputs, range(start, end)) for start, end in pairwise(edges)]
 
     def _feed(self, rows: Sequence[Row], backend: AttentionBackend) -> Feed:
         """The tokens' embeddings, and where they lie: in the batch, in their sequences and in the cache."""
@@ -128,6 +128,16 @@ class ModelRunner(Runner):
         for kind, queries in self._spec.attention:
             feed |= backend.reading(kind, queries, _spans(rows, kind, queries))
         return embed(self._embedder, rows) | {name: x for name, x in feed.items() if name in self._session.inputs}
+
+
+def _result(outputs: Feed, wanted: range) -> RowResult:
+    mine = {name: array[wanted.start : wanted.stop] for name, array in outputs.items()}
+    logits, shortlists = mine["logits"], []
+    if "top.ids" in mine and np.isfinite(mine["top.logits"]).all():  # Otherwise the sampler says what is wrong.
+        lists = enumerate(zip(mine["top.ids"], mine["top.logits"], strict=True))
+        shortlists = [Shortlist(ids, top, None, partial(logits.__getitem__, n)) for n, (ids, top) in lists]
+    hidden = mine["hidden"].astype(np.float32, copy=False) if "hidden" in mine else None
+    return RowResult(logits, shortlists, hidden)
 
 
 def _spans(rows: Sequence[Row], kind: Attention, queries: Queries) -> list[Span]:

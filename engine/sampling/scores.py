@@ -1,4 +1,4 @@
-"""One position's logits, of which only the likeliest leave a GPU unless more are asked for."""
+"""One position's logits, of which only the likeliest are read unless more are asked for."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,22 +10,33 @@ from engine.sampling.sampler import LOWEST_LOGPROB, Ids, Logits, Logprobs
 
 @dataclass(frozen=True)
 class Shortlist:
-    """The largest logits, in order of id. It gives log-probabilities as `Logprobs` does."""
+    """The largest logits, in order of id."""
 
     ids: Ids
     logits: Logits
-    normalizer: float
-    """The log of the sum of exponentials, over the whole vocabulary."""
+    normalizer: float | None
+    """The log of the sum of exponentials, over the whole vocabulary. The CPU leaves it out."""
     fetch: Callable[[], Logits]
-    """Copies the whole row. It holds until the runner's next step."""
+    """Gives the whole row. It works until the runner's next step."""
+
+    def logprobs(self) -> "Logprobs | ListedLogprobs":
+        return Logprobs(self.fetch()) if self.normalizer is None else ListedLogprobs(self, self.normalizer)
+
+
+@dataclass(frozen=True)
+class ListedLogprobs:
+    """As `Logprobs`, but it fetches the row only for a token that is not listed."""
+
+    shortlist: Shortlist
+    normalizer: float
 
     def of(self, token: int) -> float:
-        if not (found := self.logits[self.ids == token]).size:
-            return Logprobs(self.fetch()).of(token)
+        if not (found := self.shortlist.logits[self.shortlist.ids == token]).size:
+            return Logprobs(self.shortlist.fetch()).of(token)
         return max(min(float(found[0]) - self.normalizer, 0), LOWEST_LOGPROB)
 
     def likeliest(self, count: int) -> list[int]:
-        return [int(id) for id in self.ids[np.argsort(-self.logits, kind="stable")[:count]]]
+        return [int(id) for id in self.shortlist.ids[np.argsort(-self.shortlist.logits, kind="stable")[:count]]]
 
 
 class Scores:
@@ -50,7 +61,7 @@ class Scores:
     def leading(self, count: int) -> tuple[Logits, Ids | None]:
         """Logits among which the `count` largest lie, and their ids unless they are the whole row. 0 is all."""
         if count and isinstance(short := self._given, Shortlist):
-            # One that ties with the last may have an equal that was left on the device.
+            # One that ties with the last may have an equal that was left out.
             sure = (short.logits > short.logits.min()) & (short.ids < self._size)
             for token in self._banned:
                 sure &= short.ids != token
