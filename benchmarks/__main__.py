@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shutil
 import signal
 import sys
 import time
@@ -18,16 +17,17 @@ from benchmarks.figures import Figure, table
 from benchmarks.plan import POCKET_MODEL, QUICK, BenchmarkError, Plan, Sizes, Skipped
 from benchmarks.sections import SECTIONS
 from benchmarks.servers import connect
-from benchmarks.standin import e2b_config, write_model
-from benchmarks.standin.llama_file import write_gguf
+from benchmarks.standin import e2b_config
+from benchmarks.standin.cache import add_gguf, cached_model
 from engine import EngineConfig, Options, Precision, StartupError
 from engine.runtime import host
 from tests.support.paths import SMOLLM
 
 _OWN_MODEL = frozenset(
-    {"speculation", "genai", "soak", "media", "photo", "encoders", "voice", "toggles", "flood", "embeddings"}
+    {"fixed", "speculation", "genai", "soak", "flood", "embeddings"}
+    | {"media", "photo", "encoders", "voice", "toggles"}
 )
-"""Sections that have no use for the random-weight model."""
+"""Sections that have no use for the random-weight model of E2B's size."""
 
 
 def _existing(value: str) -> Path:
@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", type=_existing, help="an engine_config.json for every server that is started")
     add("--threads", type=_positive, help="for every contestant; by default the config's, or the physical cores")
     add("--cache-dir", type=Path, default=Options().cache_dir, help="the servers' GEMMA_CACHE_DIR")
+    add("--baseline-python", type=_existing, help="the Python of another installed checkout, to compare with")
     add("--llama-python", type=_existing, help="the Python of an environment that holds llama-cpp-python")
     add("--search-python", type=_existing, help="the same for sentence-transformers and fastembed")
     add("--gguf", type=_existing, help="llama.cpp's model; by default MODEL.gguf")
@@ -75,28 +76,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _standin(cache_dir: Path, precision: str, with_gguf: bool) -> Path:
-    """Each part is written under another name first, so that an interrupted run leaves no half of one."""
-    # The engine reads q4 on the CPU and q4f16 on a GPU.
-    automatic = ["q4", "q4f16"] if shutil.which("nvidia-smi") else ["q4"]
-    precisions = automatic if precision == "auto" else [precision]
-    folder = cache_dir / f"e2b-standin-{'-'.join(precisions)}"
-    gguf, unfinished = folder.with_suffix(".gguf"), folder.with_suffix(".partial")
-    if not folder.exists():
-        print(f"Writing the random-weight model to {folder}", file=sys.stderr)
-        write_model(unfinished, e2b_config(), precisions)
-        unfinished.rename(folder)
-    if with_gguf and not gguf.exists():
-        write_gguf(unfinished := folder.with_suffix(".gguf-partial"), e2b_config())
-        unfinished.rename(gguf)
-    return folder
-
-
 def _plan(given: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
     try:
         config = EngineConfig.read(given.config).model_dump(exclude_unset=True) if given.config else {}
     except StartupError as error:
         parser.error(str(error))
+    if given.url and given.baseline_python:
+        parser.error("--baseline-python starts both servers with the same settings, so leave out --url.")
     sizes = QUICK if given.quick else Sizes()
     plan = Plan(
         model=given.model or "",
@@ -106,6 +92,7 @@ def _plan(given: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
         precision=given.precision,
         config=config,
         url=given.url,
+        baseline_python=given.baseline_python,
         small_model=given.small_model,
         media_model=given.media_model,
         llama_python=given.llama_python,
@@ -119,7 +106,10 @@ def _plan(given: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
     elif not plan.model and set(given.sections) <= _OWN_MODEL:
         plan = replace(plan, model=POCKET_MODEL)
     elif not plan.model:
-        plan = replace(plan, model=str(_standin(plan.cache_dir, plan.precision, bool(plan.llama_python))))
+        folder = cached_model(plan.cache_dir, "e2b", e2b_config(), plan.precision)
+        if plan.llama_python:
+            add_gguf(folder, e2b_config())
+        plan = replace(plan, model=str(folder))
     gguf = given.gguf or Path(f"{plan.model}.gguf")
     if plan.llama_python and not gguf.is_file():
         parser.error(f"--llama-python needs --gguf, since there is no {gguf}.")

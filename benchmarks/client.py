@@ -136,6 +136,11 @@ class Client:
     def chat(self, messages: Messages, **fields: Any) -> Timing:
         return list(self.follow(messages, **fields))[-1]
 
+    def logprobs(self, messages: Messages, **fields: Any) -> list[dict[str, Any]]:
+        """Each token of a greedy reply, with the 20 likeliest in its place."""
+        body = {"messages": messages, "temperature": 0, "logprobs": True, "top_logprobs": 20, **fields}
+        return list(self.call("/v1/chat/completions", body).json()["choices"][0]["logprobs"]["content"])
+
     def cold(self, messages: Messages, reply: int) -> Timing:
         """A reply of a set length to a prompt that must not be in the prefix cache."""
         timing = self.chat(messages, **exactly(reply))

@@ -67,6 +67,9 @@ class Plan:
     """The engine_config.json of every server that the run starts."""
     url: str | None = None
     """A server that is already running, in place of one started on `model`."""
+    python: Path | None = None
+    """Servers run the checkout that is installed for this Python. None means this checkout."""
+    baseline_python: Path | None = None
     small_model: str = SMOLLM
     media_model: str | None = None
     gguf: Path | None = None

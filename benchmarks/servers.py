@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -51,7 +52,9 @@ def start(plan: Plan, config: Mapping[str, Any] | None = None, **variables: obje
         # Otherwise both ends drop an idle connection after 5 s, and a request can cross the server's goodbye.
         "UVICORN_TIMEOUT_KEEP_ALIVE": _REQUEST_SECONDS,
     }
-    with launch(engine_config(plan, config), **(usual | variables)) as server:
+    if plan.python:
+        usual["PYTHONPATH"] = ""  # Otherwise that Python would import this checkout.
+    with launch(engine_config(plan, config), plan.python or sys.executable, **(usual | variables)) as server:
         began = time.perf_counter()
         server.http.timeout = _REQUEST_SECONDS
         while not _answers(server.http):

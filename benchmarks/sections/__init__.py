@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
 from benchmarks.sections import (
+    fixed,
     flood,
     kernels,
     load,
@@ -26,6 +27,7 @@ SECTIONS: Mapping[str, Section] = {
     "context": speed.long_context,
     "published": speed.beside_published,
     "overhead": overhead.outside_the_runtime,
+    "fixed": fixed.fixed_cost,
     "kernels": kernels.profile,
     "variants": kernels.variants,
     "mixed": load.mixed,
@@ -37,8 +39,8 @@ SECTIONS: Mapping[str, Section] = {
     "speculation": small.speculation,
     "genai": small.beside_genai,
     "media": media.latency,
-    "photo": media.photo_beside_stock,
-    "encoders": media.encoders_beside_stock,
+    "photo": media.photo_beside_rival,
+    "encoders": media.encoders_beside_rival,
     "voice": voice.latency,
     "toggles": media.toggles,
     "flood": flood.flood,

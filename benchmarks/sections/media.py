@@ -1,9 +1,10 @@
 """The latency of images, sounds and videos by stage, and the memory that each encoder takes."""
 
 import base64
+import contextlib
 import io
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
+from benchmarks.baseline import baseline_plan
 from benchmarks.client import Client, said
 from benchmarks.figures import Figure, interleave, ratios, scaled
 from benchmarks.plan import POCKET_MODEL, BenchmarkError, Plan, Skipped
@@ -20,6 +22,19 @@ from benchmarks.servers import connect, describe, start
 
 _BOTH_ON = {"GEMMA_ENABLE_VISION": True, "GEMMA_ENABLE_AUDIO": True}
 _RATE = 44100
+_TARGETS = {
+    "stock": {
+        "1080p JPEG": 1.6,
+        "Photo, 70 tokens": 1.8,
+        "Photo, 280 tokens": 1.8,
+        "Speech, 10 s": 1.8,
+        "Speech, 30 s": 1.8,
+    },
+    "baseline": {"Photo, 280 tokens": 1.4},
+}
+"""How many times sooner the first token should come, by rival and sample."""
+
+Sample = Callable[[Client], dict[str, float]]
 
 
 def _picture(width: int, height: int) -> Image.Image:
@@ -110,38 +125,49 @@ def _stages(
     return {"tokens": timing.prompt_tokens, **stages, "HTTP and the rest": rest, "first token": timing.first_token}
 
 
-def photo_beside_stock(plan: Plan) -> Iterator[Figure | str]:
-    """Time to first token for a photo on our kernels, against the stock ones."""
-    plan, (name, kind, media_type, encoder, make) = _with_encoders(plan), _SAMPLES[0]
-    with start(plan, None, **_BOTH_ON) as ours, start(plan, {"kernels": "stock"}, **_BOTH_ON) as stock:
-        yield f"{describe(ours.client)}."
-        clients = {"ours": ours.client, "stock": stock.client}
-        trials = {key: partial(_stages, client, kind, media_type, encoder, make) for key, client in clients.items()}
-        seconds = {key: found["first token"] for key, found in interleave(trials, plan.sizes.slow_rounds).items()}
-    yield from (Figure(f"{name}, first token: {key}", "ms", scaled(values, 1e3)) for key, values in seconds.items())
-    yield Figure(f"{name}, first token: stock / ours", "x", ratios(seconds["stock"], seconds["ours"]), at_least=1.6)
+@contextlib.contextmanager
+def _with_rival(plan: Plan) -> Iterator[tuple[str, dict[str, Client]]]:
+    """The rival's name, and both servers. The rival is the baseline if there is one, or else the stock kernels."""
+    plan = _with_encoders(plan)
+    if plan.baseline_python:
+        name, starting = "baseline", start(baseline_plan(plan), None, **_BOTH_ON)
+    else:
+        name, starting = "stock", start(plan, {"kernels": "stock"}, **_BOTH_ON)
+    with start(plan, None, **_BOTH_ON) as ours, starting as rival:
+        yield name, {"ours": ours.client, name: rival.client}
 
 
-def encoders_beside_stock(plan: Plan) -> Iterator[Figure | str]:
-    """Time to first token for a photo at two budgets and for two lengths of speech, against the stock kernels."""
-    plan, photo, sound = _with_encoders(plan), _SAMPLES[0][1:], _SAMPLES[1][1:4]
-    samples: dict[str, Callable[[Client], dict[str, float]]] = {
+def _by_stage(plan: Plan, clients: Mapping[str, Client], rival: str, name: str, sample: Sample) -> Iterator[Figure]:
+    found = interleave({key: partial(sample, client) for key, client in clients.items()}, plan.sizes.slow_rounds)
+    for stage in ("decode and prepare", "encoder", "prefill", "HTTP and the rest", "first token"):
+        yield from (Figure(f"{name}, {stage}: {key}", "ms", scaled(found[key][stage], 1e3)) for key in found)
+    gain = ratios(found[rival]["first token"], found["ours"]["first token"])
+    yield Figure(f"{name}, first token: {rival} / ours", "x", gain, at_least=_TARGETS[rival].get(name))
+
+
+def photo_beside_rival(plan: Plan) -> Iterator[Figure | str]:
+    """Time to first token for a photo, by stage, against the stock kernels or the baseline."""
+    name, photo = _SAMPLES[0][0], _SAMPLES[0][1:]
+    with _with_rival(plan) as (rival, clients):
+        yield f"{describe(clients['ours'])}."
+        yield from _by_stage(plan, clients, rival, name, lambda client: _stages(client, *photo))
+
+
+def encoders_beside_rival(plan: Plan) -> Iterator[Figure | str]:
+    """The same for Gemma 4's photos at two budgets, and for two lengths of speech."""
+    photo, sound = _SAMPLES[0][1:], _SAMPLES[1][1:4]
+    samples: dict[str, Sample] = {
         "Photo, 70 tokens": lambda client: _stages(client, *photo, detail="low"),
         "Photo, 280 tokens": lambda client: _stages(client, *photo),
         "Speech, 10 s": lambda client: _stages(client, *sound, partial(_sound, 10)),
         "Speech, 30 s": lambda client: _stages(client, *sound, partial(_sound, 30)),
     }
-    with start(plan, None, **_BOTH_ON) as ours, start(plan, {"kernels": "stock"}, **_BOTH_ON) as stock:
-        if "audio_encoder" not in ours.client.health()["components"]:
+    with _with_rival(plan) as (rival, clients):
+        if "audio_encoder" not in clients["ours"].health()["components"]:
             raise Skipped("It needs a Gemma 4 with both encoders as --media-model.")
-        yield f"{describe(ours.client)}."
+        yield f"{describe(clients['ours'])}."
         for name, sample in samples.items():
-            trials = {"ours": partial(sample, ours.client), "stock": partial(sample, stock.client)}
-            found = interleave(trials, plan.sizes.slow_rounds)
-            for stage in ("decode and prepare", "encoder", "prefill", "HTTP and the rest", "first token"):
-                yield from (Figure(f"{name}, {stage}: {key}", "ms", scaled(found[key][stage], 1e3)) for key in found)
-            gain = ratios(found["stock"]["first token"], found["ours"]["first token"])
-            yield Figure(f"{name}, first token: stock / ours", "x", gain, at_least=1.8)
+            yield from _by_stage(plan, clients, rival, name, sample)
 
 
 def toggles(plan: Plan) -> Iterator[Figure | str]:

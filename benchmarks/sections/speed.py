@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks import machine, peers
+from benchmarks.baseline import logprob_difference, with_baseline
 from benchmarks.client import Client, exactly
 from benchmarks.figures import Figure, Trial, interleave, ratios, scaled
 from benchmarks.plan import BenchmarkError, Plan, Sizes, Skipped
 from benchmarks.servers import Started, connect, describe, start
 
 _NO_PEER = "No peer: llama.cpp needs --llama-python and a GGUF file."
-_STREAM_TARGETS = ((1, 1.3), (4, 1.9), (8, 2.2))
+_PREFILL_TARGET = 3
+_STREAM_TARGETS = ((1, 1.4), (4, 1.9), (8, 3))
 
 
 def one_request(client: Client, prompt: int, reply: int) -> dict[str, float]:
@@ -28,35 +30,40 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
     """Time to first token, prefill, and decode with 1, 4 and 8 streams, beside llama.cpp and the bandwidth limit."""
     sizes = plan.sizes
     room = max(sizes.prompt, sizes.short_prompt + sizes.reply) + 1
-    with connect(plan) as client, peers.llama(plan, 8, room) as peer:
+    with with_baseline(plan) as clients, peers.llama(plan, 8, room) as peer:
+        client = clients["ours"]
         yield f"{describe(client)}. {f'Peer: {peer.version}.' if peer else _NO_PEER}"
 
-        def ours(prompt: int, reply: int, streams: int) -> dict[str, float]:
-            if streams == 1:
-                return one_request(client, prompt, reply)
-            return {"decode": client.together(streams, prompt, reply)}
-
         def contest(name: str, key: str, target: float | None, *job: int) -> Iterator[Figure]:
-            trials: dict[str, Trial] = {"ours": partial(ours, *job)}
+            trials: dict[str, Trial] = {who: partial(_request, each, *job) for who, each in clients.items()}
             if peer:
-                trials["peer"] = partial(peer.run, *job)
+                trials["llama.cpp"] = partial(peer.run, *job)
             found = interleave(trials, sizes.rounds, warm_up=True)
-            if "first" in found["ours"]:
-                yield Figure(f"First token, {job[0]}-token prompt", "ms", scaled(found["ours"]["first"], 1e3))
-            yield Figure(name, "tokens/s", found["ours"][key])
-            if peer:
-                yield Figure(f"{name}: llama.cpp", "tokens/s", found["peer"][key])
-                share = ratios(found["ours"][key], found["peer"][key])
-                yield Figure(f"{name}: ours / llama.cpp", "x", share, at_least=target)
+            ours = found.pop("ours")
+            if "first" in ours:
+                yield Figure(f"First token, {job[0]}-token prompt", "ms", scaled(ours["first"], 1e3))
+            yield Figure(name, "tokens/s", ours[key])
+            for rival, theirs in found.items():
+                yield Figure(f"{name}: {rival}", "tokens/s", theirs[key])
+                bound = None if rival == "baseline" else target
+                yield Figure(f"{name}: ours / {rival}", "x", ratios(ours[key], theirs[key]), at_least=bound)
             if key == "decode" and job[-1] == 1:
-                yield from _limit(plan, client, found["ours"][key])
+                yield from _limit(plan, client, ours[key])
 
-        yield from contest(f"Prefill, {sizes.prompt} tokens", "prefill", 2.5, sizes.prompt, 1, 1)
+        yield from contest(f"Prefill, {sizes.prompt} tokens", "prefill", _PREFILL_TARGET, sizes.prompt, 1, 1)
         for streams, target in _STREAM_TARGETS:
             name = "Decode" if streams == 1 else f"Decode, {streams} streams"
             yield from contest(name, "decode", target, sizes.short_prompt, sizes.reply, streams)
         if peer:
             yield Figure("With mapped files: llama.cpp", "GB", [peer.resident_bytes() / 1e9])
+        if "baseline" in clients:
+            yield logprob_difference(client, clients["baseline"])
+
+
+def _request(client: Client, prompt: int, reply: int, streams: int) -> dict[str, float]:
+    if streams == 1:
+        return one_request(client, prompt, reply)
+    return {"decode": client.together(streams, prompt, reply)}
 
 
 def _limit(plan: Plan, client: Client, decode: list[float]) -> Iterator[Figure]:
@@ -96,7 +103,8 @@ def long_context(plan: Plan) -> Iterator[Figure | str]:
             if peer:
                 theirs = peer.run(length, 1)["prefill"]
                 yield Figure(f"Prefill, {length} tokens: llama.cpp", "tokens/s", [theirs])
-                yield Figure(f"Prefill, {length} tokens: ours / llama.cpp", "x", [prefill / theirs], at_least=2.5)
+                gain = [prefill / theirs]
+                yield Figure(f"Prefill, {length} tokens: ours / llama.cpp", "x", gain, at_least=_PREFILL_TARGET)
                 trials["peer"] = partial(peer.run, 0, sizes.reply)
             decode = {name: found["decode"] for name, found in interleave(trials, sizes.rounds).items()}
     name = f"Decode after {length} tokens"

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import peers
+from benchmarks.baseline import baseline_plan
 from benchmarks.figures import Figure, Trial, interleave, ratios, scaled
 from benchmarks.plan import BenchmarkError, Plan
 from benchmarks.sections.speed import memory
@@ -42,15 +43,29 @@ def start_up(plan: Plan) -> Iterator[Figure | str]:
                 seconds = [server.client.cold(prompt, _REPLY_TOKENS).seconds for prompt in prompts]
             return {"start": server.seconds, "memory": idle, "first": seconds[0], "tenth": seconds[-1]}
 
+        def baseline() -> dict[str, float]:
+            with start(baseline_plan(plan)) as server:
+                return {"start": server.seconds}
+
         def llama() -> dict[str, float]:
             began = time.perf_counter()
             with peers.llama(plan, 1, plan.sizes.long_context):
                 return {"start": time.perf_counter() - began}
 
         trials: dict[str, Trial] = {"warm": warm, "bare": lambda: {"start": _bare_load(plan)}}
-        found = interleave(trials | ({"llama": llama} if plan.llama_python else {}), plan.sizes.slow_rounds)
+        if plan.baseline_python:
+            seconds = baseline()["start"]
+            yield Figure("First start: baseline", "s", [seconds])
+            yield Figure("First start: ours / baseline", "x", [first.seconds / seconds])
+            trials["baseline"] = baseline
+        if plan.llama_python:
+            trials["llama"] = llama
+        found = interleave(trials, plan.sizes.slow_rounds)
     ours, bare = found["warm"], found["bare"]["start"]
     yield Figure("Warm start", "s", ours["start"])
+    if "baseline" in found:
+        yield Figure("Warm start: baseline", "s", found["baseline"]["start"])
+        yield Figure("Warm start: ours / baseline", "x", ratios(ours["start"], found["baseline"]["start"]))
     yield Figure("Bare load of the same sessions", "s", bare)
     if "llama" in found:
         yield Figure("llama.cpp's load, with no server or warm-up", "s", found["llama"]["start"])

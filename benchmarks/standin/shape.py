@@ -96,3 +96,11 @@ def e2b_config() -> dict[str, Any]:
             "bos_token_id": 2,
         },
     }
+
+
+def narrow_config() -> dict[str, Any]:
+    """E2B's layers, heads and vocabulary with widths of 32. A step of it is nearly all fixed cost."""
+    config = e2b_config()
+    widths = ("hidden_size", "hidden_size_per_layer_input", "intermediate_size", "head_dim", "global_head_dim")
+    config["text_config"] |= dict.fromkeys(widths, 32)
+    return config

@@ -35,7 +35,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def launch(config=None, **variables):
+def launch(config=None, python=sys.executable, /, **variables):
     """Start a server in an empty folder, on the pocket model unless GEMMA_MODEL is given, and do not wait for it."""
     with tempfile.TemporaryDirectory() as name:
         folder, port = Path(name), free_port()
@@ -43,7 +43,7 @@ def launch(config=None, **variables):
             (folder / "engine_config.json").write_text(json.dumps(config))
         env = {key: value for key, value in os.environ.items() if not key.startswith("GEMMA_")}
         env |= {"GEMMA_MODEL": POCKET / "model", "GEMMA_CACHE_DIR": CACHE, "PYTHONPATH": ROOT} | variables
-        command = [sys.executable, "-m", "uvicorn", "app:app", "--host", "127.0.0.1", "--port", str(port)]
+        command = [python, "-m", "uvicorn", "app:app", "--host", "127.0.0.1", "--port", str(port)]
         # Clients drop idle connections after 5 s, as uvicorn does by default, and on a busy machine the two would race.
         command += ["--timeout-keep-alive", "600"]
         url = f"http://127.0.0.1:{port}"
