@@ -11,14 +11,22 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from engine.runtime.hybrid_cpu import performance_cores
+
 _PROCESS = Path("/proc/self")
+_FEWEST_PERFORMANCE_CORES = 3  # A chip with two has most of its speed in its four to ten efficiency cores.
 # A line of mountinfo: the root, the mount point, the file system's type and its options.
 _CGROUP_MOUNT = re.compile(r"^\S+ \S+ \S+ (\S+) (\S+) .* - (cgroup2?) \S* (\S+)$", re.MULTILINE)
 
 
 def cores(process: Path = _PROCESS) -> int:
-    """Physical cores, within the process's affinity and CPU quota."""
-    physical = psutil.cpu_count(logical=False) or _processors()
+    """Physical cores, within the process's affinity and CPU quota.
+
+    A hybrid CPU's efficiency cores are left out, because every parallel section waits for its slowest thread.
+    """
+    physical = performance_cores()
+    if physical < _FEWEST_PERFORMANCE_CORES:
+        physical = psutil.cpu_count(logical=False) or _processors()
     return max(1, math.floor(min(physical, _processors(), *_quotas(process))))
 
 

@@ -17,6 +17,7 @@ V1 = [("/", "cpu,cpuacct", "cgroup", "rw,cpu,cpuacct"), ("/", "memory", "cgroup"
 @pytest.fixture
 def process(tmp_path, monkeypatch):
     """Makes a /proc/self, on a machine of 64 cores with two threads each, and 100 GB."""
+    monkeypatch.setattr(host, "performance_cores", lambda: 0)
     monkeypatch.setattr(host.psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(host.psutil, "virtual_memory", lambda: SimpleNamespace(total=100 * GB))
     monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(128), raising=False)
@@ -89,6 +90,15 @@ def test_a_system_without_cgroups(process, tmp_path):
     [("max", None, 64), ("max", 3, 3), ("max", 100, 100), ("max", 500, 128), (150000, 16, 2), (20000, 16, 1)],
 )
 def test_no_more_threads_than_can_run_at_once(process, limit, asked, expected):
+    assert host.threads(asked, process("0::/a", V2, {"a/cpu.max": f"{limit} 100000"})) == expected
+
+
+@pytest.mark.parametrize(
+    ("performance", "limit", "asked", "expected"),
+    [(8, "max", None, 8), (2, "max", None, 64), (8, 400000, None, 4), (8, "max", 24, 24)],
+)
+def test_efficiency_cores_are_left_out_by_default(process, monkeypatch, performance, limit, asked, expected):
+    monkeypatch.setattr(host, "performance_cores", lambda: performance)
     assert host.threads(asked, process("0::/a", V2, {"a/cpu.max": f"{limit} 100000"})) == expected
 
 
