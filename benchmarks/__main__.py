@@ -24,7 +24,7 @@ from engine.runtime import host
 from tests.support.paths import SMOLLM
 
 _OWN_MODEL = frozenset(
-    {"fixed", "speculation", "genai", "soak", "flood", "embeddings"}
+    {"fixed", "speculation", "genai", "llama-text", "llama-photo", "soak", "flood", "embeddings"}
     | {"media", "photo", "encoders", "voice", "toggles"}
 )
 """Sections that have no use for the random-weight model of E2B's size."""
@@ -65,7 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--llama-python", type=_existing, help="the Python of an environment that holds llama-cpp-python")
     add("--search-python", type=_existing, help="the same for sentence-transformers and fastembed")
     add("--gguf", type=_existing, help="llama.cpp's model; by default MODEL.gguf")
-    add("--small-model", type=_model, default=SMOLLM, help="real weights, for speculation and genai")
+    add("--llama-server", type=_existing, help="llama.cpp's server program")
+    add("--gguf-folder", type=_existing, help="its conversions of the small model and of SmolVLM")
+    add("--small-model", type=_model, default=SMOLLM, help="real weights, for speculation, genai and llama-text")
     add("--genai-folder", type=_existing, help="the small model, exported by onnxruntime-genai's builder")
     add("--media-model", type=_model, help="by default the model if it has encoders, or else the pocket model")
     add("--bandwidth", type=_positive, metavar="GB/S", help="of the decoder's memory; the host's is measured")
@@ -83,6 +85,8 @@ def _plan(given: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
         parser.error(str(error))
     if given.url and given.baseline_python:
         parser.error("--baseline-python starts both servers with the same settings, so leave out --url.")
+    if bool(given.llama_server) != bool(given.gguf_folder):
+        parser.error("--llama-server and --gguf-folder need each other.")
     sizes = QUICK if given.quick else Sizes()
     plan = Plan(
         model=given.model or "",
@@ -96,6 +100,8 @@ def _plan(given: argparse.Namespace, parser: argparse.ArgumentParser) -> Plan:
         small_model=given.small_model,
         media_model=given.media_model,
         llama_python=given.llama_python,
+        llama_server=given.llama_server,
+        gguf_folder=given.gguf_folder,
         search_python=given.search_python,
         genai_folder=given.genai_folder,
         bandwidth=given.bandwidth,

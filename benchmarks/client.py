@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
@@ -34,6 +34,14 @@ def said(content: Any, role: str = "user") -> dict[str, Any]:
 def exactly(tokens: int) -> dict[str, Any]:
     """Request fields for a reply of this length. `min_tokens` keeps a real model writing words to the end."""
     return {"max_tokens": tokens, "min_tokens": tokens, "ignore_eos": True}
+
+
+class Usage(NamedTuple):
+    """Tokens so far."""
+
+    prompt: int
+    cached: int
+    generated: int
 
 
 @dataclass
@@ -83,6 +91,8 @@ def joint_rate(timings: Sequence[Timing]) -> float | None:
 class Client:
     def __init__(self, http: httpx.Client) -> None:
         self.http = http
+        self.defaults: dict[str, Any] = {}
+        """Fields of every streamed request."""
         self._random = random.Random()  # Unseeded: a server that outlives one run must not know the next's prompts.
 
     def call(self, path: str, body: Mapping[str, Any] | None = None) -> httpx.Response:
@@ -104,11 +114,20 @@ class Client:
     def context(self) -> int:
         return int(self.call("/tokenize", {"messages": [said("a")]}).json()["max_model_len"])
 
+    def count(self, messages: list[dict[str, Any]]) -> int:
+        return int(self.call("/tokenize", {"messages": messages}).json()["count"])
+
+    def usage(self, chunk: Mapping[str, Any]) -> Usage | None:
+        """None if this chunk of a stream does not tell."""
+        usage = chunk["usage"]
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        return Usage(usage["prompt_tokens"], cached, usage["completion_tokens"])
+
     def prompt(self, tokens: int) -> list[dict[str, Any]]:
         """A new chat of random words that is `tokens` long, template included."""
         words = self._random.choices(WORDS, k=3)
         while True:
-            room = tokens - self.call("/tokenize", {"messages": [said(" ".join(words))]}).json()["count"]
+            room = tokens - self.count([said(" ".join(words))])
             if room < _MOST_TOKENS_A_WORD:
                 return [said(" ".join(words + ["a"] * room))]
             words += self._random.choices(WORDS, k=room // _MOST_TOKENS_A_WORD)
@@ -116,7 +135,7 @@ class Client:
     def follow(self, messages: Messages, **fields: Any) -> Generator[Timing, None, None]:
         """Yield the growing Timing after each chunk that brings tokens. Closing the iterator hangs up."""
         options = {"include_usage": True, "continuous_usage_stats": True}
-        body = {"messages": messages, "stream": True, "stream_options": options, **fields}
+        body = {"messages": messages, "stream": True, "stream_options": options, **self.defaults, **fields}
         request = self.http.build_request("POST", "/v1/chat/completions", json=body)
         timing = Timing(time.perf_counter())
         response = _checked(self.http.send(request, stream=True))
@@ -126,7 +145,7 @@ class Client:
                 now = time.perf_counter()
                 if event.data == "[DONE]":
                     done = True
-                elif _take(timing, event.json(), now):
+                elif self._take(timing, event.json(), now):
                     yield timing
             if not (done and timing.marks):
                 raise BenchmarkError("A stream ended without tokens or without [DONE].")
@@ -159,17 +178,17 @@ class Client:
                     return rate
         raise BenchmarkError(f"{streams} streams never ran together. Is max_running lower than that?")
 
-
-def _take(timing: Timing, chunk: Mapping[str, Any], now: float) -> bool:
-    if "error" in chunk:
-        raise BenchmarkError(f"A stream failed: {chunk['error']}")
-    usage = chunk["usage"]
-    timing.prompt_tokens, timing.cached_tokens = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
-    timing.text += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
-    grew: bool = usage["completion_tokens"] > (timing.marks[-1][1] if timing.marks else 0)
-    if grew:
-        timing.marks.append((now, usage["completion_tokens"]))
-    return grew
+    def _take(self, timing: Timing, chunk: Mapping[str, Any], now: float) -> bool:
+        if "error" in chunk:
+            raise BenchmarkError(f"A stream failed: {chunk['error']}")
+        timing.text += "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+        if not (usage := self.usage(chunk)):
+            return False
+        timing.prompt_tokens, timing.cached_tokens = usage.prompt, usage.cached
+        grew = usage.generated > (timing.marks[-1][1] if timing.marks else 0)
+        if grew:
+            timing.marks.append((now, usage.generated))
+        return grew
 
 
 def _checked(response: httpx.Response) -> httpx.Response:

@@ -74,6 +74,8 @@ class Plan:
     media_model: str | None = None
     gguf: Path | None = None
     llama_python: Path | None = None
+    llama_server: Path | None = None
+    gguf_folder: Path | None = None
     search_python: Path | None = None
     genai_folder: Path | None = None
     bandwidth: float | None = None

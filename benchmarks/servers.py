@@ -15,7 +15,7 @@ from benchmarks.client import Client
 from benchmarks.plan import BenchmarkError, Plan, Skipped
 from tests.support.server import launch
 
-_REQUEST_SECONDS = 1800
+REQUEST_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,13 @@ def start(plan: Plan, config: Mapping[str, Any] | None = None, **variables: obje
         "GEMMA_ENABLE_VISION": False,
         "GEMMA_ENABLE_AUDIO": False,
         # Otherwise both ends drop an idle connection after 5 s, and a request can cross the server's goodbye.
-        "UVICORN_TIMEOUT_KEEP_ALIVE": _REQUEST_SECONDS,
+        "UVICORN_TIMEOUT_KEEP_ALIVE": REQUEST_SECONDS,
     }
     if plan.python:
         usual["PYTHONPATH"] = ""  # Otherwise that Python would import this checkout.
     with launch(engine_config(plan, config), plan.python or sys.executable, **(usual | variables)) as server:
         began = time.perf_counter()
-        server.http.timeout = _REQUEST_SECONDS
+        server.http.timeout = REQUEST_SECONDS
         while not _answers(server.http):
             if server.process.poll() is not None:
                 raise BenchmarkError(f"The server did not start:\n{server.log[-2000:]}")
@@ -69,7 +69,7 @@ def connect(plan: Plan, **variables: object) -> Iterator[Client]:
     """The server at --url, or else a new one."""
     if plan.url:
         headers = {"X-API-Key": key} if (key := os.environ.get("GEMMA_API_KEY")) else {}
-        with httpx.Client(base_url=plan.url, headers=headers, timeout=_REQUEST_SECONDS, trust_env=False) as http:
+        with httpx.Client(base_url=plan.url, headers=headers, timeout=REQUEST_SECONDS, trust_env=False) as http:
             yield Client(http)
     else:
         with start(plan, None, **variables) as server:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+from numpy.typing import NDArray
 
-from benchmarks.client import Messages, Timing
+from benchmarks.client import Client, Messages, Timing
 from benchmarks.figures import Figure, interleave, scaled
-from benchmarks.plan import Plan
+from benchmarks.plan import Plan, Sizes
 from benchmarks.servers import connect, describe
 
 _BURST, _BURST_PROMPT = 8, 20
@@ -17,16 +18,30 @@ _BURST, _BURST_PROMPT = 8, 20
 
 def mixed(plan: Plan) -> Iterator[Figure | str]:
     """Prompts of varied length that arrive at random: throughput, time to first token, and the gaps between tokens."""
-    sizes, random = plan.sizes, np.random.default_rng(0)
-    count = sizes.mixed_requests
-    lengths = random.permutation(np.geomspace(sizes.short_prompt // 2, 2 * sizes.prompt, count).astype(int))
-    replies = random.integers(sizes.reply // 2, 3 * sizes.reply // 2, count)
-    with connect(plan) as client, ThreadPoolExecutor(count) as pool:
-        prompts = [client.prompt(int(length)) for length in lengths]
-        # As fast as they could be answered one at a time, so only batching keeps the queue short.
-        pace = client.cold(client.prompt(int(lengths.mean())), sizes.reply).seconds
+    with connect(plan) as client:
+        pace = mixed_pace(client, plan.sizes)
+        lengths = _mixed_lengths(plan.sizes)
         yield f"{describe(client)}."
-        yield f"{count} prompts of {min(lengths)} to {max(lengths)} tokens, {pace:.2g} s apart on average."
+        yield f"{len(lengths)} prompts of {min(lengths)} to {max(lengths)} tokens, {pace:.2g} s apart on average."
+        yield from mixed_load(client, plan.sizes, pace)
+
+
+def mixed_pace(client: Client, sizes: Sizes) -> float:
+    """The seconds that an average request takes alone. At that pace, only batching keeps the queue short."""
+    return client.cold(client.prompt(int(_mixed_lengths(sizes).mean())), sizes.reply).seconds
+
+
+def _mixed_lengths(sizes: Sizes) -> NDArray[np.int64]:
+    return np.geomspace(sizes.short_prompt // 2, 2 * sizes.prompt, sizes.mixed_requests).astype(np.int64)
+
+
+def mixed_load(client: Client, sizes: Sizes, pace: float) -> Iterator[Figure]:
+    """Every call has the same lengths and times of arrival."""
+    count, random = sizes.mixed_requests, np.random.default_rng(0)
+    lengths = random.permutation(_mixed_lengths(sizes))
+    replies = random.integers(sizes.reply // 2, 3 * sizes.reply // 2, count)
+    prompts = [client.prompt(int(length)) for length in lengths]
+    with ThreadPoolExecutor(count) as pool:
 
         def send(messages: Messages, reply: int, delay: float) -> Timing:
             time.sleep(delay)

@@ -15,7 +15,7 @@ import soundfile
 from PIL import Image
 
 from benchmarks.baseline import baseline_plan
-from benchmarks.client import Client, said
+from benchmarks.client import Client, Messages, said
 from benchmarks.figures import Figure, interleave, ratios, scaled
 from benchmarks.plan import POCKET_MODEL, BenchmarkError, Plan, Skipped
 from benchmarks.servers import connect, describe, start
@@ -43,7 +43,7 @@ def _picture(width: int, height: int) -> Image.Image:
     return Image.fromarray(patches).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def _photo() -> bytes:
+def photo() -> bytes:
     _picture(1920, 1080).save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
 
@@ -67,7 +67,7 @@ def _film() -> bytes:
 
 
 _SAMPLES = (
-    ("1080p JPEG", "image", "image/jpeg", "vision_encoder", _photo),
+    ("1080p JPEG", "image", "image/jpeg", "vision_encoder", photo),
     ("10 s WAV", "audio", "audio/wav", "audio_encoder", partial(_sound, 10)),
     ("4 s 720p MP4", "video", "video/mp4", "vision_encoder", _film),
 )
@@ -101,12 +101,16 @@ def latency(plan: Plan) -> Iterator[Figure | str]:
                 yield Figure(f"{name}: {stage}", "ms", scaled(seconds, 1e3))
 
 
+def media_chat(kind: str, media_type: str, file: bytes, text: str = "What is this?", **detail: str) -> Messages:
+    url = f"data:{media_type};base64,{base64.b64encode(file).decode()}"
+    return [said([{"type": f"{kind}_url", f"{kind}_url": {"url": url, **detail}}, {"type": "text", "text": text}])]
+
+
 def _stages(
     client: Client, kind: str, media_type: str, encoder: str, make: Callable[[], bytes], **detail: str
 ) -> dict[str, float]:
-    url = f"data:{media_type};base64,{base64.b64encode(make()).decode()}"
-    parts = [{"type": f"{kind}_url", f"{kind}_url": {"url": url, **detail}}, {"type": "text", "text": "What is this?"}]
-    before, timing = client.metrics(), client.cold([said(parts)], 1)
+    messages = media_chat(kind, media_type, make(), **detail)
+    before, timing = client.metrics(), client.cold(messages, 1)
     deadline = time.monotonic() + 5
     # A request is counted just after its last event is sent.
     while (after := client.metrics())["gemma_prepare_seconds_count"] == before["gemma_prepare_seconds_count"]:
@@ -147,18 +151,18 @@ def _by_stage(plan: Plan, clients: Mapping[str, Client], rival: str, name: str, 
 
 def photo_beside_rival(plan: Plan) -> Iterator[Figure | str]:
     """Time to first token for a photo, by stage, against the stock kernels or the baseline."""
-    name, photo = _SAMPLES[0][0], _SAMPLES[0][1:]
+    name, picture = _SAMPLES[0][0], _SAMPLES[0][1:]
     with _with_rival(plan) as (rival, clients):
         yield f"{describe(clients['ours'])}."
-        yield from _by_stage(plan, clients, rival, name, lambda client: _stages(client, *photo))
+        yield from _by_stage(plan, clients, rival, name, lambda client: _stages(client, *picture))
 
 
 def encoders_beside_rival(plan: Plan) -> Iterator[Figure | str]:
     """The same for Gemma 4's photos at two budgets, and for two lengths of speech."""
-    photo, sound = _SAMPLES[0][1:], _SAMPLES[1][1:4]
+    picture, sound = _SAMPLES[0][1:], _SAMPLES[1][1:4]
     samples: dict[str, Sample] = {
-        "Photo, 70 tokens": lambda client: _stages(client, *photo, detail="low"),
-        "Photo, 280 tokens": lambda client: _stages(client, *photo),
+        "Photo, 70 tokens": lambda client: _stages(client, *picture, detail="low"),
+        "Photo, 280 tokens": lambda client: _stages(client, *picture),
         "Speech, 10 s": lambda client: _stages(client, *sound, partial(_sound, 10)),
         "Speech, 30 s": lambda client: _stages(client, *sound, partial(_sound, 30)),
     }

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks import machine, peers
+from benchmarks import peers
+from benchmarks.bandwidth import Memory
 from benchmarks.baseline import logprob_difference, with_baseline
 from benchmarks.client import Client, exactly
 from benchmarks.figures import Figure, Trial, interleave, ratios, scaled
@@ -35,11 +36,13 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
         yield f"{describe(client)}. {f'Peer: {peer.version}.' if peer else _NO_PEER}"
 
         def contest(name: str, key: str, target: float | None, *job: int) -> Iterator[Figure]:
-            trials: dict[str, Trial] = {who: partial(_request, each, *job) for who, each in clients.items()}
+            trials: dict[str, Trial] = {who: partial(request, each, *job) for who, each in clients.items()}
             if peer:
                 trials["llama.cpp"] = partial(peer.run, *job)
+            if key == "decode" and job[-1] == 1 and (reader := _reader(plan, client)):
+                trials["memory"] = reader
             found = interleave(trials, sizes.rounds, warm_up=True)
-            ours = found.pop("ours")
+            ours, reads = found.pop("ours"), found.pop("memory", None)
             if "first" in ours:
                 yield Figure(f"First token, {job[0]}-token prompt", "ms", scaled(ours["first"], 1e3))
             yield Figure(name, "tokens/s", ours[key])
@@ -47,8 +50,8 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
                 yield Figure(f"{name}: {rival}", "tokens/s", theirs[key])
                 bound = None if rival == "baseline" else target
                 yield Figure(f"{name}: ours / {rival}", "x", ratios(ours[key], theirs[key]), at_least=bound)
-            if key == "decode" and job[-1] == 1:
-                yield from _limit(plan, client, ours[key])
+            if reads:
+                yield from _limit(_weight_bytes(client), reads["bandwidth"], ours[key])
 
         yield from contest(f"Prefill, {sizes.prompt} tokens", "prefill", _PREFILL_TARGET, sizes.prompt, 1, 1)
         for streams, target in _STREAM_TARGETS:
@@ -60,26 +63,32 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
             yield logprob_difference(client, clients["baseline"])
 
 
-def _request(client: Client, prompt: int, reply: int, streams: int) -> dict[str, float]:
+def request(client: Client, prompt: int, reply: int, streams: int) -> dict[str, float]:
     if streams == 1:
         return one_request(client, prompt, reply)
     return {"decode": client.together(streams, prompt, reply)}
 
 
-def _limit(plan: Plan, client: Client, decode: list[float]) -> Iterator[Figure]:
-    """A step reads every weight of the decoder once, so it cannot be faster than memory."""
-    decoder = client.health()["components"]["decoder"]
-    if plan.bandwidth:
-        bandwidth = [plan.bandwidth * 1e9] * len(decode)
-    elif decoder["device"] == "cpu" and not plan.url:
-        bandwidth = [machine.read_bandwidth(plan.threads) for _ in decode]
-    else:
-        return
-    weights = client.metrics()["gemma_component_weight_bytes/decoder"]
-    limit = scaled(bandwidth, 1 / weights)
+def _reader(plan: Plan, client: Client) -> Trial | None:
+    """Gives the bandwidth of the decoder's memory, in bytes a second. None if that cannot be known."""
+    if stated := plan.bandwidth:
+        return lambda: {"bandwidth": stated * 1e9}
+    if plan.url or client.health()["components"]["decoder"]["device"] != "cpu":
+        return None
+    memory = Memory(_weight_bytes(client), plan.threads)  # So the CPU's caches hold the same share of both.
+    return lambda: {"bandwidth": memory.bandwidth()}
+
+
+def _limit(weights: int, bandwidth: list[float], decode: list[float]) -> Iterator[Figure]:
+    """A step reads every weight of the decoder once, so it cannot be faster than memory at its best."""
+    limit = max(bandwidth) / weights
     yield Figure("Memory bandwidth", "GB/s", scaled(bandwidth, 1e-9))
-    yield Figure(f"Decode: limit for {weights / 1e9:.3g} GB a step", "tokens/s", limit)
-    yield Figure("Decode: ours / limit", "x", ratios(decode, limit), at_least=None if plan.llama_python else 0.9)
+    yield Figure(f"Decode: limit for {weights / 1e9:.3g} GB a step", "tokens/s", [limit])
+    yield Figure("Decode: ours / limit", "x", scaled(decode, 1 / limit), at_least=0.9)
+
+
+def _weight_bytes(client: Client) -> int:
+    return int(client.metrics()["gemma_component_weight_bytes/decoder"])
 
 
 def long_context(plan: Plan) -> Iterator[Figure | str]:

@@ -1,14 +1,23 @@
 """The benchmark's arithmetic, and that it runs. No test here judges a speed."""
 
 import json
+import math
+import sys
+from pathlib import Path
 
+import httpx
 import pytest
 
 from benchmarks.__main__ import main
-from benchmarks.client import Client, Timing, joint_rate
+from benchmarks.baseline import baseline_plan, logprob_difference
+from benchmarks.client import Client, Timing, joint_rate, said
+from benchmarks.divergence import divergence, mean_divergence, positions
 from benchmarks.figures import Figure, interleave, table
-from benchmarks.plan import POCKET_MODEL, BenchmarkError
+from benchmarks.plan import POCKET_MODEL, BenchmarkError, Plan
 from benchmarks.sections.kernels import by_run
+from benchmarks.sections.reads import step_bytes
+from benchmarks.servers import start
+from benchmarks.standin.shape import layers
 
 
 def test_contestants_take_turns_and_the_warm_up_is_dropped():
@@ -60,6 +69,55 @@ def test_it_measures_a_running_server(server, tmp_path, capsys):
     assert min(medians[name] for name in ("Decode, 8 streams", "Decode step", "10 s WAV: encoder")) > 0
     assert medians["Tokens of the next turn that were not cached"] < 100
     assert "| Prefill, 256 tokens" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Its Python is a shell script.")
+def test_the_baseline_imports_its_own_checkout_and_has_its_own_cache(tmp_path):
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\necho "path=[$PYTHONPATH] cache=[$GEMMA_CACHE_DIR]"\n')
+    python.chmod(0o755)
+    plan = baseline_plan(Plan(POCKET_MODEL, 1, tmp_path, baseline_python=python))
+    with pytest.raises(BenchmarkError) as raised, start(plan):
+        pass
+    assert f"path=[] cache=[{tmp_path / 'baseline'}]" in str(raised.value)
+
+
+def test_one_changed_log_probability_shows(server):
+    def changed(request):
+        reply = server.http.post(request.url.path, json=json.loads(request.content)).json()
+        reply["choices"][0]["logprobs"]["content"][-1]["top_logprobs"][-1]["logprob"] -= 0.5
+        return httpx.Response(200, json=reply)
+
+    other = Client(httpx.Client(base_url=server.url, transport=httpx.MockTransport(changed)))
+    assert logprob_difference(Client(server.http), other).median == pytest.approx(0.5, abs=0.02)
+
+
+def test_divergence_takes_unlisted_tokens_as_one():
+    expected, got = {b"a": 0.5, b"b": 0.25, b"c": 0.125}, {b"a": 0.25, b"b": 0.25, b"d": 0.4}
+    assert divergence(expected, got) == pytest.approx(0.5 * math.log(2) + 0.25 * math.log(0.5))
+
+
+def test_a_server_does_not_diverge_from_itself(server):
+    client = Client(server.http)
+    places = positions(client, [said("Tell me a story.")], 4)
+    assert len({place.messages[-1]["content"] for place in places}) > 1
+    assert mean_divergence(client, places) == pytest.approx(0, abs=1e-3)
+
+
+def test_a_steps_codes_are_those_of_the_configs_matrices(tmp_path):
+    text = json.loads(Path(POCKET_MODEL, "config.json").read_text())["text_config"]
+    heads, kv_heads = text["num_attention_heads"], text["num_key_value_heads"]
+    rows = {
+        "Attention": sum(2 * layer.head_size * (heads + kv_heads * layer.has_cache) for layer in layers(text)),
+        "MLP": sum(3 * layer.mlp_size for layer in layers(text)),
+        "Per-layer inputs": 3 * text["num_hidden_layers"] * text["hidden_size_per_layer_input"],
+        "Head": text["vocab_size"],
+    }
+    _, *figures = step_bytes(Plan(POCKET_MODEL, 1, tmp_path, precision="q4"))
+    found = {figure.name: figure.median * 1e6 for figure in figures}
+    for role, count in rows.items():
+        assert found[f"{role}: codes"] == pytest.approx(count * text["hidden_size"] / 2)
+        assert found[f"{role}: zero points"] == pytest.approx(found[f"{role}: codes"] / 32)
 
 
 def test_a_profile_is_summed_by_run_and_operator():

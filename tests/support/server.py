@@ -28,7 +28,7 @@ class Server:
         return self.log_path.read_text(errors="replace")
 
 
-def free_port():
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
