@@ -80,16 +80,30 @@ class Sampler:
             token = int(logits.argmax())  # The first NaN, if there is one.
             _require_finite(logits[token])
             return token
-        ids = largest(logits, self._top_k) if 0 < self._top_k < logits.size else None
-        weights = logits if ids is None else logits[ids]
+        if 0 < self._top_k < logits.size:
+            return self._draw_from_top(logits)
+        weights = logits
         weights -= peak(weights)
         weights /= self._temperature
         np.exp(weights, out=weights)
-        if self._top_p < 1 or self._min_p:
-            kept = self._kept(weights)
-            ids, weights = kept if ids is None else ids[kept], weights[kept]
-        at = _pick(weights, self._random.random())
-        return at if ids is None else int(ids[at])
+        if self._top_p == 1 and not self._min_p:
+            return _pick(weights, self._random.random())
+        kept = self._kept(weights)
+        return int(kept[_pick(weights[kept], self._random.random())])
+
+    def _draw_from_top(self, logits: Logits) -> int:
+        """The usual case, in few calls of NumPy: on a shortlist, each costs more than its arithmetic."""
+        ids = falling(logits, self._top_k)
+        weights = logits[ids]
+        weights -= _require_finite(weights[0])
+        weights /= self._temperature
+        np.exp(weights, out=weights)
+        sums = weights.cumsum(dtype=np.float64)
+        count = int(sums.searchsorted(self._top_p * sums[-1])) + 1
+        if self._min_p:
+            count = min(count, int(np.count_nonzero(weights >= self._min_p)))
+        order = ids[:count].argsort()  # So that rounding, which may swap two near logits, seldom changes the token.
+        return int(ids[order[_pick(weights[order], self._random.random())]])
 
     def _count_recent(self) -> None:
         self._seen, counts = np.unique(np.array(self._recent, np.intp), return_counts=True)
@@ -104,10 +118,10 @@ class Sampler:
         floor = max(self._min_p, total * (1 - self._top_p) / weights.size)
         places = np.flatnonzero(weights >= floor)
         candidates = weights[places]
-        falling = np.sort(candidates)[::-1]
-        count = min(int(falling.cumsum(dtype=np.float64).searchsorted(self._top_p * total)) + 1, falling.size)
-        keep = candidates > falling[count - 1]
-        keep[np.flatnonzero(candidates == falling[count - 1])[: count - np.count_nonzero(keep)]] = True
+        ordered = np.sort(candidates)[::-1]
+        count = min(int(ordered.cumsum(dtype=np.float64).searchsorted(self._top_p * total)) + 1, ordered.size)
+        keep = candidates > ordered[count - 1]
+        keep[np.flatnonzero(candidates == ordered[count - 1])[: count - np.count_nonzero(keep)]] = True
         return np.compress(keep, places)
 
 
@@ -124,12 +138,22 @@ class Logprobs:
     def likeliest(self, count: int) -> list[int]:
         if not count:
             return []
-        ids = largest(self._shifted, min(count, self._shifted.size))
-        return [int(id) for id in ids[np.argsort(-self._shifted[ids], kind="stable")]]
+        return [int(id) for id in falling(self._shifted, min(count, self._shifted.size))]
 
 
 def peak(logits: Logits) -> float:
     return _require_finite(logits.max())
+
+
+def falling(values: Logits, count: int) -> Ids:
+    """The places of the `count` largest values, largest first. Of equal values, the first."""
+    if values.size <= _BLOCK:
+        order = (-values).argsort(kind="stable")
+        if math.isnan(values[order[-1]]):
+            _require_finite(values[order[-1]])
+        return order[:count]
+    places = largest(values, count)
+    return places[(-values[places]).argsort(kind="stable")]
 
 
 def largest(values: Logits, count: int) -> Ids:

@@ -16,6 +16,7 @@ from engine.models.gemma3.square import Square
 from engine.models.siglip import Siglip
 from engine.runtime.devices.base import Device, Target
 from engine.text.tokenizer import Tokenizer
+from engine.weights.converted import Converted
 from engine.weights.manifest import ModelFiles
 
 # The names in the hub's files come first, and then those of newer versions of transformers.
@@ -78,7 +79,7 @@ class Gemma3(Gemma3Text):
 
     def encoder(self, component: Component, target: Target) -> tuple[Builder, Value]:
         """The projector averages each square of patches, norms it and projects it."""
-        weights = self.weights(target)
+        weights = Converted.for_encoder(self.checkpoint, target)
         siglip, prefix = self._siglip, self.checkpoint.prefix("mm_input_projection_weight", *_PROJECTOR)
         b = ModelBuilder(target, weights, "", siglip.layer_norm_eps, gain_offset=1)
         x = siglip.build(b, weights, self.checkpoint.prefix("post_layernorm.weight", *_TOWER))

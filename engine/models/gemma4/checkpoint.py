@@ -18,6 +18,7 @@ from engine.models.gemma4.vision_tower import VisionSession, VisionTower
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU
 from engine.text.tokenizer import Tokenizer
+from engine.weights.converted import Converted
 from engine.weights.manifest import ModelFiles
 
 
@@ -56,7 +57,9 @@ class Gemma4Checkpoint(Gemma4, CheckpointFamily):
         return build(self.text, self.weights(target), target, self.prefix, self.head)
 
     def encoder(self, component: Component, target: Target) -> tuple[Builder, Value]:
-        return (self._vision if component == "vision_encoder" else self._audio).build(self.weights(target), target)
+        if component == "vision_encoder":
+            return self._vision.build(Converted.for_encoder(self.checkpoint, target), target)
+        return self._audio.build(self.weights(target), target)
 
     def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
         fed: dict[Component, Encoder] = {

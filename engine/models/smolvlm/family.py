@@ -13,6 +13,7 @@ from engine.models.siglip import Siglip
 from engine.models.smolvlm.tiles import Tiles
 from engine.runtime.devices.base import Target
 from engine.text.tokenizer import Tokenizer
+from engine.weights.converted import Converted
 from engine.weights.manifest import ModelFiles
 
 
@@ -43,7 +44,7 @@ class SmolVLM(Llama):
 
     def encoder(self, component: Component, target: Target) -> tuple[Builder, Value]:
         """The connector joins each square of patches into one row, and projects that."""
-        weights = self.weights(target)
+        weights = Converted.for_encoder(self.checkpoint, target)
         b = ModelBuilder(target, weights, "", self._siglip.layer_norm_eps)
         squares = self._siglip.squares(b, self._siglip.build(b, weights, "model.vision_model."), self._shuffle)
         return b, b.linear(b.reshape(squares, 0, 0, -1), "model.connector.modality_projection.proj")
