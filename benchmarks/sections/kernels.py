@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import onnx_ir as ir
+
 from benchmarks.figures import Figure, interleave, ratios
 from benchmarks.plan import Plan, Sizes, Skipped
 from benchmarks.sections.speed import memory, prefill_and_decode
@@ -17,6 +19,7 @@ from benchmarks.servers import describe, engine_config, start
 from engine import EngineConfig, Options, kernels
 from engine.core.batch import Row
 from engine.kv_cache.manager import BlockTable
+from engine.layers import chain
 from engine.loading.chat_model import ChatModel, load_chat_model
 from engine.runner.dummy_run import DummyRun
 from engine.runtime import session
@@ -35,7 +38,7 @@ def profile(plan: Plan) -> Iterator[Figure | str]:
         if (model.info.decoder, placed.device) != ("tuned", "cpu"):
             raise Skipped("It needs the tuned decoder on the CPU: elsewhere the profiler does not time the kernels.")
         yield f"{plan.model}, tuned decoder, {placed.precision} on the CPU, {model.info.kernels} kernels."
-        yield "The profiler slows small operators."
+        yield "Each of our operators is a node of its own here, and the profiler slows the small ones."
         spans: dict[str, list[slice]] = {}
         for _ in range(plan.sizes.rounds):
             dummy_run = DummyRun(model.runner)
@@ -61,7 +64,8 @@ def by_run(events: Iterable[Mapping[str, Any]]) -> Iterator[Counter[str]]:
             yield times
             times = Counter()
         elif event["cat"] == "Node":
-            times[event["args"]["op_name"]] += event["dur"]
+            kind = event["args"]["op_name"]
+            times[event["name"].partition(".")[0] if kind == chain.CHAIN else kind] += event["dur"]
 
 
 def load_text_model(plan: Plan) -> ChatModel:
@@ -82,7 +86,10 @@ def _load(plan: Plan, folder: Path) -> tuple[ChatModel, Any]:
         made.enable_profiling, made.profile_file_prefix = True, tempfile.mkdtemp(dir=folder) + "/profile"
         return made
 
-    with mock.patch.object(session, "session_options", profiling):
+    def one_by_one(graph: ir.Graph, runs: Any = chain.runs) -> list[list[ir.Node]]:
+        return [[node] for nodes in runs(graph) for node in nodes]
+
+    with mock.patch.object(session, "session_options", profiling), mock.patch.object(chain, "runs", one_by_one):
         model = load_text_model(plan)
     return model, getattr(model.sessions["decoder"], "_native", None)
 

@@ -2,7 +2,7 @@
 #pragma once
 #include "kernels.h"
 
-enum { MAX_RANK = 8, MAX_INPUTS = 12, MATRICES = 3 };
+enum { MAX_RANK = 8, MAX_INPUTS = 12, MATRICES = 3, MAX_OUTPUTS = 1 + MATRICES };
 enum { TASK_FLOATS = 16384 }; // One pass over fewer is quicker than waking another thread.
 
 // An input that was left out has a rank of -1.
@@ -27,11 +27,15 @@ typedef struct {
 // An operator that needs scratch memory has it as its first output, which the runtime's arena then reuses.
 typedef struct {
     const char *name;
-    const char *inputs, *outputs; // A letter for each type: Float, Half, Int32 or Byte.
-    const char *(*run)(Call *);   // Returns an error message, or null.
+    char inputs[MAX_INPUTS + 1], outputs[MAX_OUTPUTS + 1]; // A letter for each type: Float, Half, Int32 or Byte.
+    const char *(*run)(Call *);                            // Returns an error message, or null.
 } Operator;
 
 extern const Operator linear, norm, attention, encoder_attention, shortlist;
+
+// Both give null if there is none that this CPU can run.
+const Operator *find_operator(const char *name);
+const Variant *find_variant(const char *name);
 
 // The runtime implements these. Both return false on failure.
 bool allocate_output(Call *call, size_t index, Tensor *tensor);
@@ -54,6 +58,13 @@ static inline int64_t height(const Tensor *t) {
         rows *= t->shape[i];
     }
     return rows;
+}
+
+static inline size_t byte_size(const Tensor *t, char type) {
+    if (type == 'B') {
+        return height(t) * width(t);
+    }
+    return height(t) * width(t) * (type == 'H' ? 2 : 4);
 }
 
 static inline bool absent_or_size(const Tensor *t, int64_t count) {

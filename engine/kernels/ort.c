@@ -1,5 +1,11 @@
-// Registers the operators with ONNX Runtime. Its wheel has no header, so the little that we use of its C API is
-// declared here by position, as of API version 24. Its tables only ever grow.
+// Gives ONNX Runtime one operator, Chain, which runs a list of ours. A node costs microseconds, and a step has
+// hundreds.
+//
+//   steps [bytes]    a constant array of Step, from engine/layers/chain.py
+//   then any inputs, and any outputs
+//
+// ONNX Runtime's wheel has no header, so the little that we use of its C API is declared here by position, as of API
+// version 24. Its tables only ever grow.
 #include "operators.h"
 #include <stdlib.h>
 
@@ -9,8 +15,8 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { API_VERSION = 24, FAIL = 1, REQUIRED = 0, OPTIONAL = 1 };
-enum { ONNX_FLOAT = 1, ONNX_UINT8 = 2, ONNX_INT32 = 6, ONNX_FLOAT16 = 10 };
+enum { API_VERSION = 24, FAIL = 1, VARIADIC = 2, DEFAULT_MEMORY = 0 };
+enum { ONNX_UNDEFINED = 0, ONNX_FLOAT = 1, ONNX_UINT8 = 2, ONNX_INT32 = 6, ONNX_FLOAT16 = 10 };
 typedef struct OrtStatus *Status;
 typedef void (*Function)(void);
 
@@ -21,160 +27,83 @@ static const Function *api; // The same in every session.
 #define CustomOpDomain_Add ORT(27, void *, const void *)
 #define AddCustomOpDomain ORT(28, void *, void *)
 #define GetTensorMutableData ORT(51, void *, void **)
-#define KernelInfoGetAttribute_float ORT(85, void *, const char *, float *)
-#define KernelInfoGetAttribute_int64 ORT(86, void *, const char *, int64_t *)
+#define AllocatorAlloc ORT(75, void *, size_t, void **)
+#define AllocatorFree ORT(76, void *, void *)
 #define KernelInfoGetAttribute_string ORT(87, void *, const char *, char *, size_t *)
-#define KernelContext_GetInputCount ORT(88, void *, size_t *)
 #define KernelContext_GetInput ORT(90, void *, size_t, void **)
 #define KernelContext_GetOutput ORT(91, void *, size_t, const int64_t *, size_t, void **)
-#define ReleaseStatus ((void (*)(Status))api[93])
-#define KernelInfoGetAttributeArray_int64 ORT(163, void *, const char *, int64_t *, size_t *)
+#define ReleaseAllocator ((void (*)(void *))api[132])
+#define KernelInfo_GetInputCount ORT(230, void *, size_t *)
+#define KernelInfo_GetOutputCount ORT(231, void *, size_t *)
+#define KernelInfoGetConstantInput_tensor ORT(249, void *, size_t, int *, void **)
 #define KernelContext_ParallelFor ORT(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
+#define KernelInfoGetAllocator ORT(278, void *, int, void **)
 #define GetTensorElementTypeAndShapeDataReference ORT(414, void *, int *, const int64_t **, size_t *)
 
-// OrtCustomOp, followed by our own field. Entries that stay null are never called.
-typedef struct CustomOp CustomOp;
-struct CustomOp {
+#define TRY(call)                                                                                                      \
+    do {                                                                                                               \
+        Status failure = (call);                                                                                       \
+        if (failure) {                                                                                                 \
+            return failure;                                                                                            \
+        }                                                                                                              \
+    } while (0)
+
+// OrtCustomOp. Entries that stay null are never called.
+typedef struct {
     uint32_t version;
     Function CreateKernel;
-    const char *(*GetName)(const CustomOp *);
-    const char *(*GetExecutionProviderType)(const CustomOp *);
-    int (*GetInputType)(const CustomOp *, size_t);
-    size_t (*GetInputTypeCount)(const CustomOp *);
-    int (*GetOutputType)(const CustomOp *, size_t);
-    size_t (*GetOutputTypeCount)(const CustomOp *);
+    const char *(*GetName)(const void *);
+    const char *(*GetExecutionProviderType)(const void *);
+    int (*GetInputType)(const void *, size_t);
+    size_t (*GetInputTypeCount)(const void *);
+    int (*GetOutputType)(const void *, size_t);
+    size_t (*GetOutputTypeCount)(const void *);
     Function KernelCompute;
     void (*KernelDestroy)(void *);
-    int (*GetInputCharacteristic)(const CustomOp *, size_t);
-    int (*GetOutputCharacteristic)(const CustomOp *, size_t);
-    int (*GetInputMemoryType)(const CustomOp *, size_t);
-    Function variadic[4];
-    Status (*CreateKernelV2)(const CustomOp *, const void *, void *, void **);
+    int (*GetInputCharacteristic)(const void *, size_t);
+    int (*GetOutputCharacteristic)(const void *, size_t);
+    int (*GetInputMemoryType)(const void *, size_t);
+    int (*GetVariadicInputMinArity)(const void *);
+    int (*GetVariadicInputHomogeneity)(const void *);
+    int (*GetVariadicOutputMinArity)(const void *);
+    int (*GetVariadicOutputHomogeneity)(const void *);
+    Status (*CreateKernelV2)(const void *, const void *, void *, void **);
     Status (*KernelComputeV2)(void *, void *);
     Function later[7];
-    const Operator *operation;
-};
-_Static_assert(offsetof(CustomOp, CreateKernelV2) == 136 && offsetof(CustomOp, operation) == 208, "OrtCustomOp");
+} CustomOp;
+_Static_assert(offsetof(CustomOp, CreateKernelV2) == 136 && sizeof(CustomOp) == 208, "OrtCustomOp");
 
+// A chain's tensors are numbered: its inputs, then its outputs, then those that stay inside it. -1 is none.
 typedef struct {
-    const Operator *operation;
+    char operation[24];
     Attributes attributes;
-} Kernel;
+    int32_t inputs[MAX_INPUTS], outputs[MAX_OUTPUTS];
+    int32_t dead[MAX_INPUTS + MAX_OUTPUTS]; // The inner tensors that no later step reads.
+} Step;
+_Static_assert(sizeof(Step) == 240, "chain.py writes it");
 
 typedef struct {
+    Tensor tensor;
+    int type; // ONNX_UNDEFINED while it has no value.
+} Slot;
+
+typedef struct {
+    const Step *steps;
+    size_t count, inputs, outputs, tensors;
+    const Variant *variant;
+    const Operator **operations; // One for each step.
+    Slot *constants;             // One for each tensor. Only the constant inputs have values.
+    void *allocator;
+} Chain;
+
+// One run of a chain.
+typedef struct {
+    const Chain *chain;
+    Slot *slots;
+    size_t at; // The current step.
     void *context;
     Status status; // ONNX Runtime's own error, such as running out of memory, says more than ours.
 } Runtime;
-
-bool allocate_output(Call *call, size_t index, Tensor *tensor) {
-    Runtime *r = call->runtime;
-    void *value = NULL;
-    r->status = KernelContext_GetOutput(r->context, index, tensor->shape, tensor->rank, &value);
-    if (r->status || !value) {
-        return false;
-    }
-    r->status = GetTensorMutableData(value, &tensor->data);
-    return !r->status;
-}
-
-// For profiling: while this is set, it runs every parallel section in place of the thread pool.
-EXPORT void (*section_runner)(void (*task)(void *, size_t), size_t count, void *job);
-
-bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
-    Runtime *r = call->runtime;
-    if (count == 0) {
-        return true;
-    }
-    if (count == 1) {
-        task(job, 0);
-        return true;
-    }
-    if (section_runner) {
-        section_runner(task, count, job);
-        return true;
-    }
-    r->status = KernelContext_ParallelFor(r->context, task, count, 0, job);
-    return !r->status;
-}
-
-static Status read_tensor(void *value, Tensor *tensor) {
-    const int64_t *shape;
-    size_t rank;
-    Status status = GetTensorElementTypeAndShapeDataReference(value, &(int){0}, &shape, &rank);
-    if (status) {
-        return status;
-    }
-    if (rank > MAX_RANK) {
-        return CreateStatus(FAIL, "too many dimensions");
-    }
-    for (tensor->rank = 0; tensor->rank < (int64_t)rank; tensor->rank++) {
-        tensor->shape[tensor->rank] = *shape++;
-    }
-    return GetTensorMutableData(value, &tensor->data);
-}
-
-static Status compute(void *state, void *context) {
-    const Kernel *kernel = state;
-    Runtime r = {context, NULL};
-    Call call = {.attributes = kernel->attributes, .runtime = &r};
-    size_t count = 0;
-    r.status = KernelContext_GetInputCount(context, &count);
-    for (size_t i = 0; i < MAX_INPUTS && !r.status; i++) {
-        void *value = NULL;
-        call.inputs[i].rank = -1;
-        if (i < count) {
-            r.status = KernelContext_GetInput(context, i, &value);
-        }
-        if (value) {
-            r.status = read_tensor(value, call.inputs + i);
-        }
-    }
-    if (r.status) {
-        return r.status;
-    }
-    const char *error = kernel->operation->run(&call);
-    if (error && !r.status) {
-        return CreateStatus(FAIL, error);
-    }
-    return r.status;
-}
-
-// Reading an attribute that the node leaves out is an error, which this discards.
-static void optional(Status status) {
-    if (status) {
-        ReleaseStatus(status);
-    }
-}
-
-static Status create(const CustomOp *op, const void *same_api, void *info, void **state) {
-    char name[32] = "";
-    Attributes a = {0};
-    optional(KernelInfoGetAttribute_string(info, "variant", name, &(size_t){sizeof name}));
-    for (size_t i = 0;; i++) {
-        a.variant = usable_variant(i);
-        if (!a.variant || strcmp(a.variant->name, name) == 0) {
-            break;
-        }
-    }
-    if (!a.variant) {
-        return CreateStatus(FAIL, "this CPU cannot run the variant that the graph names");
-    }
-    optional(KernelInfoGetAttributeArray_int64(info, "widths", a.widths, &(size_t){MATRICES}));
-    optional(KernelInfoGetAttribute_int64(info, "bits", &a.bits));
-    optional(KernelInfoGetAttribute_int64(info, "activation", &a.activation));
-    optional(KernelInfoGetAttribute_int64(info, "gated", &a.gated));
-    optional(KernelInfoGetAttribute_int64(info, "size", &a.size));
-    optional(KernelInfoGetAttribute_int64(info, "window", &a.window));
-    optional(KernelInfoGetAttribute_float(info, "epsilon", &a.epsilon));
-    optional(KernelInfoGetAttribute_float(info, "scale", &a.scale));
-    optional(KernelInfoGetAttribute_float(info, "cap", &a.cap));
-    *state = malloc(sizeof(Kernel));
-    if (!*state) {
-        return CreateStatus(FAIL, "out of memory");
-    }
-    *(Kernel *)*state = (Kernel){op->operation, a};
-    return NULL;
-}
 
 static int onnx_type(char letter) {
     switch (letter) {
@@ -184,50 +113,230 @@ static int onnx_type(char letter) {
         return ONNX_UINT8;
     case 'I':
         return ONNX_INT32;
-    default:
+    case 'H':
         return ONNX_FLOAT16;
+    default:
+        return ONNX_UNDEFINED;
     }
 }
 
-// OrtCustomOp's getters.
-static const char *name_of(const CustomOp *op) { return op->operation->name; }
-static const char *on_cpu(const CustomOp *op) { return NULL; }
-static int input_type(const CustomOp *op, size_t i) { return onnx_type(op->operation->inputs[i]); }
-static int output_type(const CustomOp *op, size_t i) { return onnx_type(op->operation->outputs[i]); }
-static size_t input_count(const CustomOp *op) { return strlen(op->operation->inputs); }
-static size_t output_count(const CustomOp *op) { return strlen(op->operation->outputs); }
-static int only_first_required(const CustomOp *op, size_t i) { return i ? OPTIONAL : REQUIRED; }
-static int default_memory(const CustomOp *op, size_t i) { return 0; }
+static Status allocate(Runtime *r, size_t index, Tensor *tensor) {
+    const Chain *chain = r->chain;
+    size_t number = chain->steps[r->at].outputs[index];
+    char letter = chain->operations[r->at]->outputs[index];
+    if (number >= chain->tensors) {
+        return CreateStatus(FAIL, "a step lacks an output");
+    }
+    if (number < chain->inputs + chain->outputs) {
+        void *value;
+        TRY(KernelContext_GetOutput(r->context, number - chain->inputs, tensor->shape, tensor->rank, &value));
+        TRY(GetTensorMutableData(value, &tensor->data));
+    } else {
+        TRY(AllocatorAlloc(chain->allocator, byte_size(tensor, letter) + 1, &tensor->data));
+    }
+    r->slots[number] = (Slot){*tensor, onnx_type(letter)};
+    return NULL;
+}
 
-// Version 16 is the first with the V2 entries, and the last that needs none after them.
-#define CUSTOM_OP(which)                                                                                               \
-    {.version = 16,                                                                                                    \
-     .GetName = name_of,                                                                                               \
-     .GetExecutionProviderType = on_cpu,                                                                               \
-     .GetInputType = input_type,                                                                                       \
-     .GetInputTypeCount = input_count,                                                                                 \
-     .GetOutputType = output_type,                                                                                     \
-     .GetOutputTypeCount = output_count,                                                                               \
-     .KernelDestroy = free,                                                                                            \
-     .GetInputCharacteristic = only_first_required,                                                                    \
-     .GetOutputCharacteristic = only_first_required,                                                                   \
-     .GetInputMemoryType = default_memory,                                                                             \
-     .CreateKernelV2 = create,                                                                                         \
-     .KernelComputeV2 = compute,                                                                                       \
-     .operation = &which}
-static const CustomOp operators[] = {
-    CUSTOM_OP(linear), CUSTOM_OP(norm), CUSTOM_OP(attention), CUSTOM_OP(encoder_attention), CUSTOM_OP(shortlist),
+bool allocate_output(Call *call, size_t index, Tensor *tensor) {
+    Runtime *r = call->runtime;
+    r->status = allocate(r, index, tensor);
+    return !r->status;
+}
+
+// For profiling: while this is set, it runs every parallel section in place of the thread pool.
+EXPORT void (*section_runner)(void (*task)(void *, size_t), size_t count, void *job);
+
+bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
+    Runtime *r = call->runtime;
+    if (count == 1) {
+        task(job, 0);
+    } else if (count > 1 && section_runner) {
+        section_runner(task, count, job);
+    } else if (count > 1) {
+        r->status = KernelContext_ParallelFor(r->context, task, count, 0, job);
+    }
+    return !r->status;
+}
+
+static Status read_tensor(void *value, Slot *slot) {
+    const int64_t *shape;
+    size_t rank;
+    TRY(GetTensorElementTypeAndShapeDataReference(value, &slot->type, &shape, &rank));
+    if (rank > MAX_RANK) {
+        return CreateStatus(FAIL, "too many dimensions");
+    }
+    slot->tensor.rank = rank;
+    for (size_t i = 0; i < rank; i++) {
+        slot->tensor.shape[i] = shape[i];
+    }
+    return GetTensorMutableData(value, &slot->tensor.data);
+}
+
+static void release(Runtime *r, size_t number) {
+    if (r->slots[number].type) {
+        AllocatorFree(r->chain->allocator, r->slots[number].tensor.data);
+        r->slots[number].type = ONNX_UNDEFINED;
+    }
+}
+
+static Status run_step(Runtime *r) {
+    const Step *step = r->chain->steps + r->at;
+    const Operator *operation = r->chain->operations[r->at];
+    Call call = {.attributes = step->attributes, .runtime = r};
+    call.attributes.variant = r->chain->variant;
+    for (size_t i = 0; i < MAX_INPUTS; i++) {
+        if (step->inputs[i] < 0) {
+            call.inputs[i].rank = -1;
+            continue;
+        }
+        const Slot *slot = r->slots + step->inputs[i];
+        if (!slot->type || slot->type != onnx_type(operation->inputs[i])) {
+            return CreateStatus(FAIL, "an input has the wrong type");
+        }
+        call.inputs[i] = slot->tensor;
+    }
+    const char *error = operation->run(&call);
+    if (error) {
+        return r->status ? r->status : CreateStatus(FAIL, error);
+    }
+    for (const int32_t *dead = step->dead; dead < step->dead + MAX_INPUTS + MAX_OUTPUTS && *dead >= 0; dead++) {
+        release(r, *dead);
+    }
+    return NULL;
+}
+
+static Status run_steps(Runtime *r) {
+    for (size_t i = 0; i < r->chain->inputs; i++) {
+        if (!r->slots[i].type) {
+            void *value;
+            TRY(KernelContext_GetInput(r->context, i, &value));
+            TRY(read_tensor(value, r->slots + i));
+        }
+    }
+    for (; r->at < r->chain->count; r->at++) {
+        TRY(run_step(r));
+    }
+    return NULL;
+}
+
+static Status compute(void *state, void *context) {
+    const Chain *chain = state;
+    Runtime r = {.chain = chain, .slots = malloc(chain->tensors * sizeof(Slot)), .context = context};
+    if (!r.slots) {
+        return CreateStatus(FAIL, "out of memory");
+    }
+    memcpy(r.slots, chain->constants, chain->tensors * sizeof(Slot));
+    Status status = run_steps(&r);
+    for (size_t number = chain->inputs + chain->outputs; status && number < chain->tensors; number++) {
+        release(&r, number);
+    }
+    free(r.slots);
+    return status;
+}
+
+// Leaves the slot empty unless that input is a constant.
+static Status read_constant(void *info, size_t index, Slot *slot) {
+    int constant;
+    void *value;
+    TRY(KernelInfoGetConstantInput_tensor(info, index, &constant, &value));
+    return constant ? read_tensor(value, slot) : NULL;
+}
+
+static Status build(Chain *chain, void *info) {
+    char variant[32];
+    TRY(KernelInfoGetAttribute_string(info, "variant", variant, &(size_t){sizeof variant}));
+    chain->variant = find_variant(variant);
+    if (!chain->variant) {
+        return CreateStatus(FAIL, "this CPU cannot run the variant that the graph names");
+    }
+    Slot steps = {0};
+    TRY(KernelInfo_GetInputCount(info, &chain->inputs));
+    TRY(KernelInfo_GetOutputCount(info, &chain->outputs));
+    TRY(KernelInfoGetAllocator(info, DEFAULT_MEMORY, &chain->allocator));
+    TRY(read_constant(info, 0, &steps));
+    chain->steps = steps.tensor.data;
+    chain->count = width(&steps.tensor) / sizeof(Step);
+    chain->tensors = chain->inputs + chain->outputs;
+    for (size_t i = 0; i < chain->count * MAX_OUTPUTS; i++) {
+        chain->tensors = max64(chain->tensors, chain->steps[i / MAX_OUTPUTS].outputs[i % MAX_OUTPUTS] + 1);
+    }
+    chain->operations = calloc(chain->count, sizeof *chain->operations);
+    chain->constants = calloc(chain->tensors, sizeof(Slot));
+    if (!chain->operations || !chain->constants) {
+        return CreateStatus(FAIL, "out of memory");
+    }
+    for (size_t i = 0; i < chain->inputs; i++) {
+        TRY(read_constant(info, i, chain->constants + i));
+    }
+    for (size_t i = 0; i < chain->count; i++) {
+        chain->operations[i] = find_operator(chain->steps[i].operation);
+        if (!chain->operations[i]) {
+            return CreateStatus(FAIL, "the graph names an unknown operator");
+        }
+    }
+    return NULL;
+}
+
+static void destroy(void *state) {
+    Chain *chain = state;
+    ReleaseAllocator(chain->allocator);
+    free(chain->operations);
+    free(chain->constants);
+    free(chain);
+}
+
+static Status create(const void *op, const void *same_api, void *info, void **state) {
+    Chain *chain = calloc(1, sizeof *chain);
+    if (!chain) {
+        return CreateStatus(FAIL, "out of memory");
+    }
+    Status status = build(chain, info);
+    if (status) {
+        destroy(chain);
+    } else {
+        *state = chain;
+    }
+    return status;
+}
+
+// OrtCustomOp's getters.
+static const char *name(const void *op) { return "Chain"; }
+static const char *on_cpu(const void *op) { return NULL; }
+static size_t one_list(const void *op) { return 1; }
+static int variadic(const void *op, size_t i) { return VARIADIC; }
+static int any_type(const void *op, size_t i) { return ONNX_UNDEFINED; }
+static int at_least_one(const void *op) { return 1; }
+static int of_mixed_types(const void *op) { return false; }
+static int default_memory(const void *op, size_t i) { return DEFAULT_MEMORY; }
+
+static const CustomOp chain_operator = {
+    .version = 16, // The first with the V2 entries, and the last that needs none after them.
+    .GetName = name,
+    .GetExecutionProviderType = on_cpu,
+    .GetInputType = any_type,
+    .GetInputTypeCount = one_list,
+    .GetOutputType = any_type,
+    .GetOutputTypeCount = one_list,
+    .KernelDestroy = destroy,
+    .GetInputCharacteristic = variadic,
+    .GetOutputCharacteristic = variadic,
+    .GetInputMemoryType = default_memory,
+    .GetVariadicInputMinArity = at_least_one,
+    .GetVariadicInputHomogeneity = of_mixed_types,
+    .GetVariadicOutputMinArity = at_least_one,
+    .GetVariadicOutputHomogeneity = of_mixed_types,
+    .CreateKernelV2 = create,
+    .KernelComputeV2 = compute,
 };
 
 // A domain must outlive its session, and nothing tells us when that ends. So each call leaks a few bytes.
 EXPORT Status RegisterCustomOps(void *options, const Function *(*const *get_api)(uint32_t)) {
     api = (*get_api)(API_VERSION);
     void *domain;
-    Status status = CreateCustomOpDomain("gemma_server", &domain);
-    for (size_t i = 0; !status && i < sizeof operators / sizeof *operators; i++) {
-        status = CustomOpDomain_Add(domain, operators + i);
-    }
-    return status ? status : AddCustomOpDomain(options, domain);
+    TRY(CreateCustomOpDomain("gemma_server", &domain));
+    TRY(CustomOpDomain_Add(domain, &chain_operator));
+    return AddCustomOpDomain(options, domain);
 }
 
 // For Python: the variants that this CPU can run, best first. Null past the last.

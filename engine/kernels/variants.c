@@ -1,5 +1,5 @@
-// Which variants this CPU, and its operating system, can run.
-#include "kernels.h"
+// Finds the operators, and the variants that this CPU and its operating system can run.
+#include "operators.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -54,4 +54,23 @@ const Variant *usable_variant(size_t index) {
     const Variant **end = add_usable(list);
     *end++ = &portable;
     return index < (size_t)(end - list) ? list[index] : NULL;
+}
+
+const Variant *find_variant(const char *name) {
+    for (size_t i = 0; usable_variant(i); i++) {
+        if (strcmp(usable_variant(i)->name, name) == 0) {
+            return usable_variant(i);
+        }
+    }
+    return NULL;
+}
+
+const Operator *find_operator(const char *name) {
+    static const Operator *const operators[] = {&linear, &norm, &attention, &encoder_attention, &shortlist};
+    for (size_t i = 0; i < sizeof operators / sizeof *operators; i++) {
+        if (strcmp(operators[i]->name, name) == 0) {
+            return operators[i];
+        }
+    }
+    return NULL;
 }

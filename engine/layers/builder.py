@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from engine.kernels import DOMAIN, Kernels
+from engine.layers.chain import chain_kernels
 from engine.runtime.graph import Graph
 from engine.weights.matrix import Tensor
 
@@ -85,4 +86,5 @@ class Builder:
 
     def finish(self) -> Graph:
         """For a graph whose weights all exist already. A Store finishes the others."""
+        chain_kernels(self._graph)
         return Graph.of(self.model)

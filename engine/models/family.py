@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from engine.config import Component, Options
 from engine.kernels import DOMAIN, Kernels, choose
+from engine.layers.chain import chain_kernels
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.graph import Graph
@@ -104,6 +105,7 @@ class Family(ABC):
         """The component's model, or the one given, with whatever it derives from the weights in the cache folder."""
         model = model or self.model(component, target)
         kernels = target.kernels if DOMAIN in model.opset_imports else None
+        chain_kernels(model.graph)
         label = f"{component}-{target.precision}{'-packed' if kernels else ''}"
         sources = self.sources(component, target)
         store = Store(self.options.cache_dir, label, sources, self.files.contents, self.identity)

@@ -14,6 +14,7 @@ import pytest
 import hatch_build
 from engine import kernels
 from engine.layers.builder import Builder
+from engine.layers.chain import attribute_bytes
 from tests.support.skips import need, on_x86_linux
 
 HERE = Path(__file__).parent
@@ -65,9 +66,7 @@ class Driven:
         self.command, self.variant = command, variant
 
     def __call__(self, operator, *inputs, **attributes):
-        a = dict.fromkeys(("bits", "activation", "gated", "size", "window", "epsilon", "scale", "cap"), 0) | attributes
-        widths = [*a.get("widths", ()), 0, 0, 0][:3]
-        data = struct.pack("8q3f4x", a["bits"], *widths, *list(a.values())[1:8])
+        data = attribute_bytes(attributes)
         for x in [*inputs, *[None] * 12][:12]:
             data += (
                 struct.pack("q", -1) if x is None else np.array([x.ndim, *x.shape], np.int64).tobytes() + x.tobytes()

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 
 static const Operator *operation;
-static Tensor outputs[1 + MATRICES];
+static Tensor outputs[MAX_OUTPUTS];
 
 static void take(void *to, size_t size) {
     if (fread(to, 1, size, stdin) != size) {
@@ -17,12 +17,8 @@ static void take(void *to, size_t size) {
     }
 }
 
-static size_t bytes(const Tensor *t, char type) {
-    return height(t) * width(t) * (type == 'B' ? 1 : type == 'H' ? 2 : 4);
-}
-
 bool allocate_output(Call *call, size_t index, Tensor *tensor) {
-    size_t size = bytes(tensor, operation->outputs[index]);
+    size_t size = byte_size(tensor, operation->outputs[index]);
     memset(tensor->data = malloc(size + !size), 0xff, size); // NaN, wherever nothing is written.
     outputs[index] = *tensor;
     return true;
@@ -39,7 +35,7 @@ bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *
 static void give(const Tensor *tensors, const char *types) {
     for (; *types; tensors++, types++) {
         if (tensors->data) {
-            fwrite(tensors->data, 1, *types == 'B' ? 0 : bytes(tensors, *types), stdout);
+            fwrite(tensors->data, 1, *types == 'B' ? 0 : byte_size(tensors, *types), stdout);
         }
         free(tensors->data);
     }
@@ -48,16 +44,14 @@ static void give(const Tensor *tensors, const char *types) {
 int main(int count, char **words) {
     Call call = {0};
     Attributes *a = &call.attributes;
-    for (size_t i = 0; usable_variant(i); i++) {
-        if (count < 3) {
-            puts(usable_variant(i)->name);
-        } else if (!strcmp(words[2], usable_variant(i)->name)) {
-            a->variant = usable_variant(i);
-        }
-    }
     if (count < 3) {
+        for (size_t i = 0; usable_variant(i); i++) {
+            puts(usable_variant(i)->name);
+        }
         return 0;
     }
+    take(a, sizeof *a);
+    a->variant = find_variant(words[2]);
 #ifdef EMULATED
     if (!strcmp(words[2], avx_vnni.name)) {
         a->variant = &avx_vnni;
@@ -66,13 +60,7 @@ int main(int count, char **words) {
         a->variant = &avx512_vnni;
     }
 #endif
-    const Operator *operators[] = {&linear, &norm, &attention, &encoder_attention, &shortlist};
-    for (size_t i = 0; i < sizeof operators / sizeof *operators; i++) {
-        if (!strcmp(words[1], operators[i]->name)) {
-            operation = operators[i];
-        }
-    }
-    take(&a->bits, sizeof *a - offsetof(Attributes, bits));
+    operation = find_operator(words[1]);
     for (size_t i = 0; i < MAX_INPUTS; i++) {
         Tensor *t = call.inputs + i;
         take(&t->rank, sizeof t->rank);
@@ -80,7 +68,7 @@ int main(int count, char **words) {
             continue;
         }
         take(t->shape, t->rank * sizeof *t->shape);
-        size_t size = bytes(t, operation->inputs[i]);
+        size_t size = byte_size(t, operation->inputs[i]);
         take(t->data = malloc(size + !size), size);
     }
     const char *error = operation->run(&call);
