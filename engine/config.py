@@ -13,7 +13,7 @@ from engine.errors import StartupError
 DEFAULT_MODEL = "onnx-community/gemma-4-E2B-it-ONNX"
 
 DeviceType = Literal["cpu", "gpu"]
-Component = Literal["embed_tokens", "decoder", "vision_encoder", "audio_encoder", "embedding", "rerank"]
+Component = Literal["embed_tokens", "decoder", "drafter", "vision_encoder", "audio_encoder", "embedding", "rerank"]
 KernelVariant = Literal["stock", "avx2", "avx-vnni", "avx512-vnni", "neon-dotprod", "portable"]
 Precision = Literal["auto", "q4", "q4f16", "quantized", "fp16", "bf16", "fp32", "q2f16", "q8f16"]
 
@@ -71,6 +71,7 @@ class EngineConfig(BaseModel):
         return {
             "embed_tokens": self.embed or "cpu",  # A lookup costs next to nothing there, and its tables are large.
             "decoder": self.text,
+            "drafter": self.text,
             "vision_encoder": self.image,
             "audio_encoder": self.audio,
             "embedding": self.embedding,
@@ -128,3 +129,5 @@ class Options:
     served_name: str | None = None
     adapter: str | None = None
     embedding_truncate: bool = False
+    draft_model: str | None = None
+    """None takes the model's own drafter, if it has one. "none" takes no drafter."""

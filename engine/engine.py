@@ -15,7 +15,6 @@ from engine.core.bulk import in_order
 from engine.core.encoder_queue import EncoderQueue
 from engine.core.engine_core import STOPPING, EngineCore
 from engine.core.intake import Intake
-from engine.core.runner import Runner
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
 from engine.errors import DeviceLost, EngineError, GenerationFailed, InvalidRequest, Overloaded, StartupError
@@ -31,7 +30,7 @@ from engine.pooling.service import Embeddings, PoolingService, Ranking
 from engine.pooling.tokenizer import PoolingTokenizer
 from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
 from engine.runtime import host
-from engine.spec_decode.ngram_proposer import NgramProposer
+from engine.spec_decode.speculator import Speculator
 from engine.status import Report, Stats, public_name
 
 log = logging.getLogger(__name__)
@@ -48,7 +47,8 @@ class Engine:
     def __init__(self, model: ChatModel, options: Options, pooling: Mapping[Component, PoolingModel]) -> None:
         self.options = options
         self._chat_model: ChatModel | None = model
-        self._loaded = [LoadedModel(each.loan, each.sessions) for each in (model, *pooling.values())]
+        models = model, model.drafter, *pooling.values()
+        self._loaded = [LoadedModel(each.loan, each.sessions) for each in models if each]
         self.info = replace(
             model.info,
             name=options.served_name or public_name(options.model),
@@ -60,11 +60,14 @@ class Engine:
         self._media_budget = MediaBudget(int(config.media_memory_mb * 1e6))
         self._jobs: dict[Job, Lease] = {}
         self._observers: list[Callable[[Report], None]] = []
-        self._scheduler = Scheduler(model.runner, NgramProposer(), config)
+        self._speculator = Speculator(model.draft_runner)
+        self._scheduler = Scheduler(model.runner, self._speculator, config)
         self._core = EngineCore(self._scheduler, model.runner, self._ended)
         try:
             with as_startup_errors(options.model):
-                self._core.call(partial(_capture, model.runner))
+                self._core.call(partial(_capture, model.runner.capture))
+                if model.draft_runner:
+                    self._core.call(partial(_capture, model.draft_runner.capture))
         except StartupError:
             self._core.stop()
             raise
@@ -250,6 +253,8 @@ class Engine:
             accepted_draft_tokens=scheduler.accepted,
             component_seconds={name: session.seconds for name, session in sessions.items()},
             component_runs={name: session.runs for name, session in sessions.items()},
+            drafter_guesses=self._speculator.guesses,
+            drafter_hits=self._speculator.hits,
         )
 
     def drain(self) -> None:
@@ -266,6 +271,7 @@ class Engine:
         for service in self._pooling.values():
             service.close()
         self._core.stop()
+        self._speculator.close()
         self._encoder_queue.close()
         for pool in self._preparers.values():
             pool.shutdown(wait=False)
@@ -349,10 +355,10 @@ class Engine:
                 log.exception("An observer failed")
 
 
-def _capture(runner: Runner) -> None:
-    """Capture the decoder's graphs. A failure only makes decoding slower, so it is not fatal."""
+def _capture(capture: Callable[[], None]) -> None:
+    """Capture a runner's graphs. A failure only makes decoding slower, so it is not fatal."""
     try:
-        runner.capture()
+        capture()
     except DeviceLost:
         raise
     except GenerationFailed as error:

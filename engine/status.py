@@ -69,7 +69,9 @@ class ModelInfo:
     pooling: Mapping[Component, PoolingInfo] = field(default_factory=dict)
     """`embedding` and `rerank`, if they are loaded. `components` says where."""
     failed: Mapping[Component, str] = field(default_factory=dict)
-    """Encoders that are switched on but could not be loaded, each with the reason."""
+    """Encoders, and the drafter, that are switched on but could not be loaded, each with the reason."""
+    draft_model: str | None = None
+    """The name of the drafter, if one is loaded."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,9 @@ class Stats:
     component_seconds: Mapping[Component, float]
     """Time spent inside ONNX Runtime since the start."""
     component_runs: Mapping[Component, int]
+    drafter_guesses: int = 0
+    """The drafter's tokens that were compared with the reply, whether or not a step held them."""
+    drafter_hits: int = 0
 
 
 @dataclass(frozen=True)

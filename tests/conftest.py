@@ -16,6 +16,7 @@ import uvicorn
 
 from app import create_app
 from app.settings import Settings
+from engine.spec_decode.costs import Costs
 from tests.support.paths import CACHE, POCKET, SMOLLM, SMOLVLM
 from tests.support.server import serve
 from tests.support.skips import downloaded, need, pytest_terminal_summary  # noqa: F401 (the second is a hook)
@@ -83,6 +84,13 @@ def smolvlm():
 def smollm_server(smollm, cache_dir):
     with serve(GEMMA_MODEL=smollm, GEMMA_CACHE_DIR=cache_dir) as running:
         yield running
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """Every step costs the same and the drafter nothing, so that what is drafted depends on no timing."""
+    monkeypatch.setattr(Costs, "step_seconds", lambda self, sizes: [1] * len(sizes))
+    monkeypatch.setattr(Costs, "drafter_seconds", 0)
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ from engine import (
 _QUESTION = "What is 3 plus 4?"
 _COUNT = "Count to 50."
 _TOKENS = 48
+_DRAFTED = {"prose": "Describe the sea.", "code": "Write a binary search in Python.", "counting": _COUNT}
 _WORD = "GARDEN"
 _SPEECH = "doctor_speech.flac"
 """'The ferry leaves the harbor at seven.' Piper made it, with its voice from the public-domain LJ Speech dataset."""
@@ -57,6 +58,8 @@ def probes(engine: Engine) -> dict[str, Callable[[], Outcome]]:
         "word": partial(_sense, engine, "image", _picture((255, 255, 255), _WORD), "What word is this?", _WORD),
         "speech": partial(_sense, engine, "audio", speech, "Transcribe this.", "leaves the harbou?r at (seven|7)"),
     }
+    if "drafter" in engine.info.components:
+        found["acceptance"] = partial(_acceptance, engine)
     if engine.options.model == DEFAULT_MODEL:
         found["recorded ids"] = partial(_recorded_ids, engine)
     return found
@@ -108,6 +111,20 @@ def _batch(engine: Engine) -> Outcome:
     results = [generation.result()[0] for generation in generations]
     speed = sum(len(reply.tokens) for reply in results) / (time.perf_counter() - started)
     return Outcome("ok", f"{speed:,.1f} tokens/s in all", ascii(results[0].text[:40]))
+
+
+def _acceptance(engine: Engine) -> Outcome:
+    """A fault in a drafter shows only as few hits."""
+    figures, hits = [], 0
+    for name, prompt in _DRAFTED.items():
+        before = engine.stats()
+        tokens = len(engine.generate(_request((prompt,), 2 * _TOKENS)).tokens)
+        after = engine.stats()
+        right, guesses = after.drafter_hits - before.drafter_hits, after.drafter_guesses - before.drafter_guesses
+        accepted = f"{right / guesses:.0%} of {guesses} guesses accepted" if guesses else "no guess"
+        figures.append(f"{name}: {accepted}, {tokens / (after.steps - before.steps):.2f} tokens a step")
+        hits += right
+    return Outcome("ok" if hits else "WRONG", "; ".join(figures))
 
 
 def _recorded_ids(engine: Engine) -> Outcome:

@@ -14,7 +14,9 @@ router = APIRouter(tags=["Operations"])
 class ComponentHealth(BaseModel):
     device: DeviceType = Field(description="Where it really runs.")
     precision: str = Field(examples=["q4"])
-    model: Omitted[str] = Field(None, description="For `embedding` and `rerank`, which are models of their own.")
+    model: Omitted[str] = Field(
+        None, description="For `drafter`, `embedding` and `rerank`, which are models of their own."
+    )
 
 
 class Health(BaseModel):
@@ -23,7 +25,7 @@ class Health(BaseModel):
     decoder: Literal["tuned", "published", "genai"]
     kernels: str = Field(description="The variant of our CPU kernels in use, or `stock`.", examples=["avx2"])
     components: dict[Component, ComponentHealth] = Field(description="One that is switched off is absent.")
-    failed: Omitted[dict[Component, str]] = Field(None, description="Encoders that could not be loaded, and why.")
+    failed: Omitted[dict[Component, str]] = Field(None, description="Components that could not be loaded, and why.")
     running: int
     waiting: int
 
@@ -33,7 +35,7 @@ class Health(BaseModel):
 async def health(request: Request, response: Response) -> Health:
     """What is loaded, where it runs and how busy it is. It needs no key."""
     info, stats = request.app.state.engine.info, request.app.state.engine.stats()
-    names = {component: model.name for component, model in info.pooling.items()}
+    names = {component: model.name for component, model in info.pooling.items()} | {"drafter": info.draft_model}
     response.status_code = 200 if stats.healthy else 503
     return Health(
         status="ok" if stats.healthy else "error",

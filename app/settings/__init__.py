@@ -115,6 +115,7 @@ class Settings(BaseSettings):
     rerank_model: _Model | None = None
     served_name: str | None = None
     adapter: _Model | None = None
+    draft_model: _Model | None = None
 
     @classmethod
     def settings_customise_sources(

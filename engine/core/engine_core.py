@@ -23,13 +23,20 @@ _IDLE_SECONDS = 0.25  # How late it may notice that a time limit has passed.
 STOPPING = "The server is shutting down. Send the request again once it is back."
 
 
-def step(scheduler: Scheduler, runner: Runner, send: Callable[[list[Output]], None]) -> bool:
+def step(
+    scheduler: Scheduler,
+    runner: Runner,
+    send: Callable[[list[Output]], None],
+    clock: Callable[[], float] = time.perf_counter,
+) -> bool:
     """False if there was nothing to run."""
     batch = scheduler.schedule()
     send(scheduler.take_outputs())  # The ends of requests that were canceled or have failed.
     if not batch:
         return False
+    began = clock()
     results = _execute(runner, batch)
+    scheduler.record(batch, clock() - began)
     choices = [scheduler.running[row.table].choice for row in batch.rows]
     scheduler.update(batch, map(_sample, choices, batch.rows, results))
     send(scheduler.take_outputs())

@@ -1,6 +1,6 @@
 """The seam between the engine's core and a decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,7 +8,8 @@ import numpy as np
 
 from engine.arrays import Floats
 from engine.core.batch import Batch
-from engine.kv_cache.config import CacheConfig
+from engine.kv_cache.config import CacheConfig, CacheTensor
+from engine.runtime.devices.buffer import Buffer
 from engine.sampling.sampler import Logits
 from engine.sampling.scores import Shortlist
 
@@ -55,3 +56,7 @@ class Runner(Protocol):
     def capture(self) -> None:
         """Capture graphs, if its target does. Call it on the thread that will execute, before any step."""
         return
+
+    def buffers(self) -> Mapping[CacheTensor, Buffer]:
+        """The KV cache in the order of its layers, if a drafter may read it."""
+        return {}

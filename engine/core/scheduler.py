@@ -69,6 +69,11 @@ class Scheduler:
         copies, self.cache.copies = self.cache.copies, []
         return Batch(list(rows.values()), copies)
 
+    def record(self, batch: Batch, seconds: float) -> None:
+        """What the runner took. Only steps without prompts tell the proposer what a draft costs."""
+        if all(self.running[row.table].status is Status.DECODING for row in batch.rows):
+            self._proposer.record(len(batch.rows), sum(len(row.ids) for row in batch.rows), seconds)
+
     def update(self, batch: Batch, outcomes: Iterable[Sampled | Exception]) -> None:
         self.steps += 1
         for row, outcome in zip(batch.rows, outcomes, strict=True):

@@ -10,14 +10,14 @@ from engine.runtime.session import Binding, Session
 class Storage:
     def __init__(self, session: Session, tensors: Sequence[CacheTensor], config: CacheConfig) -> None:
         self._session = session
-        self._buffers = {}
+        self.buffers = {}
         for tensor in tensors:
             shape = config.blocks[tensor.window] * tensor.shape[0], *tensor.shape[1:]
-            self._buffers[tensor] = session.device.allocate(shape, tensor.dtype)
+            self.buffers[tensor] = session.device.allocate(shape, tensor.dtype)
 
     def binding(self) -> Binding:
         binding = self._session.binding()
-        for tensor, buffer in self._buffers.items():
+        for tensor, buffer in self.buffers.items():
             binding.input(tensor.name, buffer)
             if f"{tensor.name}.written" in self._session.outputs:
                 binding.output(f"{tensor.name}.written", buffer)
@@ -26,7 +26,7 @@ class Storage:
     def copy(self, copies: Sequence[Copy]) -> None:
         """Raises DeviceLost, since the scheduler counts on these blocks."""
         for window, source, target in copies:
-            for tensor, buffer in self._buffers.items():
+            for tensor, buffer in self.buffers.items():
                 if tensor.window == window:
                     rows = tensor.shape[0]
                     buffer.copy_rows(target * rows, source * rows, rows)

@@ -46,9 +46,10 @@ class DecoderBuilder(ModelBuilder):
         epsilon: float,
         kinds: Sequence[Attention],
         gain_offset: float = 0,
+        backend: AttentionBackend | None = None,
     ) -> None:
         super().__init__(target, weights, prefix, epsilon, gain_offset)
-        self._backend = _backend(target, self.dtype, kinds)
+        self._backend = backend or _backend(target, self.dtype, kinds)
         self._caches: list[CacheTensor] = []
         self._latest: dict[str, list[Value]] = {}
         self._attention: dict[tuple[str, Queries], Attention] = {}

@@ -28,7 +28,7 @@ _SCORE_DEVIATION = 3
 
 
 @dataclass(frozen=True)
-class _NoWeights:
+class NoWeights:
     dtype: ir.DataType
 
     def vector(self, name: str) -> NoReturn:
@@ -39,15 +39,15 @@ class _NoWeights:
 
 def embedder(kinds: Sequence[Attention]) -> Executable:
     b = Builder()
-    table = b.weight(ir.tensor(np.random.default_rng(0).standard_normal((ROWS, _width(kinds)), np.float32)))
+    table = b.weight(ir.tensor(np.random.default_rng(0).standard_normal((ROWS, total_width(kinds)), np.float32)))
     b.output("inputs_embeds", b.op("Gather", table, b.input("input_ids", INT64, [1, "tokens"])), FLOAT)
     return Executable("embed_tokens", b.finish(), CPU_FP32)
 
 
 def decoder(kinds: Sequence[Attention], target: Target, dtype: ir.DataType) -> TunedDecoder:
     """Its logits are attention's results: of a layer that writes each cache, and one that shares it."""
-    b = DecoderBuilder(target, _NoWeights(dtype), "", 0, kinds)
-    x = b.activations("inputs_embeds", _width(kinds))
+    b = DecoderBuilder(target, NoWeights(dtype), "", 0, kinds)
+    x = b.activations("inputs_embeds", total_width(kinds))
     queries, results = [], []
     for kind in kinds:
         q_end, kv_width = kind.heads * kind.head_size, kind.kv_heads * kind.head_size
@@ -62,5 +62,5 @@ def decoder(kinds: Sequence[Attention], target: Target, dtype: ir.DataType) -> T
     return TunedDecoder("attention", b.finish(), target, width, b.spec)
 
 
-def _width(kinds: Sequence[Attention]) -> int:
+def total_width(kinds: Sequence[Attention]) -> int:
     return max((kind.heads + 2 * kind.kv_heads) * kind.head_size for kind in kinds)

@@ -18,6 +18,7 @@ from engine.inputs.multimodal import MultiModalProcessor, WithFailedEncoders
 from engine.inputs.processor import InputProcessor
 from engine.kernels import STOCK
 from engine.loading.decoder_probe import DecoderProbe
+from engine.loading.drafter import DrafterLoader, LoadedDrafter, download_drafter
 from engine.loading.kv_cache import cache_limits, make_runner
 from engine.loading.loader import Fallbacks, LoadedModel, Loader, NoCandidate, as_startup_errors
 from engine.loading.plan import Plan
@@ -28,6 +29,7 @@ from engine.models.chat_family import ChatFamily
 from engine.models.registry import open_family
 from engine.request import Modality
 from engine.runner.decoder import Decoder
+from engine.runner.draft_runner import DraftRunner
 from engine.runtime import host
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import Executable, Session
@@ -50,6 +52,8 @@ class ChatModel(LoadedModel):
     input_processor: InputProcessor
     decoding: Decoding
     runner: Runner
+    drafter: LoadedModel | None
+    draft_runner: DraftRunner | None
 
 
 class _Language(NamedTuple):
@@ -63,6 +67,7 @@ def download_chat_model(options: Options) -> Path:
     with as_startup_errors(options.model):
         family = open_family(options)
         Plan(family).download()
+        download_drafter(family)
         return family.files.folder
 
 
@@ -98,6 +103,7 @@ class _ChatLoader:
         self._loader = loader
         self._sessions: dict[Component, Any] = {}
         self._failed: dict[Component, str] = {}
+        self._drafter = DrafterLoader(family)
 
     def load(self) -> ChatModel:
         family, loader = self._family, self._loader
@@ -117,8 +123,11 @@ class _ChatLoader:
         if embedder:
             self._sessions["embed_tokens"], _ = embedder.open(lambda session: session.run_all(lookup.feed))
         multimodal = self._open_encoders([name for name in encoders if name not in self._failed])
+        drafter = self._drafter.load(decoder.chosen)  # Before the KV cache takes what memory is left.
+        if self._drafter.failed:
+            self._failed["drafter"] = "the drafter failed at start-up, and the server's log says how"
         runner = make_runner(family, decoder.chosen, self._sessions, loader.loan)
-        return self._assemble(decoder, runner, multimodal)
+        return self._assemble(decoder, runner, multimodal, drafter)
 
     def _decoder_probe(self, reference: Decoder) -> DecoderProbe:
         """Its lookup runs on the CPU, wherever the served one does."""
@@ -168,7 +177,11 @@ class _ChatLoader:
             self._loader.note(logging.ERROR, f"Serving without the {encoder}, since no way to run it worked.")
 
     def _assemble(
-        self, decoder: Fallbacks[Decoder], runner: Runner, multimodal: MultiModalProcessor | None
+        self,
+        decoder: Fallbacks[Decoder],
+        runner: Runner,
+        multimodal: MultiModalProcessor | None,
+        drafter: LoadedDrafter | None,
     ) -> ChatModel:
         family, options, context = self._family, self._family.options, runner.cache.context
         tokenizer, chat_format, decoding = self._language.result()
@@ -181,16 +194,17 @@ class _ChatLoader:
             name=options.model,
             architecture=family.architecture,
             decoder=decoder.candidate.decoder,
-            components=loaded.placements,
+            components=loaded.placements | (drafter.placements if drafter else {}),
             context=context,
             modalities=frozenset(kind for name in sessions for kind in _MODALITIES.get(name, ())),
             tools=chat_format.tools,
             thinking=chat_format.thinking,
             defaults=decoding.defaults,
             fingerprint=family.fingerprint({name: session.target for name, session in sessions.items()}),
-            notes=tuple(self._loader.notes),
+            notes=(*self._loader.notes, *(drafter.notes if drafter else ())),
             kernels=kernels.variant if kernels else STOCK,
             failed=self._failed,
+            draft_model=drafter.name if drafter else None,
         )
         sources = Sources(options.media_dir, options.allow_private_urls)
         documents = DocumentReader(sources, "image" in info.modalities)
@@ -198,4 +212,5 @@ class _ChatLoader:
             tokenizer, chat_format, multimodal, context, family.text.vocab_size, options.thinking, documents
         )
         family.pin()
-        return ChatModel(loaded.loan, sessions, info, processor, decoding, runner)
+        draft_runner = DraftRunner(drafter.session, drafter.spec, sessions["embed_tokens"], runner) if drafter else None
+        return ChatModel(loaded.loan, sessions, info, processor, decoding, runner, drafter, draft_runner)

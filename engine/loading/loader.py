@@ -58,7 +58,9 @@ class LoadedModel:
 class Loader:
     """For one model. Choose all its components before opening any: a check needs memory of its own."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, quiet: bool = False) -> None:
+        """If `quiet`, candidates that are passed over stay out of the log, though not out of the notes or errors."""
+        self.passed_over_level = logging.DEBUG if quiet else logging.WARNING
         self.loan = Loan(family.options.config)
         self.plan = Plan(family)
         self.components: dict[Component, Fallbacks[Any]] = {}
@@ -159,7 +161,7 @@ class Fallbacks(Generic[E]):
 
     def _pass_over(self, reason: str) -> None:
         self._failures.append(f"Passed over the {self._left.popleft()}: {reason}.")
-        self._loader.note(logging.WARNING, self._failures[-1])
+        self._loader.note(self._loader.passed_over_level, self._failures[-1])
 
     def _no_candidate(self) -> NoCandidate:
         plan, lines = self._loader.plan, [f"No way to run the {self._component} worked.", *self._failures]

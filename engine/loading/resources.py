@@ -15,7 +15,12 @@ log = logging.getLogger(__name__)
 
 _GPU_ACTIVATIONS = 1.5e9
 """Left free for the decoder's steps, and for what the encoders take beyond their warm-up."""
-_ACTIVATIONS: Mapping[Component, float] = {"decoder": 1e9, "vision_encoder": 1e9, "embed_tokens": 0.2e9}
+_ACTIVATIONS: Mapping[Component, float] = {
+    "decoder": 1e9,
+    "vision_encoder": 1e9,
+    "embed_tokens": 0.2e9,
+    "drafter": 0.3e9,
+}
 _OTHER_ACTIVATIONS = 0.5e9
 _LEAST_CPU_CACHE = 256e6
 

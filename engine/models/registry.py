@@ -6,8 +6,10 @@ from typing import Any
 from engine.config import Options
 from engine.errors import StartupError
 from engine.models.chat_family import ChatFamily
+from engine.models.drafter_family import DrafterFamily
 from engine.models.gemma3.family import Gemma3, Gemma3Text
 from engine.models.gemma4.checkpoint import Gemma4Checkpoint
+from engine.models.gemma4.drafter import ASSISTANTS, Gemma4Drafter
 from engine.models.gemma4.exported import Gemma4Export
 from engine.models.genai.family import CONFIG, Genai
 from engine.models.llama.family import Llama
@@ -23,6 +25,7 @@ FAMILIES: Mapping[str, type[ChatFamily]] = {
     "idefics3": SmolVLM,
     "llama": Llama,
 }
+DRAFTERS: Mapping[str, type[DrafterFamily]] = {"gemma4_assistant": Gemma4Drafter}
 
 
 def open_family(options: Options) -> ChatFamily:
@@ -38,6 +41,21 @@ def open_family(options: Options) -> ChatFamily:
         raise StartupError(f"{options.model} has no published decoder. Unset Options.decoder.")
     family.adapter = adapter
     return family
+
+
+def default_drafter(files: ModelFiles) -> str | None:
+    """The hub id of a model's own drafter. The hub's names ignore case."""
+    known = {model.lower(): drafter for model, drafter in ASSISTANTS.items()}
+    return known.get(files.name.lower()) if files.on_hub else None
+
+
+def drafter_kind(files: ModelFiles) -> type[DrafterFamily]:
+    if (kind := str(files.read_json("config.json").get("model_type"))) not in DRAFTERS:
+        raise StartupError(
+            f"Its architecture is {kind!r}. Set Options.draft_model to a model whose model_type is "
+            f"{' or '.join(DRAFTERS)}."
+        )
+    return DRAFTERS[kind]
 
 
 def _kind(files: ModelFiles, config: Mapping[str, Any]) -> type[ChatFamily]:

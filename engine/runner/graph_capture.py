@@ -37,7 +37,13 @@ _REACHES = 512, 4096, 32768
 _ALIGNMENT = 256
 
 
-class _Packed:
+def context_ranges(context: int) -> list[range]:
+    """The lengths that share a graph."""
+    ends = [*(reach for reach in _REACHES if reach < context), context]
+    return [range(shorter + 1, end + 1) for shorter, end in pairwise((0, *ends))]
+
+
+class Packed:
     """Arrays that lie end to end on the host, so that one copy moves them all."""
 
     def __init__(self, like: Mapping[str, tuple[Shape, ir.DataType]]) -> None:
@@ -64,8 +70,8 @@ class _Graph:
     size: int
     lengths: range
     binding: Binding
-    inputs: _Packed
-    outputs: _Packed
+    inputs: Packed
+    outputs: Packed
     twins: Mapping[str, str]
 
 
@@ -86,10 +92,8 @@ class CapturedGraphs:
         self._hidden_size = hidden_size
         most = max(_LEAST_LARGEST, cache.limits.running)
         sizes = [size for before, size in pairwise((0, *_SIZES)) if before < most]
-        ends = [*(reach for reach in _REACHES if reach < cache.context), cache.context]
-        reaches = [range(shorter + 1, end + 1) for shorter, end in pairwise((0, *ends))]
         row = Row(BlockTable({window: [0] for window in cache.blocks}), 0, [0], 1)
-        kinds = [(size, lengths) for size in sizes for lengths in reaches]
+        kinds = [(size, lengths) for size in sizes for lengths in context_ranges(cache.context)]
         self._graphs = [self._planned(id, [row] * size, lengths) for id, (size, lengths) in enumerate(kinds, 1)]
         allocate = session.device.allocate
         self._inputs = allocate((max(graph.inputs.data.size for graph in self._graphs),), ir.DataType.UINT8)
@@ -134,7 +138,7 @@ class CapturedGraphs:
         }
         if self._hidden_size:
             outputs["hidden"] = (1, len(rows), self._hidden_size), session.outputs["hidden"].dtype
-        return _Graph(id, len(rows), lengths, binding, _Packed(inputs), _Packed(outputs), twins)
+        return _Graph(id, len(rows), lengths, binding, Packed(inputs), Packed(outputs), twins)
 
     def _bind(self, graph: _Graph) -> None:
         for name in graph.inputs.arrays:

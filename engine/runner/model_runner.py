@@ -12,13 +12,14 @@ from engine.arrays import Feed, Floats
 from engine.config import Component
 from engine.core.batch import Batch, Row
 from engine.core.runner import RowResult, Runner
-from engine.kv_cache.config import CacheConfig, CacheLimits
+from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.storage import Storage
 from engine.layers.attention.backend import Attention, AttentionBackend, Queries, Span, slots
 from engine.layers.decoder import DecoderSpec
 from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
 from engine.runner.graph_capture import CapturedGraphs
+from engine.runtime.devices.buffer import Buffer
 from engine.runtime.session import Session
 from engine.sampling.sampler import Logits
 
@@ -70,6 +71,9 @@ class ModelRunner(Runner):
             self._graphs = CapturedGraphs(
                 self._session, self._storage, self.cache, self._vocab_size, self._spec.hidden_size, feed
             )
+
+    def buffers(self) -> Mapping[CacheTensor, Buffer]:
+        return self._storage.buffers
 
     def execute(self, batch: Batch) -> Sequence[RowResult]:
         self._storage.copy(batch.copies)

@@ -30,3 +30,13 @@ class Proposer(Protocol):
 
     def propose(self, streams: Sequence[Stream]) -> list[list[int]]:
         """A draft for each. It is called once in a step, after sampling."""
+
+    def record(self, streams: int, tokens: int, seconds: float) -> None:
+        """What the decoder took for a step that held only streams' latest tokens and their drafts."""
+
+
+class Drafter(Protocol):
+    """A draft model."""
+
+    def draft(self, streams: Sequence[Stream], count: int) -> list[list[int]]:
+        """Up to `count` tokens for each. Each has a hidden state."""

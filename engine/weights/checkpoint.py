@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches numpy the name "bfloat16", by which safetensors asks for it.
+import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -51,6 +52,9 @@ class Checkpoint:
             opened.get_tensor(name) if rows is None else opened.get_slice(name)[rows.start : rows.stop]
         )
         return result
+
+    def integers(self, name: str) -> NDArray[np.int64]:
+        return np.asarray(self._home(name)[1].get_tensor(name), np.int64)
 
     def in_place(self, name: str) -> ir.ExternalTensor | None:
         """The tensor where it lies, for ONNX Runtime to map. None if no file holds it as it is."""

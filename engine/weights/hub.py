@@ -17,7 +17,7 @@ from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from pydantic import BaseModel, Field, ValidationError
 
 from engine.cache_files import write_whole
-from engine.weights.hub_requests import HubError, NoModel, commit_with, explain
+from engine.weights.hub_requests import HubError, NoModel, Offline, commit_with, explain
 
 log = logging.getLogger(__name__)
 
@@ -69,9 +69,10 @@ class _Snapshot:
 class HubRepository:
     """Its methods raise HubError."""
 
-    def __init__(self, name: str, revision: str, token: str | None, configs: Sequence[str]) -> None:
-        """Any model has one of the `configs`."""
+    def __init__(self, name: str, revision: str, token: str | None, configs: Sequence[str], offline: bool) -> None:
+        """Any model has one of the `configs`. If `offline`, whatever needs the hub raises Offline."""
         self._name, self._token, self._configs = name, token, configs
+        self._offline = offline
         self._root = Path(constants.HF_HUB_CACHE).expanduser().resolve()
         self._root /= repo_folder_name(repo_id=name, repo_type="model")
         self._manifest_path = self._root / "gemma-server" / f"{quote(revision, safe='')}.json"
@@ -143,6 +144,8 @@ class HubRepository:
 
     @contextlib.contextmanager
     def _explained(self, file: str) -> Iterator[None]:
+        if self._offline:
+            raise Offline(f"{file} is not in the cache")
         try:
             yield
         except HubError:

@@ -35,6 +35,20 @@ class NoModel(HubError):
     """The hub has no model's config under that name."""
 
 
+class Offline(HubError):
+    """Only the cache was to be used, and it cannot answer."""
+
+
+def refusal(name: str, revision: str, file: str, token: str | None) -> str:
+    """Why the hub does not serve a file, or nothing if it does. It is asked only once."""
+    try:
+        return "" if _ask(name, revision, file, token) else f"the hub has no {file} for it (HTTP 404). Check the name"
+    except HubError as error:
+        return str(error)
+    except Exception as error:
+        return explain(error, name, file)
+
+
 def commit_with(name: str, revision: str, file: str, token: str | None) -> str | None:
     """The commit that the revision stands for, or None if the hub has no such file there."""
     pauses = iter(_PAUSES)

@@ -30,9 +30,16 @@ _SMALL_FILES = (
 _WHOLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_REVISIONS = {DEFAULT_MODEL: "9f4bef82ea6e296bc69f8a2f5939f73af81b07a6"}
+_REVISIONS = {
+    DEFAULT_MODEL: "9f4bef82ea6e296bc69f8a2f5939f73af81b07a6",
+    "google/gemma-4-E2B-it-assistant": "2d874ef7d29f9a30599a1e4b3c1cbc9595f005df",
+}
 _GGUF = "{} is in the GGUF format, which is not implemented. Use the safetensors model that it was made from."
 _MAIN = "Options.model"
+
+
+class NotCached(StartupError):
+    """Files that were opened as `offline` need the hub."""
 
 
 class _Index(Config):
@@ -43,9 +50,20 @@ class ModelFiles:
     """`folder` holds all of the model's small files, such as its configs and tokenizer, and whatever was fetched."""
 
     def __init__(
-        self, name: str, contents: Contents, token: str | None = None, variable: str = _MAIN, revision: str = ""
+        self,
+        name: str,
+        contents: Contents,
+        token: str | None = None,
+        variable: str = _MAIN,
+        revision: str = "",
+        *,
+        only_weights: bool = False,
+        offline: bool = False,
     ) -> None:
-        """`variable` is the setting that names it, for messages. A folder has no revisions."""
+        """`variable` is the setting that names it, for messages. A folder has no revisions.
+
+        With `only_weights`, config.json is its only small file.
+        """
         self.name, self.contents, self.variable = name, contents, variable
         self.folder = Path(name).expanduser()
         self.fetched: set[Path] = set()
@@ -53,8 +71,12 @@ class ModelFiles:
         if self.folder.suffix == ".gguf":
             raise StartupError(_GGUF.format(name))
         if not self.folder.is_dir():
-            self._hub = self._open_hub(revision or _REVISIONS.get(name, "main"), token)
+            configs = ("config.json",) if only_weights else _CONFIGS
+            self._hub = self._open_hub(revision or _REVISIONS.get(name, "main"), token, configs, offline)
             self.folder = self._hub.folder
+        if only_weights:
+            self._small_files = self.fetch(["config.json"])
+            return
         self._small_files = self.fetch([file for file in _SMALL_FILES if self.has(file)])
         if not self.has(ADAPTER_CONFIG):
             if not self.has("tokenizer.json") and ("gguf" in name.lower() or any(self.folder.glob("*.gguf"))):
@@ -139,7 +161,7 @@ class ModelFiles:
         if self._hub:
             self._hub.pin()
 
-    def _open_hub(self, revision: str, token: str | None) -> "HubRepository":
+    def _open_hub(self, revision: str, token: str | None, configs: Sequence[str], offline: bool) -> "HubRepository":
         # These are slow to import, and a folder does not need them.
         from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
@@ -154,14 +176,16 @@ class ModelFiles:
         if _leads_outside(revision):
             raise StartupError(f"{revision!r} is not a branch, a tag or a commit of {self.name}. Check the revision.")
         with self._hub_errors():
-            return HubRepository(self.name, revision, token, _CONFIGS)
+            return HubRepository(self.name, revision, token, configs, offline)
 
     @contextlib.contextmanager
     def _hub_errors(self) -> Iterator[None]:
-        from engine.weights.hub_requests import HubError, NoModel
+        from engine.weights.hub_requests import HubError, NoModel, Offline
 
         try:
             yield
+        except Offline as error:
+            raise NotCached(f"For {self.name}, {error}.") from error
         except HubError as error:
             if isinstance(error, NoModel) and "gguf" in self.name.lower():
                 raise StartupError(_GGUF.format(self.name)) from error
@@ -169,6 +193,13 @@ class ModelFiles:
             if self.variable == _MAIN:
                 message += "\nTo try a small model instead, set Options.model to HuggingFaceTB/SmolVLM-256M-Instruct."
             raise StartupError(message) from error
+
+
+def hub_refusal(name: str, token: str | None) -> str:
+    """Why the hub does not serve a model, or nothing if it does."""
+    from engine.weights.hub_requests import refusal
+
+    return refusal(name, _REVISIONS.get(name, "main"), "config.json", token)
 
 
 def _leads_outside(name: str) -> bool:

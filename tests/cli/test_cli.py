@@ -84,13 +84,23 @@ def rows(report):
 @pytest.mark.slow
 def test_doctor_reports_every_probe_and_no_secret(run):
     Path(".env").write_text("CUDA_CACHE_DISABLE=1")
-    result = run("doctor", "--model", MODEL, GEMMA_API_KEY="hunter2", HF_TOKEN="hunter3")
+    result = run(
+        "doctor",
+        "--model",
+        MODEL,
+        GEMMA_API_KEY="hunter2",
+        HF_TOKEN="hunter3",
+        GEMMA_DRAFT_MODEL=str(POCKET / "drafter"),
+    )
     table = rows(result.stdout)
     assert [table[name][::2] for name in ("text", "color")] == [["ok", "'The sum is 7.'"], ["ok", "'red'"]]
     assert [table[name][0] for name in ("word", "speech")] == ["WRONG", "WRONG"], "it knows only colors and tones"
     assert result.exit_code == 1 and "an answer was wrong" in result.stdout
     assert all("tokens/s" in table[name][1] for name in ("prefill", "decode", "4 at once"))
     assert table["decoder"][0] in ("cpu", "gpu")
+    assert table["acceptance"][0] == "ok" and re.search(
+        r"counting: \d+% of \d+ guesses accepted", table["acceptance"][1]
+    )
     assert "tuned" in result.stdout.partition("### First-start check")[2].partition("###")[0]
     assert "CUDA_CACHE_DISABLE has no effect in .env" in result.stdout
     assert table["GEMMA_API_KEY"] == table["HF_TOKEN"] == ["(set)"]

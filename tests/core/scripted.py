@@ -40,6 +40,8 @@ class ScriptedRunner(Runner):
             tensors, block_size, CacheLimits(budget, 2000, chunk, running, prefix_bytes, longest_item)
         )
         self.slots, self.runs, self.faults = {}, [], 0
+        self.seconds = 0
+        """A run takes 10, and 1 more for each token."""
 
     def execute(self, batch):
         size = self.cache.block_size
@@ -47,6 +49,7 @@ class ScriptedRunner(Runner):
             for offset in range(size):
                 self.slots[window, target, offset] = self.slots.get((window, source, offset))
         self.runs.append(batch.rows)
+        self.seconds += 10 + sum(len(row.ids) for row in batch.rows)
         results = [RowResult(self._run(row)) for row in batch.rows]
         if self.faults:
             self.faults -= 1

@@ -101,7 +101,7 @@ def test_a_tight_budget_makes_requests_wait_and_refuses_those_that_never_fit(cac
 
 
 @pytest.mark.slow
-def test_drafts_change_no_token(cache_dir):
+def test_drafts_change_no_token(cache_dir, free_drafts):
     replies = []
     for drafts in (0, 8):
         with load(cache_dir, config={"draft_tokens": drafts, "prefill_chunk_size": 12}) as engine:

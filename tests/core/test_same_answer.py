@@ -41,7 +41,9 @@ def ask(monkeypatch):
 
 
 @pytest.mark.parametrize("model", ["pocket", "gemma3", pytest.param("smollm", marks=pytest.mark.hub)])
-def test_alone_or_batched_cold_or_cached_in_any_chunks_with_drafts_or_without(request, cache_dir, ask, model):
+def test_alone_or_batched_cold_or_cached_in_any_chunks_with_drafts_or_without(
+    request, cache_dir, ask, model, free_drafts
+):
     sees = model != "smollm"
     model = {"pocket": POCKET / "model", "gemma3": RECORDED / "gemma3"}.get(model) or request.getfixturevalue(model)
     contents = [

@@ -15,8 +15,7 @@ from engine.core.outbox import deliver
 from engine.core.scheduler import Scheduler
 from engine.kv_cache.block_pool import shared_length
 from engine.kv_cache.manager import PASSED
-from engine.spec_decode.ngram_proposer import NgramProposer
-from engine.spec_decode.proposer import Stream
+from engine.spec_decode.speculator import Speculator
 from engine.text.prompt import MultiModalItem, PlaceholderRange
 from tests.core.scripted import ScriptedRunner, job, lone_reply, successor, tokens
 
@@ -25,14 +24,15 @@ class Core:
     def __init__(self, config=None, **runner):
         self.runner, self.ended = ScriptedRunner(**runner), Counter()
         config = EngineConfig(**{"max_running": self.runner.cache.limits.running} | (config or {}))
-        self.scheduler = Scheduler(self.runner, NgramProposer(), config)
+        self.scheduler = Scheduler(self.runner, Speculator(), config)
         self.add, self.cache = self.scheduler.add, self.scheduler.cache
 
     def __repr__(self):
         return f"Core({self.runner.cache})"
 
     def step(self):
-        return step(self.scheduler, self.runner, partial(deliver, on_end=lambda job: self.ended.update([job])))
+        send = partial(deliver, on_end=lambda job: self.ended.update([job]))
+        return step(self.scheduler, self.runner, send, lambda: self.runner.seconds)
 
     def finish(self, *jobs):
         for one in jobs:
@@ -236,7 +236,7 @@ def test_eight_short_prompts_take_one_pass_or_two(first_alone):
 
 
 def test_decodes_drafts_and_several_prompts_share_a_step(monkeypatch):
-    monkeypatch.setattr(NgramProposer, "propose", lambda self, streams: [[0, 0][: each.most] for each in streams])
+    monkeypatch.setattr(Speculator, "propose", lambda self, streams: [[0, 0][: each.most] for each in streams])
     core, jobs = Core(chunk=64), [job([n], 20) for n in range(2)] + [job([n] * 10, 20) for n in (3, 4)]
     for pair in (jobs[:2], jobs[2:]):
         for one in pair:
@@ -248,14 +248,16 @@ def test_decodes_drafts_and_several_prompts_share_a_step(monkeypatch):
     assert 0 < core.scheduler.accepted < core.scheduler.drafted
 
 
-def test_more_streams_draft_only_what_is_surer():
-    def draft_length(streams):
-        proposer, keys = NgramProposer(), [job([0], 1) for _ in range(streams)]
-        for generated in range(1, 10):
-            drafts = proposer.propose([Stream(key, [*range(50), *range(generated)], 8) for key in keys])
-        return len(drafts[0])
-
-    assert draft_length(1) > draft_length(4) > draft_length(16)
+def test_the_proposer_learns_the_time_of_steps_that_hold_no_prompt(monkeypatch):
+    recorded = []
+    monkeypatch.setattr(Speculator, "propose", lambda self, streams: [[0, 0] for _ in streams])
+    monkeypatch.setattr(Speculator, "record", lambda self, *measured: recorded.append(measured))
+    core = Core(chunk=64)
+    for prompt in ([1] * 5, [2] * 5):
+        core.add(job(prompt, 20))
+        core.step()
+        core.step()
+    assert recorded == [(1, 3, 13), (2, 6, 16)]
 
 
 @pytest.mark.parametrize("steps_before", [0, 1, 20])

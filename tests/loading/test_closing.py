@@ -9,11 +9,12 @@ import pytest
 
 from engine import Overloaded
 from engine.loading.resources import lent
+from engine.runner.draft_runner import DraftRunner
 from engine.runner.model_runner import ModelRunner
 from engine.runtime.devices.cpu import CPU
 from tests.pooling.cases import RECORDED
 from tests.support.loading import answer, load
-from tests.support.paths import ROOT
+from tests.support.paths import POCKET_DRAFTER, ROOT
 
 CYCLES = """
 import sys, psutil
@@ -33,14 +34,15 @@ for _ in range(20):
 
 def alive():
     gc.collect()
-    return sum(type(each) in (onnxruntime.InferenceSession, ModelRunner) for each in gc.get_objects())
+    return sum(type(each) in (onnxruntime.InferenceSession, ModelRunner, DraftRunner) for each in gc.get_objects())
 
 
 def test_a_closed_engine_holds_no_session_and_no_cache(cache_dir):
     before = alive(), lent(CPU)
-    with load(cache_dir, media=True, embedding_model=str(RECORDED / "bert")) as engine:
+    models = {"embedding_model": str(RECORDED / "bert"), "draft_model": str(POCKET_DRAFTER)}
+    with load(cache_dir, media=True, **models) as engine:
         answer(engine)
-        assert alive() == before[0] + 6
+        assert alive() == before[0] + 8
         assert lent(CPU) > before[1] + sum(placed.bytes for placed in engine.info.components.values())
     assert (alive(), lent(CPU)) == before
     assert engine.stats().component_runs["decoder"] > 0

@@ -62,7 +62,9 @@ def test_every_family_loads_and_runs_wholly_on_the_gpu(exercise, tmp_path, sm):
     # A step of the pocket model, whose logits are 4 kB: so no cache is copied.
     assert all(step["copied"] < 120_000 for step in results[0]["backends"].values())
     step = results[0]["backends"]["PagedAttention"]
-    assert step["launches"] <= 220 and step["copied"] <= 8000
+    assert step["launches"] <= 220 and step["copied"] <= 8000 and step["drafter_launches"] > 0
+    step = results[0]["backends"]["graph capture"]
+    assert (step["drafter_graph_launches"], step["drafter_launches"]) == (1, 0)
     assert all(
         result["backends"].get("graph capture", {"graph_launches": 1})["graph_launches"] == 1 for result in results
     )

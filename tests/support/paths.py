@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 POCKET = ROOT / "tests" / "fixtures" / "pocket"
+POCKET_DRAFTER = POCKET / "drafter"
 MEDIA_FILES = ROOT / "tests" / "fixtures" / "media"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -40,7 +40,7 @@ def without(files, name):
 
 
 def test_only_the_needed_files_are_fetched_and_a_full_cache_needs_no_hub(hub, default_model, tmp_path):
-    folder = Engine.download(Options(audio=False, precision="q4"))
+    folder = Engine.download(Options(audio=False, precision="q4", draft_model="none"))
     stems = ["decoder_model_merged_q4", "embed_tokens_q4", "vision_encoder_q4"]
     graphs = sorted((folder / "onnx").iterdir())
     assert [path.name for path in graphs] == [stem + end for stem in stems for end in (".onnx", ".onnx_data")]
@@ -49,7 +49,9 @@ def test_only_the_needed_files_are_fetched_and_a_full_cache_needs_no_hub(hub, de
 
     hub.requests.clear()
     for decoder in ("tuned", "published"):
-        with load(tmp_path / "cache", DEFAULT_MODEL, vision=True, precision="q4", decoder=decoder) as engine:
+        with load(
+            tmp_path / "cache", DEFAULT_MODEL, vision=True, precision="q4", decoder=decoder, draft_model="none"
+        ) as engine:
             assert (engine.info.name, engine.info.decoder) == (DEFAULT_MODEL, decoder)
             assert answer(engine) == "The sum is 7."
     assert hub.requests == []

@@ -17,15 +17,21 @@ from engine import EngineConfig, Options
 from engine.core.batch import Row
 from engine.diagnostics.dummy_weights import DummyWeights
 from engine.layers.builder import FLOAT16
+from engine.loading.drafter_probe import DrafterProbe
 from engine.loading.kv_cache import make_runner
 from engine.loading.plan import Plan
 from engine.loading.resources import Loan
+from engine.models.gemma4.drafter import Gemma4Drafter
 from engine.models.registry import open_family
 from engine.runner import dummy_run, graph_capture
 from engine.runtime.devices.base import Target
 from engine.runtime.devices.cuda import CUDA, Cuda
+from engine.runtime.session import Session
 from engine.text.tokenizer import Tokenizer
+from engine.weights.manifest import ModelFiles
+from engine.weights.stamps import Contents
 from tests.support.decoders import probe_of
+from tests.support.paths import POCKET, POCKET_DRAFTER
 
 NAMES = "launches", "copied", "live", "peak", "faults", "graph_launches", "in_graph"
 counters = (ctypes.c_long * len(NAMES)).in_dll(ctypes.CDLL("libcuda.so.1"), "mock")
@@ -60,6 +66,23 @@ def fill_the_context(family, decoder, embedder):
     return step | {"in_graph": counted()["in_graph"], "context": last + 1}
 
 
+def draft(drafter_folder, options, decoder):
+    """Says what one run of the drafter took, with the decoder's attention."""
+    family = Gemma4Drafter(
+        ModelFiles(str(drafter_folder), Contents(options.cache_dir), only_weights=True), options, decoder
+    )
+    counts = []
+
+    def count(session, *rest, real=Session.run_bound):
+        before = counted()
+        real(session, *rest)
+        counts.append({f"drafter_{name}": counted()[name] - before[name] for name in ("launches", "graph_launches")})
+
+    with mock.patch.object(Session, "run_bound", count):
+        DrafterProbe().run(family.build(family.candidates("drafter", CUDA)[0]), 1)
+    return counts[-1]
+
+
 def full_size(options):
     model, options = DummyWeights(FLOAT16), replace(options, config=EngineConfig(max_running=64))
     decoder = model.decoder(CUDA.decoder_targets(Target(CUDA, "q4f16"), False)[0], options.cache_dir)
@@ -79,6 +102,8 @@ def every_candidate(options):
             probe.run(decoder, 1)
             name = "graph capture" if candidate.target.graph_capture else type(decoder.spec.backend).__name__
             found[name] = fill_the_context(family, decoder, probe.embedder)
+            if family.files.folder == POCKET / "model":
+                found[name] |= draft(POCKET_DRAFTER, options, decoder)
     if not family.has_published_decoder:
         encoders = {
             name: family.build(candidates[0]).open(1)

@@ -1,0 +1,62 @@
+"""What a step and a drafter's run cost on this machine, learned from real ones."""
+
+from collections import deque
+from statistics import median_low
+
+_SAMPLES = 5
+_FRESH_STEPS = 256
+"""A size that has not run for so many steps is measured again."""
+
+
+class _Timing:
+    def __init__(self) -> None:
+        self._samples: deque[float] = deque(maxlen=_SAMPLES)
+        self.seconds = 0.0
+        """0 until there are two samples: the first also pays for new memory."""
+        self.step = 0
+
+    def add(self, seconds: float, step: int) -> None:
+        self._samples.append(seconds)
+        self.step = step
+        if len(self._samples) > 1:
+            self.seconds = median_low(self._samples)
+
+
+class Costs:
+    """For one number of streams, with contexts of about one length.
+
+    What has not been measured is taken to be as cheap as it could be. So it is tried if it might pay, and only then.
+    """
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._by_tokens: dict[int, _Timing] = {}
+        self._drafter = _Timing()
+
+    @property
+    def drafter_seconds(self) -> float:
+        """For one position of all streams."""
+        return self._drafter.seconds
+
+    def record_drafter(self, seconds: float) -> None:
+        self._drafter.add(seconds, self._steps)
+
+    def record_step(self, tokens: int, seconds: float) -> None:
+        self._steps += 1
+        self._by_tokens.setdefault(tokens, _Timing()).add(seconds, self._steps)
+        for size in [size for size, timing in self._by_tokens.items() if self._steps - timing.step > _FRESH_STEPS]:
+            del self._by_tokens[size]
+
+    def step_seconds(self, sizes: range) -> list[float] | None:
+        """For steps of so many tokens. None until some step has been measured.
+
+        A step costs no less than a smaller one, and no less for each token than a larger one.
+        """
+        known = {size: timing.seconds for size, timing in self._by_tokens.items() if timing.seconds}
+        if not known:
+            return None
+        estimates = []
+        for size in sizes:
+            bounds = (seconds * min(1, size / other) for other, seconds in known.items())
+            estimates.append(known.get(size) or max(bounds))
+        return estimates
