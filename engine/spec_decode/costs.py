@@ -47,16 +47,23 @@ class Costs:
         for size in [size for size, timing in self._by_tokens.items() if self._steps - timing.step > _FRESH_STEPS]:
             del self._by_tokens[size]
 
-    def step_seconds(self, sizes: range) -> list[float] | None:
-        """For steps of so many tokens. None until some step has been measured.
+    def step_seconds(self, sizes: range) -> list[float]:
+        """For steps of so many tokens, up to twice the largest that has been measured.
 
-        A step costs no less than a smaller one, and no less for each token than a larger one.
+        A step costs no less than a smaller one, and no less for each token than a larger one. Past the largest, a
+        token adds no less than those before it did.
         """
         known = {size: timing.seconds for size, timing in self._by_tokens.items() if timing.seconds}
         if not known:
-            return None
+            return []
+        smallest, largest = min(known), max(known)
+        slope = max(0, known[largest] - known[smallest]) / max(1, largest - smallest)
         estimates = []
-        for size in sizes:
-            bounds = (seconds * min(1, size / other) for other, seconds in known.items())
-            estimates.append(known.get(size) or max(bounds))
+        for size in range(sizes.start, min(sizes.stop, 2 * largest + 1)):
+            if size in known:
+                estimates.append(known[size])
+            elif size > largest:
+                estimates.append(known[largest] + slope * (size - largest))
+            else:
+                estimates.append(max(seconds * min(1, size / other) for other, seconds in known.items()))
         return estimates

@@ -40,7 +40,7 @@ def best_plan(lookups: Sequence[Outlook], drafts: Sequence[Outlook], costs: Cost
         for lookup, draft in zip(lookups, drafts, strict=True)
     ]
     most = sum(max(len(one), len(other)) for one, other in zip(by_lookup, by_drafter, strict=True))
-    seconds = costs.step_seconds(range(streams, streams + most + 1)) if most else None
+    seconds = costs.step_seconds(range(streams, streams + most + 1)) if most else []
     if not seconds:
         return Plan(0, [0] * streams, [False] * streams)
 

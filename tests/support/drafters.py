@@ -14,7 +14,7 @@ from tests.models.driving import recorded
 def streams_after_a_rejection(model, record):
     """For each recorded length. Its last step held three drafts, of which the last two were wrong."""
     dummy_run, ids, streams = DummyRun(model.runner), record["ids"].tolist(), []
-    for length in record["lengths"]:
+    for length in record["lengths"].tolist():
         table = dummy_run.table()
         for start in range(0, length - 2, 16):
             dummy_run.step([Row(table, start, ids[start : min(start + 16, length - 2)], 0)])

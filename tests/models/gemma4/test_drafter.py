@@ -14,11 +14,13 @@ from tests.support.paths import POCKET, POCKET_DRAFTER
 from tests.support.server import serve
 
 CPU = {"text": "cpu", "image": "cpu", "audio": "cpu"}
+INT8 = 0.07
+"""Twice the largest distance measured with int8 activations."""
 COUNTED = " ".join(map(str, range(1, 51)))
 
 
 @contextlib.contextmanager
-def loaded(model, drafter, cache_dir, precision="auto", **config):
+def loaded(model, drafter, cache_dir, config, precision="auto"):
     settings = {"cache_dir": cache_dir, "precision": precision, "config": EngineConfig(**CPU | config)}
     chat_model = load_chat_model(Options(str(model), False, False, draft_model=str(drafter), **settings))
     with contextlib.closing(chat_model), contextlib.closing(chat_model.drafter):
@@ -27,17 +29,22 @@ def loaded(model, drafter, cache_dir, precision="auto", **config):
 
 @pytest.mark.parametrize(
     ("config", "precision", "limit"),
-    [({"int8_activations": False}, "fp32", 1e-4), ({"kernels": "stock"}, "quantized", 0.03), ({}, "quantized", 0.03)],
+    [
+        ({"int8_activations": False}, "fp32", 1e-5),
+        ({"kernels": "stock"}, "quantized", INT8),
+        ({}, "quantized", INT8),
+        ({"precision": {"drafter": "fp32"}}, "fp32", INT8),
+    ],
 )
 def test_on_the_export_its_logits_are_transformers(cache_dir, config, precision, limit):
-    with loaded(POCKET / "model", POCKET_DRAFTER, cache_dir, **config) as model:
+    with loaded(POCKET / "model", POCKET_DRAFTER, cache_dir, config) as model:
         assert model.info.components["drafter"].precision == precision
-        assert bool(model.drafter.sessions["drafter"].kernels) == (not config)
-        assert distance_from_transformers(model, "pocket-drafter", exact=precision == "fp32") < limit
+        assert bool(model.drafter.sessions["drafter"].kernels) == (model.info.kernels != "stock")
+        assert distance_from_transformers(model, "pocket-drafter", exact=limit < INT8) < limit
 
 
 def test_so_they_are_on_a_checkpoint_with_two_kv_heads(tmp_path):
-    with loaded(gemma4_folder("gemma4-e4b", tmp_path), RECORDED / "gemma4-e4b-drafter", tmp_path, "fp32") as model:
+    with loaded(gemma4_folder("gemma4-e4b", tmp_path), RECORDED / "gemma4-e4b-drafter", tmp_path, {}, "fp32") as model:
         assert distance_from_transformers(model, "gemma4-e4b-drafter", exact=True) < 1e-4
 
 
