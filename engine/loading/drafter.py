@@ -58,7 +58,7 @@ class DrafterLoader:
         self._deadline = time.monotonic() + _HUB_SECONDS
         self.failed = False
         if self._name and not _needs_no_hub(self._name, self._options):
-            self._refusal = refusal = queue.SimpleQueue()
+            self._refusal = refusal = queue.SimpleQueue[str]()
             ask = partial(hub_refusal, self._name, self._options.hub_token)
             threading.Thread(target=lambda: refusal.put(ask()), name="engine-hub", daemon=True).start()
 

@@ -100,7 +100,7 @@ class DraftRunner:
 
 def _last_layers(spec: DrafterSpec, buffers: Mapping[CacheTensor, Buffer]) -> dict[str, Buffer]:
     """The cache of the decoder's last layer of each kind that has one, by the drafter's names for its inputs."""
-    found = {}
+    found: dict[str, Buffer] = {}
     for kind in spec.kinds:
         names = [tensor.name for tensor in spec.backend.tensors(kind, kind.name)]
         alike = [buffer for tensor, buffer in buffers.items() if tensor.window == kind.window]
