@@ -64,9 +64,9 @@ def scripted_acceptance(plan: Plan) -> Iterator[Figure | str]:
         yield f"{plan.model}, {engine.info.kernels} kernels, one stream through the library, with lookups off."
         yield "The drafter has random weights and really runs. ITS ACCEPTANCE IS SCRIPTED, not measured."
         text = " ".join(random.Random(0).choices(WORDS, k=plan.sizes.short_prompt))
-        prompt = engine.encode(text)[: plan.sizes.short_prompt]
-        request = Request(RawPrompt(tuple(prompt)), Sampling(seed=0, max_tokens=plan.sizes.task_reply, ignore_eos=True))
-        reply, _ = _decode(engine, Speculator(), request)
+        prompt = RawPrompt(tuple(engine.encode(text)[: plan.sizes.short_prompt]))
+        request = Request(prompt, Sampling(seed=0, max_tokens=plan.sizes.task_reply, ignore_eos=True))
+        given, (reply, _) = engine.tokenize(prompt), _decode(engine, Speculator(), request)
 
         def trial(speculator: Speculator, drafter: ScriptedDrafter | None) -> dict[str, float]:
             if drafter:
@@ -78,7 +78,7 @@ def scripted_acceptance(plan: Plan) -> Iterator[Figure | str]:
 
         trials = {_PLAIN: partial(trial, Speculator(), None)}
         for acceptance in _TARGETS:
-            drafter = ScriptedDrafter(model.draft_runner, prompt + reply, len(prompt), acceptance)
+            drafter = ScriptedDrafter(model.draft_runner, given + reply, len(given), acceptance)
             trials[f"{acceptance:.0%} scripted"] = partial(trial, Speculator(drafter), drafter)
         found = interleave(trials, plan.sizes.rounds)
         stats = engine.stats()
