@@ -1,6 +1,6 @@
 """One step's plan, and its outcome, as plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,6 +54,8 @@ class Batch:
     rows: Sequence[Row]
     copies: Sequence[Copy] = ()
     """A runner makes them first, even if it then fails."""
+    on_launch: Callable[[], None] = lambda: None
+    """A runner calls it just before the decoder runs. From then on, other threads can have the interpreter."""
 
 
 class Sampled(NamedTuple):

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 
 from engine.core.batch import Batch, Row, Sampled
@@ -29,17 +30,23 @@ def step(
     send: Callable[[list[Output]], None],
     clock: Callable[[], float] = time.perf_counter,
 ) -> bool:
-    """False if there was nothing to run."""
-    batch = scheduler.schedule()
-    send(scheduler.take_outputs())  # The ends of requests that were canceled or have failed.
-    if not batch:
+    """False if there was nothing to run.
+
+    The last step's events are sent as the decoder starts. Any sooner, their readers would hold up its preparation.
+    """
+
+    def flush() -> None:
+        send(scheduler.take_outputs())
+
+    if not (batch := scheduler.schedule()):
+        flush()
         return False
     began = clock()
-    results = _execute(runner, batch)
+    results = _execute(runner, replace(batch, on_launch=flush))
+    flush()
     scheduler.record(batch, clock() - began)
     choices = [scheduler.running[row.table].choice for row in batch.rows]
     scheduler.update(batch, map(_sample, choices, batch.rows, results))
-    send(scheduler.take_outputs())
     return True
 
 

@@ -82,6 +82,7 @@ class GenaiRunner(Runner):
         self._held: WeakKeyDictionary[BlockTable, _Held] = WeakKeyDictionary()  # Each goes when its sequence leaves.
 
     def execute(self, batch: Batch) -> list[RowResult]:
+        batch.on_launch()
         return [RowResult(self._run(row)) for row in batch.rows]
 
     def _capacity(self, length: int) -> int:

@@ -101,15 +101,18 @@ class CapturedGraphs:
         self._logits = allocate((sizes[-1], vocab_size), FLOAT)
         for graph in reversed(self._graphs):  # The largest first, so that the arena grows once.
             self._bind(graph)
-            self._run(graph, [row] * graph.size)
+            self._write_inputs(graph, [row] * graph.size)
+            session.run_bound(graph.binding, graph.id)
 
-    def replay(self, rows: Sequence[Row]) -> list[RowResult] | None:
+    def replay(self, rows: Sequence[Row], on_launch: Callable[[], None]) -> list[RowResult] | None:
         """None if no graph takes so many tokens."""
         count, longest = sum(len(row.ids) for row in rows), max(row.end for row in rows)
         if not (graph := next((g for g in self._graphs if count <= g.size and longest in g.lengths), None)):
             return None
         tokens = [replace(row.part(at, at + 1), wanted=1) for row in rows for at in range(row.start, row.end)]
-        self._run(graph, tokens + tokens[-1:] * (graph.size - count))
+        self._write_inputs(graph, tokens + tokens[-1:] * (graph.size - count))
+        on_launch()
+        self._session.run_bound(graph.binding, graph.id)
         self._outputs.read(graph.outputs.data)
         outputs = graph.outputs.arrays
         ids, logits, normalizers = (outputs[name][:count] for name in ("top.ids", "top.logits", "normalizers"))
@@ -149,12 +152,11 @@ class CapturedGraphs:
             graph.binding.output(name, graph.outputs.view(name, self._outputs))
         graph.binding.output("logits", self._logits.view(0, (1, graph.size, self._vocab_size), FLOAT))
 
-    def _run(self, graph: _Graph, tokens: Sequence[Row]) -> None:
+    def _write_inputs(self, graph: _Graph, tokens: Sequence[Row]) -> None:
         feed = self._feed(tokens, graph.lengths)
         for name, array in graph.inputs.arrays.items():
             array[...] = feed[name]
         self._inputs.write(graph.inputs.data)
-        self._session.run_bound(graph.binding, graph.id)
 
     def _row(self, index: int) -> Logits:
         row = np.empty(self._vocab_size, np.float32)

@@ -1,6 +1,6 @@
 """Runs the tuned decoder: one pass over the weights for all the prompts, decodes and drafts of a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -83,22 +83,23 @@ class ModelRunner(Runner):
 
     def execute(self, batch: Batch) -> Sequence[RowResult]:
         self._storage.copy(batch.copies)
-        if self._graphs and (results := self._graphs.replay(batch.rows)):
+        if self._graphs and (results := self._graphs.replay(batch.rows, batch.on_launch)):
             return results
-        return self._run_in_parts(batch.rows)
+        return self._run_in_parts(batch.rows, batch.on_launch)
 
-    def _run_in_parts(self, rows: Sequence[Row]) -> list[RowResult]:
+    def _run_in_parts(self, rows: Sequence[Row], on_launch: Callable[[], None]) -> list[RowResult]:
         if (scratch := self._scratch_bytes(rows)) <= MOST_SCRATCH:
-            return self._run(rows)
+            return self._run(rows, on_launch)
         if len(rows) > 1:
-            return self._run_in_parts(rows[: len(rows) // 2]) + self._run_in_parts(rows[len(rows) // 2 :])
+            half = len(rows) // 2
+            return self._run_in_parts(rows[:half], on_launch) + self._run_in_parts(rows[half:], on_launch)
         (row,) = rows
         middle = (row.start + row.end) // 2
         first, second = row.part(row.start, middle), row.part(middle, row.end)
         # A lone row is cut only if that helps: its context may be what takes the memory.
         if len(row.ids) == 1 or row.bidirectional or self._scratch_bytes([second]) >= 0.75 * scratch:
-            return self._run(rows)
-        halves = self._run_in_parts([first]) + self._run_in_parts([second])
+            return self._run(rows, on_launch)
+        halves = self._run_in_parts([first], on_launch) + self._run_in_parts([second], on_launch)
         hidden = [half.hidden for half in halves if half.hidden is not None]
         logits = np.concatenate([half.all_logits() for half in halves])
         return [RowResult(logits, hidden=np.concatenate(hidden) if hidden else None)]
@@ -106,7 +107,7 @@ class ModelRunner(Runner):
     def _scratch_bytes(self, rows: Sequence[Row]) -> int:
         return max(self._spec.backend.scratch_bytes(kind, _spans(rows, kind, "all")) for kind in self._kinds)
 
-    def _run(self, rows: Sequence[Row]) -> list[RowResult]:
+    def _run(self, rows: Sequence[Row], on_launch: Callable[[], None]) -> list[RowResult]:
         edges = list(accumulate((row.wanted for row in rows), initial=0))
         if not edges[-1] and self._spec.always_wants:
             rows = [*rows[:-1], replace(rows[-1], wanted=1)]
@@ -115,6 +116,7 @@ class ModelRunner(Runner):
         for name, (width, dtype) in self._outputs.items():
             outputs[name] = np.empty((wanted, width), dtype)
             self._binding.receive(name, outputs[name][None])
+        on_launch()
         self._session.run_bound(self._binding)
         return [_result(outputs, range(start, end)) for start, end in pairwise(edges)]
 

@@ -47,6 +47,7 @@ class PublishedRunner(Runner):
 
     def execute(self, batch: Batch) -> list[RowResult]:
         self._storage.copy(batch.copies)
+        batch.on_launch()
         return [RowResult(self._run(row)) for row in batch.rows]
 
     def _run(self, row: Row) -> Logits:
