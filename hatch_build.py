@@ -15,6 +15,7 @@ SOURCES = Path(__file__).parent / "engine" / "kernels"
 PACKAGE = "gemma_server_kernels"
 # `-ffp-contract=on` fuses only within an expression, so no sum depends on how a loop happened to be compiled.
 FLAGS = ["-std=gnu11", "-O3", "-ffp-contract=on", "-fno-math-errno", "-Wall", "-Wextra", "-Wcomma"]
+FLAGS += ["-Wframe-larger-than=215040"]  # OPERATOR_STACK in kernels.h, and 10 kB for the rest.
 FLAGS += ["-Wno-unused-parameter", "-Wno-psabi"]  # Vectors are passed only to functions that are inlined.
 _SYSTEMS = {"linux": ("linux-gnu.2.17", "so"), "darwin": ("macos.11.0", "dylib"), "win32": ("windows-gnu", "dll")}
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}

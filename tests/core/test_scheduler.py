@@ -31,8 +31,11 @@ class Core:
         return f"Core({self.runner.cache})"
 
     def step(self):
+        """With its events delivered, as the next step would."""
         send = partial(deliver, on_end=lambda job: self.ended.update([job]))
-        return step(self.scheduler, self.runner, send, lambda: self.runner.seconds)
+        ran = step(self.scheduler, self.runner, send, lambda: self.runner.seconds)
+        send(self.scheduler.take_outputs())
+        return ran
 
     def finish(self, *jobs):
         for one in jobs:
@@ -233,6 +236,31 @@ def test_eight_short_prompts_take_one_pass_or_two(first_alone):
             core.step()
     core.step()
     assert all(one.generation.backlog for one in jobs) and len(core.runner.runs) == 1 + first_alone
+
+
+def test_a_deep_prompt_is_slowed_only_beside_others(monkeypatch):
+    monkeypatch.setattr(scheduling, "_DEEP", 32)
+    alone, shared = Core(chunk=16), Core(chunk=16)
+    alone.finish(job([1] * 96, 1))
+    assert [len(row.ids) for (row,) in alone.runner.runs] == [16] * 6
+    shared.finish(job([2], 100), job([1] * 96, 1))
+    assert {len(row.ids) for rows in shared.runner.runs for row in rows[1:] if 32 <= row.start < 60} == {2}
+
+
+def test_a_steps_events_go_out_as_the_next_one_launches(monkeypatch):
+    core, stream, seen = Core({"draft_tokens": 0}), job([1], 3), []
+
+    def execute(batch, real=core.runner.execute):
+        before = stream.generation.backlog
+        batch.on_launch()
+        seen.append((before, stream.generation.backlog))
+        return real(batch)
+
+    monkeypatch.setattr(core.runner, "execute", execute)
+    core.add(stream)
+    while step(core.scheduler, core.runner, partial(deliver, on_end=lambda job: None)):
+        pass
+    assert seen == [(0, 0), (0, 1), (1, 2)] and tokens(stream) == [lone_reply([1], 3)]
 
 
 def test_decodes_drafts_and_several_prompts_share_a_step(monkeypatch):
