@@ -29,6 +29,8 @@ class Placement:
     precision: str
     bytes: int
     """The size of its weight files."""
+    backend: str
+    """The device's back end, such as `cuda`."""
 
 
 @dataclass(frozen=True)

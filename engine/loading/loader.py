@@ -44,7 +44,7 @@ class LoadedModel:
     @property
     def placements(self) -> dict[Component, Placement]:
         return {
-            name: Placement(session.device.type, session.target.precision, session.weight_bytes)
+            name: Placement(session.device.type, session.target.precision, session.weight_bytes, session.device.backend)
             for name, session in self.sessions.items()
         }
 

@@ -8,9 +8,7 @@ from engine.errors import StartupError
 from engine.loading.loader import LoadedModel, Loader, as_startup_errors
 from engine.loading.plan import Plan
 from engine.loading.probes import PoolingProbe
-from engine.models.bert.family import PoolingFamily
-from engine.pooling.files import read_pooler
-from engine.pooling.pooler import Pooler
+from engine.models.registry import open_pooling_family
 from engine.pooling.runner import PoolingRunner
 from engine.pooling.tokenizer import PoolingTokenizer
 from engine.runtime.session import Session
@@ -35,17 +33,17 @@ def pooling_models(options: Options) -> dict[Component, str]:
 def download_pooling_model(component: Component, name: str, options: Options) -> None:
     """Fetch what loading it would need on this machine."""
     with as_startup_errors(name):
-        family = PoolingFamily(component, name, options)
+        family = open_pooling_family(component, name, options)
         plan = Plan(family)
         PoolingTokenizer(family.files)
-        _pooler(family, plan)
+        family.pooler(plan.candidates[component][0].target)
         plan.download()
 
 
 def load_pooling_model(component: Component, name: str, options: Options) -> PoolingModel:
-    with as_startup_errors(name), Loader(family := PoolingFamily(component, name, options)) as loader:
+    with as_startup_errors(name), Loader(family := open_pooling_family(component, name, options)) as loader:
         tokenizer = PoolingTokenizer(family.files)
-        pooler = _pooler(family, loader.plan)
+        pooler = family.pooler(loader.plan.candidates[component][0].target)
         probe = PoolingProbe.of(component, tokenizer, pooler)
 
         def count_dimensions(session: Session) -> int:
@@ -59,8 +57,3 @@ def load_pooling_model(component: Component, name: str, options: Options) -> Poo
     info = PoolingInfo(public_name(name), family.architecture, tokenizer.settings.max_tokens, dimensions, fingerprint)
     log.info("Serving %s as the %s model, for texts of up to %d tokens", info.name, component, info.context)
     return PoolingModel(loader.loan, {component: session}, info, tokenizer, PoolingRunner(session, pooler))
-
-
-def _pooler(family: PoolingFamily, plan: Plan) -> Pooler:
-    first = plan.candidates[family.component][0]
-    return Pooler() if family.pools(first.target) else read_pooler(family.files)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from engine.config import Options
+from engine.config import Component, Options
 from engine.errors import StartupError
+from engine.models.bert.encoder import BERT_TYPES
+from engine.models.bert.family import PoolingFamily
 from engine.models.chat_family import ChatFamily
 from engine.models.gemma3.family import Gemma3, Gemma3Text
 from engine.models.gemma4.checkpoint import Gemma4Checkpoint
@@ -12,6 +14,7 @@ from engine.models.gemma4.exported import Gemma4Export
 from engine.models.genai.family import CONFIG, Genai
 from engine.models.llama.family import Llama
 from engine.models.smolvlm.family import SmolVLM
+from engine.pooling.files import PoolingFiles
 from engine.weights.adapters import model_and_adapter
 from engine.weights.manifest import ModelFiles
 
@@ -23,6 +26,8 @@ FAMILIES: Mapping[str, type[ChatFamily]] = {
     "idefics3": SmolVLM,
     "llama": Llama,
 }
+POOLING_FAMILIES: Mapping[str, type[PoolingFamily]] = dict.fromkeys(BERT_TYPES, PoolingFamily)
+"""For embedding and reranking. A type that is not listed runs from its ONNX export."""
 
 
 def open_family(options: Options) -> ChatFamily:
@@ -38,6 +43,12 @@ def open_family(options: Options) -> ChatFamily:
         raise StartupError(f"{options.model} has no published decoder. Unset Options.decoder.")
     family.adapter = adapter
     return family
+
+
+def open_pooling_family(component: Component, name: str, options: Options) -> PoolingFamily:
+    files = PoolingFiles(name, options, f"Options.{component}_model")
+    config = files.read_json("config.json")
+    return POOLING_FAMILIES.get(str(config.get("model_type")), PoolingFamily)(component, files, config, options)
 
 
 def _kind(files: ModelFiles, config: Mapping[str, Any]) -> type[ChatFamily]:

@@ -25,7 +25,8 @@ from engine.kv_cache.storage import Storage
 from engine.layers.attention.paged import HOST_INPUTS
 from engine.layers.builder import FLOAT
 from engine.layers.shortlist import shortlist_shapes
-from engine.runtime.devices.buffer import Buffer, Shape, size_in_bytes
+from engine.runtime.devices.buffer import RawBuffer, Shape, size_in_bytes
+from engine.runtime.devices.cuda import CUDA
 from engine.runtime.session import Binding, Session
 from engine.sampling.sampler import Logits
 from engine.sampling.scores import Shortlist
@@ -53,7 +54,7 @@ class _Packed:
             for name, (shape, dtype) in like.items()
         }
 
-    def view(self, name: str, buffer: Buffer) -> Buffer:
+    def view(self, name: str, buffer: RawBuffer) -> RawBuffer:
         """Where an array lies in a copy of the data."""
         return buffer.view(self._offsets[name], *self._like[name])
 
@@ -89,7 +90,7 @@ class CapturedGraphs:
         row = Row(BlockTable({window: [0] for window in cache.blocks}), 0, [0], 1)
         kinds = [(size, lengths) for size in sizes for lengths in reaches]
         self._graphs = [self._planned(id, [row] * size, lengths) for id, (size, lengths) in enumerate(kinds, 1)]
-        allocate = session.device.allocate
+        allocate = CUDA.allocate
         self._inputs = allocate((max(graph.inputs.data.size for graph in self._graphs),), ir.DataType.UINT8)
         self._outputs = allocate((max(graph.outputs.data.size for graph in self._graphs),), ir.DataType.UINT8)
         self._logits = allocate((sizes[-1], vocab_size), FLOAT)

@@ -11,7 +11,7 @@ from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import Body
 from engine import Chat, Engine, InvalidRequest, Message, Request, Sampling
 
-router = protocol_router("SGLang")
+router = protocol_router()
 
 
 class ServedModel(BaseModel):
@@ -81,7 +81,7 @@ async def server_info(exchange: CurrentExchange) -> ServerInfo:
         max_req_input_len=info.context - 1,
         max_running_requests=config.max_running,
         max_queued_requests=config.max_waiting,
-        device="cuda" if info.components["decoder"].device == "gpu" else "cpu",
+        device=info.components["decoder"].backend,
     )
 
 

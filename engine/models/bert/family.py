@@ -1,6 +1,6 @@
 """Where a pooling model's graph comes from: our BERT over its weights, or its ONNX export."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,7 +15,8 @@ from engine.layers.builder import FLOAT, Builder
 from engine.layers.published import swap_matmuls
 from engine.models.bert.encoder import BERT_TYPES, PREFIXES, WORDS, Bert, converted
 from engine.models.family import Candidate, Family, exact
-from engine.pooling.files import PoolingFiles
+from engine.pooling.files import PoolingFiles, read_pooler
+from engine.pooling.pooler import Pooler
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU_FP32
 from engine.weights.checkpoint import Checkpoint
@@ -70,9 +71,8 @@ class PoolingFamily(Family):
 
     files: PoolingFiles
 
-    def __init__(self, component: Component, name: str, options: Options) -> None:
-        files = PoolingFiles(name, options, f"Options.{component}_model")
-        self._config = files.read_json("config.json")
+    def __init__(self, component: Component, files: PoolingFiles, config: Mapping[str, Any], options: Options) -> None:
+        self._config = config
         super().__init__(files, options, str(self._config.get("model_type")))
         self.component = component
         self._safetensors = files.safetensors() if self.architecture in BERT_TYPES else []
@@ -132,10 +132,10 @@ class PoolingFamily(Family):
             return self.files.fetch(self._safetensors)
         return self._export_for(target).files
 
-    def pools(self, target: Target) -> bool:
-        """Whether the graph gives one row for a whole text."""
+    def pooler(self, target: Target) -> Pooler:
+        """It does nothing if the graph already gives one row for a whole text."""
         exported = not self._in_safetensors and _pools(self._export_for(target).model(target))
-        return exported or self.component == "rerank"
+        return Pooler() if exported or self.component == "rerank" else read_pooler(self.files)
 
     def model(self, component: Component, target: Target) -> ir.Model:
         scores, converts = self.component == "rerank", self.converts(target)

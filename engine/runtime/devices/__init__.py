@@ -1,1 +1,1 @@
-"""One object for each back end. To add one, subclass `base.Device` and return it from `registry.gpu`."""
+"""One object for each back end. To add one, subclass `base.Device` and list it in `registry.DEVICES`."""

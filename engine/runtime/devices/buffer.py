@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import onnx_ir as ir
 from numpy.typing import NDArray
@@ -15,8 +15,21 @@ def size_in_bytes(shape: Shape, dtype: ir.DataType) -> int:
     return math.prod(shape) * int(dtype.itemsize)
 
 
+class Buffer(Protocol):
+    """What the KV cache and a session's binding need. A back end with opaque handles can provide it too."""
+
+    def bind_input(self, binding: Any, name: str) -> None: ...
+
+    def bind_output(self, binding: Any, name: str) -> None: ...
+
+    def copy_rows(self, destination: int, source: int, count: int) -> None:
+        """Along the first dimension."""
+
+
 @dataclass(frozen=True)
-class Buffer:
+class RawBuffer:
+    """A Buffer at an address, as on the CPU and in CUDA."""
+
     memory: str
     """ONNX Runtime's name for the kind of memory."""
     address: int
@@ -27,7 +40,7 @@ class Buffer:
     owner: object
     """The memory is freed when no buffer refers to this any more."""
 
-    def view(self, offset: int, shape: Shape, dtype: ir.DataType) -> "Buffer":
+    def view(self, offset: int, shape: Shape, dtype: ir.DataType) -> "RawBuffer":
         """`offset` is in bytes."""
         return replace(self, address=self.address + offset, shape=shape, dtype=dtype)
 
@@ -38,7 +51,6 @@ class Buffer:
         binding.bind_output(name, self.memory, 0, self.dtype.value, self.shape, self.address)
 
     def copy_rows(self, destination: int, source: int, count: int) -> None:
-        """Along the first dimension."""
         row = size_in_bytes(self.shape[1:], self.dtype)
         self.copy(self.address + destination * row, self.address + source * row, count * row)
 

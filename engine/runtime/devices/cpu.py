@@ -6,7 +6,7 @@ import psutil
 
 from engine.runtime import host
 from engine.runtime.devices.base import Detection, Device, Target
-from engine.runtime.devices.buffer import Buffer, Shape, size_in_bytes
+from engine.runtime.devices.buffer import RawBuffer, Shape, size_in_bytes
 
 _ALIGNMENT = 64
 
@@ -25,12 +25,12 @@ class Cpu(Device):
     def free_bytes(self) -> int:
         return min(psutil.virtual_memory().available, host.memory())
 
-    def allocate(self, shape: Shape, dtype: ir.DataType) -> Buffer:
+    def allocate(self, shape: Shape, dtype: ir.DataType) -> RawBuffer:
         """The system provides a page only once it is written."""
         with self.translating_errors("the KV cache"):
             array = np.empty(size_in_bytes(shape, dtype) + _ALIGNMENT, np.uint8)
         address = array.ctypes.data + -array.ctypes.data % _ALIGNMENT
-        return Buffer("cpu", address, shape, dtype, ctypes.memmove, array)
+        return RawBuffer("cpu", address, shape, dtype, ctypes.memmove, array)
 
     def report(self) -> dict[str, str]:
         return {

@@ -15,7 +15,7 @@ import onnxruntime
 
 from engine.errors import DeviceLost, EngineError
 from engine.runtime.devices.base import Detection, Device, Target, out_of_memory
-from engine.runtime.devices.buffer import Buffer, Shape, size_in_bytes
+from engine.runtime.devices.buffer import RawBuffer, Shape, size_in_bytes
 from engine.runtime.devices.cuda_driver import NO_DEVICE, NO_MEMORY, WINDOWS, Driver
 from engine.runtime.graph import Graph
 from engine.runtime.session import Session, wheels
@@ -61,10 +61,10 @@ class Cuda(Device):
     def free_bytes(self) -> int:
         return Driver().free_bytes()
 
-    def allocate(self, shape: Shape, dtype: ir.DataType) -> Buffer:
+    def allocate(self, shape: Shape, dtype: ir.DataType) -> RawBuffer:
         """From the driver. ONNX Runtime's arena doubles and gives nothing back, so it would outgrow the budget."""
         allocation = _Allocation(size_in_bytes(shape, dtype))
-        return Buffer(self.memory, allocation.address, shape, dtype, allocation.copy, allocation)
+        return RawBuffer(self.memory, allocation.address, shape, dtype, allocation.copy, allocation)
 
     def configure(self, options: Any, target: Target, memory_limit: int | None) -> dict[str, object]:
         onnxruntime.set_default_logger_severity(3)  # Or each ScatterND warns of repeated indices, which ours lack.
