@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from app import web
 from app.protocols import registry
 from app.protocols.common import errors
+from app.protocols.common.router import failures
 from app.server import health, metrics
 from app.server.lifespan import lifespan, with_plain_errors
 from app.server.logs import RequestLog, take_over_from_uvicorn
@@ -52,8 +53,12 @@ def create_app(settings: Settings | None = None, engine: Engine | None = None) -
     )
     app.state.settings, app.state.engine, app.state.metrics = settings, engine, metrics.Metrics()
     app.state.sockets = set()
+    app.state.protocol_at = registry.protocol_at
     errors.install(app)
-    for router in (*registry.routers, health.router, metrics.router, web.router):
+    for protocol in registry.PROTOCOLS:
+        for router in protocol.routers:
+            app.include_router(router, tags=[protocol.name], responses=failures(protocol.error))
+    for router in (health.router, metrics.router, web.router):
         app.include_router(router)
     return app
 

@@ -1,1 +1,1 @@
-"""One package for each HTTP protocol. To add one, write its router and list it in registry.py."""
+"""One package for each HTTP protocol. To add one, write its routers and its error body, and list them in registry.py."""

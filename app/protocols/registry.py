@@ -1,32 +1,61 @@
-"""Every protocol's routes."""
+"""Every protocol, with its routes and the shape of its errors."""
+
+from dataclasses import dataclass
+from os.path import commonprefix
 
 from fastapi import APIRouter
+from starlette.routing import Route, WebSocketRoute
 
 from app.protocols import rerank
 from app.protocols.anthropic import messages
+from app.protocols.anthropic.errors import AnthropicError
+from app.protocols.common.errors import ErrorBody, OpenAIError
 from app.protocols.ollama import embed as ollama_embed
 from app.protocols.ollama import generate as ollama_generate
 from app.protocols.ollama import models as ollama_models
+from app.protocols.ollama.errors import OllamaError
 from app.protocols.openai import chat, completions, embeddings, models, tokens
 from app.protocols.openai.audio import routes as audio
 from app.protocols.openai.realtime import routes as realtime
 from app.protocols.openai.responses import routes as responses
 from app.protocols.sglang import control, generate
 
-routers: list[APIRouter] = [
-    chat.router,
-    completions.router,
-    responses.router,
-    audio.router,
-    realtime.router,
-    embeddings.router,
-    rerank.router,
-    models.router,
-    tokens.router,
-    generate.router,
-    control.router,
-    messages.router,
-    ollama_generate.router,
-    ollama_embed.router,
-    ollama_models.router,
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    error: type[ErrorBody]
+    routers: list[APIRouter]
+
+    def shared_segments(self, path: str) -> int:
+        """How far `path` agrees with the nearest of its routes."""
+        routes = (route for router in self.routers for route in router.routes)
+        paths = (route.path for route in routes if isinstance(route, Route | WebSocketRoute))
+        return max(len(commonprefix([own.split("/"), path.split("/")])) for own in paths)
+
+
+PROTOCOLS = [
+    Protocol(
+        "OpenAI",
+        OpenAIError,
+        [
+            chat.router,
+            completions.router,
+            responses.router,
+            audio.router,
+            realtime.router,
+            embeddings.router,
+            models.router,
+            tokens.router,
+        ],
+    ),
+    Protocol("Reranking", OpenAIError, [rerank.router]),
+    Protocol("SGLang", OpenAIError, [generate.router, control.router]),
+    Protocol("Anthropic", AnthropicError, [messages.router]),
+    Protocol("Ollama", OllamaError, [ollama_generate.router, ollama_embed.router, ollama_models.router]),
 ]
+
+
+def protocol_at(path: str) -> Protocol:
+    """The one with the nearest route, so that a 404 has its caller's shape too. The first listed wins a tie."""
+    return max(PROTOCOLS, key=lambda protocol: protocol.shared_segments(path))

@@ -11,7 +11,7 @@ from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import Body, Integer, Items, JsonObject, Omitted, unsupported
 from engine import InvalidRequest, Ranking
 
-router = protocol_router("Reranking")
+router = protocol_router()
 
 _EXAMPLE: Any = {"query": "When does it leave?", "documents": ["Knead the dough.", "The ferry leaves at seven."]}
 

@@ -138,6 +138,9 @@ def test_cors_is_for_listed_origins_only(client, key, status):
     assert "access-control-allow-origin" not in other.headers
 
 
+APP = create_app()
+
+
 def through_guard(chunks, max_mb=64, headers=()):
     """The status, and how many of the chunks were never read."""
     unread, sent = list(chunks), []
@@ -152,7 +155,8 @@ def through_guard(chunks, max_mb=64, headers=()):
         assert (await receive())["body"] == b"".join(chunks)
         await Response()(scope, receive, send)
 
-    asyncio.run(BodyGuard(accept, max_mb)({"type": "http", "path": CHAT, "headers": list(headers)}, receive, send))
+    scope = {"type": "http", "app": APP, "path": CHAT, "headers": list(headers)}
+    asyncio.run(BodyGuard(accept, max_mb)(scope, receive, send))
     return sent[0]["status"], len(unread)
 
 

@@ -9,7 +9,6 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from app.protocols.anthropic.request import CountRequest, MessagesRequest
-from app.protocols.common.errors import AnthropicError
 from app.protocols.common.exchange import CurrentExchange, Exchange
 from app.protocols.common.options import Thinking
 from app.protocols.common.reply_parts import Block, Blocks, Change, whole_blocks
@@ -18,7 +17,7 @@ from app.protocols.common.streaming import NAMED_SSE
 from app.protocols.common.wire import Omitted
 from engine import Delta, Event, Finished, GenerationFailed, replies
 
-router = protocol_router("Anthropic", AnthropicError)
+router = protocol_router()
 
 _SIGNATURE = "unsigned"  # Some clients drop a thought whose signature is empty. We never read it.
 _DELTAS = {

@@ -1,8 +1,9 @@
 """Failures, in the shape that each protocol's clients parse."""
 
 import re
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Self, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -38,6 +39,19 @@ class CodedError(InvalidRequest):
         self.code, self.status = code, status
 
 
+class ErrorBody(BaseModel):
+    """A protocol names its subclass in registry.py."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, status: int, message: str, param: str | None, cause: object) -> Self:
+        """Agents shorten their history when they recognize a full context, so tell `cause` in the protocol's words."""
+
+
+def error_type(status: int) -> str:
+    return _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+
+
 class OpenAIErrorDetail(BaseModel):
     message: str
     type: str
@@ -45,48 +59,27 @@ class OpenAIErrorDetail(BaseModel):
     code: str | None
 
 
-class OpenAIError(BaseModel):
-    """SGLang's clients read the same shape."""
-
+class OpenAIError(ErrorBody):
     error: OpenAIErrorDetail
 
-
-class AnthropicErrorDetail(BaseModel):
-    type: str
-    message: str
-
-
-class AnthropicError(BaseModel):
-    type: Literal["error"] = "error"
-    error: AnthropicErrorDetail
-
-
-class OllamaError(BaseModel):
-    error: str
+    @classmethod
+    def of(cls, status: int, message: str, param: str | None, cause: object) -> Self:
+        kind, code = error_type(status), "invalid_api_key" if status == 401 else None
+        if isinstance(cause, ContextExceeded):
+            code = "context_length_exceeded"
+        if isinstance(cause, CodedError):
+            kind, code = "invalid_request_error", cause.code
+        return cls(error=OpenAIErrorDetail(message=message, type=kind, param=param, code=code))
 
 
-def error_body(path: str, status: int, message: str, param: str | None = None, cause: object = None) -> BaseModel:
-    """Agents shorten their history when they recognize a full context, so `cause` is told in each protocol's words."""
-    message = as_variables(message).encode(errors="replace").decode()
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    if path.startswith("/v1/messages"):
-        if isinstance(cause, ContextExceeded) and cause.tokens:
-            counts = f"prompt is too long: {cause.tokens} tokens > {cause.most} maximum"
-            message = f"{counts}. {message}" if cause.param else counts
-        return AnthropicError(error=AnthropicErrorDetail(type=kind, message=message))
-    if path.startswith("/api/"):
-        return OllamaError(error=message)
-    code = "invalid_api_key" if status == 401 else None
-    if isinstance(cause, ContextExceeded):
-        code = "context_length_exceeded"
-    if isinstance(cause, CodedError):
-        kind, code = "invalid_request_error", cause.code
-    return OpenAIError(error=OpenAIErrorDetail(message=message, type=kind, param=param, code=code))
+def error_body(scope: Scope, status: int, message: str, param: str | None = None, cause: object = None) -> ErrorBody:
+    shape: type[ErrorBody] = scope["app"].state.protocol_at(route_path(scope)).error
+    return shape.of(status, as_variables(message).encode(errors="replace").decode(), param, cause)
 
 
-def error_response(path: str, status: int, message: str, param: str | None = None, cause: object = None) -> Response:
+def error_response(scope: Scope, status: int, message: str, param: str | None = None, cause: object = None) -> Response:
     headers = {"Retry-After": str(RETRY_SECONDS)} if status == 503 else None
-    body = error_body(path, status, message, param, cause)
+    body = error_body(scope, status, message, param, cause)
     return Response(body.model_dump_json(), status, headers, "application/json")
 
 
@@ -141,19 +134,18 @@ def install(app: FastAPI) -> None:
 
 
 async def _answer(request: Request, error: Exception) -> Response:
-    path = route_path(request.scope)
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_LEFT)
     if isinstance(error, HTTPException):
-        lost = f"There is no route {request.method} {path[:200]}. /docs lists the routes."
+        lost = f"There is no route {request.method} {route_path(request.scope)[:200]}. /docs lists the routes."
         generic = error.detail in ("Not Found", "Method Not Allowed")
-        response = error_response(path, error.status_code, lost if generic else error.detail)
+        response = error_response(request.scope, error.status_code, lost if generic else error.detail)
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, RequestValidationError):
         error = invalid([{**item, "loc": item["loc"][1:]} for item in error.errors()])
     request.state.reason = _reason(error)
-    return error_response(path, *explain(error), error)
+    return error_response(request.scope, *explain(error), error)
 
 
 def _reason(error: Exception) -> str:

@@ -14,7 +14,7 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
-from app.protocols.common.errors import error_body, explain, route_path, with_field_names
+from app.protocols.common.errors import error_body, explain, with_field_names
 from app.protocols.common.streaming import SSE_WITH_DONE, Framing, Stream
 from app.settings import as_variables
 from engine import Chat, Delta, Engine, Event, Generation, Guide, InvalidRequest, MediaOptions, RawPrompt, Request
@@ -146,7 +146,7 @@ class Exchange:
         return Stream(items, framing, failure or self._failure, self._headers(), stall_seconds)
 
     def _failure(self, error: Exception) -> BaseModel:
-        return error_body(route_path(self.http.scope), *explain(error))
+        return error_body(self.http.scope, *explain(error))
 
     def _headers(self) -> dict[str, str]:
         texts = [*self.notices, *(text for generation in self.generations for text in generation.notices)]

@@ -10,7 +10,7 @@ from fastapi.params import Form
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
-from app.protocols.common.errors import OpenAIError, validated
+from app.protocols.common.errors import ErrorBody, validated
 from app.protocols.common.wire import parse_json
 from engine import InvalidRequest
 
@@ -62,12 +62,16 @@ class _JsonRoute(APIRoute):
         return handle
 
 
-def protocol_router(tag: str, error: type[BaseModel] = OpenAIError) -> APIRouter:
-    responses: Responses = {
+def protocol_router() -> APIRouter:
+    return APIRouter(route_class=_JsonRoute)
+
+
+def failures(error: type[ErrorBody]) -> Responses:
+    """Documents a protocol's errors."""
+    return {
         "4XX": {"model": error, "description": "The request is at fault. The message says where and why."},
         "5XX": {"model": error, "description": "503, with Retry-After, when the server is full or stopping."},
     }
-    return APIRouter(tags=[tag], route_class=_JsonRoute, responses=responses)
 
 
 def streams(description: str, *media_types: str) -> Responses:

@@ -6,14 +6,13 @@ import numpy as np
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from app.protocols.common.errors import OllamaError
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.pooling import EmbeddingFields, Vector, respond
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import Items
 from engine import Embeddings
 
-router = protocol_router("Ollama", OllamaError)
+router = protocol_router()
 
 
 class OllamaEmbedRequest(EmbeddingFields):

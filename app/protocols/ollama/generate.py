@@ -9,7 +9,6 @@ from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
-from app.protocols.common.errors import OllamaError
 from app.protocols.common.exchange import CurrentExchange, Exchange
 from app.protocols.common.logprobs import TokenLogprob, token_logprobs
 from app.protocols.common.router import protocol_router, streams
@@ -19,7 +18,7 @@ from app.protocols.ollama.context import Turn, digests
 from app.protocols.ollama.request import OllamaChatRequest, OllamaGenerateRequest
 from engine import Delta, Event, Finished, Reply, replies
 
-router = protocol_router("Ollama", OllamaError)
+router = protocol_router()
 
 _FIELDS = {
     "max_tokens": "options.num_predict",

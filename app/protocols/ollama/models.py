@@ -4,13 +4,12 @@ import hashlib
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from app.protocols.common.errors import OllamaError
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import EPOCH, Body
 from engine import ModelInfo, Placement, PoolingInfo
 
-router = protocol_router("Ollama", OllamaError)
+router = protocol_router()
 
 
 class ModelDetails(BaseModel):

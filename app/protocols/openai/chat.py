@@ -17,7 +17,7 @@ from app.protocols.openai.chat_request import ChatRequest
 from app.protocols.openai.usage import PromptLogprobs, Usage, ranked
 from engine import Delta, Event, Finished, FinishReason, Reply, Token, ToolCall, replies
 
-router = protocol_router("OpenAI")
+router = protocol_router()
 
 
 class CalledFunction(BaseModel):

@@ -20,7 +20,7 @@ from app.protocols.openai.options import SamplingOptions
 from app.protocols.openai.usage import PromptLogprobs, Usage, ranked
 from engine import Delta, Event, Finished, FinishReason, RawPrompt, Reply, Request, Token, replies
 
-router = protocol_router("OpenAI")
+router = protocol_router()
 
 
 class CompletionRequest(GuideOptions, SamplingOptions):

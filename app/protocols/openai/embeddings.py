@@ -12,7 +12,7 @@ from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import Items
 from engine import Embeddings, InvalidRequest
 
-router = protocol_router("OpenAI")
+router = protocol_router()
 
 
 class EmbeddingRequest(EmbeddingFields):

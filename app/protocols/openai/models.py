@@ -9,7 +9,7 @@ from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import EPOCH
 from engine import ModelInfo, PoolingInfo
 
-router = protocol_router("OpenAI")
+router = protocol_router()
 
 
 class ModelCard(BaseModel):

@@ -13,7 +13,7 @@ from app.protocols.openai.chat_request import ChatFields
 from app.protocols.openai.guides import GuideOptions
 from engine import Component, Engine, InvalidRequest, RawPrompt
 
-router = protocol_router("OpenAI")
+router = protocol_router()
 
 _MODEL = "The embedding or reranking model's name chooses its tokenizer. Any other is the chat model's."
 

@@ -16,7 +16,7 @@ from app.protocols.common.wire import Omitted, logprob
 from app.protocols.sglang.request import GenerateRequest
 from engine import Event, Finished, Generation, Request, Token
 
-router = protocol_router("SGLang")
+router = protocol_router()
 
 _FIELDS = {
     "max_tokens": "max_new_tokens",

@@ -46,7 +46,7 @@ class BodyGuard:
             if not (path.startswith("/v1/audio/") and headers.get("content-type", "").startswith("multipart/")):
                 unread.append(await _read_whole(limited))
         except HTTPException as refusal:
-            return await error_response(path, refusal.status_code, refusal.detail)(scope, receive, send)
+            return await error_response(scope, refusal.status_code, refusal.detail)(scope, receive, send)
         if unread and unread[0]["type"] == "http.disconnect":
             return None
         return await self._app(scope, limited, send)

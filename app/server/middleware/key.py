@@ -30,7 +30,7 @@ class KeyGuard:
             return await self._app(scope, receive, send)
         fault = "The API key is wrong." if offered else "This server needs an API key."
         fix = "Send the value of GEMMA_API_KEY as 'Authorization: Bearer KEY' or 'X-API-Key: KEY'."
-        response = error_response(route_path(scope), 401, f"{fault} {fix}")
+        response = error_response(scope, 401, f"{fault} {fix}")
         response.headers["www-authenticate"] = "Bearer"
         return await response(scope, receive, send)
 

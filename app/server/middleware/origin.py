@@ -31,7 +31,7 @@ class OriginGuard:
         public = scope["type"] == "http" and (asks_for_page(scope) or route_path(scope) == "/docs")
         checked = not public and scope["type"] != "lifespan"
         if checked and (objection := self._objection(Headers(scope=scope))):
-            return await error_response(route_path(scope), 403, objection)(scope, receive, send)
+            return await error_response(scope, 403, objection)(scope, receive, send)
         return await self._app(scope, receive, send)
 
     def _objection(self, headers: Headers) -> str | None:

@@ -18,7 +18,7 @@ from app.protocols.openai.audio.subtitles import srt, vtt
 from app.server.logs import TokenCounts
 from engine import Segment, Speech, Token, Transcription
 
-router = protocol_router("OpenAI")
+router = protocol_router()
 
 _STREAM = streams("With `stream`, transcript.text.delta events and then transcript.text.done.")
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from app.protocols.common.errors import explain
+from app.protocols.common.errors import OpenAIError, explain
 from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, LIMITS
 from app.protocols.common.media_fields import MediaFields
 from app.protocols.common.options import SamplingFields
@@ -17,7 +17,7 @@ from app.protocols.common.wire import ADAPTERS, Body, Integer, Items, JsonObject
 from app.protocols.openai.audio.request import ServerVad
 from app.protocols.openai.messages import ContentPart
 from app.settings import as_variables
-from engine import Chat, ContextExceeded, EngineError, Message, PcmStream, Request, Speech, Tool
+from engine import Chat, EngineError, Message, PcmStream, Request, Speech, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -42,9 +42,8 @@ def error_fields(error: Exception) -> Json:
     if not isinstance(error, EngineError):
         logger.error("A realtime session met an internal error", exc_info=error)
     status, message, param = explain(error)
-    code = "context_length_exceeded" if isinstance(error, ContextExceeded) else getattr(error, "code", None)
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"type": kind, "code": code, "message": as_variables(message), "param": param}
+    detail = OpenAIError.of(status, as_variables(message), param, error).error
+    return detail.model_dump() | {"type": "invalid_request_error" if status < 500 else "server_error"}
 
 
 def event_json(type: str, /, **fields: object) -> str:

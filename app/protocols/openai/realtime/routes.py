@@ -28,7 +28,7 @@ async def realtime(socket: WebSocket) -> None:
     state = socket.app.state
     if len(state.sockets) >= MAX_SESSIONS:
         message = f"The server already has {MAX_SESSIONS} realtime sessions. Retry when one has closed."
-        return await socket.send_denial_response(error_response(socket.url.path, 503, message))
+        return await socket.send_denial_response(error_response(socket.scope, 503, message))
     state.sockets.add(id(socket))
     try:
         # Never the subprotocol that carries the key.

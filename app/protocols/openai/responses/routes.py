@@ -44,7 +44,7 @@ from app.protocols.openai.usage import CompletionTokensDetails
 from app.settings import as_variables
 from engine import Event, Finished, Token, replies
 
-router = protocol_router("OpenAI")
+router = protocol_router()
 
 _FIELDS = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
 _STATUSES: dict[str | None, ResponseStatus] = {None: "in_progress", "length": "incomplete", "abort": "cancelled"}
