@@ -145,6 +145,11 @@ class Engine:
             future.add_done_callback(_cancel_unclaimed)
             raise
 
+    def check(self, request: RequestLike) -> None:
+        """Raise the InvalidRequest that `submit` would, and run nothing."""
+        with self._media_budget.lease() as lease:
+            self._prepare(_request(request), lease, time.monotonic())
+
     def embed(
         self,
         texts: str | Iterable[str],

@@ -1,1 +1,1 @@
-"""One package for each HTTP protocol. To add one, write its routers and its error body, and list them in registry.py."""
+"""One package for each HTTP protocol. To add one, list its routers and its error body in registry.py."""

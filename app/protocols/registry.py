@@ -1,7 +1,7 @@
 """Every protocol, with its routes and the shape of its errors."""
 
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from fastapi import APIRouter
 from starlette.routing import Route, WebSocketRoute
@@ -30,8 +30,7 @@ class Protocol:
     def shared_segments(self, path: str) -> int:
         """How far `path` agrees with the nearest of its routes."""
         routes = (route for router in self.routers for route in router.routes)
-        paths = (route.path for route in routes if isinstance(route, Route | WebSocketRoute))
-        return max(len(commonprefix([own.split("/"), path.split("/")])) for own in paths)
+        return max(_shared_segments(route.path, path) for route in routes if isinstance(route, Route | WebSocketRoute))
 
 
 PROTOCOLS = [
@@ -59,3 +58,7 @@ PROTOCOLS = [
 def protocol_at(path: str) -> Protocol:
     """The one with the nearest route, so that a 404 has its caller's shape too. The first listed wins a tie."""
     return max(PROTOCOLS, key=lambda protocol: protocol.shared_segments(path))
+
+
+def _shared_segments(one: str, other: str) -> int:
+    return sum(takewhile(bool, map(str.__eq__, one.split("/"), other.split("/"))))

@@ -67,6 +67,8 @@ class Speech:
     """Cut at pauses, as for subtitles. None makes clips of up to 30 s, which give the model more context."""
     stream: bool = False
     """Give a clip's text as it is written. A clip on which the model repeats itself cannot then be tried again."""
+    cache_salt: str = ""
+    """As in Request."""
 
     def check(self) -> tuple[Language | None, Language | None]:
         """Raises InvalidRequest, or gives the two languages."""
@@ -241,7 +243,8 @@ class Transcription:
             seed=speech.seed,
             logprobs=0 if speech.logprobs else None,
         )
-        generation = self._engine.submit(Request(chat, sampling, id=f"{self._id}-{self._count}"))
+        request = Request(chat, sampling, id=f"{self._id}-{self._count}", cache_salt=speech.cache_salt)
+        generation = self._engine.submit(request)
         self._count += 1
         return _Clip(utterance, temperature, generation)
 

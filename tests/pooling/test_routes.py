@@ -83,6 +83,16 @@ def test_tokenize_uses_the_named_models_tokenizer(searching, name):
     assert post("/detokenize", tokens=[10**6]).status_code == 400
 
 
+@pytest.mark.parametrize("name", ["roberta:latest", str(RECORDED / "roberta"), f"{RECORDED / 'roberta'}/"])
+def test_other_names_of_the_embedding_model(searching, name):
+    def tokens(model):
+        return searching.http.post("/tokenize", json={"model": model, "prompt": QUERY}).json()["tokens"]
+
+    assert tokens(name) == tokens("roberta") != tokens("house")
+    assert searching.http.post("/api/show", json={"model": name}).json()["capabilities"] == ["embedding"]
+    assert searching.http.get(f"/v1/models/{name}").json()["id"] == "roberta"
+
+
 def test_a_cut_is_never_silent(searching):
     for path, body in {"/api/embed": {}, "/v1/embeddings": {"truncate": True}}.items():
         headers = searching.http.post(path, json={"input": TEXTS} | body).headers

@@ -14,7 +14,6 @@ from app.protocols.common.messages import Attachments, Detail, as_data_uri, with
 from app.protocols.common.options import ThinkingOptions
 from app.protocols.common.tool_catalog import ToolCatalog
 from app.protocols.common.wire import (
-    ADAPTERS,
     Body,
     CacheSalt,
     Integer,
@@ -174,7 +173,6 @@ class CountRequest(MediaFields, ThinkingOptions):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
     foreign = IN_A_PROMPT
     refused = {
-        **ADAPTERS,
         "thread": "the server holds no threads, so send the whole conversation",
         "compaction": "ask for a summary in a message",
         "container": "the server runs no code",
@@ -186,6 +184,7 @@ class CountRequest(MediaFields, ThinkingOptions):
     system: str | Items[PlainBlock] = ""
     tools: Items[ToolDefinition] = []
     tool_choice: ToolUseChoice = ToolUseChoice.model_validate({})
+    parallel_tool_calls: bool = Field(True, description="False is the same as tool_choice.disable_parallel_tool_use.")
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="The same as output_config.format.")
 
@@ -202,7 +201,8 @@ class CountRequest(MediaFields, ThinkingOptions):
             translated = list(turn.translate(f"messages[{index}]", catalog))
             messages += [message for message in translated if not (expired and message.role == "system")]
         chat = self.with_thinking(Chat(messages, continue_final_message=bool(messages) and prefilled(messages)))
-        return self.tool_choice.apply(catalog, chat)
+        parallel = self.parallel_tool_calls and not self.tool_choice.disable_parallel_tool_use
+        return self.tool_choice.apply(catalog, replace(chat, parallel_tool_calls=parallel))
 
     def _system(self) -> str | tuple[Part, ...]:
         """Without Claude Code's billing line, which differs between requests and would defeat the prefix cache."""

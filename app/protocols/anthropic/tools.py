@@ -1,6 +1,5 @@
 """Tool declarations, and the blocks that load, add and remove tools in the course of a conversation."""
 
-from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
@@ -82,7 +81,6 @@ class ToolUseChoice(Body):
 
     def apply(self, catalog: ToolCatalog, chat: Chat) -> Chat:
         """The chat with the tools that are on offer at its end."""
-        chat = replace(chat, parallel_tool_calls=not self.disable_parallel_tool_use)
         if self.type != "tool":
             return catalog.offer(chat, catalog.visible(), "required" if self.type == "any" else self.type)
         forced = required(self.name, "tool_choice.name")

@@ -7,18 +7,22 @@ from engine import InvalidRequest
 
 Json = dict[str, Any]
 
-LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict")
+LIMITS = (
+    *("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"),
+    *("max_tokens_to_sample", "maxTokens", "n_predict", "num_predict"),
+)
 _NO_LIMIT = 2**63 - 1
-_NESTS = ("options", "sampling_params")
+_NESTS = ("options", "sampling_params", "generation_config", "extra_body")
 # Each setting's spellings, with the value at which it does nothing. So does an empty one.
 _SETTINGS: Mapping[tuple[str, ...], object] = {
     LIMITS: None,
     ("min_tokens", "min_new_tokens"): 0,
     ("stop", "stop_sequences"): None,
+    ("no_stop_trim", "include_stop_str_in_output"): False,
     ("seed", "sampling_seed"): -1,
     ("repetition_penalty", "repeat_penalty"): 1,
     **{(name,): None for name in ("temperature", "top_p", "top_k", "logit_bias", "stop_token_ids")},
-    **{(name,): 1 for name in ("n", "typical_p", "tfs_z")},
+    **{(name,): 1 for name in ("n", "best_of", "num_beams", "typical_p", "tfs_z")},
     **{(name,): 0 for name in ("min_p", "presence_penalty", "frequency_penalty", "ignore_eos")},
     **{(name,): 0 for name in ("mirostat", "dry_multiplier", "xtc_probability")},
 }
@@ -29,15 +33,21 @@ _IN_CONTENT = "put each one in a message's content"
 # Each field with its fix, for a route that does not read it.
 IN_A_MESSAGE: Mapping[str, str] = {
     **dict.fromkeys((*_ATTACHMENTS, "image", "video", "audio"), _IN_CONTENT),
+    **dict.fromkeys(("parts", "files", "attachments", "documents"), _IN_CONTENT),
+    "tools": "send them at the top of the body",
     **dict.fromkeys(("tool_calls", "tool_responses"), "send calls and results in this protocol's own form"),
 }
 IN_A_PROMPT: Mapping[str, str] = {
+    **dict.fromkeys(("lora", "lora_path"), "an adapter is merged at start-up, so set GEMMA_ADAPTER"),
     **dict.fromkeys(("messages", "prompt", "input", "suffix"), "send the text in the route's own field, as in /docs"),
     **dict.fromkeys(("system", "instructions", "documents"), "put the text in a message, or in the prompt"),
     **dict.fromkeys((*_ATTACHMENTS, "image_data", "audio_data", "video_data"), f"{_IN_CONTENT}, on a chat route"),
     **dict.fromkeys(("tools", "functions"), "send tools to a chat route"),
     **dict.fromkeys(("enable_thinking", "think"), "use the route's own switch, or write it into a raw prompt"),
-    "chat_template": "send a finished prompt to /v1/completions",
+    **dict.fromkeys(("prompt_embeds", "input_embeds"), "send text or token ids"),
+    "previous_response_id": "send the whole conversation, or use /v1/responses",
+    "truncate_prompt_tokens": "shorten the prompt first",
+    "chat_template": "the model's own format is always used, so send a finished prompt to /v1/completions",
 }
 _GUIDES = (
     *("response_format", "output_format", "format", "structured_outputs", "json_schema", "regex", "ebnf", "grammar"),
@@ -47,6 +57,16 @@ IN_A_REQUEST: Mapping[str, str] = {
     **IN_A_PROMPT,
     **dict.fromkeys(_GUIDES, "bind the answer with the route's own field, as in /docs"),
     "logprobs": "ask for them with the route's own field, or use /v1/chat/completions",
+    "prompt_logprobs": "use /v1/chat/completions or /v1/completions",
+    **dict.fromkeys(("cache_salt", "extra_key"), "send cache_salt at the top of the body"),
+    **dict.fromkeys(("bad_words", "allowed_token_ids"), "use logit_bias or a grammar, on a route that takes them"),
+    **dict.fromkeys(("logits_processors", "custom_logit_processor", "custom_params"), "requests cannot run code"),
+    "max_length": "it may count the prompt too, so use the route's own limit on the reply",
+    "stop_regex": "use stop strings",
+    "structural_tag": "use tools with strict, or a grammar",
+    "guided_whitespace_pattern": "whitespace in JSON is always limited",
+    "use_beam_search": "there is no beam search",
+    "return_hidden_states": "the decoder returns only logits",
 }
 
 
@@ -54,6 +74,11 @@ def refuse_unread(data: Json, fixes: Mapping[str, str], read: Collection[str]) -
     for name, fix in fixes.items():
         if name not in read and data.get(name) and data[name] != {"type": "text"}:
             raise _unread(name, fix)
+    for nest in _NESTS:
+        if nest not in read and isinstance(inner := data.get(nest), dict):
+            for name in fixes:
+                if inner.get(name):
+                    raise _unread(f"{nest}.{name}", "move it to the top of the body")
 
 
 def respelled(data: Json, read: Collection[str]) -> Json:
@@ -72,6 +97,14 @@ def respelled(data: Json, read: Collection[str]) -> Json:
             target = next((name for name in own if name in data), own[-1])
             data[target] = _least(data.get(target), name, value) if names is LIMITS else data.get(target, value)
     return data
+
+
+def inherited(old: Json, changes: Json) -> Json:
+    """`old` without the sampling settings that `changes` names in any spelling."""
+    places = [changes, *(nest for name in _NESTS if isinstance(nest := changes.get(name), dict))]
+    named = {name for place in places for name in place}
+    replaced = {name for names in _SETTINGS if named.intersection(names) for name in names}
+    return {name: value for name, value in old.items() if name not in replaced}
 
 
 def nested(data: Json, nest: str) -> Json:

@@ -1,5 +1,6 @@
 """What the routes for embeddings and reranking share."""
 
+import os
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema
 
 from app.protocols.common.exchange import Exchange
 from app.protocols.common.wire import Body, Integer
-from engine import Embeddings, Engine, Ranking
+from engine import Component, Embeddings, Engine, Ranking
 
 Result = TypeVar("Result", Embeddings, Ranking)
 
@@ -28,6 +29,18 @@ class EmbeddingFields(Body):
 
     def embed(self, engine: Engine, texts: str | list[str]) -> Awaitable[Embeddings]:
         return engine.aembed(texts, prompt_name=self.prompt_name, dimensions=self.dimensions, truncate=self.truncate)
+
+
+def named_component(engine: Engine, name: str | None) -> Component | None:
+    """The pooling model that is served or was loaded under this name. Any other name means the chat model."""
+    if not name or name.removesuffix(":latest") == engine.info.name:
+        return None
+    name = os.path.normpath(name.removesuffix(":latest"))
+    sources = {"embedding": engine.options.embedding_model, "rerank": engine.options.rerank_model}
+    for component, model in engine.info.pooling.items():
+        if name in (model.name, os.path.normpath(str(sources[component]))):
+            return component
+    return None
 
 
 def cut_notice(truncated: tuple[int, ...]) -> str | None:

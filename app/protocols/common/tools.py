@@ -71,14 +71,15 @@ class SingleTool(Function):
         """None for a hosted search."""
         if self.type in ("function", "custom"):
             nested = self.custom if self.type == "custom" else self.function
-            fields = nested or self
-            if nested:
+            fields = self
+            if nested:  # What it leaves out may stand beside it.
+                fields = self.model_copy(update={name: value for name, value in nested if value})
                 where = f"{where}.{self.type}"
             name = required(fields.name, f"{where}.name")
             if self.type == "custom":
                 return fields.custom_tool(name, where)
             description = described(fields.description, "Schema of the result", fields.output_schema or fields.response)
-            return Tool(name, description, fields.parameters, fields.strict or self.strict)
+            return Tool(name, description, fields.parameters, fields.strict)
         if self.type == "tool_search":
             search = CLIENT_TOOLS[self.type]
             stated = Tool(search.name, self.description or search.description, self.parameters or search.parameters)

@@ -95,10 +95,6 @@ Omitted = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 """A response field that is left out, not null, when it has no value."""
 
 
-ADAPTERS = dict.fromkeys(("lora", "lora_path"), "an adapter is merged at start-up, so set GEMMA_ADAPTER")
-"""What every protocol refuses."""
-
-
 class Body(BaseModel):
     """A request, or a part of one. Unknown fields are tolerated, and null means the default."""
 

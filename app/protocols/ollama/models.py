@@ -5,6 +5,7 @@ import hashlib
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.protocols.common.exchange import CurrentExchange
+from app.protocols.common.pooling import named_component
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import EPOCH, Body
 from engine import ModelInfo, Placement, PoolingInfo
@@ -123,8 +124,7 @@ async def ollama_tags(exchange: CurrentExchange) -> ListedModels:
 async def ollama_show(body: ShowRequest, exchange: CurrentExchange) -> ShownModel:
     """What the model can do here."""
     info = exchange.engine.info
-    embedding = info.pooling.get("embedding")
-    if embedding and body.model in (embedding.name, f"{embedding.name}:latest") and embedding.name != info.name:
+    if named_component(exchange.engine, body.model) == "embedding":
         return _shown_embedding_model(info)
     return _shown_chat_model(info)
 

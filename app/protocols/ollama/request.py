@@ -13,7 +13,6 @@ from app.protocols.common.messages import Attachments, PastToolCall, translate_c
 from app.protocols.common.options import SamplingFields, ThinkingOptions
 from app.protocols.common.tools import ToolOptions
 from app.protocols.common.wire import (
-    ADAPTERS,
     ANY_OBJECT,
     CacheSalt,
     Integer,
@@ -33,19 +32,12 @@ from engine import Chat, Guide, InvalidRequest, Message, RawPrompt, Request, Sam
 class ModelOptions(SamplingFields):
     """What is left out comes from the model's generation_config.json."""
 
-    refused = {"mirostat": "use top_k, top_p or min_p"}
-
     num_predict: Integer = Field(-1, description="Negative: to the end of the context.")
     repeat_penalty: Number | None = None
     repeat_last_n: Integer = Field(64, description="The latest tokens that penalties count: 0 for none, -1 for all.")
     seed: Integer = Field(-1, description="-1: a fresh one.")
-    typical_p: Number = Field(1.0, description="Only 1, which is off.")
-    tfs_z: Number = Field(1.0, description="Only 1, which is off.")
 
     def translate(self, logprobs: int | None) -> Sampling:
-        for name in ("typical_p", "tfs_z"):
-            if getattr(self, name) != 1:
-                raise unsupported(f"options.{name}", "use top_k, top_p or min_p")
         sampling = replace(
             self.sampling(self.num_predict if self.num_predict >= 0 else None, logprobs),
             repetition_penalty=first(self.repeat_penalty, self.repetition_penalty),
@@ -77,7 +69,6 @@ class OllamaMessage(Attachments):
 
 class OllamaRequest(MediaFields, ThinkingOptions):
     foreign = IN_A_REQUEST
-    refused = ADAPTERS
     sampling_object = "options"
 
     model: str | None = Field(None, description="Any name is served by the loaded model.")
@@ -125,7 +116,6 @@ class OllamaChatRequest(OllamaRequest, ToolOptions):
 class OllamaGenerateRequest(Attachments, OllamaRequest):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Why is the sky blue?", "stream": False}]})
     refused = {
-        **ADAPTERS,
         "suffix": "the model cannot fill in the middle",
         **dict.fromkeys(("width", "height", "steps"), "the model writes only text"),
         "template": "the model's own format is always used, so send a finished prompt with raw",

@@ -98,7 +98,7 @@ class ChatChunk(BaseModel):
 )
 async def create_chat_completion(body: ChatRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that may hold images, audio, video and tool calls."""
-    limit = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    limit = "max_tokens" if body.limit == body.max_tokens else "max_completion_tokens"
     fields = {"max_tokens": limit, "logprobs": "top_logprobs"}
     await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields=fields)
     writer = _Writer(body, exchange)

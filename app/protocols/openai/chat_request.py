@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 from app.protocols.common.media_fields import MediaFields
 from app.protocols.common.options import ThinkingOptions
 from app.protocols.common.tools import ToolOptions
-from app.protocols.common.wire import Integer, Items, first, logprob_count, unsupported
+from app.protocols.common.wire import Integer, Items, logprob_count, unsupported
 from app.protocols.openai.guides import GuideOptions
 from app.protocols.openai.messages import ChatMessage, Content, translate_content
 from app.protocols.openai.options import SamplingOptions
@@ -36,7 +36,6 @@ class ChatRequest(GuideOptions, SamplingOptions, ChatFields):
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Why is the sky blue?"}]}]}
     )
     refused = {
-        **SamplingOptions.refused,
         "functions": "use tools",
         "function_call": "use tool_choice",
         "audio": "the model writes only text",
@@ -47,7 +46,7 @@ class ChatRequest(GuideOptions, SamplingOptions, ChatFields):
 
     messages: Items[ChatMessage] = Field(min_length=1)
     max_completion_tokens: Integer | None = Field(None, description="Thought included. By default, the whole context.")
-    max_tokens: Integer | None = Field(None, description="The same as max_completion_tokens.")
+    max_tokens: Integer | None = Field(None, description="The same as max_completion_tokens. The lower one holds.")
     n: Integer = 1
     logprobs: bool = False
     top_logprobs: Integer | None = None
@@ -56,9 +55,13 @@ class ChatRequest(GuideOptions, SamplingOptions, ChatFields):
     include_reasoning: bool = Field(True, description="False leaves the thought out of the reply.")
     separate_reasoning: Literal[True] = True
 
+    @property
+    def limit(self) -> int | None:
+        return min((each for each in (self.max_completion_tokens, self.max_tokens) if each is not None), default=None)
+
     def translate(self, id: str) -> Request:
         logprobs = logprob_count(self.logprobs, self.top_logprobs)
-        sampling = self.sampling(first(self.max_completion_tokens, self.max_tokens), logprobs)
+        sampling = self.sampling(self.limit, logprobs)
         if self.stream and self.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "a chat's stream has no place for them, so leave stream out")
         sampling = replace(sampling, prompt_logprobs=self.prompt_logprobs)

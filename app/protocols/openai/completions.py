@@ -25,7 +25,7 @@ router = protocol_router()
 
 class CompletionRequest(GuideOptions, SamplingOptions):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Rain is", "max_tokens": 32}]})
-    refused = {**SamplingOptions.refused, "suffix": "the model cannot fill in the middle"}
+    refused = {"suffix": "the model cannot fill in the middle"}
 
     prompt: str | Items[str] | TokenIds | Items[TokenIds] = Field(
         description="Text or ids, or a batch of either. No template is applied, and control tokens count."

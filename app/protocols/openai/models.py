@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from app.protocols.common.exchange import CurrentExchange
+from app.protocols.common.pooling import named_component
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import EPOCH
 from engine import ModelInfo, PoolingInfo
@@ -31,22 +32,19 @@ class ModelList(BaseModel):
     has_more: bool = False
 
 
-def _cards(info: ModelInfo) -> list[ModelCard]:
-    models: list[ModelInfo | PoolingInfo] = [info, *info.pooling.values()]
-    return [
-        ModelCard(id=model.name, display_name=model.name, max_model_len=model.context, fingerprint=model.fingerprint)
-        for model in models
-    ]
+def _card(model: ModelInfo | PoolingInfo) -> ModelCard:
+    return ModelCard(id=model.name, display_name=model.name, max_model_len=model.context, fingerprint=model.fingerprint)
 
 
 @router.get("/v1/models")
 async def list_models(exchange: CurrentExchange) -> ModelList:
     """The chat model, and then the embedding and reranking models if they are loaded."""
-    return ModelList(data=_cards(exchange.engine.info))
+    info = exchange.engine.info
+    return ModelList(data=[_card(info), *map(_card, info.pooling.values())])
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, exchange: CurrentExchange) -> ModelCard:
     """The model of this name, or else the chat model, which serves any name."""
-    cards = _cards(exchange.engine.info)
-    return next((card for card in cards if card.id == name), cards[0])
+    info, component = exchange.engine.info, named_component(exchange.engine, name)
+    return _card(info.pooling[component] if component else info)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pydantic import Field
 
 from app.protocols.common.options import SamplingFields
-from app.protocols.common.wire import ADAPTERS, Body, CacheSalt, Integer
+from app.protocols.common.wire import Body, CacheSalt, Integer
 from engine import Sampling
 
 
@@ -19,23 +19,6 @@ class StreamOptions(Body):
 
 class SamplingOptions(SamplingFields):
     """What is left out comes from the model's generation_config.json."""
-
-    refused = {
-        "use_beam_search": "there is no beam search",
-        "truncate_prompt_tokens": "a prompt is never cut, so shorten it first",
-        "bad_words": "use logit_bias or a grammar",
-        "allowed_token_ids": "use logit_bias or a grammar",
-        "logits_processors": "the server runs no code from requests",
-        "custom_logit_processor": "the server runs no code from requests",
-        "stop_regex": "use stop",
-        "structural_tag": "use tools with strict, or a grammar",
-        "guided_whitespace_pattern": "whitespace in JSON is always limited",
-        "prompt_embeds": "send text or token ids",
-        "documents": "put them in a message",
-        **ADAPTERS,
-        "return_hidden_states": "the decoder returns only logits",
-        "chat_template": "the model's own format is always used, so send a finished prompt to /v1/completions",
-    }
 
     model: str | None = Field(None, description="Any name is served by the loaded model.")
     stream: bool = False

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.foreign_fields import IN_A_PROMPT
+from app.protocols.common.pooling import named_component
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import Body, TokenIds
 from app.protocols.openai.chat_request import ChatFields
@@ -56,7 +57,7 @@ async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenize
     engine = exchange.engine
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequest("Send either prompt or messages.", "prompt")
-    if component := _pooling_component(engine, body.model):
+    if component := named_component(engine, body.model):
         return await run_in_threadpool(_tokenize_for_pooling, engine, component, body)
     if body.prompt is None:
         ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media(), body.guide())
@@ -74,15 +75,9 @@ async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenize
 def detokenize(body: DetokenizeRequest, exchange: CurrentExchange) -> Detokenized:
     """The text that the ids spell."""
     engine = exchange.engine
-    component = _pooling_component(engine, body.model)
+    component = named_component(engine, body.model)
     tokenizer = engine.pooling_tokenizer(component) if component else engine
     return Detokenized(prompt=tokenizer.detokenize(body.tokens, body.skip_special_tokens))
-
-
-def _pooling_component(engine: Engine, name: str | None) -> Component | None:
-    if name == engine.info.name:
-        return None
-    return next((component for component, model in engine.info.pooling.items() if model.name == name), None)
 
 
 def _tokenize_for_pooling(engine: Engine, component: Component, body: TokenizeRequest) -> Tokenized:

@@ -10,7 +10,6 @@ from app.protocols.common.logprobs import Scored
 from app.protocols.common.media_fields import MediaFields
 from app.protocols.common.options import SamplingFields
 from app.protocols.common.wire import (
-    ADAPTERS,
     MODALITIES,
     CacheSalt,
     GuideSchema,
@@ -32,12 +31,6 @@ MediaData = str | Items[str | Items[str] | None]
 
 class SamplingParams(SamplingFields):
     """The defaults are SGLang's, not the model's."""
-
-    refused = {
-        "structural_tag": "use json_schema, regex or ebnf",
-        "stop_regex": "use stop",
-        "custom_params": "the server runs no code from requests",
-    }
 
     max_new_tokens: Integer = 128
     min_new_tokens: Integer = 0
@@ -75,10 +68,6 @@ class GenerateRequest(MediaFields):
     foreign = IN_A_REQUEST
     sampling_object = "sampling_params"
     refused = {
-        "input_embeds": "send text or input_ids",
-        **ADAPTERS,
-        "custom_logit_processor": "the server runs no code from requests",
-        "return_hidden_states": "the decoder returns only logits",
         "token_ids_logprob": "use top_logprobs_num",
         "session_params": "send the whole prompt, and its prefix is taken from the cache",
     }

@@ -9,7 +9,7 @@ from app.protocols.openai.responses.request import ResponsesRequest
 from app.protocols.openai.responses.store import ResponseStore
 from engine import TooLarge
 from engine.text.prompt import MultiModalItem, PlaceholderRange, TokenizedPrompt
-from tests.protocols.samples import CITY, COLOR, RED, SUM, TONES, TOOL, WEATHER, turn, user, video
+from tests.protocols.samples import CITY, COLOR, RED, SUM, TONES, TOOL, TWO_CITIES, WEATHER, turn, user, video
 from tests.support.paths import ROOT
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -114,6 +114,8 @@ def test_a_system_text_at_the_top(server, path):
 def test_a_limit_holds_in_any_spelling(server, path):
     names = "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"
     limits = [{name: 2} for name in names] + [{"options": {"num_predict": 2}}, {"sampling_params": {"max_tokens": 2}}]
+    limits += [{"max_tokens_to_sample": 2}, {"generation_config": {"max_new_tokens": 2}}]
+    limits += [{"max_tokens": 2, "max_completion_tokens": 9}, {"max_tokens": 9, "max_completion_tokens": 2}]
     limits += [{"max_tokens": 9, "n_predict": 2}, {"max_tokens": 2, "n_predict": -1}]
     assert [counts(post(server, path, **limit))[1] for limit in limits] == [2] * len(limits)
     whole = counts(post(server, path, n_predict=-1))[1]
@@ -149,6 +151,33 @@ def test_a_limit_at_the_top_holds_for_each_prompt_of_a_batch(server):
 def test_a_field_that_the_route_cannot_honor_is_refused(server, path, name, value):
     response = post(server, path, **{name: value})
     assert (response.status_code, f"{name} is not supported" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_what_no_route_can_honor_is_refused_wherever_it_stands(server, path):
+    fields = {"bad_words": ["a"], "allowed_token_ids": [5], "truncate_prompt_tokens": 5, "stop_regex": "a"}
+    for name, value in (fields | {"max_length": 30}).items():
+        for body in ({name: value}, {"options": {name: value}}, {"sampling_params": {name: value}}):
+            assert f"{name} is not supported" in post(server, path, **body).text
+    assert "cache_salt is not supported" in post(server, path, options={"cache_salt": "a"}).text
+
+
+@pytest.mark.parametrize("path", CONVERSATIONS)
+def test_a_message_with_parts_is_refused(server, path):
+    messages = [*user(SUM), {"role": "assistant", "parts": [{"type": "text", "text": "7"}]}, *user(SUM)]
+    assert "parts is not supported" in post(server, path, **{CONVERSATIONS[path]: messages}).text
+
+
+def test_anthropic_takes_parallel_tool_calls(server):
+    tool = {"name": "get_weather", "description": "Look up the weather.", "input_schema": CITY}
+    fields = {"messages": user(TWO_CITIES), "tools": [tool], "max_tokens": 200}
+    replies = [post(server, MESSAGES, **fields, parallel_tool_calls=parallel).json() for parallel in (True, False)]
+    assert [len(reply["content"]) for reply in replies] == [2, 1]
+
+
+def test_a_tools_fields_may_stand_beside_its_function(server):
+    split = TOOL["function"] | {"type": "function", "function": {"name": "get_weather"}}
+    assert prompt(server, messages=user(SUM), tools=[split]) == prompt(server, messages=user(SUM), tools=[TOOL])
 
 
 @pytest.mark.parametrize("path", BODIES)

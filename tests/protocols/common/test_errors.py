@@ -3,7 +3,14 @@
 import json
 
 import pytest
+from fastapi.testclient import TestClient
 
+from app import create_app
+from app.protocols import registry
+from app.protocols.common.errors import ErrorBody
+from app.protocols.common.router import protocol_router
+from app.settings import Settings
+from engine import InvalidRequest
 from tests.protocols.samples import SUM, TOOL, user
 
 _CALL = {"id": "1", "function": {"name": "get_weather", "arguments": {"city": "Lima"}}}
@@ -121,6 +128,28 @@ def test_unknown_routes_answer_in_their_protocols_shape(server):
     assert server.http.post("/v1/messages/batches").json()["error"]["type"] == "not_found_error"
     wrong_method = server.http.get("/v1/chat/completions")
     assert (wrong_method.status_code, wrong_method.headers["allow"]) == (405, "POST")
+
+
+def test_a_new_protocol_gets_its_own_shape(pocket, monkeypatch):
+    class Failure(ErrorBody):
+        status: int
+
+        @classmethod
+        def of(cls, status, message, param, cause):
+            return cls(status=status)
+
+    router = protocol_router()
+
+    @router.get("/v1/new/{name}")
+    def refuse(name: str):
+        raise InvalidRequest("No.")
+
+    monkeypatch.setattr(registry, "PROTOCOLS", [*registry.PROTOCOLS, registry.Protocol("New", Failure, [router])])
+    with TestClient(create_app(Settings(api_key="plum"), pocket), headers={"x-api-key": "plum"}) as client:
+        assert client.get("/v1/new/a").json() == {"status": 400}
+        assert client.get("/v1/new/a/b").json() == {"status": 404}
+        assert client.get("/v1/new/a", headers={"x-api-key": "pear"}).json() == {"status": 401}
+        assert client.get("/v1/newer").json()["error"]["type"] == "not_found_error"
 
 
 def test_the_documented_examples_work(server):

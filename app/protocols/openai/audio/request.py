@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from starlette.datastructures import FormData
 
 from app.protocols.common.errors import validated
-from app.protocols.common.wire import Body, Integer, Number, parse_json, unsupported
+from app.protocols.common.wire import Body, CacheSalt, Integer, Number, parse_json, unsupported
 from engine import InvalidRequest, Speech, VoiceDetection
 
 _NO_TIMES = "the model gives no word times. verbose_json, srt and vtt have the start and end of each phrase"
@@ -38,6 +38,7 @@ class SpeechForm(Body):
     response_format: str = Field("json", description="json, text, verbose_json, srt or vtt.")
     temperature: float = Field(0, ge=0, le=2)
     seed: Integer | None = None
+    cache_salt: CacheSalt = ""
     stream: bool = False
     progress: bool = Field(False, description="Answer with transcript.progress events, and then one transcript.file.")
 
@@ -62,6 +63,7 @@ class SpeechForm(Body):
             logprobs="include" in lists or self.response_format == "verbose_json",
             pauses=pauses.detection(_LONGEST_CUE if timed else _LONGEST_UNTIMED) if pauses else None,
             stream=self.stream,
+            cache_salt=self.cache_salt,
         )
 
 

@@ -7,17 +7,18 @@ import uuid
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, field_serializer, model_validator
 
 from app.protocols.common.errors import OpenAIError, explain
-from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, LIMITS
+from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, LIMITS, inherited
 from app.protocols.common.media_fields import MediaFields
-from app.protocols.common.options import SamplingFields
-from app.protocols.common.wire import ADAPTERS, Body, Integer, Items, JsonObject, Number, unsupported
+from app.protocols.common.options import Reasoning, SamplingFields, ThinkingOptions
+from app.protocols.common.tools import FunctionTool, ToolOptions
+from app.protocols.common.wire import Body, CacheSalt, Integer, Items, Number, unsupported
 from app.protocols.openai.audio.request import ServerVad
 from app.protocols.openai.messages import ContentPart
 from app.settings import as_variables
-from engine import Chat, EngineError, Message, PcmStream, Request, Speech, Tool
+from engine import Chat, EngineError, Message, PcmStream, Request, Speech
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +32,19 @@ _BETA_FIELDS = {
     "turn_detection": "audio.input.turn_detection",
     "max_response_output_tokens": "max_output_tokens",
 }
+_ANY: TypeAdapter[Any] = TypeAdapter(Any)
 _SILENCE_MS = {"low": 1500, "medium": 800, "auto": 800, "high": 400}
 
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:24]}"
+
+
+def merged(old: object, new: object) -> object:
+    """An update changes only the fields that it names."""
+    if isinstance(old, dict) and isinstance(new, dict) and new.get("type") in (None, old.get("type")):
+        return old | {name: merged(old.get(name), value) for name, value in new.items()}
+    return new
 
 
 def error_fields(error: Exception) -> Json:
@@ -111,10 +120,10 @@ class InputTranscription(Body):
     prompt: str = ""
     keywords: Items[str] = []
 
-    def speech(self, logprobs: bool) -> Speech:
+    def speech(self, logprobs: bool, cache_salt: str) -> Speech:
         language = self.language or "".join(self.languages)
         prompt = ", ".join(filter(None, [self.prompt, *self.keywords]))
-        return Speech(language, prompt=prompt, logprobs=logprobs, stream=True)
+        return Speech(language, prompt=prompt, logprobs=logprobs, stream=True, cache_salt=cache_salt)
 
 
 class AudioInput(Body):
@@ -127,47 +136,32 @@ class Audio(Body):
     input: AudioInput = Field(default_factory=AudioInput)
 
 
-class Reasoning(Body):
-    effort: str | None = None
-
-
 def _only_text(modalities: list[str]) -> list[str]:
     if modalities != ["text"]:
         raise ValueError('this server answers in text and has no voice. Use ["text"]')
     return modalities
 
 
-class Function(Body):
+class OnlyFunction(FunctionTool):
     type: Literal["function"] = "function"
-    name: str
 
 
-class FunctionTool(Function):
-    refused = dict.fromkeys(("input_schema", "inputSchema"), "put the schema in parameters")
-
-    description: str = ""
-    parameters: JsonObject = {}
-    strict: bool = False
-
-
-class ReplyOptions(SamplingFields, MediaFields):
+class ReplyOptions(SamplingFields, MediaFields, ToolOptions):
     """A session has them, and a response may have its own."""
 
     foreign = {**IN_A_REQUEST, **dict.fromkeys(LIMITS, "use max_output_tokens")}
     refused = {
-        **ADAPTERS,
         **dict.fromkeys(("reasoning_effort", "thinking", "chat_template_kwargs"), "use reasoning.effort"),
+        "mm_processor_kwargs": "use visual_token_budget, video_fps, video_max_frames or use_audio_in_video",
         "prompt": "the server stores no prompts, so use instructions",
     }
 
     instructions: str = ""
-    tools: Items[FunctionTool] = []
-    tool_choice: Literal["auto", "none", "required"] | Function = "auto"
-    parallel_tool_calls: bool = True
+    tools: Items[OnlyFunction] = []  # type: ignore[assignment]
     output_modalities: Annotated[Items[str], AfterValidator(_only_text)] = ["text"]
     max_output_tokens: Annotated[Integer, Field(ge=1)] | Literal["inf"] = "inf"
     reasoning: Reasoning | None = None
-    temperature: Number | None = Field(None, ge=0, le=2)
+    cache_salt: CacheSalt = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -177,18 +171,27 @@ class ReplyOptions(SamplingFields, MediaFields):
                 raise unsupported(name, f"it belongs to the protocol's beta. Use {instead}")
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_budget(cls, data: object) -> object:
+        """Kept in one spelling, so that a later value always replaces an earlier one."""
+        for name in ("max_thinking_tokens", "thinking_token_budget"):
+            if isinstance(data, dict) and data.get(name) is not None:
+                data = data | {"reasoning": merged(data.get("reasoning"), {"max_tokens": data[name]})}
+        return data
+
+    @field_serializer("tools", "tool_choice")
+    def _as_sent(self, value: object) -> Any:
+        return _ANY.dump_python(value, exclude_unset=True)
+
     def request(self, messages: list[Message], id: str) -> Request:
         system = [Message("system", self.instructions)] if self.instructions else []
-        tools = tuple(Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in self.tools)
-        chat = Chat([*system, *messages], tools, parallel_tool_calls=self.parallel_tool_calls)
-        if isinstance(self.tool_choice, str):
-            chat = replace(chat, tool_choice=self.tool_choice)
-        else:
-            chat = replace(chat, tool_choice="required", required_tool=self.tool_choice.name)
+        thinking = ThinkingOptions.model_validate({"reasoning": self.reasoning})
+        chat = self.with_tools(thinking.with_thinking(Chat([*system, *messages])))
         if self.reasoning and self.reasoning.effort:
             chat = replace(chat, thinking=False if self.reasoning.effort in ("none", "minimal") else "auto")
         limit = None if self.max_output_tokens == "inf" else self.max_output_tokens
-        return Request(chat, self.sampling(limit, None), media=self.media(), id=id)
+        return Request(chat, self.sampling(limit, None), media=self.media(), id=id, cache_salt=self.cache_salt)
 
 
 class Retention(Body):
@@ -203,6 +206,13 @@ class SessionOptions(ReplyOptions):
     audio: Audio = Field(default_factory=Audio)
     include: Items[Literal["item.input_audio_transcription.logprobs"]] = []
     truncation: Literal["auto", "disabled"] | Retention = "auto"
+
+    def changed(self, changes: Json) -> Json:
+        """The fields of the updated session, or of a response."""
+        old = inherited(self.model_dump(include=self.model_fields_set), changes)
+        if "tool_choice" in changes:  # Its fields mean nothing apart.
+            old.pop("tool_choice", None)
+        return old | {name: merged(old.get(name), value) for name, value in changes.items()}
 
 
 class Content(ContentPart):

@@ -22,7 +22,6 @@ from app.protocols.openai.realtime.events import (
     EventQueue,
     InputTranscription,
     Json,
-    ReplyOptions,
     ResponseOptions,
     SessionOptions,
     error_fields,
@@ -47,15 +46,9 @@ from engine import (
 MAX_RESPONSES = 4
 _LEAST_COMMIT_SECONDS = 0.1
 _LONGEST_TURN = {"realtime": 120, "transcription": 20}  # Seconds, after which a shorter pause ends it.
-_EXTENSIONS = {*SamplingFields.model_fields, *MediaFields.model_fields} - {"temperature"}  # Shown only once set.
+# Shown only once set.
+_EXTENSIONS = {*SamplingFields.model_fields, *MediaFields.model_fields, "cache_salt"} - {"temperature"}
 _INLINE_SECONDS = 1  # Less sound than this is not worth the hop to a thread.
-
-
-def _merged(old: object, new: object) -> object:
-    """An update changes only the fields that it names."""
-    if isinstance(old, dict) and isinstance(new, dict) and new.get("type") in (None, old.get("type")):
-        return old | {name: _merged(old.get(name), value) for name, value in new.items()}
-    return new
 
 
 class RealtimeSession:
@@ -106,12 +99,12 @@ class RealtimeSession:
         self._send(type, session=own | self._options.model_dump(include=fields, exclude=unused))
 
     async def _update(self, event: ClientEvent) -> None:
-        before, changes = self._options, required(event.session, "session")
-        old = before.model_dump(include=before.model_fields_set)
-        merged = old | {name: _merged(old.get(name), value) for name, value in changes.items()}
-        if "logit_bias" in changes:  # Its keys are token ids, not fields, so it is replaced whole.
-            merged["logit_bias"] = changes["logit_bias"]
-        options = validated(SessionOptions, merged, "session")
+        before = self._options
+        options = validated(SessionOptions, before.changed(required(event.session, "session")), "session")
+        # A bad value would fail every later response.
+        await asyncio.to_thread(self._engine.check, options.request([Message("user", "Hi")], self._id))
+        if options.media() != before.media():
+            await self._check_media(self._conversation.items, options)
         if speech := _speech(options):
             speech.check()
         if options.audio.input.format != before.audio.input.format:
@@ -184,11 +177,15 @@ class RealtimeSession:
         item = await asyncio.to_thread(
             Item.read, required(event.item, "item"), self._options.audio.input.format, "item"
         )
-        if media := [part for part in item.message.parts if not isinstance(part, str)]:
-            # A bad one would fail every later response.
-            await self._engine.atokenize(Chat([Message("user", media)]), self._options.media())
+        await self._check_media([item], self._options)
         self._conversation.add(item, event.previous_item_id)
         self._conversation.announce("done", item)
+
+    async def _check_media(self, items: list[Item], options: SessionOptions) -> None:
+        """A file that cannot be read would fail every later response."""
+        for item in items.copy():
+            if media := [part for part in item.message.parts if not isinstance(part, str)]:
+                await self._engine.atokenize(Chat([Message("user", media)]), options.media())
 
     async def _retrieve_item(self, event: ClientEvent) -> None:
         self._send("conversation.item.retrieved", item=self._conversation.find(event.item_id, "item_id").shown)
@@ -211,9 +208,8 @@ class RealtimeSession:
         return next((response for response in self.responses if response.in_conversation), None)
 
     def _respond(self, own: Json) -> None:
-        inherited = self._options.model_dump(include=self._options.model_fields_set & set(ReplyOptions.model_fields))
         given = {name: value for name, value in own.items() if value is not None}
-        options = validated(ResponseOptions, inherited | given, "response")
+        options = validated(ResponseOptions, self._options.changed(given), "response")
         if options.conversation == "auto" and (current := self._current()):
             message = f"The response {current.id} is in progress. Wait for response.done, or cancel it."
             raise CodedError("conversation_already_has_active_response", message)
@@ -267,4 +263,4 @@ def _speech(options: SessionOptions) -> Speech | None:
     wanted = options.audio.input.transcription
     if wanted is None and options.type == "transcription":
         wanted = InputTranscription()
-    return wanted.speech(logprobs=bool(options.include)) if wanted else None
+    return wanted.speech(bool(options.include), options.cache_salt) if wanted else None

@@ -37,8 +37,6 @@ class TextOptions(Body):
 class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, SamplingOptions):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Why is the sky blue?"}]})
     refused = {
-        **SamplingOptions.refused,
-        "prompt_logprobs": "use /v1/chat/completions or /v1/completions",
         "conversation": "use previous_response_id",
         "prompt": "the server stores no prompts, so use instructions and input",
         "background": "wait for the reply or stream it",

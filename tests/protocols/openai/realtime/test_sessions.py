@@ -3,17 +3,23 @@ import io
 import json
 import runpy
 import sys
+import uuid
 from types import SimpleNamespace
 
 import pytest
 
 from tests.media.makers import HIGH, LOW, MIDDLE, picture, recording, saved, tones, uri, video
 from tests.protocols.openai.realtime.talking import MANUAL, pcm, said, talking, typed
-from tests.support.paths import ROOT
+from tests.support.paths import POCKET, ROOT
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "The city."}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "get_weather", "description": "Look up the weather.", "parameters": CITY}
 TRANSCRIPT = "conversation.item.input_audio_transcription"
+
+
+def encoder_runs(server):
+    lines = server.http.get("/metrics").text.splitlines()
+    return next(float(line.split()[-1]) for line in lines if 'runs_total{component="audio_encoder"' in line)
 
 
 def test_a_typed_conversation_streams_in_order_and_remembers(server):
@@ -93,20 +99,16 @@ def test_a_transcription_session_on_a_telephone_line(server, type, format, codec
 
 
 def test_manual_commits_and_earlier_turns_come_from_the_caches(server):
-    def encoder_runs():
-        lines = server.http.get("/metrics").text.splitlines()
-        return next(float(line.split()[-1]) for line in lines if 'runs_total{component="audio_encoder"' in line)
-
     with talking(server.url, audio=MANUAL) as talk:
         talk.append(pcm(HIGH))
         talk.connection.input_audio_buffer.clear()
-        before, replies = encoder_runs(), []
+        before, replies = encoder_runs(server), []
         for turn in range(10):
             talk.append(pcm(LOW + turn + 1))
             talk.connection.input_audio_buffer.commit()
             replies.append(talk.respond(max_output_tokens=4))
         assert said(replies[0]) == "low" and not talk.of("input_audio_buffer.speech_started")
-        assert encoder_runs() - before == 10
+        assert encoder_runs(server) - before == 10
         computed = [reply.usage.input_tokens - reply.usage.input_token_details.cached_tokens for reply in replies]
         assert max(computed[1:]) < 25 + 20  # One second of sound, and the turn's frame.
 
@@ -130,6 +132,9 @@ def test_sound_and_pictures_in_items(server):
         image = {"type": "input_image", "image_url": uri(saved(picture("blue"))), "detail": "low"}
         talk.add(message(image, {"type": "input_text", "text": "What color is this?"}))
         assert said(talk.respond()) == "blue"
+        talk.add(message(image | {"detail": "auto"}))
+        talk.connection.send_raw(json.dumps(update(visual_token_budget=7)))
+        assert "280" in talk.until("error").error.message
 
 
 def test_when_the_context_fills_the_oldest_turns_go(server):
@@ -162,6 +167,58 @@ def test_sampling_fields_are_applied(server):
         question = {"conversation": "none", "input": [typed("What is 3 plus 4?")]}
         assert said(talk.respond(**question)) == "The sum"
         assert said(talk.respond(**question, stop=[" 7"])) == "The sum is"
+        assert said(talk.respond(**question, stop_sequences=[" 7"])) == "The sum is"
+        assert said(talk.respond(**question, stop_sequences=[])) == "The sum is 7."
+        talk.connection.session.update(session={"type": "realtime", "stop_sequences": [" sum"]})
+        assert said(talk.respond(**question)) == "The"
+
+
+def test_the_latest_thinking_budget_holds_in_any_spelling(server):
+    def expected(budget):
+        body = {"input": "What is 3 plus 4?", "temperature": 0, "reasoning": {"effort": "low", "max_tokens": budget}}
+        return server.http.post("/v1/responses", json=body).json()["usage"]["output_tokens"]
+
+    assert len({expected(1), expected(3), expected(-1)}) == 3
+    question = {"conversation": "none", "input": [typed("What is 3 plus 4?")]}
+    with talking(server.url, reasoning={"effort": "low"}, thinking_token_budget=1) as talk:
+        assert talk.respond(**question).usage.output_tokens == expected(1)
+        assert talk.respond(**question, reasoning={"max_tokens": 3}).usage.output_tokens == expected(3)
+        assert talk.respond(**question, max_thinking_tokens=-1).usage.output_tokens == expected(-1)
+
+
+def test_a_tool_is_declared_as_in_responses(server):
+    tool = WEATHER | {"output_schema": {"description": "In kelvin."}}
+    counted = server.http.post("/v1/responses/input_tokens", json={"input": "Hi", "tools": [tool]}).json()
+    with talking(server.url, tools=[tool], max_output_tokens=1) as talk:
+        assert talk.seen[-1].session.tools[0].model_dump() == tool
+        assert talk.ask("Hi").usage.input_tokens == counted["input_tokens"]
+
+
+def test_a_salt_parts_the_prefix_cache(server):
+    def cached(session, **response):
+        with talking(server.url, cache_salt=session, max_output_tokens=1) as talk:
+            return talk.ask("What is 3 plus 4?", **response).usage.input_token_details.cached_tokens > 0
+
+    one, other, third = (uuid.uuid4().hex for _ in range(3))
+    assert [cached(one), cached(other), cached(one), cached(one, cache_salt=third)] == [False, False, True, False]
+
+
+@pytest.mark.parametrize("live", [True, False], ids=["session", "upload"])
+def test_a_salt_parts_the_caches_of_transcription(server, live):
+    def encoded(salt):
+        before = encoder_runs(server)
+        if live:
+            with talking(server.url, {"intent": "transcription"}, audio=MANUAL, cache_salt=salt) as talk:
+                talk.append(pcm(LOW))
+                talk.connection.input_audio_buffer.commit()
+                talk.until(f"{TRANSCRIPT}.completed")
+        else:
+            file = (POCKET / "media" / "middle.wav").read_bytes()
+            server.http.post("/v1/audio/transcriptions", files={"file": file}, data={"cache_salt": salt})
+        return encoder_runs(server) - before
+
+    one, other = uuid.uuid4().hex, uuid.uuid4().hex
+    assert [encoded(one), encoded(other), encoded(one)] == [1, 1, 0]
 
 
 def test_a_video_follows_the_sessions_media_fields(server):
@@ -184,6 +241,13 @@ def test_a_bad_event_gets_an_error_and_changes_nothing(server):
         ({"type": "response.create", "response": {"output_modalities": ["audio", "text"]}}, "has no voice"),
         ({"type": "response.create", "response": {"input": [orphan]}}, "No call before"),
         (update(max_tokens=5), "use max_output_tokens"),
+        (update(top_p=7), "top_p must be"),
+        (update(logit_bias={"99999": 1}), "logit_bias holds"),
+        (update(tools=[WEATHER, WEATHER]), "two tools"),
+        (update(tool_choice={"type": "function", "name": "gone"}), "not in tools"),
+        (update(instructions="1 2 " * 4096), "too long"),
+        (update(bad_words=["sum"]), "bad_words is not supported"),
+        ({"type": "response.create", "response": {"stop_regex": "a"}}, "stop_regex is not supported"),
         (update(n=2), "n is not supported"),
         (update(reasoning_effort="high"), "use reasoning.effort"),
         (update(tools=[{"name": "a", "input_schema": CITY}]), "put the schema in parameters"),
