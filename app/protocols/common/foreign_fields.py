@@ -74,17 +74,15 @@ def refuse_unread(data: Json, fixes: Mapping[str, str], read: Collection[str]) -
     for name, fix in fixes.items():
         if name not in read and data.get(name) and data[name] != {"type": "text"}:
             raise _unread(name, fix)
-    for nest in _NESTS:
-        if nest not in read and isinstance(inner := data.get(nest), dict):
-            for name in fixes:
-                if inner.get(name):
-                    raise _unread(f"{nest}.{name}", "move it to the top of the body")
+    for nest, inner in _nests(data).items():
+        if nest not in read and (stray := next(filter(inner.get, fixes), None)):
+            raise _unread(f"{nest}.{stray}", "move it to the top of the body")
 
 
 def respelled(data: Json, read: Collection[str]) -> Json:
     """Moves each sampling setting to the name in `read`. A value already there wins; of limits, the least does."""
     data = dict(data)
-    nests = [nest for name in _NESTS if isinstance(nest := data.get(name), dict)]
+    nests = _nests(data).values()
     for names, neutral in _SETTINGS.items():
         strays = [(name, data[name]) for name in names if name in data and name not in read]
         strays += [(name, nest[name]) for nest in nests for name in names if nest.get(name) is not None]
@@ -101,15 +99,14 @@ def respelled(data: Json, read: Collection[str]) -> Json:
 
 def inherited(old: Json, changes: Json) -> Json:
     """`old` without the sampling settings that `changes` names in any spelling."""
-    places = [changes, *(nest for name in _NESTS if isinstance(nest := changes.get(name), dict))]
-    named = {name for place in places for name in place}
+    named = set(changes).union(*_nests(changes).values())
     replaced = {name for names in _SETTINGS if named.intersection(names) for name in names}
     return {name: value for name, value in old.items() if name not in replaced}
 
 
 def nested(data: Json, nest: str) -> Json:
     """Copies stray sampling settings into the object `nest`, or into each one if there is a list of them."""
-    others = [data[name] for name in _NESTS if name != nest and isinstance(data.get(name), dict)]
+    others = [inner for name, inner in _nests(data).items() if name != nest]
     names = [name for names in _SETTINGS for name in names]
     strays = {name: place[name] for place in (*others, data) for name in names if place.get(name) is not None}
     if not strays:
@@ -121,6 +118,10 @@ def nested(data: Json, nest: str) -> Json:
 
     inner = data.get(nest) or {}
     return data | {nest: [filled(each) for each in inner] if isinstance(inner, list) else filled(inner)}
+
+
+def _nests(data: Json) -> dict[str, Json]:
+    return {name: data[name] for name in _NESTS if isinstance(data.get(name), dict)}
 
 
 def _least(own: object, name: str, stray: object) -> object:

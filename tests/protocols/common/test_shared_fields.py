@@ -58,6 +58,6 @@ def test_no_sampling_field_is_lost_on_the_way():
 
 @pytest.mark.parametrize("path", [*WATCHING, "/api/chat", "/v1/chat/completions", "/v1/completions", "/v1/responses"])
 def test_an_adapter_in_a_request_is_refused(server, path):
-    body = {"messages": user(SUM), "prompt": SUM, "text": None, "input": SUM, "max_tokens": 1, "lora": [{"id": 0}]}
+    body = {"messages": user(SUM), "input": SUM, "max_tokens": 1, "lora": [{"id": 0}]}
     reply = server.http.post(path, json=body)
     assert reply.status_code == 400 and "GEMMA_ADAPTER" in reply.text

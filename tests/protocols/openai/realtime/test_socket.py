@@ -135,11 +135,11 @@ def test_the_silence_after_a_turn_that_the_client_ended_is_no_turn(keyless, even
 
 
 def test_a_client_that_does_not_read_is_closed(keyless, monkeypatch):
-    monkeypatch.setattr(routes, "MAX_UNSENT_BYTES", 10_000)
+    monkeypatch.setattr(routes, "MAX_UNSENT_BYTES", 3000)
     monkeypatch.setattr(routes, "_write", lambda *_: asyncio.Event().wait())
     monkeypatch.setattr(routes, "IDLE_SECONDS", 10)
     with keyless.websocket_connect(PATH) as socket:
-        socket.send_json({"type": "session.update", "session": {"instructions": "a" * 10_000}})
+        socket.send_json({"type": "session.update", "session": {"instructions": "a" * 3000}})
         assert until(socket, "error")["error"]["code"] == "client_too_slow"
 
 
