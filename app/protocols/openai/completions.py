@@ -20,12 +20,12 @@ from app.protocols.openai.options import SamplingOptions
 from app.protocols.openai.usage import PromptLogprobs, Usage, ranked
 from engine import Delta, Event, Finished, FinishReason, RawPrompt, Reply, Request, Token, replies
 
-router = protocol_router("OpenAI")
+router = protocol_router()
 
 
 class CompletionRequest(GuideOptions, SamplingOptions):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Rain is", "max_tokens": 32}]})
-    refused = {**SamplingOptions.refused, "suffix": "the model cannot fill in the middle"}
+    refused = {"suffix": "the model cannot fill in the middle"}
 
     prompt: str | Items[str] | TokenIds | Items[TokenIds] = Field(
         description="Text or ids, or a batch of either. No template is applied, and control tokens count."
