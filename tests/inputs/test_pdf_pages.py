@@ -73,12 +73,25 @@ IMAGE = "BI /W 1 /H 1 /CS /G /BPC 8 /F /AHx ID 40> EI"
         pytest.param("10 520 m 890 520 l S", False, id="rule"),
         pytest.param("10 97 200 0.7 re f", False, id="underline"),
         pytest.param("3 102 3 3 re f", False, id="bullet"),
-        pytest.param(f"q 60 0 0 40 800 540 cm {IMAGE} Q", False, id="logo"),
         pytest.param("0.95 g 0 0 900 600 re f 0 g", False, id="shading"),
         pytest.param(f"q 300 0 0 200 100 200 cm {IMAGE} Q", True, id="photo"),
         pytest.param(f"q 60 0 0 40 400 250 cm {IMAGE} Q", True, id="signature"),
         pytest.param("100 200 m 200 300 l 300 250 l S", True, id="chart"),
         pytest.param("100 550 10 10 re S", True, id="tick box in the margin"),
+        pytest.param("70 20 m 90 55 110 5 130 45 c S", True, id="signature at the foot"),
+        pytest.param("1 0 0 RG 800 540 m 830 570 l 800 570 m 830 540 l S", True, id="cross at the head"),
+        pytest.param("1 0 0 rg 3 102 3 3 re f 0 g", True, id="red dot"),
+        pytest.param("1 1 0.92 rg 0 90 900 30 re f 0 g", True, id="pale highlight"),
+        pytest.param(f"{written('North', 10, 300)} 60 302 300 3 re f", True, id="bar"),
+        pytest.param(f"{written('North', 10, 300)} 60 303 300 1 re f", True, id="thin bar"),
+        pytest.param(f"{written('North', 10, 300)} 10 290 300 3 re f", True, id="bar under its label"),
+        pytest.param(f"1 0 0 rg {written('Invoice 17', 10, 300)} 0 g", True, id="red text"),
+        pytest.param(f"0.6 g {written('Sold out', 10, 300)} 0 g", True, id="gray text"),
+        pytest.param(f"0.15 g {written('Heading', 10, 120, 20)} 0 g", False, id="nearly black heading"),
+        pytest.param("BT /F 12 Tf 10 300 Td (2) Tj /F 8 Tf 5 Ts (n) Tj 0 Ts ET", True, id="raised letter"),
+        pytest.param("BT /F 12 Tf 10 300 Td (x) Tj /F 8 Tf 5 Ts (2) Tj 0 Ts ET", True, id="power of a letter"),
+        pytest.param("BT /F 12 Tf 10 300 Td (101) Tj /F 8 Tf -2 Ts (2) Tj 0 Ts ET", True, id="subscript"),
+        pytest.param(written("Set close", 10, 112), False, id="next line"),
         pytest.param("10 103 200 0.7 re f", True, id="struck out"),
         pytest.param(f"{written('Void', 10, 300)} 1 g 5 295 90 20 re f 0 g", True, id="painted out"),
         pytest.param(f"{written('10', 10, 300)} {written('3', 23.5, 305, 8)}", True, id="power"),
@@ -89,8 +102,44 @@ def test_a_picture_is_spent_on_more_than_decoration(drawing, shown):
     assert PROSE.strip() in text and picture == shown
 
 
+LOGO = f"q 60 0 0 40 800 540 cm {IMAGE} Q"
+
+
+@pytest.mark.parametrize(
+    ("drawings", "shown"),
+    [
+        pytest.param([LOGO, LOGO, LOGO], [1], id="on every page"),
+        pytest.param(["", LOGO, LOGO], [2], id="after a cover"),
+        pytest.param([LOGO, LOGO, ""], [1, 2], id="on some pages"),
+        pytest.param([LOGO, LOGO.replace("40>", "80>")], [1, 2], id="another image in its place"),
+        pytest.param([LOGO, LOGO, f"{LOGO} 70 20 m 130 45 l S"], [1, 3], id="and a signature"),
+    ],
+)
+def test_a_logo_is_shown_once(drawings, shown):
+    parts = read(pdf(*(f"{drawing} {written(PROSE)}" for drawing in drawings)))
+    assert [part.name for part in parts if isinstance(part, Figure)] == [f"page {number}" for number in shown]
+
+
+@pytest.mark.parametrize("ink", ["1 g", "3 Tr", "0.95 g 0 0 900 600 re f 1 g"], ids=["white", "unpainted", "on gray"])
+def test_hidden_text_stays_hidden(ink):
+    assert seen(pdf(f"q {ink} {written('Pay 999', y=300)} Q {written(PROSE)}")) == (PROSE.strip() + "\n", False)
+
+
+def test_white_text_on_black_is_read():
+    text, picture = seen(pdf(f"q 0 290 200 30 re f 1 g {written('Total', y=300)} Q {written(PROSE)}"))
+    assert "Total" in text and picture
+
+
+@pytest.mark.parametrize("height", [200, 600])
+def test_a_scans_recognized_text_is_read(height):
+    text, picture = seen(pdf(f"q 900 0 0 {height} 0 0 cm {IMAGE} Q 3 Tr {written(PROSE)}"))
+    assert PROSE.strip() in text and picture
+
+
 def test_a_comment_is_read_and_a_link_costs_nothing():
     place = "/Type /Annot /F 4 /Rect [10 300 30 320]"
     text, picture = seen(pdf(written(PROSE), annotation=f"<<{place} /Subtype /Text /Contents (Check this)>>"))
     assert text.endswith("[Comment: Check this]\n") and picture
-    assert seen(pdf(written(PROSE), annotation=f"<<{place} /Subtype /Link>>")) == (PROSE.strip() + "\n", False)
+    link = f"{written(PROSE)} 0 0 1 rg {written('Go', 12, 305)}"
+    text, picture = seen(pdf(link, annotation=f"<<{place} /Subtype /Link>>"))
+    assert text.split() == ["Go", *PROSE.split()] and not picture

@@ -12,6 +12,7 @@ import math
 import re
 import sys
 import unicodedata
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,8 +29,9 @@ _LONGEST_SIDE = 8000
 _MOST_OBJECTS = 20_000  # That are looked at. A page with more needs a picture.
 _MOST_LAYERS = 2000  # Times that a page may be painted over with transparency.
 _MOST_DECORATIONS = 100  # More rules, dots or shades than this are a drawing.
-_PALE = 230  # Of 255, in each channel.
-_RULE, _BULLET, _TICK_BOX = 3, 5, 16  # The largest of each, in points.
+_DARK, _PALE, _WHITE = 80, 230, 250  # Of 255, in each channel.
+_TINT = 12  # Channels that differ by more make a color, not a gray.
+_RULE, _BULLET = 2, 5  # The largest of each, in points.
 _LOGO = 0.025  # Of the page's area.
 _FORMULA = re.compile("[∂∏∑√∫\U0001d400-\U0001d7ff]")
 _PRIVATE = re.compile("(?![\uf0a7\uf0b7])[\ue000-\uf8ff\ufffd]")  # Those two are Word's bullets.
@@ -54,10 +56,20 @@ class Box(NamedTuple):
     def area(self) -> float:
         return self.width * self.height
 
+    def is_level_with(self, text: "Box") -> bool:
+        """Whether it reaches the middle third of the text's height, as an underline does not."""
+        return self.top > text.bottom + text.height / 3 and self.bottom < text.top - text.height / 3
+
     def crosses(self, text: "Box") -> bool:
-        """Whether it lies over the middle third of the text's height, as an underline does not."""
-        beside = self.right <= text.left + 1 or self.left >= text.right - 1
-        return not beside and self.top > text.bottom + text.height / 3 and self.bottom < text.top - text.height / 3
+        return self.is_level_with(text) and self.right > text.left + 1 and self.left < text.right - 1
+
+
+class Drawn(NamedTuple):
+    """An object, with its place on the page."""
+
+    part: pdfium.PdfObject
+    box: Box
+    form_matrix: pdfium.PdfMatrix
 
 
 @dataclass
@@ -71,6 +83,9 @@ class Page:
     """There is little else."""
     scanned: bool
     drawable: bool
+    small_marks: frozenset[object]
+    """Each is a logo if the other pages have it too."""
+    hides_text: bool
 
 
 def records(data: bytes, pictures: str, most_pages: int, most_pictures: int, most_characters: int) -> Iterator[Any]:
@@ -94,23 +109,39 @@ def records(data: bytes, pictures: str, most_pages: int, most_pictures: int, mos
         document.save(file := io.BytesIO(), flags=raw.FPDF_REMOVE_SECURITY)
         data = file.getvalue()
 
-    pages, characters = [], 0
+    pages, texts, characters = [], [], 0
     for at, layout in enumerate(_layouts(data, len(document))):
         page = _examined(document[at])
+        if page.hides_text:
+            layout = _visible_layout(document, at)
         text, trusted = _best_text(page, layout)
         text = "\n".join([text, *(f"[Comment: {comment}]" for comment in annotations[at] if comment)]).strip("\n")
         page.essential |= pictures == "all"
         page.more |= page.essential or bool(annotations[at]) or not trusted
         pages.append(page)
-        flags = {"figure": page.more, "essential": page.essential, "scanned": page.scanned}
-        yield {"text": text, "label": f"Page {at + 1}", **flags}
+        texts.append(text)
+        yield {}
         characters += len(text)
-        if characters > most_characters:
-            yield {"read": True}  # More than any prompt may hold, so the request will be refused.
-            return
+        if characters > most_characters:  # More than any prompt may hold, so the request will be refused.
+            pictures = "none"
+            break
+    _show_small_marks(pages)
+    for number, (page, text) in enumerate(zip(pages, texts, strict=True), 1):
+        flags = {"figure": page.more, "essential": page.essential, "scanned": page.scanned}
+        yield {"text": text, "label": f"Page {number}", **flags}
     yield {"read": True}
     if pictures != "none":
         yield from _pictures(document, pages, most_pictures)
+
+
+def _show_small_marks(pages: list[Page]) -> None:
+    """A logo is what every page has, but perhaps a cover. It is shown once, and any other mark each time."""
+    body = pages[1:] if len(pages) > 2 else pages
+    logo = frozenset.intersection(*(page.small_marks for page in body))
+    shown: frozenset[object] = frozenset()
+    for page in pages:
+        page.more |= bool(page.small_marks - shown)
+        shown |= page.small_marks & logo
 
 
 def _flatten(page: pdfium.PdfPage) -> list[str]:
@@ -152,6 +183,18 @@ def _layouts(data: bytes, count: int) -> Iterator[liteparse.ParsedPage | None]:
     yield from [None] * (count - done)
 
 
+def _visible_layout(document: pdfium.PdfDocument, at: int) -> liteparse.ParsedPage | None:
+    """From a copy of the page, since PDFium may lose some of a page that it writes again."""
+    copy = pdfium.PdfDocument.new()
+    copy.import_pages(document, [at])
+    page = copy[0]
+    _remove_hidden_text(page, list(islice(_objects(page, pdfium.PdfMatrix()), _MOST_OBJECTS)))
+    page.gen_content()
+    copy.save(file := io.BytesIO())
+    copy.close()
+    return next(_layouts(file.getvalue(), 1))
+
+
 def _best_text(page: Page, layout: liteparse.ParsedPage | None) -> tuple[str, bool]:
     """The text, and whether it can be trusted alone."""
     if page.right_to_left or layout is None or layout.complexity is None:
@@ -170,89 +213,140 @@ def _letters(text: str) -> Counter[str]:
 
 
 def _examined(page: pdfium.PdfPage) -> Page:
+    objects = list(islice(_objects(page, pdfium.PdfMatrix()), _MOST_OBJECTS))
+    painted = sum(box.area for part, box, _ in objects if raw.FPDFPageObj_HasTransparency(part))
+    area = math.prod(page.get_size())
+    drawable = painted <= _MOST_LAYERS * area
+    visible = _remove_hidden_text(page, objects) if drawable else objects
     letters = page.get_textpage()
     # PDFium marks a hyphen at the end of a line with a character of its own.
     text = letters.get_text_bounded().replace("\r\n", "\n").replace("\x02", "-").strip()
     characters = "".join(chr(raw.FPDFText_GetUnicode(letters, at)) for at in range(letters.count_chars()))
     unmapped = sum(raw.FPDFText_HasUnicodeMapError(letters, at) == 1 for at in range(len(characters)))
-    doubtful = bool(unmapped or _FORMULA.search(text) or _PRIVATE.search(text)) or _has_powers(letters, characters)
+    doubtful = bool(unmapped or _FORMULA.search(text) or _PRIVATE.search(text))
+    words = [each for each in visible if each.part.type == raw.FPDF_PAGEOBJ_TEXT and each.box.area]
+    styled = _has_scripts(words) or any(_is_colored(page, word) for word in words)
     right_to_left = any(_direction(character) == "R" for character in set(characters))
-    objects = list(islice(_objects(page, pdfium.PdfMatrix()), _MOST_OBJECTS))
     little = len(text) < _LITTLE_TEXT
-    drawn = len(objects) == _MOST_OBJECTS or _has_figure(page, objects, text)
-    painted = sum(box.area for part, box in objects if raw.FPDFPageObj_HasTransparency(part))
-    drawable = painted <= _MOST_LAYERS * math.prod(page.get_size())
+    marks = _marks(visible, text)
+    small = [mark for mark in marks[:_MOST_DECORATIONS] if mark.box.area <= _LOGO * area and not little]
+    small_marks = frozenset(map(_identity, small))
+    drawn = len(objects) == _MOST_OBJECTS or len(small) < len(marks)
     if right_to_left:
         text = "\n".join(_reordered(letters, characters, line) for line in re.finditer(r"[^\r\n]+", characters))
     elif unmapped > len(characters) / 2 and re.search("[\0-\x08]", text):
         text = ""  # These are the numbers of glyphs, in which a space is 1 or 3.
-    scanned = little and any(part.type == raw.FPDF_PAGEOBJ_IMAGE for part, _ in objects)
+    scanned = little and any(part.type == raw.FPDF_PAGEOBJ_IMAGE for part, *_ in objects)
     page.close()
-    return Page(text, right_to_left, drawn or doubtful, drawn and little, scanned, drawable)
+    more, hides_text = drawn or doubtful or styled, len(visible) < len(objects)
+    return Page(text, right_to_left, more, drawn and little, scanned, drawable, small_marks, hides_text)
 
 
-def _has_powers(letters: pdfium.PdfTextPage, characters: str) -> bool:
-    """As plain text, ten to the third would be 103."""
-    for pair in re.finditer(r"\d(?=[-\u2212]?\d)", characters):
-        base, following = (Box(*letters.get_charbox(at)) for at in (pair.start(), pair.end()))
-        if following.bottom > base.bottom + base.height / 3 and following.top > base.top:
-            return True
-    return False
-
-
-def _objects(parent: Any, matrix: pdfium.PdfMatrix) -> Iterator[tuple[pdfium.PdfObject, Box]]:
-    """Everything that a page or a form draws, in order, with its place on the page."""
+def _objects(parent: Any, matrix: pdfium.PdfMatrix) -> Iterator[Drawn]:
+    """Everything that a page or a form draws, in order."""
     is_page = isinstance(parent, pdfium.PdfPage)
     parts = parent.get_objects(max_depth=1) if is_page else parent.page.get_objects(max_depth=1, form=parent)
     for part in parts:
         if part.type == raw.FPDF_PAGEOBJ_FORM:
             yield from _objects(part, part.get_matrix().multiply(matrix))
         else:
-            yield part, Box(*matrix.on_rect(*part.get_bounds()))
+            yield Drawn(part, Box(*matrix.on_rect(*part.get_bounds())), matrix)
 
 
-def _has_figure(page: pdfium.PdfPage, objects: list[tuple[pdfium.PdfObject, Box]], text: str) -> bool:
-    """Whether anything is drawn but text, pale shading, rules, bullets and a logo."""
+def _inks(part: pdfium.PdfObject) -> list[tuple[int, ...]]:
+    """The colors that a text or a path is filled and stroked with, as they look on white."""
+    filled, stroked = ctypes.c_int(), ctypes.c_int()
+    if part.type == raw.FPDF_PAGEOBJ_TEXT:
+        mode = raw.FPDFTextObj_GetTextRenderMode(part) % 4  # The other four modes also clip.
+        filled.value, stroked.value = mode in (0, 2), mode in (1, 2)
+    else:
+        raw.FPDFPath_GetDrawMode(part, filled, stroked)
+    inks = []
+    for used, get_color in ((filled, raw.FPDFPageObj_GetFillColor), (stroked, raw.FPDFPageObj_GetStrokeColor)):
+        if used:
+            *channels, alpha = color = [ctypes.c_uint(value) for value in (0, 0, 0, 255)]
+            get_color(part, *color)
+            inks.append(tuple(255 - (255 - each.value) * alpha.value // 255 for each in channels))
+    return inks
+
+
+def _is_dark(part: pdfium.PdfObject) -> bool:
+    return all(max(ink) <= _DARK for ink in _inks(part))
+
+
+def _is_pale_gray(part: pdfium.PdfObject) -> bool:
+    return all(min(ink) >= _PALE and max(ink) - min(ink) <= _TINT for ink in _inks(part))
+
+
+def _remove_hidden_text(page: pdfium.PdfPage, objects: list[Drawn]) -> list[Drawn]:
+    """Removes white or unpainted text from places that look blank, and gives the objects that are left."""
+    half = math.prod(page.get_size()) / 2
+    if any(part.type == raw.FPDF_PAGEOBJ_IMAGE and box.area > half for part, box, _ in objects):
+        return objects  # A scan's recognized text is unpainted, and drawing every scan would take too long.
+    visible, bitmap = [], None
+    for each in objects:
+        part, box, _ = each
+        if part.type == raw.FPDF_PAGEOBJ_TEXT and box.area and all(min(ink) >= _WHITE for ink in _inks(part)):
+            bitmap = bitmap or page.render(scale=_scale(page), grayscale=True)
+            place = bitmap.get_posconv(page).to_bitmap
+            (left, right), (top, bottom) = map(sorted, zip(place(*box[:2]), place(*box[2:]), strict=True))
+            if bitmap.to_pil().crop((left, top, right + 1, bottom + 1)).getextrema()[0] >= _PALE:
+                page.remove_obj(part)
+                continue
+        visible.append(each)
+    return visible
+
+
+def _has_scripts(words: list[Drawn]) -> bool:
+    """Whether any text is raised or lowered by less than a line. As plain text, ten to the third would be 103."""
+    places = []
+    for part, _, form_matrix in words:
+        matrix = part.get_matrix().multiply(form_matrix)
+        places.append((complex(matrix.e, matrix.f), complex(matrix.a, matrix.b) * part.get_font_size()))
+    for (start, em), (next_start, next_em) in pairwise(places):
+        # Dividing by the larger em, as a vector along the line, makes the imaginary part the rise in ems.
+        if (unit := max(em, next_em, key=abs)) and 0.1 < abs(((next_start - start) / unit).imag) < 0.7:
+            return True
+    return False
+
+
+def _is_colored(page: pdfium.PdfPage, word: Drawn) -> bool:
+    """A link's color says only that it is a link."""
+    middle = (word.box.left + word.box.right) / 2, (word.box.bottom + word.box.top) / 2
+    return not _is_dark(word.part) and not raw.FPDFLink_GetLinkAtPoint(page, *middle)
+
+
+def _marks(objects: list[Drawn], text: str) -> list[Drawn]:
+    """All that is drawn but text, gray shading, rules and black bullets."""
     words: list[Box] = []
-    rules, marks, bullets, shades = [], [], 0, 0
-    for part, box in objects:
+    marks, shades, rules, bullets = [], [], [], []
+    for each in objects:
+        part, box, _ = each
         is_path = part.type == raw.FPDF_PAGEOBJ_PATH
         if part.type == raw.FPDF_PAGEOBJ_TEXT:
             words.append(box)
-        elif is_path and _is_pale(part):
-            shades += 1
-            if shades > _MOST_DECORATIONS or any(map(box.crosses, words)):  # The second paints text out.
-                return True
+        elif is_path and _is_pale_gray(part):
+            shades.append(each)
+            if len(shades) > _MOST_DECORATIONS or any(map(box.crosses, words)):  # The second paints text out.
+                marks.append(each)
         elif box.height <= _RULE < box.width:
-            rules.append(box)
-        elif is_path and max(box.width, box.height) <= _BULLET:
-            bullets += 1
+            rules.append(each)
+        elif is_path and max(box.width, box.height) <= _BULLET and _is_dark(part):
+            bullets.append(each)
         else:
-            marks.append(box)
-    if len(rules) + bullets > (_MOST_DECORATIONS if text else 0):
-        return True
-    if any(rule.crosses(word) for rule in rules for word in words):  # Struck out.
-        return True
-    return bool(marks) and (len(text) < _LITTLE_TEXT or not _is_logo(page, marks))
+            marks.append(each)
+    if len(rules) + len(bullets) > (_MOST_DECORATIONS if text else 0):
+        return marks + rules + bullets
+    # A line that is level with text strikes it out, or is a bar beside its label.
+    return marks + [rule for rule in rules if any(map(rule.box.is_level_with, words))]
 
 
-def _is_pale(path: pdfium.PdfObject) -> bool:
-    filled, stroked = ctypes.c_int(), ctypes.c_int()
-    raw.FPDFPath_GetDrawMode(path, filled, stroked)
-    for used, get_color in ((filled, raw.FPDFPageObj_GetFillColor), (stroked, raw.FPDFPageObj_GetStrokeColor)):
-        *channels, alpha = color = [ctypes.c_uint() for _ in "RGBA"]
-        if used and (not get_color(path, *color) or (alpha and min(each.value for each in channels) < _PALE)):
-            return False
-    return True
-
-
-def _is_logo(page: pdfium.PdfPage, marks: list[Box]) -> bool:
-    """Whether they are small, together, and in the page's top fifth or bottom tenth."""
-    lefts, bottoms, rights, tops = zip(*marks, strict=True)
-    whole, sheet = Box(min(lefts), min(bottoms), max(rights), max(tops)), Box(*page.get_bbox())
-    in_margin = whole.bottom > sheet.top - sheet.height / 5 or whole.top < sheet.bottom + sheet.height / 10
-    tick_boxes = all(min(mark.width, mark.height) <= _TICK_BOX for mark in marks)
-    return in_margin and whole.area <= _LOGO * sheet.area and not tick_boxes and not page.get_rotation()
+def _identity(mark: Drawn) -> object:
+    """Equal for the same mark in the same place on two pages."""
+    part, box, _ = mark
+    if part.type == raw.FPDF_PAGEOBJ_IMAGE:
+        return box, zlib.crc32(part.get_data())
+    return box, raw.FPDFPath_CountSegments(part), *_inks(part)
 
 
 def _direction(character: str) -> str:
@@ -310,10 +404,13 @@ def _pictures(document: pdfium.PdfDocument, pages: list[Page], most: int) -> Ite
             yield {"of": at, "picture": _picture(document[at])}
 
 
-def _picture(page: pdfium.PdfPage) -> str:
+def _scale(page: pdfium.PdfPage) -> float:
     width, height = page.get_size()
-    scale = min(math.sqrt(_PIXELS / (width * height)), _LONGEST_SIDE / max(width, height))
-    page.render(scale=scale).to_pil().save(file := io.BytesIO(), "JPEG", quality=90)
+    return float(min(math.sqrt(_PIXELS / (width * height)), _LONGEST_SIDE / max(width, height)))
+
+
+def _picture(page: pdfium.PdfPage) -> str:
+    page.render(scale=_scale(page)).to_pil().save(file := io.BytesIO(), "JPEG", quality=90)
     page.close()
     return base64.b64encode(file.getvalue()).decode()
 
