@@ -34,7 +34,6 @@ from engine.request import (
     Sampling,
     Tool,
     ToolCall,
-    file_part,
 )
 from engine.speech.pcm import PcmStream
 from engine.speech.transcription import Segment, Speech, Transcription
@@ -97,7 +96,6 @@ __all__ = [
     "VoiceDetection",
     "decode_text",
     "file_kind",
-    "file_part",
     "hardware",
     "replies",
     "write_gpu_report",

@@ -1,7 +1,6 @@
 """The one request type that every protocol translates into."""
 
 import io
-import mimetypes
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, replace
@@ -70,11 +69,13 @@ class Media:
     """The caller's name for this part, such as `messages[0].content[1]`, for error messages."""
     image_tokens: int | None = None
     """This image's own token budget, which outranks the request's."""
+    may_be_audio: bool = False
+    """If its bytes are a recording, it is heard after the rest of its message. Ollama takes one as an image."""
 
 
 @dataclass(frozen=True, eq=False)
 class Document:
-    """A PDF, a Word file or a text file."""
+    """A PDF, a Word file or a text file. One whose bytes are an image, a sound or a video is taken as Media."""
 
     source: _Converted[str | bytes | Path, str | bytes] = _Converted(_file)
     """As for Media."""
@@ -142,25 +143,17 @@ def _part(part: _GivenPart) -> Part:
     if isinstance(part, Image.Image):
         return Media("image", part)
     if isinstance(part, Path):
-        return file_part(part, mimetypes.guess_type(part.name)[0] or "", part.name, part.name)
+        return Document(part, part.name, part.name)
     name = part["type"]
     if name.endswith("text"):
         return str(part["text"])
     if name == "file":
-        data = part["file"]["file_data"]
-        return file_part(data, data[:64].removeprefix("data:"), part["file"].get("filename", ""), "file")
+        return Document(part["file"]["file_data"], part["file"].get("filename", ""), "file")
     for kind in get_args(Modality):
         if kind in name:
             source = next(part[key] for key in (name, f"{kind}_url", "url") if key in part or key == "url")
             return Media(kind, source.get("url") or source["data"] if isinstance(source, Mapping) else source)
     raise InvalidRequest(f"A part has the type {name!r}. Use text, image_url, input_audio, video_url or file.")
-
-
-def file_part(source: str | Path, media_type: str, name: str, where: str) -> Media | Document:
-    """Media if its media type says so, and otherwise a Document."""
-    kinds: list[Modality] = [kind for kind in get_args(Modality) if media_type.startswith(f"{kind}/")]
-    is_text = media_type.startswith("image/svg") or name.lower().endswith(".ts")  # TypeScript is labeled as video.
-    return Media(kinds[0], source, where) if kinds and not is_text else Document(source, name, where)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import io
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,6 @@ from engine import InvalidRequest, decode_text, file_kind
 
 MOST_BYTES = 2 << 30
 STDIN = Path("-")
-_MEDIA_TYPES: dict[str | None, str] = {"pdf": "application/pdf", "text": "text/plain"}
 
 
 @dataclass(frozen=True)
@@ -43,26 +43,21 @@ def text_part(text: str) -> InputPart:
 
 
 def attached_file(path: Path) -> InputPart:
-    data = read(path)
-    return _attachment(path.name, data, file_kind(data))
+    return _attachment(path.name, read(path))
 
 
 def piped_part(data: bytes) -> InputPart:
     """Text becomes a part of the prompt itself."""
-    kind = file_kind(data)
-    if kind != "text":
-        return _attachment("standard input", data, kind)
+    if file_kind(io.BytesIO(data)) != "text":
+        return _attachment("standard input", data)
     try:
         return text_part(decode_text(data).rstrip())
     except InvalidRequest as error:
         raise CommandError(f"Standard input: {error}") from error
 
 
-def _attachment(name: str, data: bytes, kind: str | None) -> InputPart:
+def _attachment(name: str, data: bytes) -> InputPart:
     if not data:
         raise CommandError(f"{name} is empty.")
-    uri = f"data:{_MEDIA_TYPES.get(kind, 'application/octet-stream')};base64,{base64.b64encode(data).decode()}"
-    if kind in ("image", "audio", "video"):
-        return InputPart(name, {"type": f"input_{kind}", "url": uri})
-    # The server also reads a DOCX, and says what is wrong with a damaged MP4.
+    uri = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
     return InputPart(name, {"type": "input_file", "filename": name, "file_data": uri})

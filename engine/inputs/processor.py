@@ -37,6 +37,7 @@ class _Work:
     lease: Lease
     media: dict[Media, Expansion] = field(default_factory=dict)
     documents: dict[Document, Contents] = field(default_factory=dict)
+    identified: dict[Media, Media] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class InputProcessor:
             messages = [self._read(message, work, shown, gap) for message in prompt.messages]
             pieces = self.format.render(replace(prompt, messages=messages))
         else:
-            pieces = self._raw(prompt)
+            pieces = self._raw(replace(prompt, media=tuple(self._identified(each, work) for each in prompt.media)))
             if (bos := self.tokenizer.bos) is not None and pieces[:1] != [bos]:
                 added = [bos]
         self._check_size([piece for piece in pieces if isinstance(piece, str)], most)
@@ -228,13 +229,18 @@ class InputProcessor:
             raise ContextExceeded(f"{message} Shorten it.", tokens=tokens, most=self.context - 1)
 
     def _read(self, message: Message, work: _Work, shown: Collection[Figure] = (), gap: str = "") -> Message:
-        """With each document's contents in its place."""
-        if not any(isinstance(part, Document) for part in message.parts):
+        """With each document's contents in its place, and any recording that was sent as an image at the end."""
+        if all(isinstance(part, str) for part in message.parts):
             return message
         parts: list[str | Media] = []
+        recordings: list[str | Media] = []
         for part in message.parts:
-            if not isinstance(part, Document):
+            if isinstance(part, str):
                 parts.append(part)
+                continue
+            if isinstance(part, Media):
+                media = self._identified(part, work)
+                (parts if media.kind == part.kind else recordings).append(media)
                 continue
             if part not in work.documents:
                 if len(work.documents) >= PARTS:
@@ -247,7 +253,13 @@ class InputProcessor:
                     parts.append(item)
                 else:
                     parts.append(item.media if item.media and item in shown else gap)
-        return replace(message, content=parts)
+        return replace(message, content=[*parts, *recordings])
+
+    def _identified(self, media: Media, work: _Work) -> Media:
+        # A request with more media than the limit is refused, so the rest are not fetched.
+        if media.may_be_audio and self.multimodal and media not in work.identified and len(work.identified) <= PARTS:
+            work.identified[media] = self.documents.identified(media, work.lease)
+        return work.identified.get(media, media)
 
     def _expanded(self, pieces: list[Piece], work: _Work, notices: list[str]) -> list[Piece]:
         if (count := sum(isinstance(piece, Media) for piece in pieces)) > PARTS:

@@ -1,8 +1,8 @@
-"""What kind of file some bytes are. Names mislead: a .ts is code or a video, and a .webm may hold only sound."""
+"""What kind of file some bytes are. Names and labels mislead: a .ts is code or a video, and a .webm may be a sound."""
 
 import codecs
 import io
-from typing import Literal
+from typing import IO, Literal
 
 import av
 from av.stream import Disposition
@@ -13,21 +13,33 @@ from engine.media.images import open_image
 from engine.media.lease import Lease
 from engine.request import Modality
 
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # Office's older container, which also holds any file that has a password.
+_MAY_LACK_ZEROS = (b"P4\n", b"P5\n", b"P6\n", b"#!AMR")
 
-def file_kind(data: bytes) -> Modality | Literal["pdf", "text"] | None:
-    """None for anything else, such as a Word file. Media are recognized by the readers that will decode them."""
-    if data[:1024].lstrip().startswith(b"%PDF-"):
+
+def file_kind(file: IO[bytes]) -> Modality | Literal["pdf", "zip", "office", "text"] | None:
+    """None for anything else. Media are recognized by the readers that will decode them."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(max(0, size - 64))
+    tail = file.read()
+    file.seek(0)
+    head = file.read(8192)
+    if head.lstrip().startswith(b"%PDF-") or (b"%PDF-" in head[:1024] and tail.rstrip().endswith(b"%%EOF")):
         return "pdf"
-    if b"\0" not in data[:8192] or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+    if head.startswith(b"PK\3\4"):
+        return "zip"
+    if head.startswith(_COMPOUND_FILE):
+        return "office"
+    is_binary = b"\0" in head or head.startswith(_MAY_LACK_ZEROS)
+    if not is_binary or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "text"
-    file = io.BytesIO(data)
     try:
         if open_image(file, Lease()):
             return "image"
     except InvalidRequest:  # Damaged or too large, which the request that holds it will be told.
         return "image"
     try:
-        with open_part(file, 0, len(data)) as container:
+        with open_part(file, 0, size) as container:
             if any(Disposition.attached_pic not in stream.disposition for stream in container.streams.video):
                 return "video"
             return "audio" if container.streams.audio else None

@@ -1,6 +1,5 @@
 """The pieces of a message that several protocols share: attachments, past tool calls and an image's detail."""
 
-import base64
 from dataclasses import replace
 from typing import Literal
 
@@ -11,17 +10,16 @@ from engine import Document, Media, Modality, Part, Role, ToolCall
 
 Detail = Literal["auto", "low", "high", "original"]
 DETAIL_TOKENS: dict[Detail, int | None] = {"auto": None, "low": 70, "high": 560, "original": 1120}
-UNLABELED = "data:application/octet-stream"
 
 
 def as_data_uri(data: str) -> str:
     """Without the prefix, the base64 of a short text file could be taken for a path."""
-    return data if data.startswith("data:") else f"{UNLABELED};base64,{data}"
+    return data if data.startswith("data:") else f"data:application/octet-stream;base64,{data}"
 
 
-def with_detail(part: Media | Document, detail: Detail | None, tokens: int | None = None) -> Media | Document:
-    part = replace(part, image_tokens=first(tokens, DETAIL_TOKENS[detail or "auto"]))
-    return replace(part, pictures=detail in ("high", "original")) if isinstance(part, Document) else part
+def with_detail(document: Document, detail: Detail | None, tokens: int | None = None) -> Document:
+    tokens = first(tokens, DETAIL_TOKENS[detail or "auto"])
+    return replace(document, image_tokens=tokens, pictures=detail in ("high", "original"))
 
 
 def translate_role(role: Role | Literal["developer"]) -> Role:
@@ -58,14 +56,14 @@ def translate_calls(calls: list[PastToolCall], where: str) -> tuple[ToolCall, ..
 class Attachments(Body):
     """Media beside a text, as Ollama takes them."""
 
-    images: Items[str] = Field([], description="Base64 or URLs. Also a video, a WAV in base64 or a data:audio/ URI.")
+    images: Items[str] = Field([], description="Base64 or URLs. Also a video or a recording.")
     videos: Items[str] = []
     audios: Items[str] = []
 
     def attached(self, prefix: str = "") -> tuple[Media, ...]:
         given: dict[Modality, list[str]] = {"image": self.images, "video": self.videos, "audio": self.audios}
         return tuple(
-            Media("audio" if kind == "image" and _is_audio(data) else kind, data, f"{prefix}{kind}s[{index}]")
+            Media(kind, data, f"{prefix}{kind}s[{index}]", may_be_audio=kind == "image")
             for kind, sources in given.items()
             for index, data in enumerate(sources)
         )
@@ -76,14 +74,3 @@ class Attachments(Body):
             return content
         seen, heard = [item for item in media if item.kind != "audio"], [item for item in media if item.kind == "audio"]
         return (*seen, *filter(None, [content] if isinstance(content, str) else content), *heard)
-
-
-def _is_audio(data: str) -> bool:
-    """Ollama has no field for audio: its clients put a WAV file among the images."""
-    if data.startswith("data:audio/"):
-        return True
-    try:
-        head = base64.b64decode(data[:16])
-    except ValueError:
-        return False
-    return head.startswith(b"RIFF") and head.endswith(b"WAVE")

@@ -1,6 +1,5 @@
 """Chat messages, with every spelling of a media part that clients use."""
 
-import mimetypes
 from typing import Literal
 
 from pydantic import Field
@@ -8,7 +7,6 @@ from pydantic import Field
 from app.protocols.common.foreign_fields import IN_A_MESSAGE
 from app.protocols.common.messages import (
     DETAIL_TOKENS,
-    UNLABELED,
     Attachments,
     Detail,
     PastToolCall,
@@ -18,7 +16,7 @@ from app.protocols.common.messages import (
     with_detail,
 )
 from app.protocols.common.wire import MODALITIES, Body, Integer, Items, first, required
-from engine import Document, InvalidRequest, Media, Message, Part, file_part
+from engine import Document, InvalidRequest, Media, Message, Part
 
 
 class MediaSource(Body):
@@ -30,10 +28,7 @@ class MediaSource(Body):
 class File(Body):
     refused = {"file_id": "the server stores no files, so send the content as a data URI in file_data"}
 
-    file_data: str | None = Field(
-        None,
-        description="A PDF, Word or text file, as a data URI or base64; or a data URI of an image, audio or video.",
-    )
+    file_data: str | None = Field(None, description="A PDF, Word, text or media file, as a data URI or base64.")
     file_url: str | None = None
     filename: str = Field("", max_length=1024)
     detail: Detail | None = Field(None, description="`high` and `original` add a picture of each page of a PDF.")
@@ -93,7 +88,7 @@ class ContentPart(File):
         tokens = first(self.visual_token_budget, DETAIL_TOKENS[detail or "auto"])
         return Media(kind, source, where, tokens if kind != "audio" else None)
 
-    def _file(self, where: str) -> Media | Document:
+    def _file(self, where: str) -> Document:
         file = self.file or self
         place = f"{where}.file" if self.file else where
         source, name = required(file.file_url or file.file_data, f"{place}.file_data"), file.filename
@@ -101,9 +96,7 @@ class ContentPart(File):
             name = name or source.partition("?")[0].rpartition("/")[2][:1024]
         else:
             source = as_data_uri(source)
-        label = source[5:64] if source.startswith("data:") and not source.startswith(UNLABELED) else None
-        part = file_part(source, label or mimetypes.guess_type(name)[0] or "", name, where)
-        return with_detail(part, file.detail or self.detail, self.visual_token_budget)
+        return with_detail(Document(source, name, where), file.detail or self.detail, self.visual_token_budget)
 
 
 Content = str | Items[ContentPart]

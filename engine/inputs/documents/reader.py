@@ -14,8 +14,9 @@ A script reads each of the first two, and prints these records:
 import io
 import json
 import threading
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import anydoc
 
@@ -24,8 +25,8 @@ from engine.errors import InvalidRequest, TooLarge
 from engine.inputs.documents.figures import Figure
 from engine.inputs.documents.text_files import decode_text
 from engine.media.faults import damaged
-from engine.media.images import looks_like_image
 from engine.media.lease import Lease
+from engine.media.sniffer import file_kind
 from engine.media.sources import Sources
 from engine.request import Document, Media
 
@@ -41,7 +42,6 @@ _READERS = 2  # Child processes at once.
 _PDF_SCRIPT = Path(__file__).with_name("pdf_pages.py")
 _WORD_SCRIPT = Path(__file__).with_name("word_parts.py")
 _BLIND = "this server cannot see: Options.vision is off, or its model takes text only"
-_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # Office's older container, which also holds any file that has a password.
 
 Contents = tuple[str | Media | Figure, ...]
 
@@ -54,29 +54,37 @@ class DocumentReader:
         self._places = threading.Semaphore(_READERS)
 
     def read(self, document: Document, most_characters: int, lease: Lease) -> Contents:
-        """Past `most_characters` it may stop early."""
-        with self._sources.open_labeled(Media("image", document.source, document.where), lease) as (file, charset):
+        """Past `most_characters` it may stop early. A file that turns out to be media is given as that alone."""
+        media = Media("image", document.source, document.where, document.image_tokens)
+        with self._sources.open_labeled(media, lease) as (file, charset):
+            kind = file_kind(file)
+            if kind in ("image", "audio", "video"):
+                return (_fetched(replace(media, kind=kind), file, lease),)
             if (size := file.seek(0, io.SEEK_END)) > MAX_BYTES:
                 raise TooLarge(f"it is {size:,} bytes; the limit for a document is {MAX_BYTES:,}. Send it in parts.")
             file.seek(0)
-            parts = self._parts(file.read(), charset, document, most_characters, lease)
+            parts = self._parts(file.read(), kind, charset, document, most_characters, lease)
         lease.take(sum(map(_size, parts)))
         name = f" name={json.dumps(document.name, ensure_ascii=False)}" if document.name else ""
         return f"<document{name}>\n", *parts, "</document>\n"
 
-    def _parts(self, data: bytes, charset: str | None, document: Document, most: int, lease: Lease) -> Contents:
-        head = data[:1024]
-        if head.lstrip().startswith(b"%PDF-") or (document.name.lower().endswith(".pdf") and b"%PDF-" in head):
+    def identified(self, media: Media, lease: Lease) -> Media:
+        """As audio, if it is a recording."""
+        with self._sources.open(media, lease) as file:
+            return _fetched(replace(media, kind="audio") if file_kind(file) == "audio" else media, file, lease)
+
+    def _parts(
+        self, data: bytes, kind: str | None, charset: str | None, document: Document, most: int, lease: Lease
+    ) -> Contents:
+        if kind == "pdf":
             return self._run(_PDF_SCRIPT, [MAX_PAGES, MAX_PICTURES, most], data, document, lease)
-        if head.startswith(b"PK\3\4") and anydoc.format_from_bytes(data) == "docx":
+        if kind == "zip" and anydoc.format_from_bytes(data) == "docx":
             return self._run(_WORD_SCRIPT, [MAX_PICTURES, most], data, document, lease)
-        if head.startswith(_COMPOUND_FILE):
+        if kind == "office":
             raise InvalidRequest(
                 "it is an older Office file, such as DOC or XLS, or has a password. Save it as DOCX, PDF or CSV, "
                 "without one."
             )
-        if b"\0" in head and looks_like_image(head):
-            return (Media("image", data, document.where, document.image_tokens),)
         enough = 4 * (most + 4)  # For more than `most` characters in any encoding.
         text = decode_text(data[:enough], charset, whole=len(data) <= enough)
         if len(data) > enough or len(text) > most:
@@ -125,6 +133,15 @@ class DocumentReader:
         if sum("picture" in passage for passage in passages) == MAX_PICTURES:
             return f"a document may have {MAX_PICTURES} pictures"
         return "they could not be drawn"
+
+
+def _fetched(media: Media, file: IO[bytes], lease: Lease) -> Media:
+    """With its bytes, to spare a second download, unless they are too many to hold."""
+    if (size := file.seek(0, io.SEEK_END)) > MAX_BYTES:
+        return media
+    lease.take(size)
+    file.seek(0)
+    return replace(media, source=file.read())
 
 
 def _is_scan(passages: list[Record]) -> bool:

@@ -17,7 +17,8 @@ from engine.inputs.documents.reader import DocumentReader
 from engine.media.lease import Abandoned, Lease
 from engine.media.sources import Sources
 from engine.request import Document
-from tests.protocols.samples import RED, user
+from tests.media.makers import recording, tones, wav
+from tests.protocols.samples import RED, user, video
 from tests.support.documents import PROSE, RED_BOX, SAMPLES, pdf, prompt, read, scan, uri, written
 from tests.support.text import TOKENIZER
 
@@ -59,26 +60,6 @@ def test_a_text_file_as_people_save_it(server, encoding, newline):
     assert "<document>\ncity,rain\nCórdoba,3\n</document>" in TOKENIZER.decode(prompt(server, uri(data, "text/csv")))
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Имя; Город\nИван Петров; Москва", "cp1251"),  # noqa: RUF001
-        ("Imię;Miasto\nŁukasz Żółć;Kraków", "cp1250"),
-        ("名前,都市\n山田太郎,東京", "cp932"),
-        ("姓名,城市\n张伟,北京市朝阳区", "gbk"),
-        ("Name;Ort\nJosé Müller;Köln, für Größe", "mac_roman"),
-        ("Name;Ort\nJosé Müller;Köln, für Größe", "cp850"),
-        ("city,rain\nCórdoba,3", "cp1252"),
-        ("city\nCórdoba", "utf-16-le"),
-        ("\x1b[31mfailed\x1b[0m ✗", "utf-8"),
-        ("x ~{<:Ky~} y", "ascii"),
-        ("GIF89a is a format", "ascii"),
-    ],
-)
-def test_an_encoding_is_told_from_the_bytes(text, encoding):
-    assert read(text.encode(encoding))[1] == text
-
-
 def test_excels_csv(server):
     data = (SAMPLES / "from-excel.csv").read_bytes()
     assert "\nMöbelpolitur;Köln;12 €\n" in TOKENIZER.decode(prompt(server, uri(data, "text/csv")))
@@ -118,10 +99,45 @@ def test_a_tiff_shows_every_page_however_it_is_labeled(server):
         assert TOKENIZER.decode(prompt(server, uri(file.getvalue(), media_type))).count("<|image>") == 3
 
 
-def test_a_files_kind_is_told_despite_its_label(server):
-    assert "\nrain\n" in TOKENIZER.decode(prompt(server, base64.b64encode(b"rain").decode()))
-    assert "<|image>" in TOKENIZER.decode(prompt(server, uri(base64.b64decode(RED)), filename="red.png"))
-    assert "let a = 1" in TOKENIZER.decode(prompt(server, uri(b"let a = 1", "video/mp2t"), filename="main.ts"))
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [
+        ("a.m3u", None),
+        ("a.pls", None),
+        ("a.dxf", None),
+        ("a.ts", "video/mp2t"),
+        ("a.mts", "video/mp2t"),
+        ("a.png", None),
+    ],
+)
+def test_text_is_text_despite_its_name_and_label(server, name, label):
+    data = uri(b"let a = 1", label) if label else base64.b64encode(b"let a = 1").decode()
+    assert f'<document name="{name}">\nlet a = 1\n' in TOKENIZER.decode(prompt(server, data, filename=name))
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "name", "label"),
+    [
+        ("audio", wav(tones(440)), "clip", "application/octet-stream"),
+        ("audio", recording(tones(440, rate=48000), 48000, "ogg", "libopus"), "a.oga", "application/ogg"),
+        ("image", base64.b64decode(RED), "a.txt", "text/plain"),
+        ("video", base64.b64decode(video("red", "blue").rpartition(",")[2]), "a.ts", "audio/mp4"),
+    ],
+    ids=["wav", "opus", "png", "mp4"],
+)
+def test_media_in_a_file_part_are_as_in_their_own(server, kind, data, name, label):
+    own = server.http.post("/tokenize", json={"messages": user([{"type": kind, kind: uri(data)}])})
+    assert prompt(server, uri(data, label), filename=name) == own.json()["tokens"]
+
+
+def test_media_by_url_are_downloaded_once_and_may_pass_a_documents_limit(monkeypatch):
+    sources, sound = Sources(None, False), wav(tones(440))
+    monkeypatch.setattr(sources.fetcher, "fetch", lambda url, file, lease: file.write(sound) and None)
+    document = Document("http://localhost/a")
+    [small] = DocumentReader(sources, True).read(document, 100, Lease())
+    monkeypatch.setattr(reader, "MAX_BYTES", 100)
+    [large] = DocumentReader(sources, True).read(document, 100, Lease())
+    assert (small.kind, small.source, large.kind, large.source) == ("audio", sound, "audio", document.source)
 
 
 def test_a_files_text_never_becomes_a_control_token(server):

@@ -8,6 +8,7 @@ from fastapi.testclient import TestClient
 from app import create_app
 from app.settings import Settings
 from engine import Sampling
+from tests.media.makers import recording, tones, uri
 from tests.protocols.samples import COLOR, RED, SUM, TONES, TOOL, VERDICT, VERDICTS, WEATHER, events, turn, user, video
 
 GREEDY = {"model": "any", "options": {"temperature": 0}}
@@ -37,6 +38,17 @@ def test_media(ollama_client, data, prompt, answer):
     message = {"role": "user", "content": prompt, "images": [data]}
     assert ollama_client.chat(**GREEDY, messages=[message]).message.content == answer
     assert ollama_client.generate(**GREEDY, prompt=prompt, images=[data]).response == answer
+
+
+@pytest.mark.parametrize("body", [{"prompt": "Listen."}, {"prompt": "Listen.<|audio|>", "raw": True}])
+def test_any_recording_among_the_images_is_heard(server, body):
+    mp3 = uri(recording(tones(440), 16000, "mp3", "libmp3lame")).partition(",")[2]
+    body = {**body, "stream": False, "logprobs": True, "options": {"temperature": 0, "num_predict": 1}}
+    as_image, as_audio = (
+        server.http.post("/api/generate", json={**body, key: [mp3]}).json() for key in ("images", "audios")
+    )
+    assert as_image["prompt_eval_count"] == as_audio["prompt_eval_count"] > 25
+    assert as_image["logprobs"][0]["logprob"] == pytest.approx(as_audio["logprobs"][0]["logprob"], abs=1e-3)
 
 
 def test_a_recording_in_a_data_uri_is_heard(server):
