@@ -1,5 +1,8 @@
 """Whatever a reader sees on a page reaches the model, as text or as the page's picture."""
 
+import io
+
+import pypdfium2
 import pytest
 
 from engine import Media
@@ -85,6 +88,8 @@ IMAGE = "BI /W 1 /H 1 /CS /G /BPC 8 /F /AHx ID 40> EI"
         pytest.param(f"{written('North', 10, 300)} 60 302 300 3 re f", True, id="bar"),
         pytest.param(f"{written('North', 10, 300)} 60 303 300 1 re f", True, id="thin bar"),
         pytest.param(f"{written('North', 10, 300)} 10 290 300 3 re f", True, id="bar under its label"),
+        pytest.param("0.92 g 60 300 300 15 re f 0 g", True, id="pale bar"),
+        pytest.param(f"{written(',', 10, 300)} 8 298.5 50 0.7 re f", False, id="underlined comma"),
         pytest.param(f"1 0 0 rg {written('Invoice 17', 10, 300)} 0 g", True, id="red text"),
         pytest.param(f"0.6 g {written('Sold out', 10, 300)} 0 g", True, id="gray text"),
         pytest.param(f"0.15 g {written('Heading', 10, 120, 20)} 0 g", False, id="nearly black heading"),
@@ -123,6 +128,18 @@ def test_a_logo_is_shown_once(drawings, shown):
 @pytest.mark.parametrize("ink", ["1 g", "3 Tr", "0.95 g 0 0 900 600 re f 1 g"], ids=["white", "unpainted", "on gray"])
 def test_hidden_text_stays_hidden(ink):
     assert seen(pdf(f"q {ink} {written('Pay 999', y=300)} Q {written(PROSE)}")) == (PROSE.strip() + "\n", False)
+
+
+@pytest.mark.parametrize("rotation", [0, 90])
+def test_hidden_text_in_an_embedded_page_stays_hidden(rotation):
+    inner = pypdfium2.PdfDocument(pdf(f"q 1 g {written('Pay 999', y=300)} Q {written(PROSE)}"))
+    with pypdfium2.PdfDocument.new() as outer:
+        page = outer.new_page(900, 600)
+        page.insert_obj(inner.page_as_xobject(0, outer).as_pageobject())
+        page.set_rotation(rotation)
+        page.gen_content()
+        outer.save(file := io.BytesIO())
+    assert seen(file.getvalue())[0].split() == PROSE.split()
 
 
 def test_white_text_on_black_is_read():

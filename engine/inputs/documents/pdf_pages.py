@@ -192,6 +192,9 @@ def _visible_layout(document: pdfium.PdfDocument, at: int) -> liteparse.ParsedPa
     page.gen_content()
     copy.save(file := io.BytesIO())
     copy.close()
+    with pdfium.PdfDocument(file.getvalue()) as saved:
+        if _examined(saved[0]).hides_text:  # PDFium does not always write a form again.
+            return None
     return next(_layouts(file.getvalue(), 1))
 
 
@@ -245,7 +248,7 @@ def _examined(page: pdfium.PdfPage) -> Page:
 def _objects(parent: Any, matrix: pdfium.PdfMatrix) -> Iterator[Drawn]:
     """Everything that a page or a form draws, in order."""
     is_page = isinstance(parent, pdfium.PdfPage)
-    parts = parent.get_objects(max_depth=1) if is_page else parent.page.get_objects(max_depth=1, form=parent)
+    parts = parent.get_objects(max_depth=1) if is_page else parent.page.get_objects(max_depth=1, form=parent, level=1)
     for part in parts:
         if part.type == raw.FPDF_PAGEOBJ_FORM:
             yield from _objects(part, part.get_matrix().multiply(matrix))
@@ -270,12 +273,8 @@ def _inks(part: pdfium.PdfObject) -> list[tuple[int, ...]]:
     return inks
 
 
-def _is_dark(part: pdfium.PdfObject) -> bool:
-    return all(max(ink) <= _DARK for ink in _inks(part))
-
-
-def _is_pale_gray(part: pdfium.PdfObject) -> bool:
-    return all(min(ink) >= _PALE and max(ink) - min(ink) <= _TINT for ink in _inks(part))
+def _is_gray(part: pdfium.PdfObject, darkest: int = 0) -> bool:
+    return all(min(ink) >= darkest and max(ink) - min(ink) <= _TINT for ink in _inks(part))
 
 
 def _remove_hidden_text(page: pdfium.PdfPage, objects: list[Drawn]) -> list[Drawn]:
@@ -313,11 +312,11 @@ def _has_scripts(words: list[Drawn]) -> bool:
 def _is_colored(page: pdfium.PdfPage, word: Drawn) -> bool:
     """A link's color says only that it is a link."""
     middle = (word.box.left + word.box.right) / 2, (word.box.bottom + word.box.top) / 2
-    return not _is_dark(word.part) and not raw.FPDFLink_GetLinkAtPoint(page, *middle)
+    return any(max(ink) > _DARK for ink in _inks(word.part)) and not raw.FPDFLink_GetLinkAtPoint(page, *middle)
 
 
 def _marks(objects: list[Drawn], text: str) -> list[Drawn]:
-    """All that is drawn but text, gray shading, rules and black bullets."""
+    """All that is drawn but text, rules, bullets and the pale gray behind text."""
     words: list[Box] = []
     marks, shades, rules, bullets = [], [], [], []
     for each in objects:
@@ -325,20 +324,21 @@ def _marks(objects: list[Drawn], text: str) -> list[Drawn]:
         is_path = part.type == raw.FPDF_PAGEOBJ_PATH
         if part.type == raw.FPDF_PAGEOBJ_TEXT:
             words.append(box)
-        elif is_path and _is_pale_gray(part):
-            shades.append(each)
-            if len(shades) > _MOST_DECORATIONS or any(map(box.crosses, words)):  # The second paints text out.
-                marks.append(each)
         elif box.height <= _RULE < box.width:
             rules.append(each)
-        elif is_path and max(box.width, box.height) <= _BULLET and _is_dark(part):
+        elif is_path and max(box.width, box.height) <= _BULLET and _is_gray(part):
             bullets.append(each)
+        elif is_path and _is_gray(part, _PALE) and len(shades) < _MOST_DECORATIONS and not any(map(box.crosses, words)):
+            shades.append(each)  # Over earlier words it would paint them out.
         else:
             marks.append(each)
     if len(rules) + len(bullets) > (_MOST_DECORATIONS if text else 0):
         return marks + rules + bullets
-    # A line that is level with text strikes it out, or is a bar beside its label.
-    return marks + [rule for rule in rules if any(map(rule.box.is_level_with, words))]
+    # A shade with no text on it is a shape. So is a gradient, which PDFium reports as white.
+    marks += [shade for shade in shades if words and not any(map(shade.box.crosses, words))]
+    # A rule that is level with text strikes it out, or is a bar beside its label. A comma is level with an underline.
+    tall = [word for word in words if word.height > 2 * _RULE]
+    return marks + [rule for rule in rules if any(map(rule.box.is_level_with, tall))]
 
 
 def _identity(mark: Drawn) -> object:
