@@ -76,12 +76,15 @@ def open_container(file: IO[bytes], size: int, expected: str) -> Iterator[InputC
         container = open_part(file, 0, size)
     except (av.FFmpegError, ValueError) as error:
         file.seek(0)
-        head = file.read(12)
-        if head[4:8] == b"ftyp" or any(head.startswith(signature[:4]) for signature in SIGNATURES):
+        if has_signature(file.read(12)):
             raise damaged("its headers cannot be read") from error
         raise InvalidRequest(f"it is not {expected}.") from error
     with container:
         yield container
+
+
+def has_signature(head: bytes) -> bool:
+    return head[4:8] == b"ftyp" or any(head.startswith(signature[:4]) for signature in SIGNATURES)
 
 
 def format_name(container: InputContainer) -> str:

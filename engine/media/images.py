@@ -73,10 +73,6 @@ class _Watched:
         return getattr(self._file, name)
 
 
-def looks_like_image(head: bytes) -> bool:
-    return head.startswith(_SIGNATURES) or head[8:12] in _BRANDS
-
-
 def open_image(file: IO[bytes], lease: Lease) -> Image.Image | None:
     """Reads the headers only. None if it is not in an image format."""
     file.seek(0)
@@ -87,7 +83,7 @@ def open_image(file: IO[bytes], lease: Lease) -> Image.Image | None:
         except Image.DecompressionBombError as error:
             raise InvalidRequest(f"it is over {limits.JPEG_PIXELS // 10**6} megapixels. Scale it down.") from error
         except UnidentifiedImageError as error:
-            if looks_like_image(head):
+            if head.startswith(_SIGNATURES) or head[8:12] in _BRANDS:
                 raise damaged("the image's headers cannot be read") from error
             return None
     limits.check_size(*image.size, limits.JPEG_PIXELS if image.format in ("JPEG", "MPO") else limits.IMAGE_PIXELS)

@@ -8,16 +8,16 @@ import av
 from av.stream import Disposition
 
 from engine.errors import InvalidRequest
-from engine.media.containers import open_part
+from engine.media.containers import has_signature, open_part
 from engine.media.images import open_image
 from engine.media.lease import Lease
 from engine.request import Modality
 
-_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # Office's older container, which also holds any file that has a password.
+_OFFICE = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # ZIP, and the older container, which also holds files with a password.
 _MAY_LACK_ZEROS = (b"P4\n", b"P5\n", b"P6\n", b"#!AMR")
 
 
-def file_kind(file: IO[bytes]) -> Modality | Literal["pdf", "zip", "office", "text"] | None:
+def file_kind(file: IO[bytes]) -> Modality | Literal["pdf", "office", "text"] | None:
     """None for anything else. Media are recognized by the readers that will decode them."""
     size = file.seek(0, io.SEEK_END)
     file.seek(max(0, size - 64))
@@ -26,9 +26,7 @@ def file_kind(file: IO[bytes]) -> Modality | Literal["pdf", "zip", "office", "te
     head = file.read(8192)
     if head.lstrip().startswith(b"%PDF-") or (b"%PDF-" in head[:1024] and tail.rstrip().endswith(b"%%EOF")):
         return "pdf"
-    if head.startswith(b"PK\3\4"):
-        return "zip"
-    if head.startswith(_COMPOUND_FILE):
+    if head.startswith(_OFFICE):
         return "office"
     is_binary = b"\0" in head or head.startswith(_MAY_LACK_ZEROS)
     if not is_binary or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -44,4 +42,4 @@ def file_kind(file: IO[bytes]) -> Modality | Literal["pdf", "zip", "office", "te
                 return "video"
             return "audio" if container.streams.audio else None
     except (av.FFmpegError, ValueError):
-        return None
+        return "video" if has_signature(head) else None  # Damaged, as above.

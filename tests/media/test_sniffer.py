@@ -9,7 +9,7 @@ from tests.support.documents import docx, pdf
 FILES = {
     "PDF": ("pdf", pdf("")),
     "PDF behind a server's warning": ("pdf", b"Warning: headers sent\n" + pdf("")),
-    "DOCX": ("zip", docx("")),
+    "DOCX": ("office", docx("")),
     "DOC": ("office", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(504)),
     "code that names PDF's header": ("text", b'MAGIC = b"%PDF-1.4"\n'),
     "prose that names GIF's": ("text", b"GIF89a is a format"),
@@ -22,6 +22,7 @@ FILES = {
     "MP3": ("audio", recording(tones(440), 16000, "mp3", "libmp3lame")),
     "M4A": ("audio", recording(tones(440), 16000, "mp4", "aac")),
     "MP4": ("video", video([picture()])),
+    "damaged MP4": ("video", video([picture()])[:40]),
     "zeros": (None, bytes(100)),
 }
 

@@ -318,7 +318,8 @@ def _is_colored(page: pdfium.PdfPage, word: Drawn) -> bool:
 def _marks(objects: list[Drawn], text: str) -> list[Drawn]:
     """All that is drawn but text, rules, bullets and the pale gray behind text."""
     words: list[Box] = []
-    marks, shades, rules, bullets = [], [], [], []
+    shades: list[Drawn] = []
+    marks, rules, bullets = [], [], []
     for each in objects:
         part, box, _ = each
         is_path = part.type == raw.FPDF_PAGEOBJ_PATH

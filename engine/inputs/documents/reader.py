@@ -78,12 +78,12 @@ class DocumentReader:
     ) -> Contents:
         if kind == "pdf":
             return self._run(_PDF_SCRIPT, [MAX_PAGES, MAX_PICTURES, most], data, document, lease)
-        if kind == "zip" and anydoc.format_from_bytes(data) == "docx":
+        if kind == "office" and anydoc.format_from_bytes(data) == "docx":
             return self._run(_WORD_SCRIPT, [MAX_PICTURES, most], data, document, lease)
         if kind == "office":
             raise InvalidRequest(
-                "it is an older Office file, such as DOC or XLS, or has a password. Save it as DOCX, PDF or CSV, "
-                "without one."
+                "it is not a PDF, a Word (DOCX) file or text, but an archive, an Office file such as DOC or XLSX, or "
+                "one with a password. Save it as DOCX, PDF or CSV, without one."
             )
         enough = 4 * (most + 4)  # For more than `most` characters in any encoding.
         text = decode_text(data[:enough], charset, whole=len(data) <= enough)

@@ -9,8 +9,8 @@ import webencodings
 from engine.errors import InvalidRequest
 
 _NOT_TEXT = (
-    "it has NUL bytes, so it is not text, and it is not a PDF, a Word (DOCX) file or media that can be opened. Export "
-    "it as a PDF, or a spreadsheet as CSV. If it is text, remove those bytes; if it is damaged, send it again."
+    "it is not a PDF, a Word (DOCX) file or media, and text has no NUL bytes. Export it as a PDF, or a spreadsheet as "
+    "CSV, or remove those bytes."
 )
 _FIX = "Save it as UTF-8, or state its charset, as in data:text/csv;charset=windows-1252;base64,DATA."
 _NEVER_GUESSED = ("hz", "utf-7")  # Plain ASCII can look like them.
