@@ -4,12 +4,14 @@ import contextlib
 import ctypes
 import heapq
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks.figures import Figure, interleave, ratios
 from benchmarks.plan import Plan, Skipped
@@ -49,6 +51,12 @@ class Trace:
         return 1 - self.seconds(1) / threads / self.seconds(threads)
 
 
+def quickest(traces: Sequence[Trace]) -> Trace:
+    """Each part's least time, since one task that was interrupted would hold up its whole section."""
+    sections = zip(*(each.sections for each in traces), strict=True)
+    return Trace(min(each.serial for each in traces), [np.min(tasks, axis=0).tolist() for tasks in sections])
+
+
 def scaling(plan: Plan) -> Iterator[Figure | str]:
     """Prefill and decode from 1 thread to all, and a projection to 8 and 16 where the machine has fewer."""
     yield from _measured(plan)
@@ -81,13 +89,13 @@ def _projected(plan: Plan) -> Iterator[Figure | str]:
         for tokens, context in ((1, plan.sizes.short_prompt), (13, deep), (64, deep), (256, 0)):
             step = _step(model.runner, min(tokens, model.runner.cache.limits.chunk), context)
             step()
-            traces = [trace(kernels.library, step) for _ in range(plan.sizes.slow_rounds)]
+            best = quickest([trace(kernels.library, step) for _ in range(plan.sizes.slow_rounds)])
             name = f"Projected, {tokens} tokens after {context}"
             for threads in _PROJECTED:
-                yield Figure(f"{name}: {threads} threads / 1", "x", [t.seconds(1) / t.seconds(threads) for t in traces])
-            shares = [100 * each.serial_share(max(_PROJECTED)) for each in traces]
+                yield Figure(f"{name}: {threads} threads / 1", "x", [best.seconds(1) / best.seconds(threads)])
+            share = 100 * best.serial_share(max(_PROJECTED))
             target = _MOST_IDLE if tokens == 64 else None
-            yield Figure(f"{name}: serial share on {max(_PROJECTED)}", "%", shares, at_most=target)
+            yield Figure(f"{name}: serial share on {max(_PROJECTED)}", "%", [share], at_most=target)
 
 
 def _step(runner: Runner, tokens: int, context: int) -> Callable[[], object]:

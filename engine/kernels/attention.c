@@ -147,7 +147,8 @@ static void attend_rows(void *data, size_t index) {
 static void merge_partials(void *data, size_t index) {
     const Job *job = data;
     for (const Task *task = job->tasks; task < job->tasks + job->count; task++) {
-        for (int64_t r = index; task->partial >= 0 && r < task->rows; r += job->mergers) {
+        int64_t end = task->rows * (index + 1) / job->mergers;
+        for (int64_t r = task->rows * index / job->mergers; task->partial >= 0 && r < end; r++) {
             int64_t at = task->partial + r;
             merge_row(job, task, r, job->softmax[at], job->sums + at * padded(job->size), task->last);
         }

@@ -113,7 +113,7 @@ static const char *run(Call *call) {
     int64_t work = bytes * (1 + min64(job.rows, ROWS) / ROWS_PER_READ);
     job.span = ceil_div(TASK_BYTES, MAX_WIDE * work) * MAX_WIDE;
     job.spans = ceil_div(tiles, job.span);
-    job.share = ceil_div(TASK_FLOATS, job.size);
+    job.share = rows_per_task(job.rows, job.size);
     REQUIRE(parallel_for(call, quantize_rows, ceil_div(job.rows, job.share), &job));
     REQUIRE(parallel_for(call, matmul_span, ceil_div(job.rows, ROWS) * job.spans, &job));
     if (present(in + POST_GAIN)) {

@@ -24,7 +24,7 @@ static void norm_heads(void *data, size_t task) {
     const float *residual = job->residual;
     float scale = job->attributes->scale;
     int64_t size = job->size;
-    int64_t span = ceil_div(TASK_FLOATS, size);
+    int64_t span = rows_per_task(job->heads, size);
     for (int64_t head = task * span; head < min64((task + 1) * span, job->heads); head++) {
         const float *x = job->x + head * size;
         float *y = job->y + head * size;
@@ -38,7 +38,7 @@ static void norm_heads(void *data, size_t task) {
 }
 
 bool run_norm(Call *call, Norm *job) {
-    return parallel_for(call, norm_heads, ceil_div(job->heads, ceil_div(TASK_FLOATS, job->size)), job);
+    return parallel_for(call, norm_heads, ceil_div(job->heads, rows_per_task(job->heads, job->size)), job);
 }
 
 static const char *run(Call *call) {

@@ -3,7 +3,6 @@
 #include "kernels.h"
 
 enum { MAX_RANK = 8, MAX_INPUTS = 12, MATRICES = 3, MAX_OUTPUTS = 1 + MATRICES };
-enum { TASK_FLOATS = 16384 }; // One pass over fewer is quicker than waking another thread.
 
 // An input that was left out has a rank of -1.
 typedef struct {
@@ -69,6 +68,12 @@ static inline size_t byte_size(const Tensor *t, char type) {
 
 static inline bool absent_or_size(const Tensor *t, int64_t count) {
     return !present(t) || height(t) * width(t) == count;
+}
+
+// For one pass over some rows. A small job is quicker than waking another thread, so it stays one task.
+static inline int64_t rows_per_task(int64_t rows, int64_t size) {
+    enum { SMALL_JOB = 16384, TASK_FLOATS = 4096 };
+    return ceil_div(rows * size <= SMALL_JOB ? SMALL_JOB : TASK_FLOATS, size);
 }
 
 // 1 / sqrt(mean(x * x) + epsilon)
