@@ -29,6 +29,7 @@ _QUESTION = "What is 3 plus 4?"
 _COUNT = "Count to 50."
 _TOKENS = 48
 _DRAFTED = {"prose": "Describe the sea.", "code": "Write a binary search in Python.", "counting": _COUNT}
+_FEWEST_GUESSES = 10
 _WORD = "GARDEN"
 _SPEECH = "doctor_speech.flac"
 """'The ferry leaves the harbor at seven.' Piper made it, with its voice from the public-domain LJ Speech dataset."""
@@ -58,8 +59,8 @@ def probes(engine: Engine) -> dict[str, Callable[[], Outcome]]:
         "word": partial(_sense, engine, "image", _picture((255, 255, 255), _WORD), "What word is this?", _WORD),
         "speech": partial(_sense, engine, "audio", speech, "Transcribe this.", "leaves the harbou?r at (seven|7)"),
     }
-    if "drafter" in engine.info.components:
-        found["acceptance"] = partial(_acceptance, engine)
+    if "drafter" in engine.info.components:  # First, since replies that are forced past their end discourage drafts.
+        found = {"acceptance": partial(_acceptance, engine), **found}
     if engine.options.model == DEFAULT_MODEL:
         found["recorded ids"] = partial(_recorded_ids, engine)
     return found
@@ -115,7 +116,7 @@ def _batch(engine: Engine) -> Outcome:
 
 def _acceptance(engine: Engine) -> Outcome:
     """A fault in a drafter shows only as few hits."""
-    figures, hits = [], 0
+    figures = []
     for name, prompt in _DRAFTED.items():
         before = engine.stats()
         tokens = len(engine.generate(_request((prompt,), 2 * _TOKENS)).tokens)
@@ -123,8 +124,8 @@ def _acceptance(engine: Engine) -> Outcome:
         right, guesses = after.drafter_hits - before.drafter_hits, after.drafter_guesses - before.drafter_guesses
         accepted = f"{right / guesses:.0%} of {guesses} guesses accepted" if guesses else "no guess"
         figures.append(f"{name}: {accepted}, {tokens / (after.steps - before.steps):.2f} tokens a step")
-        hits += right
-    return Outcome("ok" if hits else "WRONG", "; ".join(figures))
+    broken = after.drafter_guesses >= _FEWEST_GUESSES and not after.drafter_hits
+    return Outcome("WRONG" if broken else "ok", "; ".join(figures))
 
 
 def _recorded_ids(engine: Engine) -> Outcome:

@@ -88,6 +88,7 @@ def scripted_acceptance(plan: Plan) -> Iterator[Figure | str]:
     for (name, samples), target in zip(found.items(), _TARGETS.values(), strict=True):
         yield Figure(f"Decode, {name}", "tokens/s", samples["decode"])
         yield Figure(f"Tokens a step, {name}", "", samples["tokens a step"])
+        yield Figure(f"Time in the drafter, {name}", "%", samples["in the drafter"])
         yield Figure(f"Decode, {name} / {_PLAIN}", "x", ratios(samples["decode"], plain), at_least=target)
     yield Figure(
         "A run of the drafter", "ms", [1e3 * stats.component_seconds["drafter"] / stats.component_runs["drafter"]]
@@ -96,14 +97,18 @@ def scripted_acceptance(plan: Plan) -> Iterator[Figure | str]:
 
 def _decode(engine: Engine, speculator: Speculator, request: Request) -> tuple[list[int], dict[str, float]]:
     """Each contestant has a speculator of its own, which keeps what it has learned."""
-    ids, times, steps = list[int](), [], engine.stats().steps
+    ids, times, before = list[int](), [], engine.stats()
     with mock.patch.object(engine._scheduler, "_proposer", speculator), engine.submit(request) as generation:
         for event in generation:
             if isinstance(event, Delta) and event.tokens:
                 ids += [token.id for token in event.tokens]
                 times.append(time.perf_counter())
-    steps = engine.stats().steps - steps
-    return ids, {"decode": (len(ids) - 1) / (times[-1] - times[0]), "tokens a step": len(ids) / steps}
+    after, seconds = engine.stats(), times[-1] - times[0]
+    return ids, {
+        "decode": (len(ids) - 1) / seconds,
+        "tokens a step": len(ids) / (after.steps - before.steps),
+        "in the drafter": 100 * (after.component_seconds["drafter"] - before.component_seconds["drafter"]) / seconds,
+    }
 
 
 def _standin(plan: Plan) -> Path:

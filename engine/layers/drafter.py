@@ -61,6 +61,8 @@ class DrafterBuilder(ModelBuilder):
         self._candidates = kept * size
         _, best = self.node("TopK", self.reshape(scores, -1, clusters), self.constant([kept]), outputs=2)
         blocks = self.cast(self.op("Gather", self.weight(table), best), FLOAT16, self.dtype)
-        logits = self.op("MatMul", self.reshape(x, -1, 1, 1, width), blocks)
+        # For a matmul that broadcasts, CUDA copies pointers from the host, which a capture does not allow.
+        x = self.op("Tile", self.reshape(x, -1, 1, 1, width), self.constant([1, kept, 1, 1]))
+        logits = self.op("MatMul", x, blocks)
         self.output("logits", self.cast(self.reshape(logits, 0, -1), self.dtype, FLOAT), FLOAT)
         self.output("ids", self.reshape(self.op("Gather", self.weight(ids), best), 0, -1), INT32)

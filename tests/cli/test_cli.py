@@ -26,6 +26,7 @@ from app.cli import batch, doctor_probes
 from app.cli.connection import Connection
 from app.cli.run import ChatClient, chat, show
 from engine import Engine, GenerationFailed, Overloaded
+from engine.runner.draft_runner import DraftRunner
 from tests.media import makers
 from tests.media.makers import LOW, saved, tones, video
 from tests.models.cases import RECORDED
@@ -82,7 +83,7 @@ def rows(report):
 
 
 @pytest.mark.slow
-def test_doctor_reports_every_probe_and_no_secret(run):
+def test_doctor_reports_every_probe_and_no_secret(run, free_drafts):
     Path(".env").write_text("CUDA_CACHE_DISABLE=1")
     result = run(
         "doctor",
@@ -98,13 +99,19 @@ def test_doctor_reports_every_probe_and_no_secret(run):
     assert result.exit_code == 1 and "an answer was wrong" in result.stdout
     assert all("tokens/s" in table[name][1] for name in ("prefill", "decode", "4 at once"))
     assert table["decoder"][0] in ("cpu", "gpu")
-    assert table["acceptance"][0] == "ok" and re.search(
-        r"counting: \d+% of \d+ guesses accepted", table["acceptance"][1]
-    )
+    assert table["acceptance"][0] == "ok"
+    assert int(re.search(r"counting: (\d+)% of \d+ guesses accepted", table["acceptance"][1])[1]) > 80
     assert "tuned" in result.stdout.partition("### First-start check")[2].partition("###")[0]
     assert "CUDA_CACHE_DISABLE has no effect in .env" in result.stdout
     assert table["GEMMA_API_KEY"] == table["HF_TOKEN"] == ["(set)"]
     assert "hunter" not in result.output
+
+
+def test_doctor_calls_a_drafter_that_never_hits_wrong(cache_dir, free_drafts, monkeypatch):
+    monkeypatch.setattr(DraftRunner, "draft", lambda self, streams, count: [[0] * count for _ in streams])
+    with load(cache_dir, draft_model=str(POCKET / "drafter")) as engine:
+        outcome = doctor_probes.probes(engine)["acceptance"]()
+    assert outcome.result == "WRONG" and "prose: 0% of" in outcome.speed
 
 
 def test_doctor_goes_on_after_a_failed_probe(run, pocket, monkeypatch):

@@ -40,6 +40,9 @@ class Machine:
         self.random, self.now, self.runs = random.Random(0), 0, 0
         self.speculator = Speculator(self, lambda: self.now)
 
+    def busy(self, step):
+        return 1
+
     def draft(self, streams, count):
         self.now += count * self.drafter_cost
         self.runs += count
@@ -55,7 +58,8 @@ class Machine:
             assert all(len(draft) <= stream.most for draft, stream in zip(drafts, asked, strict=True))
             tokens = streams + sum(map(len, drafts))
             self.now += self.step_cost(tokens)
-            self.speculator.record(streams, tokens, self.step_cost(tokens) * (1 + self.noise * self.random.random()))
+            slowdown = self.busy(self.lengths.total()) + self.noise * self.random.random()
+            self.speculator.record(streams, tokens, self.step_cost(tokens) * slowdown)
             self.lengths.update(map(len, drafts))
             for text, draft in zip(texts, drafts, strict=True):
                 text.known += 1 + [*draft, -1].index(-1)
@@ -108,6 +112,12 @@ def test_it_follows_a_machine_whose_costs_change():
     machine.step_cost = launch_bound
     machine.gain()
     assert machine.lengths.most_common(1)[0][0] >= 3
+
+
+def test_moments_when_the_machine_is_busy_cost_little():
+    machine = Machine(memory_bound, 0.8, noise=0.1)
+    machine.busy = lambda step: 2 if step % 100 in range(20, 32) else 1
+    assert machine.gain() > 0.9 * best_gain(memory_bound, 0.8, 1)
 
 
 def test_lookups_win_where_they_are_better():
