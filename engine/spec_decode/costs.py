@@ -1,9 +1,8 @@
 """What a step and a drafter's run cost on this machine, learned from real ones."""
 
 from collections import deque
-from statistics import median_low
 
-_SAMPLES = 5
+_SAMPLES = 16
 _FRESH_STEPS = 256
 """A size that has not run for so many steps is measured again."""
 
@@ -12,14 +11,14 @@ class _Timing:
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=_SAMPLES)
         self.seconds = 0.0
-        """0 until there are two samples: the first also pays for new memory."""
+        """The least sample, since a busy moment only adds time. 0 until there are two: the first pays for memory."""
         self.step = 0
 
     def add(self, seconds: float, step: int) -> None:
         self._samples.append(seconds)
         self.step = step
         if len(self._samples) > 1:
-            self.seconds = median_low(self._samples)
+            self.seconds = min(self._samples)
 
 
 class Costs:
