@@ -62,6 +62,7 @@ def llama_server(plan: Plan, model: Path, projector: Path | None = None) -> Iter
     if projector:
         settings["--mmproj"] = projector
     command = [str(plan.llama_server), *(str(part) for pair in settings.items() for part in pair)]
+    command.append("--kv-unified")  # Its default, which --parallel would switch off.
     # It closes a connection that was idle for a few seconds, and a request could cross its goodbye.
     limits = httpx.Limits(keepalive_expiry=1)
     with (

@@ -53,7 +53,7 @@ def mixed_load(client: Client, sizes: Sizes, pace: float) -> Iterator[Figure]:
     yield Figure("Generated tokens", "tokens/s", [float(replies.sum() / seconds)])
     gaps = [(b - a) / (n - m) for timing in timings for (a, m), (b, n) in itertools.pairwise(timing.marks)]
     for name, values in (("First token", [timing.first_token for timing in timings]), ("Gap between tokens", gaps)):
-        for title, percent in (("median", 50), ("95th percentile", 95)):
+        for title, percent in (("median", 50), ("95th percentile", 95), ("longest", 100)):
             yield Figure(f"{name}: {title}", "ms", [1e3 * float(np.percentile(values, percent))])
 
 
