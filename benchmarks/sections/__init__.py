@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from benchmarks.figures import Figure
 from benchmarks.plan import Plan
 from benchmarks.sections import (
+    drafter,
     fixed,
     flood,
     kernels,
@@ -42,6 +43,7 @@ SECTIONS: Mapping[str, Section] = {
     "pause": sharing.pause,
     "startup": startup.start_up,
     "speculation": small.speculation,
+    "drafter": drafter.scripted_acceptance,
     "genai": small.beside_genai,
     "llama-text": llama.text,
     "llama-photo": llama.picture,

@@ -149,8 +149,9 @@ class ModelBuilder(Builder):
         inputs = [*matmul.inputs, *[None] * _POST_GAIN][:_POST_GAIN]
         inputs[_RESIDUAL] = residual
         attributes = {name: each.value for name, each in matmul.attributes.items()}
+        attributes["scale"] = float(scale)
         self.model.graph.remove(matmul, safe=True)
-        return self.kernel("Linear", *inputs, gain, **attributes | {"scale": float(scale)})[0]
+        return self.kernel("Linear", *inputs, gain, **attributes)[0]
 
     def _clamped(self, x: Value, bounds: Bounds) -> Value:
         if bounds == UNBOUNDED:

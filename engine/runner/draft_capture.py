@@ -13,6 +13,7 @@ from engine.layers.builder import FLOAT, INT32
 from engine.layers.drafter import DrafterSpec
 from engine.runner.graph_capture import Packed, context_ranges
 from engine.runtime.devices.buffer import Shape
+from engine.runtime.devices.cuda import CUDA
 from engine.runtime.session import Binding, Session
 from engine.spec_decode.proposer import Stream
 
@@ -55,7 +56,7 @@ class CapturedDrafts:
         for size in (size for size in _SIZES if size < 2 * cache.limits.running):
             for lengths in context_ranges(cache.context):
                 self._graphs.append(self._planned(bind_cache(), [stream] * size, lengths))
-        allocate = session.device.allocate
+        allocate = CUDA.allocate
         self._inputs = allocate((max(graph.inputs.data.size for graph in self._graphs),), ir.DataType.UINT8)
         self._outputs = allocate((max(graph.outputs.data.size for graph in self._graphs),), ir.DataType.UINT8)
         for graph in reversed(self._graphs):  # The largest first, so that the arena grows once.
