@@ -55,6 +55,8 @@ class Costs:
         known = {size: timing.seconds for size, timing in self._by_tokens.items() if timing.seconds}
         if not known:
             return []
+        # Noise only adds time, so a larger step's time bounds a smaller one's.
+        known = {size: min(seconds for other, seconds in known.items() if other >= size) for size in known}
         smallest, largest = min(known), max(known)
         slope = max(0, known[largest] - known[smallest]) / max(1, largest - smallest)
         estimates = []

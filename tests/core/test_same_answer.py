@@ -9,6 +9,7 @@ import pytest
 
 from engine import Chat, Media, Message, Request, Sampling
 from engine.core.choice import Choice
+from engine.sampling.scores import Shortlist
 from tests.models.cases import RECORDED, picture
 from tests.models.driving import png
 from tests.protocols.samples import user
@@ -27,7 +28,8 @@ def ask(monkeypatch):
     hashes = {}
 
     def advance(choice, logits, real=Choice.advance):
-        hashes.setdefault(choice._sampling.seed, hashlib.sha256()).update(logits.tobytes())
+        whole = logits.fetch() if isinstance(logits, Shortlist) else logits
+        hashes.setdefault(choice._sampling.seed, hashlib.sha256()).update(whole.tobytes())
         return real(choice, logits)
 
     def ask(engine, requests):

@@ -101,6 +101,8 @@ def sanitized(tmp_path_factory):
     ]
     gcc += ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
     extras = {"driver": ["-DEMULATED"]} | dict.fromkeys(["avx_vnni", "avx512_vnni"], ("-include", HERE / "emulated.h"))
+    # gcc fuses across statements, which the library's compiler does not. That would change how heads are rounded.
+    extras["encoder_attention"] = ["-ffp-contract=off"]
     jobs = [subprocess.Popen([*gcc, *extras.get(source.stem, ()), "-c", source], cwd=folder) for source in SOURCES]
     assert not any([job.wait() for job in jobs])  # noqa: C419  Wait for all of them.
     subprocess.run([*gcc, *folder.glob("*.o"), "-lm", "-o", folder / "driver"], check=True)
