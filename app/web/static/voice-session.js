@@ -274,5 +274,5 @@ function contentOf(part, role) {
   if (typeof part === "string") return { type: role === "user" ? "input_text" : "output_text", text: part };
   const { kind, name, blob } = part;
   if (kind === "document") return { type: "input_file", filename: name, file_data: blob };
-  return { type: "input_file", file_data: blob.slice(0, blob.size, `${kind}/unknown`) }; // The server tells the format from the bytes.
+  return { type: `input_${kind}`, [`${kind}_url`]: blob };
 }

@@ -78,7 +78,7 @@ def _part(content: Content, format: AudioFormat, where: str, room: float) -> tup
         if stream.seconds(data) > room:
             raise TooLarge(f"An item may hold {MAX_AUDIO_SECONDS} s of audio. Send it in parts.", where)
         return Media("audio", stream.decode(data, last=True), where), stream.seconds(data)
-    if content.type.endswith("audio"):
+    if content.type.endswith("audio") and not content.audio_url:
         return required(content.transcript, f"{where}.transcript"), 0
     part = content.translate(where)
     if not isinstance(part, str) and not str(part.source).startswith("data:"):
