@@ -4,7 +4,7 @@
 #include <immintrin.h>
 
 typedef __m256i Register;
-enum { LANES = 8, FEW_ROWS = 3, WIDE = 1, SIGNED = 1, ACCUMULATOR_ROWS = 6 };
+enum { LANES = 8, FEW_ROWS = 3, WIDE = 1, SIGNED = 1, SHIFTS = 0, ACCUMULATOR_ROWS = 6 };
 
 INLINE Register finish(Register sums, int bits) {
     return bits == 8 ? sums : _mm256_madd_epi16(sums, _mm256_set1_epi16(1));

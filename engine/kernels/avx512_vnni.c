@@ -6,7 +6,7 @@
 #include "vectors.h"
 
 typedef __m512i Register;
-enum { LANES = 16, FEW_ROWS = 8, WIDE = 2, SIGNED = 0, ACCUMULATOR_ROWS = 12 };
+enum { LANES = 16, FEW_ROWS = 8, WIDE = 2, SIGNED = 0, SHIFTS = 1, ACCUMULATOR_ROWS = 12 };
 
 #define add_products(sums, codes, inputs, bits, rows) _mm512_dpbusd_epi32(sums, codes, inputs)
 #define finish(sums, bits) (sums)

@@ -6,7 +6,7 @@
 #include "vectors.h"
 
 typedef __m256i Register;
-enum { LANES = 8, FEW_ROWS = 3, WIDE = 1, SIGNED = 0, ACCUMULATOR_ROWS = 6 };
+enum { LANES = 8, FEW_ROWS = 6, WIDE = 1, SIGNED = 0, SHIFTS = 1, ACCUMULATOR_ROWS = 6 };
 
 #define add_products(sums, codes, inputs, bits, rows) _mm256_dpbusd_avx_epi32(sums, codes, inputs)
 #define finish(sums, bits) (sums)

@@ -29,8 +29,13 @@ static inline int64_t tile_bytes(int bits, int64_t blocks) { return TILE * 4 + b
 typedef struct {
     int8_t codes[BLOCK];
     float scale;
-    float sum; // sum(codes). A matmul subtracts zero_point * sum from the block's dot product.
+    float sum;      // sum(codes). A matmul subtracts zero_point * sum from the block's dot product.
+    int32_t offset; // -COMMON_ZERO * sum
 } QuantizedBlock;
+
+// For many rows, 4-bit codes are shifted so that every zero point becomes this one. A dot product then starts from the
+// block's `offset`, which spares each row the subtraction. The result has the same bits.
+enum { COMMON_ZERO = 15 };
 
 // With 7-bit weights, AVX2 accumulates each half of a block in int16. One half is inputs 4g and 4g + 1, and the other
 // is the remaining 16. To rule out overflow the inputs are `bounded`: a half's positive codes, and its negative ones,

@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 typedef int32x4_t Register;
-enum { LANES = 4, FEW_ROWS = 3, WIDE = 1, SIGNED = 1, ACCUMULATOR_ROWS = 6 };
+enum { LANES = 4, FEW_ROWS = 3, WIDE = 1, SIGNED = 1, SHIFTS = 1, ACCUMULATOR_ROWS = 6 };
 
 #define add_products(sums, codes, inputs, bits, rows) vdotq_s32(sums, (int8x16_t)(codes), (int8x16_t)(inputs))
 #define finish(sums, bits) (sums)

@@ -1,12 +1,15 @@
 // Quantized matmuls. The file that includes this defines:
 //   Register, LANES   an integer register, and its number of 32-bit lanes
-//   FEW_ROWS          the most rows whose sums for one tile fit the registers, up to 8
+//   FEW_ROWS          the most rows whose dot products for one tile fit the registers, up to 8
 //   WIDE              how many tiles share each input that is loaded, when there are more rows
 //   SIGNED            whether `add_products` takes 8-bit codes as int8, that is, code - 128
+//   SHIFTS            whether `add_products` has room for 4-bit codes that are shifted to COMMON_ZERO
 //   add_products      adds to each lane the products of its four codes with four inputs
 //   finish            turns those sums into 32-bit integers
 enum { PARTS = WIDE * TILE / LANES, GROUP = 4 }; // GROUP: rows at a time, when there are more than FEW_ROWS.
 typedef VECTOR(float, LANES) Part;
+typedef VECTOR(int32_t, LANES) IntPart;
+typedef VECTOR(uint8_t, 4 * LANES) Codes;
 typedef union {
     Floats tiles[WIDE];
     Part parts[PARTS];
@@ -16,6 +19,8 @@ typedef struct {
     Register codes[BLOCK / 4][PARTS];
     Outputs scales, zeros;
 } Unpacked;
+
+INLINE Register splat_int(int32_t x) { return (Register)((IntPart){0} + x); }
 
 INLINE int32_t reduce_max_ints(Ints v) {
     v = maximum_ints(v, SWAP(v, 8));
@@ -68,6 +73,7 @@ KERNEL void quantize_row(const float *x, float factor, const float *gain, const 
         }
         inputs->scale = peak / 127;
         inputs->sum = reduce_sum(sum);
+        inputs->offset = __builtin_isnan(inputs->sum) ? 0 : -COMMON_ZERO * (int32_t)inputs->sum;
     }
 }
 
@@ -99,7 +105,7 @@ INLINE void unpack(const uint8_t *block, int bits, int tile, Unpacked *to) {
     for (int line = 0; line < stored_bits(bits); line++) {
         UNROLLED
         for (int i = 0; i < TILE / LANES; i++) {
-            VECTOR(uint8_t, 4 * LANES) packed;
+            Codes packed;
             memcpy(&packed, block + 64 * line + i * sizeof packed, sizeof packed);
             int part = tile * TILE / LANES + i;
             if (bits != 4) {
@@ -112,10 +118,29 @@ INLINE void unpack(const uint8_t *block, int bits, int tile, Unpacked *to) {
     }
 }
 
+INLINE void shift_to_common_zero(Unpacked *w) {
+    UNROLLED
+    for (int p = 0; p < PARTS; p++) {
+        IntPart shifts = (COMMON_ZERO - __builtin_convertvector(w->zeros.parts[p], IntPart)) * 0x01010101;
+        UNROLLED
+        for (int g = 0; g < BLOCK / 4; g++) {
+            w->codes[g][p] = (Register)((Codes)w->codes[g][p] + (Codes)shifts);
+        }
+    }
+}
+
 // Adds one block to the sums of a few rows. Each lane is one output, so no horizontal sum is needed.
-INLINE void add_block(int rows, int bits, int wide, const Unpacked *w, const QuantizedBlock *inputs, Outputs *sums) {
-    int parts = wide * TILE / LANES;
-    Register dots[FEW_ROWS > GROUP ? FEW_ROWS : GROUP][PARTS] = {0};
+INLINE void add_block(int rows, int bits, bool many, const Unpacked *w, const QuantizedBlock *inputs, Outputs *sums) {
+    int parts = many ? PARTS : TILE / LANES;
+    bool shifted = many && SHIFTS && bits == 4;
+    Register dots[FEW_ROWS > GROUP ? FEW_ROWS : GROUP][PARTS];
+    UNROLLED
+    for (int r = 0; r < rows; r++) {
+        UNROLLED
+        for (int p = 0; p < parts; p++) {
+            dots[r][p] = splat_int(shifted ? inputs[r].offset : 0);
+        }
+    }
     UNROLLED
     for (int g = 0; g < BLOCK / 4; g++) {
         Register codes[PARTS];
@@ -127,7 +152,7 @@ INLINE void add_block(int rows, int bits, int wide, const Unpacked *w, const Qua
         for (int r = 0; r < rows; r++) {
             int32_t four;
             memcpy(&four, inputs[r].codes + 4 * g, sizeof four);
-            Register x = (Register)((VECTOR(int32_t, LANES)){0} + four);
+            Register x = splat_int(four);
             UNROLLED
             for (int p = 0; p < parts; p++) {
                 dots[r][p] = add_products(dots[r][p], codes[p], x, bits, rows);
@@ -138,8 +163,10 @@ INLINE void add_block(int rows, int bits, int wide, const Unpacked *w, const Qua
     for (int r = 0; r < rows; r++) {
         UNROLLED
         for (int p = 0; p < parts; p++) {
-            Part dot = __builtin_convertvector((VECTOR(int32_t, LANES))finish(dots[r][p], bits), Part);
-            dot -= w->zeros.parts[p] * inputs[r].sum; // Integers below 2 ** 24, so it is exact.
+            Part dot = __builtin_convertvector((IntPart)finish(dots[r][p], bits), Part);
+            if (!shifted) {
+                dot -= w->zeros.parts[p] * inputs[r].sum; // Integers below 2 ** 24, so it is exact.
+            }
             sums[r].parts[p] += dot * (w->scales.parts[p] * inputs[r].scale);
         }
     }
@@ -151,7 +178,7 @@ INLINE void accumulate_few(const Matmul *p, const uint8_t *tile, int bits, int r
         Unpacked w;
         prefetch(tile + tile_bytes(bits, b), 6144, bits);
         unpack(tile + tile_bytes(bits, b), bits, 0, &w);
-        add_block(rows, bits, 1, &w, p->inputs + b * rows, sums);
+        add_block(rows, bits, false, &w, p->inputs + b * rows, sums);
     }
 }
 
@@ -166,17 +193,22 @@ INLINE void accumulate_many(const Matmul *p, const uint8_t **tiles, int bits, in
             prefetch(tiles[t] + tile_bytes(bits, b), ahead, bits);
             unpack(tiles[t] + tile_bytes(bits, b), bits, t, &w);
         }
+        if (SHIFTS && bits == 4) {
+            shift_to_common_zero(&w);
+        }
         int64_t r = 0;
         for (; r + GROUP <= rows; r += GROUP) {
-            __asm__("" ::"r"(&w) : "memory"); // Keeps the compiler from trying to hold all of w in registers.
-            add_block(GROUP, bits, WIDE, &w, inputs + r, sums + r);
+            if (LANES < TILE) {
+                __asm__("" ::"r"(&w) : "memory"); // Keeps the compiler from trying to hold all of w in registers.
+            }
+            add_block(GROUP, bits, true, &w, inputs + r, sums + r);
         }
         if (rows % 4 == 3) {
-            add_block(3, bits, WIDE, &w, inputs + r, sums + r);
+            add_block(3, bits, true, &w, inputs + r, sums + r);
         } else if (rows % 4 == 2) {
-            add_block(2, bits, WIDE, &w, inputs + r, sums + r);
+            add_block(2, bits, true, &w, inputs + r, sums + r);
         } else if (rows % 4 == 1) {
-            add_block(1, bits, WIDE, &w, inputs + r, sums + r);
+            add_block(1, bits, true, &w, inputs + r, sums + r);
         }
     }
 }
