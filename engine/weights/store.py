@@ -10,8 +10,10 @@ import contextlib
 import errno
 import io
 import logging
+import mmap
 import os
 import shutil
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -188,8 +190,12 @@ def _copy(tensor: ir.ExternalTensor) -> Derived:
 
 
 def _is_whole(path: Path, size: int) -> bool:
-    """It also brings the file into the system's cache, as the first step would have to."""
-    with contextlib.suppress(OSError, ValueError):
-        data = np.memmap(path, np.uint8, "r")
-        return len(data) == size + _CHECKSUM and xxhash.xxh3_64_digest(data[:size].data) == data[size:].tobytes()
+    """It also brings the file into the system's cache, as the first step would have to. Linux can use huge pages."""
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                mapped.madvise(mmap.MADV_HUGEPAGE)
+        data = memoryview(mapped)
+        return len(data) == size + _CHECKSUM and xxhash.xxh3_64_digest(data[:size]) == data[size:]
     return False
