@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 OWNER_ONLY = 0o600
-_WRITE_BYTES = 32 << 20
-"""Linux caches a large write in huge pages, from which a decode step reads its weights faster."""
 
 
 def any_private(files: Iterable[Path]) -> bool:
@@ -30,7 +28,7 @@ def write_whole(path: Path, private: bool) -> Iterator[BinaryIO]:
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     mode = OWNER_ONLY if private else 0o666
     try:
-        with open(partial, "xb", _WRITE_BYTES, opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
         partial.replace(path)
     finally:

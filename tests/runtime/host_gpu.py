@@ -31,7 +31,7 @@ from tests.support.operators import attention
 
 
 class Driver:
-    cuda_version, total = 13000, 8 * 10**9
+    cuda_version, total = 13000, 10**9
 
     def __init__(self):
         self.blocks = {}
