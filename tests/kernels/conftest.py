@@ -100,6 +100,7 @@ def sanitized(tmp_path_factory):
         f"-I{hatch_build.SOURCES}",
     ]
     gcc += ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    gcc += ["--param=asan-instrumentation-with-call-threshold=0"]  # Checks that are calls compile twice as fast.
     extras = {"driver": ["-DEMULATED"]} | dict.fromkeys(["avx_vnni", "avx512_vnni"], ("-include", HERE / "emulated.h"))
     # gcc fuses across statements, which the library's compiler does not. That would change how heads are rounded.
     extras["encoder_attention"] = ["-ffp-contract=off"]
