@@ -107,6 +107,7 @@ def test_doctor_reports_every_probe_and_no_secret(run, free_drafts):
     assert "hunter" not in result.output
 
 
+@pytest.mark.slow
 def test_doctor_calls_a_drafter_that_never_hits_wrong(cache_dir, free_drafts, monkeypatch):
     monkeypatch.setattr(DraftRunner, "draft", lambda self, streams, count: [[0] * count for _ in streams])
     with load(cache_dir, draft_model=str(POCKET / "drafter")) as engine:
@@ -128,6 +129,7 @@ def test_doctor_goes_on_after_a_failed_probe(run, pocket, monkeypatch):
 
 
 @pytest.mark.parametrize(("change", "outcome"), [(None, "ok"), ("prompt_ids", "WRONG"), ("reply_ids", "WRONG")])
+@pytest.mark.slow
 def test_doctor_compares_the_default_model_with_its_record(run, reference, monkeypatch, change, outcome):
     """The pocket model and transformers' answer stand in for them."""
     case = next(case for case in reference.values() if case["messages"][0]["content"] == "What is 3 plus 4?")

@@ -102,6 +102,7 @@ IMAGE = "BI /W 1 /H 1 /CS /G /BPC 8 /F /AHx ID 40> EI"
         pytest.param(f"{written('10', 10, 300)} {written('3', 23.5, 305, 8)}", True, id="power"),
     ],
 )
+@pytest.mark.slow
 def test_a_picture_is_spent_on_more_than_decoration(drawing, shown):
     text, picture = seen(pdf(f"{drawing} {written(PROSE)}"))
     assert PROSE.strip() in text and picture == shown

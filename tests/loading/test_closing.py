@@ -37,6 +37,7 @@ def alive():
     return sum(type(each) in (onnxruntime.InferenceSession, ModelRunner, DraftRunner) for each in gc.get_objects())
 
 
+@pytest.mark.slow
 def test_a_closed_engine_holds_no_session_and_no_cache(cache_dir):
     before = alive(), lent(CPU)
     models = {"embedding_model": str(RECORDED / "bert"), "draft_model": str(POCKET_DRAFTER)}

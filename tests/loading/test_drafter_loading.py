@@ -17,6 +17,7 @@ from tests.support.hub import files_of, running_hub
 from tests.support.loading import answer, load
 from tests.support.paths import POCKET, POCKET_DRAFTER
 
+pytestmark = pytest.mark.slow
 ASSISTANT = "google/gemma-4-E2B-it-assistant"
 TEXT_ONLY = {"vision": False, "audio": False}
 STOCK = {"text": "cpu", "kernels": "stock"}

@@ -52,6 +52,7 @@ def test_lower_precisions_stay_near(name, case, precision, limit, cache_dir):
     assert distance(logits_for(name, case, cache_dir, precision=precision), recorded(name)[f"{case}.logits"]) < limit
 
 
+@pytest.mark.slow
 def test_four_bits_stay_near_when_the_weights_lie_on_their_grid(cache_dir, tmp_path):
     """Rounding random weights moves the logits further than swapping two of them does, so here nothing is rounded."""
     folder = changed("gemma3", tmp_path)

@@ -36,6 +36,7 @@ def loaded(model, drafter, cache_dir, config, precision="auto"):
         ({"precision": {"drafter": "fp32"}}, "fp32", INT8),
     ],
 )
+@pytest.mark.slow
 def test_on_the_export_its_logits_are_transformers(cache_dir, config, precision, limit):
     with loaded(POCKET / "model", POCKET_DRAFTER, cache_dir, config) as model:
         assert model.info.components["drafter"].precision == precision
