@@ -20,7 +20,7 @@ INLINE void multiply_pairs(IntegerSums *sums, const int16_t *a, const int16_t *b
         for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
             int32_t pair;
             memcpy(&pair, a + r * depth + k, sizeof pair);
-            Register x = (Register)((VECTOR(int32_t, LANES)){0} + pair);
+            Register x = SPLAT_INT(pair);
             UNROLLED
             for (int p = 0; p < WIDE * EACH; p++) {
                 dots[r][p] = add_pair_products(dots[r][p], columns[p], x);

@@ -20,8 +20,6 @@ typedef struct {
     Outputs scales, zeros;
 } Unpacked;
 
-INLINE Register splat_int(int32_t x) { return (Register)((IntPart){0} + x); }
-
 INLINE int32_t reduce_max_ints(Ints v) {
     v = maximum_ints(v, SWAP(v, 8));
     v = maximum_ints(v, SWAP(v, 4));
@@ -138,7 +136,7 @@ INLINE void add_block(int rows, int bits, bool many, const Unpacked *w, const Qu
     for (int r = 0; r < rows; r++) {
         UNROLLED
         for (int p = 0; p < parts; p++) {
-            dots[r][p] = splat_int(shifted ? inputs[r].offset : 0);
+            dots[r][p] = SPLAT_INT(shifted ? inputs[r].offset : 0);
         }
     }
     UNROLLED
@@ -152,7 +150,7 @@ INLINE void add_block(int rows, int bits, bool many, const Unpacked *w, const Qu
         for (int r = 0; r < rows; r++) {
             int32_t four;
             memcpy(&four, inputs[r].codes + 4 * g, sizeof four);
-            Register x = splat_int(four);
+            Register x = SPLAT_INT(four);
             UNROLLED
             for (int p = 0; p < parts; p++) {
                 dots[r][p] = add_products(dots[r][p], codes[p], x, bits, rows);

@@ -21,6 +21,8 @@ typedef VECTOR(_Float16, TILE) Halves;
 #define LANE_NUMBERS ((Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
+// A macro, because each instruction set defines its Register and LANES after it includes this file.
+#define SPLAT_INT(x) ((Register)((VECTOR(int32_t, LANES)){0} + (x)))
 
 // Loads up to `count` floats, and fills the other lanes with zeros.
 // Some callers loop while `size - at > 0`, because `at < size` compiles to longer code there.

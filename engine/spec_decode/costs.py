@@ -58,7 +58,7 @@ class Costs:
         # Noise only adds time, so a larger step's time bounds a smaller one's.
         known = {size: min(seconds for other, seconds in known.items() if other >= size) for size in known}
         smallest, largest = min(known), max(known)
-        slope = max(0, known[largest] - known[smallest]) / max(1, largest - smallest)
+        slope = (known[largest] - known[smallest]) / max(1, largest - smallest)
         estimates = []
         for size in range(sizes.start, min(sizes.stop, 2 * largest + 1)):
             if size in known:
