@@ -230,6 +230,16 @@ def test_a_video_follows_the_sessions_media_fields(server):
         assert said(silent) == "blue" and heard.usage.input_tokens - silent.usage.input_tokens >= 2 * 25
 
 
+def test_a_sound_file_is_heard_under_audio_url(server, reference):
+    case = next(case for case in reference.values() if "middle.wav" in json.dumps(case["messages"]))
+    (message,) = case["messages"]
+    sound = {"type": "input_audio", "audio_url": uri((POCKET / "media" / "middle.wav").read_bytes())}
+    content = [{"type": "input_text", "text": part["text"]} if "text" in part else sound for part in message["content"]]
+    with talking(server.url, temperature=0) as talk:
+        response = talk.respond(conversation="none", input=[{"type": "message", "role": "user", "content": content}])
+    assert (said(response), response.usage.input_tokens) == ("middle", len(case["prompt_ids"]))
+
+
 def update(**session):
     return {"type": "session.update", "session": {"type": "realtime", **session}}
 
