@@ -1,5 +1,7 @@
 """Everything the engine raises. Each message names the cause and the fix, and is fit to show to a user."""
 
+from dataclasses import dataclass
+
 
 class EngineError(Exception):
     """The root of the tree."""
@@ -10,19 +12,33 @@ class StartupError(EngineError):
 
 
 class InvalidRequest(EngineError):
-    """The request is at fault. `param` names the field or part, where one is to blame."""
+    """The request is at fault. `param` names the field or part, where one is to blame.
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    Some causes have a `code`, for a client that gives its own advice.
+    """
+
+    def __init__(self, message: str, param: str | None = None, *, code: str | None = None) -> None:
         super().__init__(message)
-        self.param = param
+        self.param, self.code = param, code
 
 
 class TooLarge(InvalidRequest):
     """A file or a body is past a limit on bytes."""
 
 
+@dataclass(frozen=True)
+class Overflow:
+    """The first file that does not fit in the context. Only a PDF has pages."""
+
+    param: str
+    pages: int | None = None
+    pages_that_fit: int | None = None
+
+
 class ContextExceeded(InvalidRequest):
     """The prompt does not fit. Where they are known, it needs `tokens` positions and may have `most`."""
+
+    overflow: Overflow | None = None
 
     def __init__(self, message: str, param: str | None = None, tokens: int = 0, most: int = 0) -> None:
         super().__init__(message, param)

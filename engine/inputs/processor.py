@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from itertools import dropwhile, groupby
 from typing import Literal, get_args
 
-from engine.errors import ContextExceeded, InvalidRequest
+from engine.errors import ContextExceeded, InvalidRequest, Overflow
 from engine.inputs.documents import figures
 from engine.inputs.documents.figures import LEFT_OUT, Figure
 from engine.inputs.documents.reader import Contents, DocumentReader
 from engine.inputs.multimodal import MultiModalProcessor
+from engine.inputs.overflow import find_overflow
 from engine.inputs.vision import OMIT_SOUNDTRACK, length
 from engine.media.lease import Lease
 from engine.media.limits import PARTS
@@ -67,9 +68,24 @@ class InputProcessor:
         try:
             return self._fitted(request, work)
         except ContextExceeded as error:
-            if not any(expansion.soundtrack for expansion in work.media.values()):
-                raise
-            raise ContextExceeded(f"{error} {OMIT_SOUNDTRACK}.", error.param, error.tokens, error.most) from error
+            if isinstance(request.prompt, Chat) and not request.prompt.truncate:
+                error.overflow = self._overflow(request.prompt, work, error.param)
+            if any(expansion.soundtrack for expansion in work.media.values()):
+                error.args = (f"{error} {OMIT_SOUNDTRACK}.",)
+            raise
+
+    def _overflow(self, chat: Chat, work: _Work, too_large: str | None) -> Overflow | None:
+        """From what has been decoded so far. Decoding stopped at the part that is `too_large`, if one is."""
+
+        def cost(item: str | Media) -> int:
+            if isinstance(item, str):
+                return self.tokenizer.estimate([item], self.context)
+            if item in work.media:
+                return self._picture_cost(item, work)
+            return self.context if item.where == too_large else 0
+
+        room = self.context - _TOKENS_A_MESSAGE * (len(chat.messages) + 1)
+        return find_overflow(chat, work.documents, room, cost)
 
     def _fitted(self, request: Request, work: _Work) -> tuple[TokenizedPrompt, int]:
         given = request.prompt

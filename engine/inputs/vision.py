@@ -96,11 +96,12 @@ def wants_soundtrack(seen: Moving, file: IO[bytes], options: MediaOptions, lease
     try:
         return not is_mute(file, lease)
     except InvalidRequest as error:
-        raise InvalidRequest(f"{error} {OMIT_SOUNDTRACK}.") from error
+        raise InvalidRequest(f"{error} {OMIT_SOUNDTRACK}.", code="unusable_soundtrack") from error
 
 
 def unheard(why: str) -> InvalidRequest:
-    return InvalidRequest(f"the video has sound, but {why}. {OMIT_SOUNDTRACK}, or send the video without it.")
+    message = f"the video has sound, but {why}. {OMIT_SOUNDTRACK}, or send the video without it."
+    return InvalidRequest(message, code="unusable_soundtrack")
 
 
 @dataclass(frozen=True)

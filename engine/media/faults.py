@@ -38,4 +38,6 @@ def blaming(where: str) -> Iterator[None]:
     except InvalidRequest as error:
         if error.param is not None:
             raise
-        raise type(error)(f"{where}: {error}", where) from error
+        named = type(error)(f"{where}: {error}", where)
+        named.code = error.code
+        raise named from error

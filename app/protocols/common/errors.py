@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from app.protocols.common.wire import Allowance
+from app.protocols.common.wire import Allowance, Omitted
 from app.settings import as_variables
 from engine import ContextExceeded, EngineError, InvalidRequest, OutOfMemory, Overloaded, TooLarge
 
@@ -35,8 +35,8 @@ class CodedError(InvalidRequest):
     """A refusal that OpenAI's clients recognize by its code or its status."""
 
     def __init__(self, code: str | None, message: str, param: str | None = None, status: int = 400) -> None:
-        super().__init__(message, param)
-        self.code, self.status = code, status
+        super().__init__(message, param, code=code)
+        self.status = status
 
 
 class ErrorBody(BaseModel):
@@ -52,11 +52,20 @@ def error_type(status: int) -> str:
     return _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
 
 
+class OverflowDetail(BaseModel, from_attributes=True):
+    """The first file that does not fit in the context. Only a PDF has pages."""
+
+    param: str
+    pages: Omitted[int] = None
+    pages_that_fit: Omitted[int] = None
+
+
 class OpenAIErrorDetail(BaseModel):
     message: str
     type: str
     param: str | None
     code: str | None
+    overflow: Omitted[OverflowDetail] = None
 
 
 class OpenAIError(ErrorBody):
@@ -65,11 +74,15 @@ class OpenAIError(ErrorBody):
     @classmethod
     def of(cls, status: int, message: str, param: str | None, cause: object) -> Self:
         kind, code = error_type(status), "invalid_api_key" if status == 401 else None
+        overflow = None
+        if isinstance(cause, InvalidRequest):
+            code = cause.code
         if isinstance(cause, ContextExceeded):
             code = "context_length_exceeded"
+            overflow = OverflowDetail.model_validate(cause.overflow) if cause.overflow else None
         if isinstance(cause, CodedError):
-            kind, code = "invalid_request_error", cause.code
-        return cls(error=OpenAIErrorDetail(message=message, type=kind, param=param, code=code))
+            kind = "invalid_request_error"
+        return cls(error=OpenAIErrorDetail(message=message, type=kind, param=param, code=code, overflow=overflow))
 
 
 def error_body(scope: Scope, status: int, message: str, param: str | None = None, cause: object = None) -> ErrorBody:

@@ -128,7 +128,7 @@ def records(data: bytes, pictures: str, most_pages: int, most_pictures: int, mos
     _show_small_marks(pages)
     for number, (page, text) in enumerate(zip(pages, texts, strict=True), 1):
         flags = {"figure": page.more, "essential": page.essential, "scanned": page.scanned}
-        yield {"text": text, "label": f"Page {number}", **flags}
+        yield {"text": text, "label": f"Page {number}", "pages": len(document), **flags}
     yield {"read": True}
     if pictures != "none":
         yield from _pictures(document, pages, most_pictures)

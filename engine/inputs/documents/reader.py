@@ -2,7 +2,8 @@
 
 A script reads each of the first two, and prints these records:
 
-    {"text", "label"}      a page or passage, and its heading if it has one. It comes with three flags:
+    {"text", "label"}      a page or passage, and its heading if it has one. It comes with:
+        "pages"            how many the file has, if it is a page
         "figure"           a picture follows it
         "essential"        that picture may not be left out
         "scanned"          it is an image, with no text to speak of
@@ -44,6 +45,12 @@ _WORD_SCRIPT = Path(__file__).with_name("word_parts.py")
 _BLIND = "this server cannot see: Options.vision is off, or its model takes text only"
 
 Contents = tuple[str | Media | Figure, ...]
+
+
+class Page(str):
+    """The text of one page of a PDF that has `total` of them."""
+
+    total: int
 
 
 class DocumentReader:
@@ -116,7 +123,11 @@ class DocumentReader:
         parts: list[str | Media | Figure] = []
         for number, passage in enumerate(passages, 1):
             label = passage.get("label")
-            parts.append(f"[{label}]\n{passage['text']}".rstrip() + "\n" if label else passage["text"])
+            text = f"[{label}]\n{passage['text']}".rstrip() + "\n" if label else passage["text"]
+            if "pages" in passage:
+                text = Page(text)
+                text.total = passage["pages"]
+            parts.append(text)
             name = label.lower() if label else f"picture {number}"
             if "picture" in passage:
                 media = Media("image", passage["picture"], f"{document.where}, {name}", document.image_tokens)

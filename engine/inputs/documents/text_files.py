@@ -32,9 +32,11 @@ def decode_text(data: bytes, charset: str | None = None, *, whole: bool = True) 
         try:
             text = codecs.getincrementaldecoder(encoding or "utf-8")().decode(data, whole)
         except UnicodeDecodeError as error:
-            raise InvalidRequest(_NOT_TEXT if b"\0" in data and not encoding else _undecodable(error)) from error
+            if b"\0" in data and not encoding:
+                raise InvalidRequest(_NOT_TEXT, code="unknown_file_type") from error
+            raise InvalidRequest(_undecodable(error), code="unknown_text_encoding") from error
     if "\0" in text:
-        raise InvalidRequest(_NOT_TEXT)
+        raise InvalidRequest(_NOT_TEXT, code="unknown_file_type")
     return re.sub(r"\r\n?", "\n", text)
 
 

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from tests.protocols.samples import BLUE, COLOR, RED, SUM, user
+from tests.support.documents import PROSE, pdf, uri, written
 
 LONG = "7 " * 3000
 
@@ -21,6 +22,29 @@ def test_openai_clients_get_the_code_that_they_know(client):
         with pytest.raises(openai.BadRequestError) as caught:
             ask()
         assert caught.value.code == "context_length_exceeded" and "prompt is too long" in caught.value.message
+
+
+def refusal(server, *files, text="Hi"):
+    parts = [{"type": "file", "file": {"file_data": uri(file)}} for file in files]
+    body = {"messages": user([*parts, {"type": "text", "text": text}]), "max_tokens": 1}
+    return server.http.post("/v1/chat/completions", json=body).json().get("error")
+
+
+def test_the_file_that_overflows_is_named_with_the_pages_that_fit(server):
+    page = " ".join(written(PROSE, y=y) for y in range(100, 200, 20))
+    overflow = refusal(server, b"Short.", pdf(*[page] * 20))["overflow"]
+    fit = overflow.pop("pages_that_fit")
+    assert overflow == {"param": "messages[0].content[1]", "pages": 20}
+    assert refusal(server, b"Short.", pdf(*[page] * fit)) is None
+    assert refusal(server, b"Short.", pdf(*[page] * (fit + 1)))["code"] == "context_length_exceeded"
+
+    assert refusal(server, LONG.encode(), b"Short.")["overflow"] == {"param": "messages[0].content[0]"}
+    assert "overflow" not in refusal(server, b"Short.", text=LONG)
+
+
+def test_files_that_cannot_be_read_have_codes(server):
+    assert refusal(server, bytes(9))["code"] == "unknown_file_type"
+    assert refusal(server, b"caf\xe9 au lait")["code"] == "unknown_text_encoding"
 
 
 def test_anthropic_clients_get_the_words_that_they_know(anthropic_client):
