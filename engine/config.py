@@ -13,6 +13,7 @@ from engine.errors import StartupError
 DEFAULT_MODEL = "onnx-community/gemma-4-E2B-it-ONNX"
 
 DeviceType = Literal["cpu", "gpu"]
+GpuBackend = Literal["cuda", "webgpu"]
 Component = Literal["embed_tokens", "decoder", "drafter", "vision_encoder", "audio_encoder", "embedding", "rerank"]
 KernelVariant = Literal["stock", "avx2", "avx-vnni", "avx512-vnni", "neon-dotprod", "portable"]
 Precision = Literal["auto", "q4", "q4f16", "quantized", "fp16", "bf16", "fp32", "q2f16", "q8f16"]
@@ -44,6 +45,7 @@ class EngineConfig(BaseModel):
     audio: _Device | None = None
     embedding: _Device | None = None
     rerank: _Device | None = None
+    gpu_backend: Annotated[GpuBackend, BeforeValidator(_lowered)] = "cuda"
     precision: dict[Component, Annotated[Precision, BeforeValidator(_lowered)]] = {}
 
     gpu_mem_gb: _Amount | None = Field(default=None, gt=0, le=1e6)
@@ -77,6 +79,10 @@ class EngineConfig(BaseModel):
             "embedding": self.embedding,
             "rerank": self.rerank,
         }[component]
+
+    def on_cpu(self) -> "EngineConfig":
+        """The same, with every component on the CPU."""
+        return self.model_copy(update=dict.fromkeys(("text", "embed", "image", "audio", "embedding", "rerank"), "cpu"))
 
     @classmethod
     def read(cls, path: Path) -> "EngineConfig":

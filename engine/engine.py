@@ -22,7 +22,7 @@ from engine.events import Reply
 from engine.generation import Generation
 from engine.inputs.processor import Workload, workload
 from engine.loading.chat_model import ChatModel, download_chat_model, load_chat_model
-from engine.loading.loader import LoadedModel, as_startup_errors
+from engine.loading.loader import GpuLost, LoadedModel, as_startup_errors
 from engine.loading.pooling_model import PoolingModel, download_pooling_model, load_pooling_model, pooling_models
 from engine.media.lease import Lease, MediaBudget
 from engine.models.bert.family import EXAMPLES
@@ -86,6 +86,16 @@ class Engine:
     def load(cls, options: Options | None = None) -> "Engine":
         """Fetch, check, load and warm up a model. Raises StartupError."""
         options = options or Options()
+        try:
+            return cls._load(options)
+        except GpuLost as error:
+            if options.require_gpu or options.decoder != "auto":
+                raise
+            log.warning("Running on the CPU. %s", str(error))
+        return cls._load(replace(options, config=options.config.on_cpu()))
+
+    @classmethod
+    def _load(cls, options: Options) -> "Engine":
         # These come first, since the KV cache takes what memory is left.
         pooling = {kind: load_pooling_model(kind, name, options) for kind, name in pooling_models(options).items()}
         return cls(load_chat_model(options), options, pooling)

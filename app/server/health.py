@@ -13,6 +13,7 @@ router = APIRouter(tags=["Operations"])
 
 class ComponentHealth(BaseModel):
     device: DeviceType = Field(description="Where it really runs.")
+    backend: str = Field(description="`cpu`, `cuda` or `webgpu`.", examples=["cpu"])
     precision: str = Field(examples=["q4"])
     model: Omitted[str] = Field(
         None, description="For `drafter`, `embedding` and `rerank`, which are models of their own."
@@ -43,7 +44,9 @@ async def health(request: Request, response: Response) -> Health:
         decoder=info.decoder,
         kernels=info.kernels,
         components={
-            name: ComponentHealth(device=placed.device, precision=placed.precision, model=names.get(name))
+            name: ComponentHealth(
+                device=placed.device, backend=placed.backend, precision=placed.precision, model=names.get(name)
+            )
             for name, placed in info.components.items()
         },
         failed=dict(info.failed) or None,

@@ -41,7 +41,7 @@ _SECONDS = 30  # For each of eight trials, so that the whole takes under five mi
 
 def write_gpu_report(path: Path) -> None:
     """Raises StartupError if there is no GPU to report on. A trial that fails is a finding."""
-    gpu = registry.gpu()
+    gpu = registry.DEVICES["cuda"]
     if not (found := gpu.detect()).works:
         raise StartupError(f"There is no GPU to report on: {found.detail}.")
     distances: dict[str, object] = {}

@@ -3,7 +3,7 @@
 import platform
 
 from engine.runtime.devices.cpu import CPU
-from engine.runtime.devices.registry import gpu
+from engine.runtime.devices.registry import GPUS
 from engine.runtime.session import wheels
 
 
@@ -13,4 +13,5 @@ def hardware() -> dict[str, str]:
     if {"onnxruntime", "onnxruntime-gpu"} <= installed.keys():
         versions += " (these overwrite each other)"
     system = f"{platform.platform()}, Python {platform.python_version()}"
-    return {"System": system, **CPU.report(), "Wheels": versions, **gpu().report()}
+    gpus = {name: line for gpu in GPUS for name, line in gpu.report().items()}
+    return {"System": system, **CPU.report(), "Wheels": versions, **gpus}

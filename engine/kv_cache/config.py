@@ -24,6 +24,9 @@ class CacheTensor:
     def block_bytes(self) -> int:
         return math.prod(self.shape) * int(self.dtype.itemsize)
 
+    def most_blocks(self, largest_tensor: int | None) -> int:
+        return largest_tensor // self.block_bytes if largest_tensor else _MOST_NUMBERS // math.prod(self.shape)
+
 
 @dataclass(frozen=True)
 class CacheLimits:
@@ -36,6 +39,8 @@ class CacheLimits:
     prefix_bytes: int = 0
     longest_item: int = 0
     """Of those multimodal items that must be computed in one step."""
+    largest_tensor: int | None = None
+    """The device's, in bytes."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +79,10 @@ class CacheConfig:
 
         context = bisect_right(range(1, limits.context + 1), limits.budget, key=alone)
         blocks, spare = {window: needed(window, context) for window in sizes}, limits.budget - alone(context)
-        most = _MOST_NUMBERS // max(math.prod(tensor.shape) for tensor in tensors)
-        useful = {w: min(limits.running * blocks[w] + limits.prefix_bytes // sizes[w], most) - blocks[w] for w in sizes}
+        useful = {}
+        for window, size in sizes.items():
+            most = min(tensor.most_blocks(limits.largest_tensor) for tensor in tensors if tensor.window == window)
+            useful[window] = min(limits.running * blocks[window] + limits.prefix_bytes // size, most) - blocks[window]
         # The pools share what is left equally, and the one that can use less leaves its surplus to the other.
         for done, window in enumerate(sorted(sizes, key=lambda window: useful[window] * sizes[window])):
             more = max(0, min(useful[window], spare // (len(sizes) - done) // sizes[window]))

@@ -60,11 +60,11 @@ class Builder:
         self._graph.register_initializer(value)
         return value
 
-    def constant(self, value: float | Sequence[float]) -> Value:
-        """Floats take the activations' type, and integers are int64."""
-        if (key := repr(value)) not in self._constants:
-            array = np.array(value)
-            dtype = self.dtype if array.dtype.kind == "f" else INT64
+    def constant(self, value: float | Sequence[float], dtype: ir.DataType | None = None) -> Value:
+        """By default floats take the activations' type, and integers are int64."""
+        array = np.array(value)
+        dtype = dtype or (self.dtype if array.dtype.kind == "f" else INT64)
+        if (key := f"{value!r} {dtype}") not in self._constants:
             self._constants[key] = self.weight(ir.tensor(array.astype(dtype.numpy())))
         return self._constants[key]
 
@@ -77,6 +77,10 @@ class Builder:
 
     def slice(self, x: Value, part: range, axis: int) -> Value:
         return self.op("Slice", x, *(self.constant([number]) for number in (part.start, part.stop, axis)))
+
+    def transposed(self, x: Value) -> Value:
+        """The last two of four dimensions."""
+        return self.op("Transpose", x, perm=[0, 1, 3, 2])
 
     def add(self, a: Value, b: Value) -> Value:
         return self.op("Add", a, b)

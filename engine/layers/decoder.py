@@ -13,9 +13,10 @@ from engine.layers.attention.backend import Attention, AttentionBackend, Layer, 
 from engine.layers.attention.cpu import LARGEST_HEAD, CpuAttention
 from engine.layers.attention.paged import PagedAttention, flash_block_size
 from engine.layers.attention.standard import StandardAttention
+from engine.layers.attention.webgpu import WEBGPU_BLOCK_SIZE, WebGpuAttention
 from engine.layers.builder import FLOAT, FLOAT16, INT64, Value
 from engine.layers.model import Activation, ModelBuilder
-from engine.layers.shortlist import write_shortlist
+from engine.layers.shortlist import write_shortlist, write_summary
 from engine.runtime.devices.base import Target
 from engine.weights.matrix import Weights
 
@@ -92,12 +93,15 @@ class DecoderBuilder(ModelBuilder):
             x = self.linear(x, matrix, norm=norm, activation=activation, cap=cap or 0)
         else:
             x = self.linear(normed, matrix, activation=activation, cap=cap or 0)
-        self.output_logits(x, matrix.outputs)
+        self.output_logits(x, matrix.outputs, normed)
 
-    def output_logits(self, x: Value, vocab_size: int) -> None:
+    def output_logits(self, x: Value, vocab_size: int, hidden: Value | None = None) -> None:
         logits = self.cast(x, self.dtype, FLOAT)
         self.output("logits", logits, FLOAT)
-        if self.target.graph_capture or self.kernels:
+        if self.target.graph_capture and self.target.device.captures_on_demand:
+            state = hidden and self.reshape(self.cast(hidden, self.dtype, FLOAT), -1, self._hidden_size)
+            write_summary(self, logits, vocab_size, state)
+        elif self.target.graph_capture or self.kernels:
             write_shortlist(self, logits, vocab_size)
 
     def _output_hidden(self, x: Value, norm: str) -> Value:
@@ -113,5 +117,7 @@ def _backend(target: Target, dtype: ir.DataType, kinds: Sequence[Attention]) -> 
         return CpuAttention(FLOAT16)
     if target.paged_attention:  # It has no float32 kernel.
         return PagedAttention(FLOAT16 if dtype == FLOAT else dtype, flash_block_size(kinds))
+    if target.device.plain_attention:
+        return WebGpuAttention(dtype, WEBGPU_BLOCK_SIZE)
     exact = target.precision == "fp32" or (target.device.type == "cpu" and not target.int8)
     return StandardAttention(FLOAT16 if dtype == FLOAT and not exact else dtype)

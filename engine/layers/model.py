@@ -11,12 +11,15 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from engine.layers.builder import FLOAT, FLOAT16, MICROSOFT, Builder, Value
+from engine.layers.builder import FLOAT, FLOAT16, INT32, MICROSOFT, Builder, Value
+from engine.layers.encoder_attention import LargestRun, plain_attention
 from engine.runtime.devices.base import Target
 from engine.runtime.graph import INT8_ACTIVATIONS
 from engine.weights.matrix import Dense, Derived, Matrix, Quantized, Weights, numbers
 from engine.weights.packing import packed
 
+HALF_ATTENTION = "half_attention"
+"""Where a model's `meta` has the field of that name for its Graph."""
 _LARGEST_INLINE = 65536
 _LARGEST_HALF = 65504.0
 _RESIDUAL, _POST_GAIN = 3, 11  # Inputs of Linear, as numbered in linear.c.
@@ -78,6 +81,37 @@ class ModelBuilder(Builder):
     def layer_norm(self, x: Value, module: str) -> Value:
         gain, bias = self.vector(f"{module}.weight"), self.vector(f"{module}.bias")
         return self.op("LayerNormalization", x, gain, bias, axis=-1, epsilon=self.epsilon)
+
+    def split(self, x: Value, count: int, width: int) -> list[Value]:
+        """[1, tokens, count * width] into so many pieces."""
+        most, pieces = self.target.device.widest_split or count, []
+        for first in range(0, count, most):
+            some = min(most, count - first)
+            part = x if some == count else self.slice(x, range(first * width, (first + some) * width), 2)
+            pieces += self.node("Split", part, outputs=some, axis=2, num_outputs=some)
+        return pieces
+
+    def scores(self, q: Value, k: Value, scale: float) -> Value:
+        """scale * q @ k.T, for float32 operands of four dimensions."""
+        if not self.target.device.plain_attention:
+            return self.op("FusedMatMul", q, k, domain=MICROSOFT, transB=1, alpha=float(scale))
+        return self.op("MatMul", q if scale == 1 else self.mul(q, self.constant(scale, FLOAT)), self.transposed(k))
+
+    def encoder_attention(
+        self, qkv: list[Value], size: int, scale: float, largest: LargestRun, mask: Value | None = None
+    ) -> Value:
+        """Over [inputs, length, heads * size]. `mask` is int32 [inputs, length], and 0 hides a key."""
+        if not self.target.device.plain_attention:
+            if self.dtype == FLOAT16:
+                self.model.meta[HALF_ATTENTION] = largest.heads, size
+            settings = {"num_heads": largest.heads, "scale": float(scale)}
+            return self.op("MultiHeadAttention", *qkv, *([None, mask] if mask else []), domain=MICROSOFT, **settings)
+        factor = None if scale == 1 else self.constant(scale)
+        if mask is None:
+            return plain_attention(self, qkv, factor, largest)
+        hidden = self.op("Sub", self.cast(self.reshape(mask, 0, 1, 1, -1), INT32, self.dtype), self.constant(1.0))
+        bias = self.mul(hidden, _LARGEST_HALF / 2)
+        return plain_attention(self, qkv, factor, largest, lambda _: bias)
 
     def linear(
         self,

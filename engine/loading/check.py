@@ -18,6 +18,7 @@ from engine.loading.plan import Plan
 from engine.loading.probes import E, Probe, within
 from engine.loading.verdicts import Outcome, Verdict, VerdictFile
 from engine.models.family import Candidate
+from engine.runtime.devices.cpu import CPU
 from engine.weights.export import UnknownLayout
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,9 @@ log = logging.getLogger(__name__)
 SAME_FLOAT32 = 0.002
 SAME_FLOAT16 = 0.05
 ROUNDED = 0.25
+"""For int8 and bfloat16 activations."""
+_HALF = 0.1
+"""For float16 on a GPU: ten times what honest rounding is known to give on Gemma 4's weights."""
 _LOOKUP = 0.02
 _FAITHFUL = 0.1
 """For an embedding model against its full weights. Between two vectors it is a cosine of 0.995."""
@@ -96,7 +100,7 @@ class Check(Generic[E]):
             gap = self._compare_graph(replace(candidate, target=reference.candidate.target), reference)
             findings.append(f"its graph is within {gap:.1g} of the reference")
         if candidate.target != reference.candidate.target:
-            gap = within(self._run(probe, executable), reference.results, _limit(candidate, reference.candidate))
+            gap = within(self._run(probe, executable), reference.results, limit(candidate, reference.candidate))
             findings.append(f"its kernels are within {gap:.1g} of the reference")
             findings += probe.try_operators(executable, self._threads)
         return Verdict(outcome=Outcome.PASSED, finding=", and ".join(findings))
@@ -104,9 +108,9 @@ class Check(Generic[E]):
     def _compare_graph(self, ours: Candidate, reference: _Reference[E]) -> float:
         assert reference.probe and reference.results is not None
         if ours not in reference.graphs:
-            limit = SAME_FLOAT16 if "16" in ours.target.precision else SAME_FLOAT32
+            most = SAME_FLOAT16 if "16" in ours.target.precision else SAME_FLOAT32
             try:
-                reference.graphs[ours] = within(self._run(reference.probe, self._build(ours)), reference.results, limit)
+                reference.graphs[ours] = within(self._run(reference.probe, self._build(ours)), reference.results, most)
             except GenerationFailed as error:
                 reference.graphs[ours] = f"run exactly on the CPU, {error}"
                 reference.lasting &= not isinstance(error, _PASSING)
@@ -131,9 +135,17 @@ class Check(Generic[E]):
         return isolation.try_out(partial(probe.run, executable, self._threads), executable)
 
 
-def _limit(candidate: Candidate, reference: Candidate) -> float:
+def limit(candidate: Candidate, reference: Candidate) -> float:
+    """By the coarsest arithmetic that the candidate uses."""
+    target = candidate.target
     if candidate.component == "embed_tokens":
         return _LOOKUP
-    if candidate.component in ("embedding", "rerank") and reference.target.precision == "fp32":
+    same_weights = target.precision == reference.target.precision
+    if candidate.component in ("embedding", "rerank") and not same_weights:
         return _FAITHFUL
-    return ROUNDED
+    if target.device == CPU or not same_weights:
+        return ROUNDED
+    half_cache = candidate.decoder and not target.device.plain_attention and target.precision != "fp32"
+    if "16" in target.precision or half_cache or (candidate.component == "drafter" and target.device.prefers_half):
+        return _HALF
+    return SAME_FLOAT32

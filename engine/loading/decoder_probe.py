@@ -12,14 +12,13 @@ from engine.config import Component
 from engine.core.batch import Row
 from engine.errors import GenerationFailed
 from engine.kv_cache.config import CacheLimits
-from engine.layers.builder import FLOAT
-from engine.loading import attention_probe, isolation
-from engine.loading.probes import Probe, within
+from engine.loading import attention_probe
+from engine.loading.probes import Probe, attention_alone
 from engine.models.chat_family import ChatFamily
 from engine.request import Chat
 from engine.runner.decoder import Decoder
 from engine.runner.dummy_run import DummyRun
-from engine.runtime.devices.cpu import CPU, CPU_FP32
+from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import Executable, Session
 from engine.text.tokenizer import Tokenizer
 
@@ -82,13 +81,14 @@ class DecoderProbe(Probe[Decoder]):
         ids = np.random.default_rng(0).integers(attention_probe.ROWS, size=len(self.ids)).tolist()
         probe = replace(self, ids=ids, embedder=attention_probe.embedder(spec.kinds))
         alone = attention_probe.decoder(spec.kinds, target, spec.backend.dtype)
-        expected = probe.run_reference(attention_probe.decoder(spec.kinds, CPU_FP32, FLOAT), threads)
-        try:
-            found = isolation.try_out(partial(probe.run, alone, threads), alone)
-            gap = within(found, expected, attention_probe.LIMITS[spec.backend.dtype])
-        except GenerationFailed as error:
-            raise type(error)(f"with its attention tried alone, {error}") from error
-        return [f"its attention alone is within {gap:.1g}"]
+        wanted = [(at, tokens) for step in self._steps() for _, tokens, n in step for at in tokens[len(tokens) - n :]]
+        seen = [tokens.stop if self._is_picture(tokens) else at + 1 for at, tokens in wanted]
+        expected = attention_probe.expected(spec.kinds, ids, [at for at, _ in wanted], seen)
+        limit = attention_probe.LIMITS[spec.backend.dtype]
+        return [attention_alone(partial(probe.run, alone, threads), alone, expected, limit)]
+
+    def _is_picture(self, tokens: range) -> bool:
+        return self.bidirectional and tokens == range(_CHUNK, 2 * _CHUNK)
 
     def _steps(self) -> list[list[tuple[int, range, int]]]:
         """Steps of every shape. A row is a sequence's number, its positions, and how many of their logits are wanted.
@@ -123,7 +123,7 @@ class DecoderProbe(Probe[Decoder]):
         tables = [dummy_run.table() for _ in range(3)]
 
         def row(sequence: int, tokens: range, wanted: int) -> Row:
-            picture = self.bidirectional and tokens == range(_CHUNK, 2 * _CHUNK)
+            picture = self._is_picture(tokens)
             return Row(tables[sequence], tokens.start, self.ids[tokens.start : tokens.stop], wanted, (), picture)
 
         return np.concatenate([dummy_run.run(list(itertools.starmap(row, step))) for step in steps])

@@ -58,7 +58,7 @@ def _serve() -> None:
     with os.fdopen(os.dup(1), "wb") as answer:
         os.dup2(2, 1)
         probe, device = pickle.load(sys.stdin.buffer)
-        device.detect()  # It loads the libraries.
+        device.load_libraries()
         try:
             result = probe()
         except EngineError as error:

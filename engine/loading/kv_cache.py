@@ -28,19 +28,27 @@ def cache_limits(family: ChatFamily, device: Device, budget: int) -> CacheLimits
     config, longest = family.options.config, family.text.max_position_embeddings
     if config.max_context and config.max_context > longest:
         raise StartupError(f"max_context is {config.max_context}, but this model's context is {longest}. Lower it.")
+    chunk = config.prefill_chunk_size or device.prefill_chunk
+    if device.largest_chunk and chunk > device.largest_chunk:
+        raise StartupError(f"prefill_chunk_size is {chunk}. On {device.backend}, use at most {device.largest_chunk}.")
     return CacheLimits(
         budget=budget,
         context=config.max_context or longest,
-        chunk=config.prefill_chunk_size or device.prefill_chunk,
+        chunk=chunk,
         running=config.max_running,
         prefix_bytes=int(config.prefix_cache_mb * 1e6),
         longest_item=family.longest_item,
+        largest_tensor=device.largest_tensor,
     )
 
 
 def make_runner(family: ChatFamily, decoder: Decoder, sessions: Mapping[Component, Any], loan: Loan) -> Runner:
     device = decoder.target.device
-    runner = decoder.runner(sessions, cache_limits(family, device, loan.cache_budget(device)))
+    limits = cache_limits(family, device, loan.cache_budget(device))
+    runner = decoder.runner(sessions, limits)
+    if (longest := runner.cache.limits.context) < limits.context:
+        message = "On %s this model's context is at most %d tokens. For all %d, place `text` on the CPU."
+        log.warning(message, device.backend, longest, limits.context)
     loan.hold_cache(device, runner.cache.total_bytes)
     _check_context(runner.cache, device, family.options.config)
     dummy_run = DummyRun(runner)
@@ -62,6 +70,8 @@ def _check_context(cache: CacheConfig, device: Device, config: EngineConfig) -> 
         fix = "raise cpu_cache_gb in engine_config.json"
     elif config.gpu_mem_gb:
         fix = "raise gpu_mem_gb in engine_config.json"
+    elif device.free_bytes() is None:
+        fix = "set gpu_mem_gb in engine_config.json to what the GPU can spare"
     else:
         fix = "free some of the GPU's memory, or place the encoders on the CPU in engine_config.json"
     message = f"The caches' {limits.budget / 1e9:.3g} GB hold {cache.context} tokens of the context's {limits.context}."

@@ -34,6 +34,10 @@ class NoCandidate(StartupError):
         self.tried_cpu = tried_cpu
 
 
+class GpuLost(StartupError):
+    """The GPU failed while a model was loading, and will run nothing more for this process."""
+
+
 @dataclass
 class LoadedModel:
     """What every model holds while it is loaded."""
@@ -179,6 +183,8 @@ def as_startup_errors(model: str) -> Iterator[None]:
         yield
     except StartupError:
         raise
+    except DeviceLost as error:
+        raise GpuLost(f"Cannot load {model} on the GPU: {' '.join(str(error).split())}") from error
     except (EngineError, OSError) as error:
         raise StartupError(f"Cannot load {model}: {error}") from error
     except KeyError as error:

@@ -5,9 +5,9 @@ import logging
 from engine.config import Component
 from engine.errors import StartupError
 from engine.models.family import GPU_ONLY, Candidate, Family
-from engine.runtime.devices import registry
 from engine.runtime.devices.base import Device
 from engine.runtime.devices.cpu import CPU
+from engine.runtime.devices.registry import DEVICES
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ class Plan:
         self.family.pin()
 
     def _place(self) -> dict[Component, Device]:
-        options, gpu = self.family.options, registry.gpu()
+        options = self.family.options
+        gpu = DEVICES[options.config.gpu_backend]
         devices = {name: CPU if options.config.device(name) == "cpu" else gpu for name in self.family.components}
         if gpu not in devices.values():
             return devices
@@ -46,7 +47,8 @@ class Plan:
             return devices
         if options.require_gpu:
             raise StartupError(f"Options.require_gpu is set, but {found.detail}. To run on the CPU, unset it.")
-        level = logging.WARNING if found.has_driver else logging.INFO
+        named = "gpu_backend" in options.config.model_fields_set
+        level = logging.WARNING if found.has_driver or named else logging.INFO
         log.log(level, "Running on the CPU: %s.", found.detail)
         return dict.fromkeys(devices, CPU)
 

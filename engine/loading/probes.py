@@ -1,8 +1,9 @@
 """Fixed exercises for components, and a measure of how far two results lie apart."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,10 +12,13 @@ from numpy.typing import NDArray
 from engine.arrays import Feed, Floats
 from engine.config import Component
 from engine.errors import GenerationFailed
+from engine.layers.builder import FLOAT16
+from engine.loading import attention_probe, isolation
 from engine.models.chat_family import ChatFamily
 from engine.pooling.pooler import Pooler
 from engine.pooling.runner import PoolingRunner
 from engine.pooling.tokenizer import Input, PoolingTokenizer
+from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import Executable, Session
 from engine.text.tokenizer import Tokenizer
 
@@ -44,8 +48,15 @@ class Probe(ABC, Generic[E]):
         return
 
     def try_operators(self, executable: E, threads: int) -> list[str]:
-        """Try any operators whose faults the whole model could hide. Returns findings, or raises GenerationFailed."""
-        return []
+        """Try any operators whose faults the whole model could hide. Returns findings, or raises GenerationFailed.
+
+        In an encoder that is fused attention in float16. With float32 the whole model's limit is tight enough.
+        """
+        if executable.target.device == CPU or not executable.graph.half_attention:
+            return []
+        alone, feed, expected = attention_probe.encoder_case(executable.target, *executable.graph.half_attention)
+        run = partial(_run_once, alone, feed, threads)
+        return [attention_alone(run, alone, expected, attention_probe.LIMITS[FLOAT16])]
 
 
 @dataclass(frozen=True)
@@ -127,6 +138,20 @@ def within(results: Floats, reference: Floats, limit: float) -> float:
     if not (gap := distance(results, reference)) <= limit:
         raise GenerationFailed(f"its results differ from the reference by {gap:.2g}, over the limit of {limit}")
     return gap
+
+
+def attention_alone(run: Callable[[], Floats], executable: Executable, expected: Floats, limit: float) -> str:
+    """The finding. Raises GenerationFailed."""
+    try:
+        gap = within(isolation.try_out(run, executable), expected, limit)
+    except GenerationFailed as error:
+        raise type(error)(f"with its attention tried alone, {error}") from error
+    return f"its attention alone is within {gap:.1g} of NumPy's"
+
+
+def _run_once(executable: Executable, feed: Feed, threads: int) -> Floats:
+    output: Floats = executable.open(threads).run(feed)
+    return output
 
 
 def _one_row(outputs: Sequence[NDArray[Any]]) -> Floats:

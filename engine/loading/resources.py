@@ -23,6 +23,8 @@ _ACTIVATIONS: Mapping[Component, float] = {
 }
 _OTHER_ACTIVATIONS = 0.5e9
 _LEAST_CPU_CACHE = 256e6
+_BLIND_GPU_CACHE = 1e9
+"""The default on a GPU that cannot tell its free memory."""
 
 _loans: "weakref.WeakSet[Loan]" = weakref.WeakSet()
 
@@ -82,7 +84,9 @@ class Loan:
             if self._config.cpu_cache_gb is not None:
                 return int(self._config.cpu_cache_gb * 1e9)
             return int(max((host.memory() - lent(CPU)) / 2, _LEAST_CPU_CACHE))
-        free = device.free_bytes()
+        if (free := device.free_bytes()) is None:  # Its memory may be the host's.
+            modest = int(min(_BLIND_GPU_CACHE, CPU.free_bytes() / 4))
+            return modest if self._config.gpu_mem_gb is None else self._gpu_allowance(device)
         budget = int(free - min(_GPU_ACTIVATIONS, free / 2))
         return budget if self._config.gpu_mem_gb is None else min(budget, self._gpu_allowance(device))
 

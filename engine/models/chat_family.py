@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.config import Component, Options
+from engine.errors import StartupError
 from engine.inputs.multimodal import Encoder, MultiModalProcessor
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.published import page_caches
@@ -87,12 +88,17 @@ class ChatFamily(Family):
         bests = [self.target(device, precision) for precision in precisions]
         if component != "decoder":
             return [Candidate(component, target) for best in bests for target in best.fallbacks()]
+        if self.options.decoder == "published" and device.plain_attention:
+            raise StartupError(
+                f"The published decoder has fused attention, which is wrong on {device.backend}. Unset "
+                'Options.decoder, or set `"text": "cpu"` in engine_config.json.'
+            )
         candidates = [
             Candidate(component, target, "tuned")
             for best in bests
             for target in device.decoder_targets(best, bidirectional=self.longest_item > 0)
         ]
-        if self.has_published_decoder:
+        if self.has_published_decoder and not device.plain_attention:
             candidates.append(Candidate(component, bests[0].plain, "published"))
         return [candidate for candidate in candidates if self.options.decoder in ("auto", candidate.decoder)]
 

@@ -53,6 +53,8 @@ class DrafterFamily(Family):
         beside = self.decoder.target
         if device != beside.device:
             return []
+        if device.captures_on_demand:  # Only the decoder's runner does that.
+            beside = replace(beside, graph_capture=False)
         precision: str = self.options.config.precision.get(component, "auto")
         if precision == "auto":
             precision = "quantized" if beside.int8 else "fp32"

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from engine.config import Component, Options
 from engine.kernels import DOMAIN, Kernels, choose
 from engine.layers.chain import chain_kernels
+from engine.layers.model import HALF_ATTENTION
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.graph import Graph
@@ -109,7 +110,7 @@ class Family(ABC):
         label = f"{component}-{target.precision}{'-packed' if kernels else ''}"
         sources = self.sources(component, target)
         store = Store(self.options.cache_dir, label, sources, self.files.contents, self.identity)
-        return replace(store.graph(model), kernels=kernels)
+        return replace(store.graph(model), kernels=kernels, half_attention=model.meta.get(HALF_ATTENTION))
 
     def pin(self) -> None:
         self.files.pin()

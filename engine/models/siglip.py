@@ -3,7 +3,8 @@
 from typing import Literal
 
 from engine.layers.attention.cpu import LARGEST_HEAD
-from engine.layers.builder import FLOAT, MICROSOFT, Value
+from engine.layers.builder import FLOAT, Value
+from engine.layers.encoder_attention import LargestRun
 from engine.layers.model import Activation, ModelBuilder
 from engine.model_config import Config
 from engine.weights.converted import Converted
@@ -51,7 +52,9 @@ class Siglip(Config):
         size = self.hidden_size // self.num_attention_heads
         if b.kernels and size <= LARGEST_HEAD:
             return b.kernel("EncoderAttention", *qkv, size=size, scale=size**-0.5)[0]
-        return b.op("MultiHeadAttention", *qkv, domain=MICROSOFT, num_heads=self.num_attention_heads)
+        return b.encoder_attention(
+            qkv, size, size**-0.5, LargestRun(self.num_attention_heads, self.side**2, self.side**2)
+        )
 
     def _patches(self, b: ModelBuilder) -> Value:
         """[1, patches, 3 * patch size * patch size]"""

@@ -42,7 +42,7 @@ class GenaiDecoder(Decoder):
 class GenaiSession(BaseSession):
     def __init__(self, decoder: GenaiDecoder, threads: int) -> None:
         super().__init__(decoder.name, decoder.graph, decoder.target)
-        with self.device.translating_errors(self.name):
+        with self.device.calling(self.name):
             config = onnxruntime_genai.Config(str(decoder.folder))
             if self.device.type == "cpu":
                 config.clear_providers()
@@ -50,7 +50,7 @@ class GenaiSession(BaseSession):
             self._native = onnxruntime_genai.Model(config)
 
     def generator(self, capacity: int) -> Any:
-        with self.device.translating_errors(self.name):
+        with self.device.calling(self.name):
             parameters = onnxruntime_genai.GeneratorParams(self._native)
             parameters.set_search_options(max_length=capacity, batch_size=1, num_beams=1)
             return onnxruntime_genai.Generator(self._native, parameters)

@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from engine.arrays import Feed
+from engine.arrays import Feed, Floats
 from engine.core.batch import Row
 from engine.core.runner import RowResult
 from engine.kv_cache.config import CacheConfig
@@ -42,6 +42,28 @@ def context_ranges(context: int) -> list[range]:
     """The lengths that share a graph."""
     ends = [*(reach for reach in _REACHES if reach < context), context]
     return [range(shorter + 1, end + 1) for shorter, end in pairwise((0, *ends))]
+
+
+def shortlisted(
+    rows: Sequence[Row],
+    ids: NDArray[np.int64],
+    logits: Floats,
+    normalizers: NDArray[np.float64],
+    hidden: Floats | None,
+    fetch: Callable[[int], Logits],
+) -> list[RowResult]:
+    """The arrays have a row for each of the step's tokens, and `fetch` copies all of one token's logits."""
+    order = ids.argsort(axis=1)
+    ids, logits = np.take_along_axis(ids, order, axis=1), np.take_along_axis(logits, order, axis=1)
+    results = []
+    for row, end in zip(rows, accumulate(len(row.ids) for row in rows), strict=True):
+        wanted = range(end - row.wanted, end)
+        if np.isfinite(normalizers[wanted.start : end]).all():
+            shortlists = [Shortlist(ids[n], logits[n], normalizers[n], partial(fetch, n)) for n in wanted]
+            results.append(RowResult(None, shortlists, None if hidden is None else hidden[wanted.start : end]))
+        else:  # The sampler says what is wrong.
+            results.append(RowResult(np.stack([fetch(n) for n in wanted])))
+    return results
 
 
 class Packed:
@@ -117,18 +139,9 @@ class CapturedGraphs:
         self._outputs.read(graph.outputs.data)
         outputs = graph.outputs.arrays
         ids, logits, normalizers = (outputs[name][:count] for name in ("top.ids", "top.logits", "normalizers"))
-        order, normalizers = ids.argsort(axis=1), np.logaddexp.reduce(normalizers, axis=1, dtype=np.float64)
-        ids, logits = (np.take_along_axis(array, order, axis=1) for array in (ids, logits))
-        results = []
-        for row, end in zip(rows, accumulate(len(row.ids) for row in rows), strict=True):
-            wanted = range(end - row.wanted, end)
-            hidden = outputs["hidden"][0, wanted.start : end].astype(np.float32) if self._hidden_size else None
-            if np.isfinite(normalizers[wanted.start : end]).all():
-                shortlists = [Shortlist(ids[n], logits[n], normalizers[n], partial(self._row, n)) for n in wanted]
-                results.append(RowResult(shortlists=shortlists, hidden=hidden))
-            else:  # The sampler says what is wrong.
-                results.append(RowResult(np.stack([self._row(n) for n in wanted])))
-        return results
+        hidden = outputs["hidden"][0].astype(np.float32) if self._hidden_size else None
+        normalizers = np.logaddexp.reduce(normalizers, axis=1, dtype=np.float64)
+        return shortlisted(rows, ids, logits, normalizers, hidden, self._row)
 
     def _planned(self, id: int, rows: Sequence[Row], lengths: range) -> _Graph:
         session, binding, feed = self._session, self._storage.binding(), self._feed(rows, lengths)

@@ -20,6 +20,7 @@ from engine.layers.shortlist import shortlist_shapes
 from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
 from engine.runner.graph_capture import CapturedGraphs
+from engine.runner.webgpu_capture import WebGpuGraphs
 from engine.runtime.devices.buffer import Buffer
 from engine.runtime.session import Session
 from engine.sampling.scores import Shortlist
@@ -59,10 +60,13 @@ class ModelRunner(Runner):
         self.cache = self.fit(spec, limits)
         self._storage = Storage(session, spec.caches, self.cache)
         self._binding = self._storage.binding()
-        self._graphs: CapturedGraphs | None = None
+        self._graphs: CapturedGraphs | WebGpuGraphs | None = None
 
     @staticmethod
     def fit(spec: DecoderSpec, limits: CacheLimits) -> CacheConfig:
+        if largest := limits.largest_tensor:
+            longest = (spec.backend.longest_context(kind, largest, limits.longest_item) for kind in spec.kinds)
+            limits = replace(limits, context=min([limits.context, *filter(None, longest)]))
         scratch = max(spec.backend.position_scratch(kind) for kind in spec.kinds)
         fit, context = partial(CacheConfig.fit, spec.caches, spec.backend.block_size, scratch=scratch), limits.context
         if scratch and any(tensor.window for tensor in spec.caches):  # Or all streams would share one's window.
@@ -73,10 +77,12 @@ class ModelRunner(Runner):
         def feed(rows: Sequence[Row], lengths: range) -> Feed:
             return self._feed(rows, replace(self._spec.backend, lengths=lengths))
 
-        if self._session.target.graph_capture:
-            self._graphs = CapturedGraphs(
-                self._session, self._storage, self.cache, self._vocab_size, self._spec.hidden_size, feed
-            )
+        session, sizes = self._session, (self._vocab_size, self._spec.hidden_size)
+        if session.target.graph_capture and session.device.captures_on_demand:
+            unpadded = partial(self._feed, backend=self._spec.backend)
+            self._graphs = WebGpuGraphs(session, self._storage, *sizes, unpadded, self._scratch_bytes)
+        elif session.target.graph_capture:
+            self._graphs = CapturedGraphs(session, self._storage, self.cache, *sizes, feed)
 
     def buffers(self) -> Mapping[CacheTensor, Buffer]:
         return self._storage.buffers

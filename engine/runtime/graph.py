@@ -35,6 +35,8 @@ class Graph:
     """Weights that no file holds, by name."""
     kernels: Kernels | None = None
     """Set if any node is one of our operators."""
+    half_attention: tuple[int, int] | None = None
+    """The heads and their size, if it is an encoder with fused attention in float16."""
 
     @property
     def weight_bytes(self) -> int:

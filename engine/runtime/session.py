@@ -18,7 +18,7 @@ from engine.runtime.devices.buffer import Buffer
 from engine.runtime.devices.cpu import CPU_FP32
 from engine.runtime.graph import Graph
 
-_WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-genai", "onnxruntime-genai-cuda")
+_WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-ep-webgpu", "onnxruntime-genai", "onnxruntime-genai-cuda")
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ class BaseSession:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        start = time.perf_counter()
-        with self.device.translating_errors(self.name):
+        with self.device.calling(self.name):
+            start = time.perf_counter()
             yield
         self.seconds += time.perf_counter() - start
         self.runs += 1
@@ -73,7 +73,7 @@ class Session(BaseSession):
         self, name: str, graph: Graph, target: Target = CPU_FP32, threads: int = 1, memory_limit: int | None = None
     ) -> None:
         super().__init__(name, graph, target)
-        with self.device.translating_errors(name):
+        with self.device.calling(name):
             self._native = _open(graph, target, threads, memory_limit)
         if self.device.provider not in self._native.get_providers():  # It falls back to the CPU without raising.
             raise StartupError(
@@ -111,6 +111,10 @@ class Session(BaseSession):
         with self._running():
             self._native.run_with_iobinding(binding.native, options)
 
+    def release_graph(self, graph_id: int) -> None:
+        with self.device.calling(self.name):
+            self._native.release_captured_graph(graph_id)
+
 
 class Binding:
     """Where a run reads and writes. Whoever binds a buffer keeps it alive."""
@@ -124,7 +128,7 @@ class Binding:
         """Host arrays, cast to the graph's types. ONNX Runtime copies those that the device needs."""
         session = self._session
         on_host = session.device.type == "cpu"
-        with session.device.translating_errors(session.name):
+        with session.device.calling(session.name):
             for name, given in arrays.items():
                 bound = self._arrays.get(name)
                 if on_host and bound is not None and bound.shape == given.shape:

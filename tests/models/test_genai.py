@@ -51,7 +51,7 @@ def test_the_server_streams_and_reports_genai(genai):
         body = {"messages": [{"role": "user", "content": "Hi."}], "max_tokens": 4, "ignore_eos": True, "stream": True}
         stream = client.post("/v1/chat/completions", json=body).text
     assert health["decoder"] == "genai"
-    assert health["components"] == {"decoder": {"device": "cpu", "precision": "fp32"}}
+    assert health["components"] == {"decoder": {"device": "cpu", "backend": "cpu", "precision": "fp32"}}
     assert '"finish_reason":"length"' in stream
 
 

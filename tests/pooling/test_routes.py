@@ -152,7 +152,12 @@ def test_refusals(searching, path, body, message):
 
 def test_the_models_are_listed(searching, client):
     health = searching.http.get("/health").json()
-    assert health["components"]["embedding"] == {"device": "cpu", "precision": "fp32", "model": "roberta"}
+    assert health["components"]["embedding"] == {
+        "device": "cpu",
+        "backend": "cpu",
+        "precision": "fp32",
+        "model": "roberta",
+    }
     assert [model.id for model in client.models.list()] == ["house", "roberta", "bert-rerank"]
     assert client.models.retrieve("roberta").max_model_len == 48
     messages = [{"role": "user", "content": "Hi."}]

@@ -100,7 +100,7 @@ def test_require_gpu_refuses_the_last_step(faults, tmp_path):
 def test_an_encoder_that_fails_on_the_gpu_moves_alone(faults, tmp_path, monkeypatch):
     def run(self, feed, real=session.Session.run):
         if (self.name, self.device) == ("audio_encoder", CUDA):
-            with CUDA.translating_errors(self.name):
+            with CUDA.calling(self.name):
                 raise RuntimeError("CUDA failure 2: out of memory")
         return real(self, feed)
 
@@ -250,7 +250,9 @@ def test_cuda_sessions_keep_weights_out_of_an_arena_that_doubles(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", refuse)
     with pytest.raises(GenerationFailed):
         session.Session("decoder", Graph(b""), Target(CUDA, "fp32"), memory_limit=5)
-    assert asked == [("1", [(CUDA.provider, {"sdpa_kernel": 531, "enable_cuda_graph": 0, "gpu_mem_limit": 5})])]
+    assert asked == [
+        ("1", [(CUDA.provider, {"sdpa_kernel": 531, "use_tf32": 0, "enable_cuda_graph": 0, "gpu_mem_limit": 5})])
+    ]
 
 
 def test_an_allocation_that_fails_is_a_clean_error(driver):

@@ -110,11 +110,13 @@ def test_so_does_a_capture_that_fails_after_the_check(sessions, tmp_path, monkey
         assert answer(engine) == "The sum is 7." and "without captured graphs" in caplog.text
 
 
-def test_a_device_that_is_lost_during_the_capture_ends_the_start(sessions, tmp_path, monkeypatch):
+def test_a_device_that_is_lost_during_the_capture_leaves_the_cpu(sessions, tmp_path, monkeypatch):
     load(tmp_path, config=FEW).close()
     monkeypatch.setattr(host_gpu.InferenceSession, "run_with_iobinding", lose_the_device)
     with pytest.raises(StartupError, match="illegal memory access"):
-        load(tmp_path, config=FEW)
+        load(tmp_path, config=FEW, require_gpu=True)
+    with load(tmp_path, config=FEW) as engine:
+        assert (engine.info.components["decoder"].device, answer(engine)) == ("cpu", "The sum is 7.")
 
 
 def test_attention_that_is_slightly_wrong_is_caught_alone(sessions, tmp_path, monkeypatch):

@@ -26,8 +26,8 @@ def test_health_describes_the_engine(server):
     assert (health["status"], health["decoder"]) == ("ok", "tuned")
     assert health["components"].keys() == {"embed_tokens", "decoder", "vision_encoder", "audio_encoder"}
     assert health["components"]["decoder"] in (
-        {"device": "cpu", "precision": "q4"},
-        {"device": "gpu", "precision": "q4f16"},
+        {"device": "cpu", "backend": "cpu", "precision": "q4"},
+        {"device": "gpu", "backend": "cuda", "precision": "q4f16"},
     )
     assert "vision_encoder" in server.log  # The engine's own lines are shown.
 

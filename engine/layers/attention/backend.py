@@ -95,6 +95,10 @@ class AttentionBackend(ABC):
         """Scratch bytes per token of context that remain even when the batch is split. The budget must hold them."""
         return 0
 
+    def longest_context(self, kind: Attention, largest_tensor: int, queries: int) -> int | None:
+        """On a device with a largest tensor, if a step may have so many queries that cannot be parted."""
+        return None
+
 
 def slots(blocks: Sequence[int], size: int, start: int, end: int) -> NDArray[np.int64]:
     """Where some positions lie, counting through the whole cache. `size` is that of a block."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from engine.arrays import Feed
 from engine.kv_cache.config import CacheTensor
 from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries, Span
-from engine.layers.attention.standard import prepared, scatter
+from engine.layers.attention.standard import layer_input, prepared, scatter
 from engine.layers.builder import INT32, INT64, MICROSOFT, Value
 from engine.layers.model import ModelBuilder
 
@@ -42,8 +42,7 @@ class PagedAttention(AttentionBackend):
         kind, width = layer.kind, layer.kind.kv_heads * layer.kind.head_size
 
         def given(name: str, *shape: int | str) -> Value:
-            sizes = [size if isinstance(size, int) else f"{size}.{kind.name}.{layer.queries}" for size in shape]
-            return b.input(f"{name}.{kind.name}.{layer.queries}", self.dtype if name == "unused" else INT32, sizes)
+            return layer_input(b, layer, name, self.dtype if name == "unused" else INT32, *shape)
 
         q, *new = (b.cast(prepared(b, layer, n), b.dtype, self.dtype) for n in range(len(layer.qkv)))
         if writes := bool(new) and layer.queries == "all":

@@ -12,10 +12,11 @@ import onnx_ir as ir
 from engine.layers.attention.backend import BLOCK_SIZE
 from engine.layers.attention.cpu import LARGEST_HEAD
 from engine.layers.builder import FLOAT, FLOAT16, INT32, INT64, MICROSOFT, Value
+from engine.layers.encoder_attention import LargestRun
 from engine.layers.model import Activation, ModelBuilder
 from engine.model_config import Config, Unimplemented
 from engine.pooling.files import ROBERTA_TYPES
-from engine.runtime.devices.base import Target
+from engine.runtime.devices.base import Device, Target
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import Converted
 from engine.weights.packing import TILE
@@ -25,7 +26,18 @@ WORDS = "embeddings.word_embeddings.weight"
 PREFIXES = "", "bert.", "roberta."
 
 
-class Bert(Config):
+class AnyEncoder(Config):
+    """The defaults are for an export whose config.json has other names, and are generous."""
+
+    num_attention_heads: int = 16
+    max_position_embeddings: int = 8192
+
+    def largest_run(self, device: Device) -> LargestRun:
+        length = self.max_position_embeddings
+        return LargestRun(self.num_attention_heads, length, max(length, device.pooling_batch))
+
+
+class Bert(AnyEncoder):
     model_type: str
     hidden_size: int
     num_hidden_layers: int
@@ -95,11 +107,11 @@ class _BertBuilder(ModelBuilder):
 
     def _attend(self, qkv: list[Value]) -> Value:
         heads = self._config.num_attention_heads
+        size = self._config.hidden_size // heads
         if not self.kernels:
             mask = self.input("attention_mask", INT32, ["texts", "length"])
-            return self.op("MultiHeadAttention", *qkv, None, mask, domain=MICROSOFT, num_heads=heads)
+            return self.encoder_attention(qkv, size, size**-0.5, self._config.largest_run(self.target.device), mask)
         # The operator keeps texts apart by the pages of a cache. Here that is scratch, which all layers share.
-        size = self._config.hidden_size // heads
         paging = (
             self.input("cache", FLOAT16, ["pages", heads, 2, BLOCK_SIZE * math.ceil(size / TILE) * TILE]),
             self.input("slots", INT32, ["tokens"]),

@@ -13,7 +13,8 @@ from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.layers.builder import FLOAT, Builder
 from engine.layers.published import swap_matmuls
-from engine.models.bert.encoder import BERT_TYPES, PREFIXES, WORDS, Bert
+from engine.layers.split_attention import split_attention
+from engine.models.bert.encoder import BERT_TYPES, PREFIXES, WORDS, AnyEncoder, Bert
 from engine.models.family import Candidate, Family, exact
 from engine.pooling.files import PoolingFiles, read_pooler
 from engine.pooling.pooler import Pooler
@@ -153,6 +154,8 @@ class PoolingFamily(Family):
             return Bert.read(self._config).build(_ExportedWeights(model), target, scores)
         model.graph.outputs.clear()
         model.graph.outputs.append(wanted[0])
+        if target.device.plain_attention:
+            split_attention(model, AnyEncoder.read(self._config).largest_run(target.device), target.device)
         if target.kernels:
             if converts:
                 _quantize_matmuls(model, target)

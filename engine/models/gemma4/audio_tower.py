@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from engine.arrays import Feed
 from engine.inputs.multimodal import Encoder
 from engine.layers.attention.standard import head_rows
-from engine.layers.builder import FLOAT, INT64, MICROSOFT, Value
+from engine.layers.builder import FLOAT, INT64, Value
 from engine.layers.model import Activation
 from engine.model_config import Config, Unimplemented
 from engine.models.gemma4.clipped import EncoderBuilder
@@ -120,7 +120,7 @@ class AudioTower(Config):
         q, k, v = b.clipped(x, *(f"{module}.{which}_proj" for which in "qkv"), norm=norm)
         scale = np.logaddexp(read(f"{_PREFIX}{module}.per_dim_scale").astype(np.float32), 0) / size**0.5 / math.log(2)
         q = b.mul(chunked(q, "queries", queries), floats(scale / cap))
-        scores = b.op("FusedMatMul", q, chunked(k, "keys", keys), domain=MICROSOFT, transB=1, alpha=_KEY_SCALE)
+        scores = b.scores(q, chunked(k, "keys", keys), _KEY_SCALE)
         relative = b.weight(Derived(f"{_PREFIX}{module}.relative_keys", (heads, size, queries), FLOAT, relative_keys))
         places = np.arange(queries)[:, None] * queries + self.distances.clip(0, queries - 1)
         by_distance = b.op(

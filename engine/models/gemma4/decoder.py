@@ -106,4 +106,4 @@ def _per_layer_inputs(
     )
     given = b.reshape(b.slice(given, layers, axis=2), 0, 0, len(layers) * width)
     x = b.norm(b.mul(x, config.hidden_size**-0.5), b.gain("per_layer_projection_norm"), given, 2**-0.5, len(layers))
-    return b.node("Split", x, outputs=len(layers), axis=2, num_outputs=len(layers))
+    return b.split(x, len(layers), width)

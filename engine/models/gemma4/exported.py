@@ -10,9 +10,11 @@ from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.published import swap_matmuls
+from engine.layers.split_attention import split_attention
 from engine.model_config import Unimplemented
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.models.gemma4.family import Gemma4
+from engine.models.gemma4.vision import largest_picture
 from engine.runtime.devices.base import Device, Target
 from engine.weights.export import Export, UnknownLayout
 from engine.weights.manifest import ModelFiles
@@ -36,6 +38,10 @@ class Gemma4Export(Gemma4):
 
     def model(self, component: Component, target: Target) -> ir.Model:
         model = self._export(component, target.precision).model(target, all_ones_mask=component == "decoder")
+        if component == "vision_encoder" and target.device.type == "gpu":
+            vision = self._config.vision_config or {}
+            largest = largest_picture(vision.get("num_attention_heads", 12), vision.get("pooling_kernel_size", 3))
+            split_attention(model, largest, target.device)
         if target.kernels:
             try:
                 swap_matmuls(model, target.kernels)

@@ -14,6 +14,7 @@ from engine.arrays import Feed, Floats
 from engine.errors import GenerationFailed
 from engine.inputs.multimodal import Encoder
 from engine.inputs.vision import sample_picture
+from engine.layers.encoder_attention import LargestRun
 from engine.media.images import Resize
 
 BUDGETS = (70, 140, 280, 560, 1120)
@@ -22,6 +23,11 @@ _AGREEMENT = 0.05  # Relative distance. Half precision and int8 rounding stay we
 _CHEAP_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
+
+
+def largest_picture(heads: int, pooling: int) -> LargestRun:
+    patches = BUDGETS[-1] * pooling**2
+    return LargestRun(heads, patches, patches)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from engine.layers.builder import FLOAT, INT64, MICROSOFT, Value
 from engine.layers.model import Activation
 from engine.model_config import Config, Unimplemented
 from engine.models.gemma4.clipped import EncoderBuilder
+from engine.models.gemma4.vision import largest_picture
 from engine.runtime.devices.base import Target
 from engine.weights.converted import Converted
 
@@ -90,7 +91,7 @@ class VisionTower(Config):
             *qk, v = (b.norm(part, gain, heads=heads) for part, gain in zip(qkv, gains, strict=True))
             rows = b.weight(ir.tensor(np.zeros(1, np.int64)))  # One position means that they count on from it.
             q, k = (b.op("RotaryEmbedding", part, rows, *angles, domain=MICROSOFT, interleaved=0) for part in qk)
-            y = b.op("MultiHeadAttention", q, k, v, domain=MICROSOFT, num_heads=heads, scale=1.0)
+            y = b.encoder_attention([q, k, v], size, 1, largest_picture(heads, self.pooling_kernel_size))
         return b.clipped(y, f"{module}.o_proj")[0]
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import onnx_ir as ir
 
 from engine.config import DeviceType
-from engine.errors import DeviceLost, GenerationFailed, OutOfMemory
+from engine.errors import DeviceLost, EngineError, GenerationFailed, OutOfMemory
 from engine.kernels import Kernels
 from engine.runtime.devices.buffer import Buffer, Shape
 
@@ -44,7 +44,7 @@ class Target:
     paged_attention: bool = False
     """Use ONNX Runtime's operator of that name."""
     graph_capture: bool = False
-    """Replay small steps as captured graphs, which also pick the likeliest tokens. It needs `paged_attention`."""
+    """Replay small steps as captured graphs, which also pick the likeliest tokens. CUDA's need `paged_attention`."""
 
     @property
     def plain(self) -> "Target":
@@ -81,17 +81,32 @@ class Device(ABC):
     """The default number of tokens in a step."""
     pooling_batch: ClassVar[int]
     """Enough of an embedding model's tokens to keep the device busy."""
+    plain_attention: ClassVar[bool] = False
+    """Whether its fused attention operators are not to be trusted. It then has no FusedMatMul either."""
+    captures_on_demand: ClassVar[bool] = False
+    """Whether a graph is captured when its shapes come up, and not at start-up."""
+    largest_tensor: ClassVar[int | None] = None
+    """Bytes, if some of its operators go wrong on larger ones."""
+    widest_split: ClassVar[int | None] = None
+    """The most outputs that one Split may have."""
+    largest_chunk: ClassVar[int | None] = None
+    """The most tokens in a step, which keeps its activations within `largest_tensor`."""
 
     @abstractmethod
     def detect(self) -> Detection:
         """Find out whether it works. Call it before the process's first session on the device."""
 
     @abstractmethod
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int | None:
+        """None if it cannot tell."""
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: ir.DataType) -> Buffer:
         """Raises OutOfMemory."""
+
+    def load_libraries(self) -> None:
+        """What a process must do before its first session, in place of `detect`."""
+        return
 
     def configure(self, options: Any, target: Target, memory_limit: int | None) -> dict[str, object]:
         """Adjust a session's options, and return the provider's."""
@@ -110,10 +125,12 @@ class Device(ABC):
         return False
 
     @contextlib.contextmanager
-    def translating_errors(self, name: str) -> Iterator[None]:
-        """ONNX Runtime's errors share no root but Exception, and only their text tells a full device from a fault."""
+    def calling(self, name: str) -> Iterator[None]:
+        """Around every call to ONNX Runtime. Its errors share no root, and only their text tells what went wrong."""
         try:
             yield
+        except EngineError:
+            raise
         except Exception as error:
             if isinstance(error, MemoryError) or any(words in str(error).lower() for words in _OUT_OF_MEMORY):
                 raise out_of_memory(name) from error

@@ -27,7 +27,7 @@ class Cpu(Device):
 
     def allocate(self, shape: Shape, dtype: ir.DataType) -> RawBuffer:
         """The system provides a page only once it is written."""
-        with self.translating_errors("the KV cache"):
+        with self.calling("the KV cache"):
             array = np.empty(size_in_bytes(shape, dtype) + _ALIGNMENT, np.uint8)
         address = array.ctypes.data + -array.ctypes.data % _ALIGNMENT
         return RawBuffer("cpu", address, shape, dtype, ctypes.memmove, array)

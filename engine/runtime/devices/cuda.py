@@ -66,6 +66,9 @@ class Cuda(Device):
         allocation = _Allocation(size_in_bytes(shape, dtype))
         return RawBuffer(self.memory, allocation.address, shape, dtype, allocation.copy, allocation)
 
+    def load_libraries(self) -> None:
+        missing_libraries()
+
     def configure(self, options: Any, target: Target, memory_limit: int | None) -> dict[str, object]:
         onnxruntime.set_default_logger_severity(3)  # Or each ScatterND warns of repeated indices, which ours lack.
         # The arena doubles as it grows, so the weights stay out of it. It must double: it never joins or frees its
@@ -73,6 +76,7 @@ class Cuda(Device):
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         settings: dict[str, object] = {
             "sdpa_kernel": _ATTENTION_KERNELS,
+            "use_tf32": 0,  # It keeps only float16's 10 bits, and the check holds float32 to more.
             "enable_cuda_graph": int(target.graph_capture),
         }
         if memory_limit:

@@ -5,10 +5,7 @@ from collections.abc import Mapping
 from engine.runtime.devices.base import Device
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.devices.cuda import CUDA
+from engine.runtime.devices.webgpu import WEBGPU
 
-DEVICES: Mapping[str, Device] = {device.backend: device for device in (CPU, CUDA)}
-
-
-def gpu() -> Device:
-    """What `"gpu"` stands for in engine_config.json: the first GPU listed."""
-    return next(device for device in DEVICES.values() if device.type == "gpu")
+DEVICES: Mapping[str, Device] = {device.backend: device for device in (CPU, CUDA, WEBGPU)}
+GPUS = [device for device in DEVICES.values() if device.type == "gpu"]
