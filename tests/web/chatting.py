@@ -1,9 +1,15 @@
 """What a person does on the chat page."""
 
+import base64
 import json
+import mimetypes
 
 from playwright.sync_api import expect
 
+from tests.support.paths import POCKET
+
+RED = (POCKET / "media" / "red-top.png").read_bytes()
+SUM = ["What is 3 plus 4?", "The sum is 7."]
 CHAT = "**/v1/chat/completions"
 STOP = ({"choices": [{"delta": {}, "finish_reason": "stop"}]}, None)
 
@@ -11,8 +17,8 @@ STOP = ({"choices": [{"delta": {}, "finish_reason": "stop"}]}, None)
 _SPY = """
 localStorage["gemma-server.settings"] ??= '{"temperature": 0}';
 window.spy ??= { fetch, bodies: [], hold: false };
-window.fetch = (path, options) => {
-    if (!options?.body) return spy.fetch.call(window, path, options);
+window.fetch = async (path, options) => {
+    if (!(options?.body instanceof Blob)) return spy.fetch.call(window, path, options);
     spy.bodies.push(options.body);
     if (!spy.hold) return spy.fetch.call(window, path, options);
     spy.hold = false;
@@ -36,6 +42,15 @@ def talk(page):
     return page.locator(".bubble, .answer")
 
 
+def listed(page):
+    """The title of each chat in the list."""
+    return page.locator("#chats .title")
+
+
+def notices(page):
+    return page.locator("#notices")
+
+
 def visit(page, url):
     """Open the page and wait until it knows the model. Settings are greedy unless a chat brings its own."""
     page.add_init_script(_SPY)
@@ -49,26 +64,78 @@ def reload(page):
 
 
 def attach(page, name, data, type=""):
+    """Without a `type`, it has the one that goes with its name."""
+    type = type or mimetypes.guess_type(name)[0] or ""
     page.locator("#files").set_input_files({"name": name, "mimeType": type, "buffer": data})
     expect(button(page, f"Remove {name}")).to_be_visible()
+
+
+def hand_over(page, how, name, type, data):
+    """Paste or drop a file."""
+    script = """([how, name, type, data]) => {
+        const transfer = new DataTransfer();
+        transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, { type }));
+        const options = { bubbles: true, cancelable: true, clipboardData: transfer, dataTransfer: transfer };
+        document.activeElement.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
+    }"""
+    page.evaluate(script, [how, name, type, base64.b64encode(data).decode()])
+
+
+def configure(page, label, value):
+    button(page, "Settings").click()
+    page.get_by_label(label).fill(value)
+    page.keyboard.press("Escape")
 
 
 def say(page, text):
     """Send a message, wait until its reply has ended, and give the last reply's element."""
     field(page).fill(text)
     with page.expect_request("**/web/config"):
-        field(page).press("Enter")
+        page.keyboard.press("Enter")
     return last_reply(page)
 
 
 def last_reply(page):
-    expect(button(page, "Stop")).to_be_hidden()
+    # An `expect` would look less and less often, and so wait long after the reply has ended.
+    page.wait_for_function("() => document.getElementById('stop').hidden", polling=20)
     return page.locator(".assistant").last
 
 
 def sent(page):
     """The body of the last request."""
     return json.loads(page.evaluate("spy.bodies.at(-1).text()"))
+
+
+def contents(page):
+    """What the last request holds, message by message: text, or a list of texts and parts' types."""
+    return [
+        content if isinstance(content, str) else [part.get("text", part["type"]) for part in content]
+        for content in (message["content"] for message in sent(page)["messages"])
+    ]
+
+
+def stored(page, *records):
+    """Put these in the database as version 1 lays it out, and give all that it then holds, by title."""
+    script = """(records) => new Promise((resolve) => {
+        const request = indexedDB.open("gemma-server");
+        request.onupgradeneeded = () => request.result.createObjectStore("chats", { keyPath: "id" });
+        request.onsuccess = () => {
+            const table = request.result.transaction("chats", "readwrite").objectStore("chats");
+            records.forEach((record) => table.put(record));
+            const all = table.getAll();
+            table.transaction.oncomplete = () => resolve(all.result);
+            request.result.close();
+        };
+    })"""
+    return {record["title"]: record for record in page.evaluate(script, list(records))}
+
+
+def saved_chat(title, *texts, **fields):
+    """A record for `stored`, whose messages take turns."""
+    messages = [
+        {"role": ("user", "assistant")[at % 2], "text": text, "ending": "stop"} for at, text in enumerate(texts)
+    ]
+    return {"version": 1, "id": title, "title": title, "updated": 1, "settings": {}, "messages": messages} | fields
 
 
 def downloaded(page, click):

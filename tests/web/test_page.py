@@ -13,20 +13,21 @@ from playwright.sync_api import expect
 from tests.media import makers
 from tests.support.documents import SAMPLES, docx, paragraph
 from tests.support.paths import POCKET
-from tests.web.chatting import STOP, attach, button, field, hold_reply, last_reply, say, script_reply, sent, visit
+from tests.web.chatting import (
+    STOP,
+    attach,
+    button,
+    field,
+    hand_over,
+    hold_reply,
+    last_reply,
+    say,
+    script_reply,
+    sent,
+    visit,
+)
 
 MEDIA = POCKET / "media"
-
-
-def hand_over(page, how, name, type, data):
-    """Paste or drop a file."""
-    script = """([how, name, type, data]) => {
-        const transfer = new DataTransfer();
-        transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, { type }));
-        const options = { bubbles: true, cancelable: true, clipboardData: transfer, dataTransfer: transfer };
-        document.activeElement.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
-    }"""
-    page.evaluate(script, [how, name, type, base64.b64encode(data).decode()])
 
 
 def test_a_chat_with_settings_a_thought_and_a_reload(page, server):
@@ -53,7 +54,7 @@ def test_a_chat_with_settings_a_thought_and_a_reload(page, server):
     for label, value in {"System prompt": "Be brief.", "Top k": "3", "Top p": "0.5", "Max tokens": "2"}.items():
         page.get_by_label(label).fill(value)
     page.get_by_label("Theme").select_option("dark")
-    button(page, "Save").click()
+    button(page, "Done").click()
     expect(page.locator("body")).to_have_css("background-color", "rgb(23, 24, 28)")
     expect(say(page, "Count to 50.")).to_contain_text("Cut off at the token limit.")
     body = sent(page)
@@ -100,7 +101,7 @@ def test_media_by_button_paste_drop_and_microphone(page, server, tmp_path):
     expect(say(page, "What color is this?").locator(".answer")).to_have_text("red")
 
     button(page, "New chat").click()
-    hand_over(page, "paste", "middle.wav", "", (MEDIA / "middle.wav").read_bytes())
+    hand_over(page, "paste", "middle.wav", "audio/wav", (MEDIA / "middle.wav").read_bytes())
     expect(say(page, "What is this?").locator(".answer")).to_have_text("middle")
 
     button(page, "New chat").click()
@@ -111,7 +112,8 @@ def test_media_by_button_paste_drop_and_microphone(page, server, tmp_path):
     button(page, "New chat").click()
     button(page, "Record audio").click()
     expect(button(page, "Record audio")).to_have_text("0:01")
-    expect(say(page, "What is this?").locator(".answer")).to_have_text(re.compile("low|middle|high|silence"))
+    expect(say(page, "What is this?").locator(".answer")).not_to_be_empty()
+    assert sent(page)["messages"][0]["content"][1]["audio_url"]["url"].startswith("data:audio/wav;base64,UklGR")
     expect(page.locator(".user audio")).to_have_count(1)
 
 
@@ -120,8 +122,8 @@ def test_only_modalities_that_are_on_are_offered(page, host, pocket, monkeypatch
     visit(page, host(max_body_mb=0.01))
     for name in ("Record audio", "Talk hands-free", "Think"):
         expect(button(page, name)).to_be_hidden()
-    for name, size, reason in [("a.wav", 9, "takes no audio"), ("a.zip", 9, "not an image"), ("a.png", 9000, "MB")]:
-        hand_over(page, "drop", name, "", bytes(size))
+    for name, size, reason in [("a.wav", 9, "takes no audio"), ("b.wav", 0, "empty"), ("c.wav", 9000, "MB")]:
+        hand_over(page, "drop", name, "audio/wav", bytes(size))
         expect(page.locator("#notices")).to_have_text(re.compile(f"{name} was not attached.*{reason}"))
     expect(page.locator("#pending li")).to_have_count(0)
 
@@ -173,7 +175,7 @@ def test_a_real_browser_meets_the_origin_guard(page, host, logged):
     assert [line.split()[2] for line in logged() if line.startswith("POST")] == ["403"] * 3
     expect(say(page, "What is 3 plus 4?").locator(".answer")).to_have_text("The sum is 7.")
     button(page, "Record audio").click()
-    expect(page.locator("#notices")).to_contain_text("only on localhost or over HTTPS")
+    expect(page.locator("#notices")).to_contain_text("microphone only on localhost or over HTTPS")
     button(page, "Talk hands-free").click()
     expect(page.locator("#notices")).to_contain_text(re.compile("Hands-free mode has ended.*over HTTPS"))
 
@@ -252,8 +254,9 @@ def test_a_video_whose_sound_does_not_fit_can_be_sent_without_it(page, server):
     sound = makers.tones(makers.LOW, seconds=200, rate=8000)
     attach(page, "long.mp4", makers.video([makers.picture()], sound=sound, rate=8000), "video/mp4")
     say(page, "What color is this?")
-    expect(page.get_by_text("Choose “Send videos without sound” in the settings").first).to_be_visible()
+    advice = "Send a part of it, or choose “Send videos without sound” in the settings."
+    expect(page.locator("#notices")).to_contain_text(f"long.mp4 is too long for the model. {advice}")
     button(page, "Settings").click()
     page.get_by_label("Send videos without sound").check()
-    button(page, "Save").click()
+    button(page, "Done").click()
     expect(say(page, "What color is this?").locator(".answer")).to_have_text("red")

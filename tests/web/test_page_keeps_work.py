@@ -9,38 +9,44 @@ import numpy as np
 from playwright.sync_api import expect
 
 from tests.media.makers import heic
-from tests.support.paths import POCKET
+from tests.support.waiting import eventually
 from tests.web.chatting import (
     CHAT,
+    RED,
     STOP,
+    SUM,
     attach,
     button,
+    configure,
     field,
     hold_reply,
     last_reply,
+    listed,
+    notices,
     reload,
+    saved_chat,
     say,
     script_reply,
     sent,
+    stored,
     talk,
     visit,
 )
-
-RED = (POCKET / "media" / "red-top.png").read_bytes()
-SUM = ["What is 3 plus 4?", "The sum is 7."]
+from tests.web.microphone import play, turn_on
 
 
 def test_refused_files_and_failed_replies(page, server):
     visit(page, server.url)
-    attach(page, "broken.png", b"These bytes are not a picture of anything at all.")
+    attach(page, "broken.png", RED[:60])
     say(page, "What color is this?")
     expect(page.locator("#notices")).to_contain_text("broken.png was refused: ")
     expect(field(page)).to_have_value("What color is this?")
-    expect(page.locator("#pending")).to_contain_text("broken.pngRefused")
+    expect(page.locator("#pending")).to_contain_text("Refused")
     expect(talk(page)).to_have_count(0)
+    button(page, "Remove broken.png").click()
     say(page, SUM[0])
     expect(talk(page)).to_have_text(SUM)
-    assert sent(page)["messages"] == [{"role": "user", "content": SUM[0]}]
+    expect(notices(page)).to_be_empty()
 
     waiting = []
     page.route(CHAT, lambda route: waiting.append(route), times=1)
@@ -89,26 +95,29 @@ def test_answers_and_edits_are_versions(page, server):
     expect(talk(page)).to_have_text(["Say hello in Japanese.", "こんにちは 🙂"])
     expect(field(page)).to_have_value("A draft")
     button(page, "Previous version").click()
-    expect(talk(page)).to_have_text(["What is 3 plus 4?", "Seven, I think"])
-    page.locator(".assistant").get_by_label("Previous version").click()
+    expect(talk(page)).to_have_text(whole)  # The branch that was left, not the newest.
+    button(page, "Next version").first.click()
+    reload(page)
+    button(page, "Previous version").click()
     expect(talk(page)).to_have_text(whole)
 
 
-def test_drafts_replies_and_recordings_stay_with_their_chat(page, server):
+def test_drafts_replies_and_recordings_stay_with_their_chat(rigged, server):
+    page = rigged
     visit(page, server.url)
     field(page).fill("First")
     answer = hold_reply(page, button(page, "Send").dblclick)
     answer("One")
     page.keyboard.type("Too soon\n")
     expect(page.get_by_text("Wait for this reply")).to_be_visible()
-    button(page, "Record audio").click()
-    expect(button(page, "Record audio")).to_have_text("0:01")
+    turn_on(page, "Record audio")
+    play(page, 900)
 
     button(page, "New chat").click()
     expect(button(page, "Record audio")).to_have_attribute("aria-pressed", "false")
     answer(" two", *STOP)
     attach(page, "red.png", RED)
-    expect(page.locator("#chats li")).to_have_text(["red.pngDraft", "First"])
+    expect(page.locator("#chats li")).to_contain_text(["red.pngDraft", "First"])
     field(page).fill("What color is this?")
     reload(page)
     expect(page.locator("#pending li")).to_have_count(1)
@@ -132,11 +141,6 @@ def test_drafts_replies_and_recordings_stay_with_their_chat(page, server):
 
 
 def test_only_valid_changes_of_settings_pass_to_new_chats(page, server):
-    def configure(label, value):
-        button(page, "Settings").click()
-        page.get_by_label(label).fill(value)
-        button(page, "Save").click()
-
     def first_request():
         button(page, "New chat").click()
         script_reply(page, "Yes.", *STOP)
@@ -144,15 +148,16 @@ def test_only_valid_changes_of_settings_pass_to_new_chats(page, server):
         return sent(page)
 
     visit(page, server.url)
-    configure("System prompt", "The old one.")
+    configure(page, "System prompt", "The old one.")
     say(page, "Old")
     button(page, "New chat").click()
-    configure("System prompt", "The default.")
+    configure(page, "System prompt", "The default.")
     button(page, "Old").click()
     button(page, "Think").click()
-    configure("Seed", "1e30")
+    button(page, "Settings").click()
+    page.get_by_label("Seed").press_sequentially("1e30\n")
     expect(page.get_by_label("Seed")).to_be_focused()  # The form refuses it.
-    button(page, "Cancel").click()
+    page.keyboard.press("Escape")
     request = first_request()
     assert (request["messages"][0]["content"], request["enable_thinking"], "seed" in request) == (
         "The default.",
@@ -160,14 +165,14 @@ def test_only_valid_changes_of_settings_pass_to_new_chats(page, server):
         False,
     )
 
-    page.evaluate("""sessionStorage["gemma-server.settings"] = '{"top_k": 1e12}'""")  # An earlier release let it in.
+    page.evaluate("""localStorage["gemma-server.settings"] = '{"top_k": 1e12}'""")  # An earlier release let it in.
     button(page, "New chat").click()
     say(page, "Hello.")
-    expect(page.locator("#notices")).to_contain_text("top_k")
+    expect(page.locator("#notices")).to_contain_text(re.compile("Top k.*Change it in the settings"))
     button(page, "New chat").click()
-    configure("System prompt", "word " * 9000)
+    configure(page, "System prompt", "word " * 9000)
     say(page, "Hello.")
-    expect(page.locator("#notices")).to_contain_text("The system prompt is in the settings.")
+    expect(page.locator("#notices")).to_contain_text("The system prompt is too long")
     request = first_request()
     assert (len(request["messages"]), "top_k" in request) == (1, False)
 
@@ -178,6 +183,9 @@ def test_a_chat_goes_on_past_the_body_limit_the_context_and_a_restart(page, host
         attach(page, name, RED + bytes(25_000))
         reply = say(page, "What color is this?")
     expect(reply.locator(".remark")).to_contain_text("first.png was left out")
+    expect(page.locator(".user small:visible")).to_have_text(
+        ["Left out: the chat's files are too large to send together."]
+    )
     assert [type(message["content"]) for message in sent(page)["messages"]] == [str, str, list]
 
     monkeypatch.setattr(pocket, "info", replace(pocket.info, name="org/another", modalities=frozenset()))
@@ -193,14 +201,15 @@ def test_a_chat_goes_on_past_the_body_limit_the_context_and_a_restart(page, host
         expect(reply.locator(".remark")).to_contain_text("first 6 messages were left out")
     assert page.evaluate("spy.bodies.length") == before + 1  # It starts where the last request did.
     expect(talk(page)).to_have_count(12)
+    expect(page.locator(".message", has_text="Left out: the chat is too long")).to_have_count(6)
 
     say(page, "word " * 5000)
-    expect(page.locator("#notices")).to_contain_text("context")
+    expect(page.locator("#notices")).to_contain_text("This message is too long for the model")
     expect(field(page)).to_have_value("word " * 5000)
 
 
-def test_large_videos_are_written_once_and_never_become_strings(page, server):
-    visit(page, server.url)
+def test_large_videos_are_written_once_and_never_become_strings(page, host):
+    visit(page, host(max_body_mb=10))
     # Long strings freeze a page and repeated writes fill a disk, so those are measured, not time.
     page.evaluate("""() => {
         const [put, stringify] = [IDBObjectStore.prototype.put, JSON.stringify];
@@ -217,7 +226,7 @@ def test_large_videos_are_written_once_and_never_become_strings(page, server):
     }""")
     drop = """(name) => {
         const dataTransfer = new DataTransfer();
-        dataTransfer.items.add(new File([new Uint8Array(60 << 20)], name));
+        dataTransfer.items.add(new File([new Uint8Array(6 << 20)], name, { type: 'video/mp4' }));
         document.body.dispatchEvent(new DragEvent("drop", { bubbles: true, dataTransfer }));
     }"""
     for name in ("first.mp4", "second.mp4"):
@@ -226,7 +235,7 @@ def test_large_videos_are_written_once_and_never_become_strings(page, server):
         last_reply(page)
     expect(last_reply(page)).to_contain_text("first.mp4 was left out")
     written, longest, body = page.evaluate("[spy.written, spy.longest, spy.bodies.at(-1).size]")
-    assert (written >> 20, longest >> 20, body >> 20) == (120, 0, 80)
+    assert (written >> 20, longest >> 20, body >> 20) == (12, 0, 8)
     reload(page)
     expect(page.locator(".user [data-src]")).to_have_text(["first.mp4", "second.mp4"])
 
@@ -250,3 +259,82 @@ def test_files_that_the_browser_cannot_show_or_tell_apart(page, server):
         attach(page, f"memo.{format}", file.getvalue(), f"video/{format}")
         expect(say(page, "What is this?").locator(".answer")).to_have_text("middle")
         expect(page.locator(".user audio")).to_have_count(1)
+
+
+def test_a_system_prompt_is_kept_as_it_is_typed(page, open_with):
+    open_with(saved_chat("Old", *SUM))
+    configure(page, "System prompt", "Left by Esc.")
+    button(page, "Old").click()
+    button(page, "Settings").click()
+    page.get_by_label("System prompt").fill("Left by a reload.")
+    reload(page)
+    for title, system in [("Old", "Left by a reload."), ("Left by Esc.", "Left by Esc.")]:
+        button(page, title).click()
+        expect(button(page, title)).to_have_attribute("aria-current", "true")
+        button(page, "Settings").click()
+        expect(page.get_by_label("System prompt")).to_have_value(system)
+        page.keyboard.press("Escape")
+    button(page, "New chat").click()  # It only inherits one, so there is nothing to keep.
+    expect(listed(page)).to_have_text(["Left by Esc.", "Old"])
+
+
+def test_a_recording_outlasts_a_reload_and_an_edit(rigged, open_with):
+    page, warnings = rigged, []
+    page.on("dialog", lambda dialog: (warnings.append(dialog.type), dialog.accept()))
+    open_with(saved_chat("Old", *SUM), opened=True)
+    turn_on(page, "Record audio")
+    play(page, 900, 900)
+    expect(button(page, "Record audio")).to_have_text("0:02")
+    eventually(lambda: stored(page)["Old"].get("draft", {}).get("attachments"), 20)
+    reload(page)
+    assert warnings == ["beforeunload"]
+    expect(page.locator("#pending audio")).to_have_js_property("duration", 2)
+
+    turn_on(page, "Record audio")
+    play(page, 900)
+    button(page, "Edit").click()
+    expect(button(page, "Record audio")).to_have_attribute("aria-pressed", "false")
+    expect(page.locator("#pending li")).to_have_count(0)
+    button(page, "Cancel").click()
+    expect(page.locator("#pending audio")).to_have_count(2)
+    expect(field(page)).to_be_focused()
+
+    button(page, "Edit").click()
+    field(page).fill("Changed")
+    button(page, "Cancel").click()
+    assert warnings == ["beforeunload", "confirm"]
+
+
+def test_settings_and_the_key_are_shared_by_tabs(page, host):
+    url = host(api_key="hunter2")
+    other = page.context.new_page()
+    for tab in (page, other):
+        tab.goto(f"{url}/static/icon.svg")
+        tab.evaluate("""sessionStorage["gemma-server.key"] = '"hunter2"'""")
+        visit(tab, url)
+    configure(other, "Max tokens", "9")
+    button(other, "Settings").click()
+    configure(page, "System prompt", "From the first tab.")
+    expect(other.get_by_label("System prompt")).to_have_value("From the first tab.")
+    other.get_by_label("Top k").fill("3")
+    other.keyboard.press("Escape")
+    eventually(lambda: "top_k" in page.evaluate("localStorage['gemma-server.settings']"), 20)
+    button(page, "New chat").click()
+    script_reply(page, "Yes.", *STOP)
+    say(page, "Hello.")
+    body = sent(page)
+    assert (body["messages"][0]["content"], body["max_tokens"], body["top_k"]) == ("From the first tab.", 9, 3)
+
+    # Two changes to one chat, each made before its tab has heard of the other.
+    button(other, "Hello.").click()
+    expect(talk(other)).to_have_count(2)
+    other.evaluate("void (BroadcastChannel.prototype.postMessage = () => {})")
+    configure(other, "Seed", "5")
+    configure(page, "Top p", "0.5")
+    eventually(lambda: {"seed", "top_p"} <= stored(page)["Hello."]["settings"].keys(), 20)
+
+    button(page, "Settings").click()
+    button(page, "Forget the API key").click()
+    other.wait_for_function("() => !JSON.stringify(sessionStorage).includes('hunter2')", polling=20)
+    button(other, "Regenerate").click()
+    expect(other.get_by_text("This server needs a key")).to_be_visible()

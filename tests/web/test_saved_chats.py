@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.web.chatting import (
@@ -13,43 +12,33 @@ from tests.web.chatting import (
     field,
     hold_reply,
     last_reply,
+    listed,
     reload,
     say,
     script_reply,
     sent,
+    stored,
     talk,
     visit,
 )
 
 V1_PATH = Path(__file__).parent / "chat-v1.json"
 V1 = json.loads(V1_PATH.read_text())
-
-
-def stored(page, *records):
-    """Put these in the database as version 1 lays it out, and give all that it then holds, by title."""
-    script = """(records) => new Promise((resolve) => {
-        const request = indexedDB.open("gemma-server");
-        request.onupgradeneeded = () => request.result.createObjectStore("chats", { keyPath: "id" });
-        request.onsuccess = () => {
-            const table = request.result.transaction("chats", "readwrite").objectStore("chats");
-            records.forEach((record) => table.put(record));
-            const all = table.getAll();
-            table.transaction.oncomplete = () => resolve(all.result);
-            request.result.close();
-        };
-    })"""
-    return {record["title"]: record for record in page.evaluate(script, list(records))}
-
-
-@pytest.fixture
-def open_with(page, server):
-    def start(*records, draft=""):
-        page.goto(f"{server.url}/static/icon.svg")
-        stored(page, *records)
-        page.evaluate("(text) => (sessionStorage['gemma-server.draft'] = text)", json.dumps(draft))
-        visit(page, server.url)
-
-    return start
+# Lays a downloaded chat out as version 2 did: its files are blobs, in a table of their own.
+_AS_VERSION_2 = """(record) => new Promise((resolve) => {
+    const request = indexedDB.open("gemma-server", 2);
+    request.onupgradeneeded = () => {
+        const files = request.result.createObjectStore("files");
+        for (const file of [...record.messages, record.draft].flatMap(({ attachments }) => attachments ?? [])) {
+            const [, type, base64] = file.data.split(/[:,]|;base64,/);
+            const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+            files.put(new Blob([bytes], { type }), [record.id, file.id]);
+            delete file.data;
+        }
+        request.result.createObjectStore("chats", { keyPath: "id" }).put(record);
+    };
+    request.onsuccess = () => resolve(request.result.close());
+})"""
 
 
 def expect_the_fixture(page):
@@ -83,14 +72,14 @@ def test_version_1_opens_goes_on_and_is_upgraded_whole(page, open_with):
     saved = downloaded(page, button(page, f"Download {V1['title']}"))
     assert list(map(as_version_1, saved["messages"][:4])) == V1["messages"]
     assert (len(saved["messages"]), saved["pinned"], saved["settings"]) == (6, True, V1["settings"])
-    assert stored(page)[V1["title"]]["version"] == 2
+    assert stored(page)[V1["title"]]["version"] == 3
 
 
 def test_chats_that_cannot_be_read_are_listed_and_left_alone(page, open_with):
-    newer = {"id": "a", "version": 3, "title": "Newer", "turns": ["kept"]}
+    newer = {"id": "a", "version": 4, "title": "Newer", "turns": ["kept"]}
     damaged = V1 | {"title": "Damaged", "messages": [None]}
     open_with(newer, damaged)
-    expect(page.locator("#chats small")).to_have_text(["It is damaged", "A newer release saved it"])
+    expect(page.locator("#chats .trouble")).to_have_text(["It is damaged", "A newer release saved it"])
     page.get_by_text("A newer release saved it").click()
     assert downloaded(page, button(page, "Download it")) == newer
 
@@ -162,16 +151,41 @@ def test_import_never_replaces_and_delete_asks_first(page, open_with):
     assert stored(page).keys() == {"Here first", V1["title"]}
     page.once("dialog", lambda dialog: dialog.accept())
     button(page, f"Delete {V1['title']}").click()
-    expect(page.locator("#chats li")).to_have_text(["Here first"])
+    expect(listed(page)).to_have_text(["Here first"])
     assert stored(page).keys() == {"Here first"}
 
-    page.locator("#import-file").set_input_files(V1_PATH.with_name("chat-v2.json"))
-    expect(talk(page)).to_have_text(["What color is this?", "red"])
-    expect(page.get_by_alt_text("red.png")).to_have_js_property("naturalWidth", 48)
-    expect(page.locator(".versions")).to_have_text(["2/2", "1/2"])
-    expect(field(page)).to_have_value("Which color is this?")
+
+def test_versions_2_and_3_open_whole(page, server):
+    path = V1_PATH.with_name("chat-v2.json")
+    record = json.loads(path.read_text())
+    page.goto(f"{server.url}/static/icon.svg")
+    page.evaluate(_AS_VERSION_2, record)
+    visit(page, server.url)
+    button(page, record["title"]).click()
+    expect_version_2(page)
+    assert stored(page)[record["title"]]["version"] == 2  # Only a change upgrades it.
+    upgraded = record | {"version": 3, "own_system": False, "chosen": []}
+    assert downloaded(page, button(page, f"Download {record['title']}")) == upgraded
+
+    page.locator("#import-file").set_input_files(path)
+    expect(listed(page)).to_have_count(2)
+    expect(page.locator("#chats li").last.locator("[aria-current]")).to_be_visible()
+    expect_version_2(page)
+    page.once("dialog", lambda dialog: dialog.accept())
     button(page, "Cancel").click()
     expect(field(page)).to_have_value("A draft")
     expect(page.locator("#pending")).to_have_text("notes.txt")
     button(page, "Previous version").first.click()
     expect(talk(page)).to_have_text(["Hello."])
+
+    page.locator("#import-file").set_input_files(path.with_name("chat-v3.json"))
+    expect(talk(page)).to_have_text(["Second"])
+    button(page, "Previous version").click()
+    expect(talk(page)).to_have_text(["First", "The chosen answer"])
+
+
+def expect_version_2(page):
+    expect(talk(page)).to_have_text(["What color is this?", "red"])
+    expect(page.get_by_alt_text("red.png")).to_have_js_property("naturalWidth", 48)
+    expect(page.locator(".versions")).to_have_text(["2/2", "1/2"])
+    expect(field(page)).to_have_value("Which color is this?")

@@ -1,51 +1,53 @@
 // Files as attachments, and attachments on the screen.
 
-import { element, icon } from "./dom.js";
+import { element, icon, say } from "./dom.js";
 import { newId } from "./format.js";
 
-// Browsers give no type for a format that the system does not know. The server reads these all the same.
-const EXTENSIONS = {
-  image: ["png", "jpg", "jpeg", "webp", "gif", "heic", "heif", "avif", "tif", "tiff", "bmp"],
-  audio: ["wav", "mp3", "m4a", "aac", "flac", "ogg", "oga", "opus"],
-  video: ["mp4", "webm", "mov", "mkv", "avi"],
-};
-const WORD = "application/vnd.openxmlformats-officedocument.wordprocessingml.document";
-
 export const isOffered = (kind, config) => kind === "document" || config.modalities.includes(kind);
+export const largestFile = (config) => config.max_body_bytes * 0.75; // Base64 adds a third.
 export const megabytes = (bytes) => `${(bytes / 2 ** 20).toLocaleString("en", { maximumSignificantDigits: 3 })} MB`;
 
-/** Throws, with the reason, for a file that the server would not take. */
-export async function readAttachment(file, config) {
+/** Throws, with the reason, for a file that the server would not take. `onProgress` is given the bytes read so far. */
+export async function readAttachment(file, config, onProgress) {
   if (!file.size) throw new Error("it is empty.");
-  let { kind, type } = await classify(file);
+  const room = largestFile(config);
+  if (file.size > room) throw new Error(`it is ${megabytes(file.size)}, and the server takes ${megabytes(room)}. Send a smaller one.`);
+  let kind = await kindOf(file);
   if (kind === "video" && !isOffered(kind, config) && isOffered("audio", config)) kind = "audio"; // Its sound, then.
   if (!isOffered(kind, config)) throw new Error(`this server takes no ${kind}.`);
-  const room = config.max_body_bytes * 0.75; // Base64 adds a third.
-  if (file.size > room) throw new Error(`it is ${megabytes(file.size)}, and the server takes ${megabytes(room)}.`);
+
+  let bytes = 0;
+  const counter = new TransformStream({
+    transform(chunk, output) {
+      bytes += chunk.length;
+      onProgress(bytes);
+      output.enqueue(chunk);
+    },
+  });
   // A copy, since the file on the disk may change.
-  const blob = await new Response(file.stream()).blob();
-  return { id: newId(), kind, name: file.name, blob: blob.slice(0, blob.size, type) };
+  const blob = await new Response(file.stream().pipeThrough(counter)).blob();
+  return { id: newId(), kind, name: file.name, blob: blob.slice(0, blob.size, file.type.split(";")[0]) };
 }
 
-async function classify(file) {
-  const [extension, type] = [file.name.split(".").pop().toLowerCase(), file.type.split(";")[0]];
-  if (extension === "pdf" || type === "application/pdf") return { kind: "document", type: "application/pdf" };
-  if (extension === "docx" || type === WORD) return { kind: "document", type: WORD };
-  const kinds = Object.keys(EXTENSIONS);
-  const named = kinds.find((kind) => EXTENSIONS[kind].includes(extension));
-  // Source code has any name, and systems take TypeScript for a video. But only UTF-16, after its mark, has zero bytes.
+/** Whatever is not plainly media is a document, whose kind the server tells from its bytes. */
+async function kindOf(file) {
+  const [kind] = file.type.split("/");
+  if (!["image", "audio", "video"].includes(kind)) return "document";
+  // Systems take TypeScript for a video, and an SVG is text too. Text has no zero bytes, but for UTF-16 after its mark.
   const head = new Uint8Array(await file.slice(0, 4096).arrayBuffer());
-  if (!named && (!head.includes(0) || head[0] + head[1] === 0xff + 0xfe)) return { kind: "document", type: "text/plain" };
-  const kind = kinds.find((kind) => type.startsWith(`${kind}/`)) ?? named;
-  if (!kind) throw new Error("it is not an image, a sound, a video, a PDF, a Word (DOCX) file or text.");
-  return { kind, type };
+  const isText = !head.includes(0) || head[0] + head[1] === 0xff + 0xfe;
+  return isText ? "document" : kind;
+}
+
+export function chip(name, ...more) {
+  return element("span", { className: "file", title: name }, icon("clip"), element("bdi", {}, name), more);
 }
 
 /** A list item with the file's name, which gives way to a picture or a player once the browser has read the format. */
-export function preview({ kind, name, blob, refused }, ...controls) {
-  const label = element("span", { className: "file" }, icon("clip"), name, refused && element("small", {}, "Refused, so it is not sent"));
-  const item = element("li", {}, label, controls);
-  if (!blob || refused || kind === "document") return item;
+export function preview({ kind, name, blob }, ...controls) {
+  const label = chip(name);
+  const item = element("li", {}, label, element("small", { hidden: true }), controls);
+  if (!blob || kind === "document") return item;
   // Opened in a tab of its own, an SVG or HTML blob would be a document of this origin.
   const safe = /^(image(?!\/svg)|audio|video)\/[\w.-]+$/.test(blob.type);
   const src = (item.dataset.src = URL.createObjectURL(safe ? blob : blob.slice(0, blob.size, "application/octet-stream")));
@@ -55,7 +57,14 @@ export function preview({ kind, name, blob, refused }, ...controls) {
   return item;
 }
 
-/** Free the previews inside an element that is about to go. */
+/** Say something under a preview, or with "" nothing. */
+export function markPreview(item, text) {
+  say(item.querySelector("small"), text);
+}
+
+/** Free the previews in an element that has gone. */
 export function release(container) {
-  for (const item of container.querySelectorAll("[data-src]")) URL.revokeObjectURL(item.dataset.src);
+  for (const { dataset } of [container, ...container.querySelectorAll("[data-src]")]) {
+    if (dataset.src) URL.revokeObjectURL(dataset.src);
+  }
 }

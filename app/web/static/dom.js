@@ -18,6 +18,53 @@ export function patchChildren(container, fresh) {
   while (container.children.length > fresh.length) container.lastChild.remove();
 }
 
+/** The children of a container, each made once for its key. */
+export class KeyedList {
+  #container;
+  #onRemove;
+  #children = new Map();
+
+  constructor(container, onRemove = () => {}) {
+    this.#container = container;
+    this.#onRemove = onRemove;
+  }
+
+  /** `items` are pairs of a key and a function that makes its element. Gives the elements. */
+  show(items) {
+    const children = new Map(items.map(([key, make]) => [key, this.#children.get(key) ?? make()]));
+    for (const [key, child] of this.#children) {
+      if (children.has(key)) continue;
+      child.remove();
+      this.#onRemove(child);
+    }
+    this.#children = children;
+    let next = this.#container.firstChild;
+    for (const child of children.values()) {
+      if (child === next) next = next.nextSibling;
+      else this.#container.insertBefore(child, next);
+    }
+    return items.map(([key]) => children.get(key));
+  }
+}
+
+/** Set an element's text, and hide it while it has none. */
+export function say(target, text) {
+  target.toggleAttribute("hidden", !text);
+  if (target.textContent !== text) target.textContent = text;
+}
+
+export const isTouch = () => matchMedia("(pointer: coarse)").matches;
+
+/** Make a change. If it takes away the element that has the focus, that goes to the one that `fallback` gives. */
+export function keepingFocus(change, fallback = () => byId(isTouch() ? "scroller" : "prompt")) {
+  const focused = document.activeElement;
+  change();
+  if (focused === document.body) return;
+  const usable = focused.checkVisibility() && !focused.disabled;
+  if (!usable) fallback().focus({ preventScroll: true });
+  else if (document.activeElement === document.body) focused.focus({ preventScroll: true }); // It was moved.
+}
+
 export function icon(name) {
   const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
   use.setAttribute("href", `#${name}`);
@@ -48,22 +95,37 @@ export function copyButton(label, text) {
   return button;
 }
 
-/** Show a notice until it is dismissed, or replaced by another on the same topic. */
-export function notify(topic, text, action = null) {
+/**
+ * Show a notice, with any `action`, until it is dismissed or replaced by another on the same topic. Unless it is
+ * `lasting`, it also goes when the next message is sent.
+ */
+export function notify(topic, text, { action, lasting = false } = {}) {
   dismiss(topic);
   const notice = element(
     "div",
-    { className: "notice" },
+    { className: lasting ? "notice lasting" : "notice" },
     element("span", {}, text),
     action && element("button", { onclick: () => action.run() }, action.label),
     iconButton("cross", "Dismiss", () => dismiss(topic)),
   );
   notice.dataset.topic = topic;
   byId("notices").append(notice);
+  byId("notices").dispatchEvent(new Event("notice"));
+  notice.scrollIntoView({ block: "nearest" });
 }
 
 export function dismiss(topic) {
-  for (const notice of [...byId("notices").children]) if (notice.dataset.topic === topic) notice.remove();
+  removeNotices((notice) => notice.dataset.topic === topic);
+}
+
+export function dismissStale() {
+  removeNotices((notice) => !notice.classList.contains("lasting"));
+}
+
+function removeNotices(test) {
+  keepingFocus(() => {
+    for (const notice of [...byId("notices").children].filter(test)) notice.remove();
+  });
 }
 
 export function download(name, blob) {

@@ -4,7 +4,7 @@
 // changed in place. Every later release must open every version: raise VERSION, upgrade older records in `readChat`,
 // and add a fixture beside tests/web/chat-v1.json. Fields that this release does not know are kept as they are.
 
-export const VERSION = 2;
+export const VERSION = 3;
 export const KINDS = ["image", "audio", "video", "document"];
 export const NO_DRAFT = Object.freeze({ text: "", attachments: Object.freeze([]) });
 
@@ -14,11 +14,16 @@ export function newId() {
 }
 
 export function newChat(settings) {
-  return { version: VERSION, id: newId(), updated: Date.now(), title: "", settings, messages: [], current: null, draft: NO_DRAFT, edit: null };
+  const empty = { title: "", own_system: false, messages: [], current: null, chosen: [], draft: NO_DRAFT, edit: null };
+  return { version: VERSION, id: newId(), updated: Date.now(), settings, ...empty };
 }
 
 export const isEmpty = ({ text, attachments }) => !text.trim() && !attachments.length;
-export const isBlank = ({ messages, draft }) => !messages.length && isEmpty(draft);
+
+/** Whether nothing was typed in it, so that it is not worth a place in the list. */
+export function isBlank({ messages, draft, settings, own_system }) {
+  return !messages.length && isEmpty(draft) && !(own_system && settings.system?.trim());
+}
 
 /** A message with the speech that has been written down as its text, in place of the sound. */
 export function inWriting(message) {
@@ -31,15 +36,18 @@ export function inWriting(message) {
 /** The chat that `record` holds, in today's form. Throws, with the reason, unless all of it can be shown. */
 export function readChat(record) {
   if (record?.version > VERSION) throw new Error("A newer release saved it");
-  if (![1, VERSION].includes(record?.version)) throw new Error("It is not a saved chat");
-  const chat = record.version === 1 && isListOf(record.messages, isMessage) ? fromVersion1(record) : record;
+  if (![1, 2, VERSION].includes(record?.version)) throw new Error("It is not a saved chat");
+  if (!isListOf(record.messages, isMessage)) throw new Error("It is damaged");
+  let chat = record;
+  if (chat.version === 1) chat = fromVersion1(chat);
+  if (chat.version === 2) chat = fromVersion2(chat);
   const sound =
     isText(chat.id) &&
     isText(chat.title) &&
     Number.isFinite(chat.updated) &&
     isSettings(chat.settings) &&
-    isListOf(chat.messages, isMessage) &&
     isTree(chat.messages) &&
+    isListOf(chat.chosen, isText) &&
     isDraft(chat.draft) &&
     (chat.edit === null || isDraft(chat.edit)) &&
     attachmentsOf(chat).every(({ id }) => isText(id));
@@ -55,7 +63,12 @@ function fromVersion1({ revision, ...record }) {
     parent: at ? `${at - 1}` : null,
     ...(message.attachments && { attachments: message.attachments.map((file, index) => ({ ...file, id: `${at}.${index}` })) }),
   }));
-  return { ...record, version: VERSION, messages, current: null, draft: NO_DRAFT, edit: null };
+  return { ...record, version: 2, messages, current: null, draft: NO_DRAFT, edit: null };
+}
+
+/** It showed a title only once there was a message. */
+function fromVersion2(record) {
+  return { ...record, version: 3, title: record.messages.length ? record.title : "", own_system: false, chosen: [] };
 }
 
 export function attachmentsOf({ messages, draft, edit }) {

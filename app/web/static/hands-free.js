@@ -1,27 +1,36 @@
-// The hands-free button, and the line that says what the mode is doing.
+// Hands-free mode. Speech goes into the composer, and a pause sends it, as Enter would. The reply is read aloud.
 
-import { byId, dismiss } from "./dom.js";
+import { byId, dismiss, notify, say } from "./dom.js";
+import { isEmpty } from "./format.js";
+import { Listener } from "./listener.js";
+import { Reply } from "./reply.js";
 import { Speaker } from "./speaker.js";
-import { VoiceSession } from "./voice-session.js";
 
-const STATES = { connecting: "Connecting…", listening: "Listening. Speak when you like.", hearing: "Hearing you…", answering: "Answering. Speak to interrupt." };
-const UNUSED = { top_p: "top p", top_k: "top k", seed: "the seed" };
+const STATES = {
+  connecting: "Connecting…",
+  listening: "Listening. Speak when you like.",
+  hearing: "Hearing you…",
+  answering: "Answering. Speak to interrupt.",
+};
 
 export class HandsFree {
   #button = byId("talk");
   #speaker = new Speaker();
-  #session = null;
+  #server;
+  #filesRead;
   #chat = null;
+  /** Null while the mode is off. */
+  #listener = null;
+  #state = "connecting";
+  /** Stands for the turn that is being answered, until more speech or the mode's end supersedes it. */
+  #turn = null;
+  /** The ids of the attachments that were spoken and are yet to be written down. */
+  #unwritten = new Set();
 
-  constructor(server) {
-    this.#button.onclick = () => {
-      if (this.#on) return this.end();
-      dismiss("hands-free");
-      this.#speaker.offer();
-      this.#session = new VoiceSession(server, this.#chat, this.#speaker, () => this.#draw());
-      this.#session.start();
-      this.#draw();
-    };
+  /** `filesRead()` waits for the files that are being attached, and tells whether all of them were. */
+  constructor(server, filesRead) {
+    this.#server = server;
+    this.#filesRead = filesRead;
   }
 
   configure(config) {
@@ -30,35 +39,102 @@ export class HandsFree {
 
   show(chat) {
     this.#chat = chat;
-    if (chat === this.#session?.chat) this.#session.configure();
-    else this.end();
     this.#draw();
   }
 
+  toggle() {
+    if (this.#listener) return this.end();
+    dismiss("microphone");
+    this.#speaker.offer();
+    this.#listener = new Listener(this.#server, this.#chat, {
+      ready: () => this.#enter("listening"),
+      started: () => this.#interrupt(),
+      stopped: (id) => {
+        this.#unwritten.add(id);
+        this.#answer(this.#chat);
+      },
+      failed: (reason) => {
+        this.end();
+        notify("microphone", `Hands-free mode has ended. ${reason}`);
+      },
+    });
+    this.#enter("connecting");
+    this.#listener.open();
+  }
+
+  /** Stop listening and speaking. A reply or a transcript still arrives. */
   end() {
-    this.#session?.end();
+    const listener = this.#listener;
+    if (!listener) return;
+    this.#listener = this.#turn = null;
+    listener.close();
+    this.#speaker.hush();
+    this.#draw();
   }
 
   /** Silence the voice, or else end the mode. False if it was off. */
   escape() {
-    if (!this.#on) return false;
+    if (!this.#listener) return false;
     if (this.#speaker.speaking) this.#speaker.hush();
     else this.end();
     return true;
   }
 
-  get #on() {
-    return this.#session !== null && this.#session.state !== "ended";
+  #interrupt() {
+    this.#turn = null;
+    this.#speaker.hush();
+    this.#chat.live?.interrupt();
+    this.#enter("hearing");
+  }
+
+  async #answer(chat) {
+    const turn = (this.#turn = Symbol());
+    this.#enter("answering");
+    const whole = await this.#filesRead();
+    if (this.#turn !== turn) return;
+    if (!whole) return this.end();
+    if (isEmpty(chat.writing)) return this.#enter("listening"); // Another tab has sent it.
+
+    const asked = chat.submit();
+    const firstWord = Promise.withResolvers();
+    this.#speaker.begin();
+    const reply = new Reply(this.#server, chat, asked, (text) => {
+      firstWord.resolve();
+      if (this.#turn === turn) this.#speaker.add(text);
+    });
+    // Any sooner, and it would delay the reply.
+    Promise.race([firstWord.promise, reply.done]).then(() => this.#writeDown(chat, asked.question.id));
+
+    await reply.done;
+    if (this.#turn !== turn) return;
+    if (chat.failure) return this.end(); // The turn is back in the composer, and needs a look.
+    if (reply.message.ending === "stopped") this.#speaker.hush();
+    else this.#speaker.finish();
+    this.#enter("listening");
+  }
+
+  /** Without a transcript, the sound stands for itself. */
+  async #writeDown(chat, question) {
+    for (const { id, blob } of chat.path(question).at(-1)?.attachments ?? []) {
+      if (!this.#unwritten.delete(id)) continue;
+      const transcript = await this.#server.transcribe(blob).catch(() => "");
+      if (transcript.trim()) chat.transcribed(question, id, transcript.trim());
+    }
+  }
+
+  #enter(state) {
+    this.#state = state;
+    this.#draw();
   }
 
   #draw() {
-    this.#button.ariaPressed = String(this.#on);
-    this.#button.disabled = !this.#on && Boolean(this.#chat.live);
-    byId("hands-free").hidden = !this.#on;
-    if (!this.#on) return;
-    byId("hands-free").dataset.state = this.#session.state;
-    byId("voice-state").textContent = STATES[this.#session.state];
-    const unused = Object.keys(UNUSED).filter((name) => this.#chat.record.settings[name] !== undefined);
-    byId("unused").textContent = unused.length ? `This mode does not use ${new Intl.ListFormat("en", { type: "disjunction" }).format(unused.map((name) => UNUSED[name]))}.` : "";
+    const on = this.#listener !== null;
+    this.#button.ariaPressed = String(on);
+    this.#button.disabled = !on && Boolean(this.#chat.live);
+    byId("hands-free").hidden = !on;
+    if (!on) return;
+    byId("hands-free").dataset.state = this.#state;
+    say(byId("voice-state"), STATES[this.#state]);
+    byId("goes-along").hidden = this.#state !== "listening" || isEmpty(this.#chat.writing);
   }
 }

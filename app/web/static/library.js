@@ -1,16 +1,23 @@
-// The chats: their list, their saving, and keeping them the same in every tab.
+// The chats: saving them, and keeping them the same in every tab.
 
-import { Chat, titleOf } from "./chat.js";
-import { byId, dismiss, download, element, iconButton, notify, patchChildren } from "./dom.js";
-import { isBlank, mapAttachments, newId, readChat, withBlobs, withoutBytes } from "./format.js";
+import { Chat, chatTitle, shortened } from "./chat.js";
+import { ChatList } from "./chat-list.js";
+import { byId, dismiss, download, notify } from "./dom.js";
+import { VERSION, inWriting, isBlank, mapAttachments, newId, readChat, withBlobs, withoutBytes } from "./format.js";
 import { jsonBlob } from "./json.js";
-import { recall, remember } from "./preferences.js";
+import { thisTab } from "./preferences.js";
 import { Store } from "./store.js";
 
 const SAVE_EVERY_MS = 1000;
 
 export class Library {
   #store = new Store();
+  #chatList = new ChatList({
+    open: (id) => this.#actions.open(id),
+    rename: (id) => this.#rename(id),
+    download: (id) => this.#export(id),
+    delete: (id) => this.#delete(id),
+  });
   #tabs = new BroadcastChannel("gemma-server");
   /** The chats that this tab has opened, by id; and what the list shows of those in the database. */
   #chats = new Map();
@@ -34,21 +41,23 @@ export class Library {
     this.#tabs.onmessage = ({ data: id }) => (this.#chats.has(id) ? this.#sync(this.#chats.get(id)) : this.#list(id));
     addEventListener("blur", () => this.#flush());
     document.addEventListener("visibilitychange", () => (document.hidden ? this.#flush() : this.#list()));
-    addEventListener("beforeunload", (event) => (this.#failing.size || this.#unsaved.some((chat) => chat.hasUnsavedFiles)) && event.preventDefault());
+    addEventListener("beforeunload", (event) => {
+      if (this.#failing.size || [...this.#chats.values()].some((chat) => chat.hasUnsavedFiles)) event.preventDefault();
+    });
     // A page that is closing cannot wait for the database, so the next one in this tab finishes saving its text.
     addEventListener("pagehide", () => {
       const notes = this.#unsaved.map(({ record, stored, unsaved }) => ({ record: withoutBytes(record), stored, keys: [...unsaved.keys()] }));
-      remember("unsaved", notes, { beyondThisTab: false });
+      thisTab.set("unsaved", notes);
     });
   }
 
   async start() {
-    for (const { record, stored, keys } of recall("unsaved") ?? []) {
-      this.add(record, stored).unsaved = new Map(keys.map((key) => [key, Symbol()]));
+    for (const { record, stored, keys } of thisTab.get("unsaved") ?? []) {
+      if (record.version <= VERSION) this.add(readChat(record), stored).unsaved = new Map(keys.map((key) => [key, Symbol()]));
     }
     this.#flush();
     await this.#list();
-    remember("unsaved", null);
+    thisTab.set("unsaved", null);
   }
 
   set current(id) {
@@ -77,7 +86,7 @@ export class Library {
         if (record) return this.#chats.get(id) ?? this.add(withBlobs(readChat(record), blobs), true);
       } catch (error) {
         const text = `That chat cannot be opened. ${error.message.replace(/\.$/, "")}. It has been left as it is.`;
-        notify("open", text, { label: "Download it", run: () => this.#export(id) });
+        notify("open", text, { action: { label: "Download it", run: () => this.#export(id) } });
       }
       return null;
     });
@@ -111,7 +120,7 @@ export class Library {
         const saved = await this.#store.sync(chat);
         if (!saved) {
           const action = { label: "Download it", run: () => this.#export(chat.id, chat) };
-          if (chat.id === this.#current || chat.live) notify("deleted", `“${chat.title}” was deleted in another tab.`, action);
+          if (chat.id === this.#current || chat.live) notify("deleted", `“${chat.title}” was deleted in another tab.`, { action, lasting: true });
           return this.#forget(chat.id);
         }
         chat.synced(saved, saving);
@@ -121,7 +130,8 @@ export class Library {
       } catch (error) {
         const reason = error.name === "QuotaExceededError" ? "the browser's storage is full." : error.message;
         const text = `“${chat.title}” is not saved, and will be lost when this tab closes: ${reason}`;
-        if (!this.#failing.has(chat.id)) notify(`unsaved ${chat.id}`, text, { label: "Download it", run: () => this.#export(chat.id) });
+        const action = { label: "Download it", run: () => this.#export(chat.id) };
+        if (!this.#failing.has(chat.id)) notify(`unsaved ${chat.id}`, text, { action, lasting: true });
         this.#failing.add(chat.id);
       }
       this.#draw();
@@ -148,11 +158,11 @@ export class Library {
     try {
       let { record, blobs } = chat ?? (await this.#store.get(id));
       if (!record) throw new Error("it is no longer in this browser.");
-      const { title, trouble } = entryFor(record);
-      if (!chat && !trouble) record = withBlobs(readChat(record), blobs);
-      if (!trouble) record = mapAttachments(record, ({ blob, ...attachment }) => ({ ...attachment, data: blob }));
+      const { title, unreadable } = entryFor(record);
+      if (!chat && !unreadable) record = withBlobs(readChat(record), blobs);
+      if (!unreadable) record = mapAttachments(record, ({ blob, ...attachment }) => ({ ...attachment, data: blob }));
       else if (blobs?.size) record = { ...record, files: Object.fromEntries(blobs) };
-      const name = title.replace(/[^\p{L}\p{N}]+/gu, " ").trim().slice(0, 60);
+      const name = shortened(title.replace(/[^\p{L}\p{M}\p{N}\p{Join_Control}]+/gu, " "), 60);
       download(`${name || "chat"}.json`, await jsonBlob(record, 1));
     } catch (error) {
       notify("library", `That chat cannot be downloaded: ${error.message}`);
@@ -171,7 +181,14 @@ export class Library {
     await this.#actions.open(chat.id);
   }
 
-  #delete({ id, title }) {
+  async #rename(id) {
+    const chat = await this.load(id);
+    const title = chat && prompt("Name this chat", chat.title)?.trim();
+    if (title) chat.change({ title: shortened(title, 200) });
+  }
+
+  #delete(id) {
+    const title = this.#chats.get(id)?.title ?? this.#entries.get(id).title;
     if (!confirm(`Delete “${title}” for good?`)) return;
     this.#inTurn(async () => {
       try {
@@ -188,6 +205,7 @@ export class Library {
     const chat = this.#chats.get(id);
     for (const collection of [this.#chats, this.#entries, this.#failing]) collection.delete(id);
     dismiss(`unsaved ${id}`);
+    dismiss(`reply ${id}`);
     this.#draw();
     if (!chat) return;
     chat.deleted = true;
@@ -197,28 +215,32 @@ export class Library {
 
   #draw() {
     const entries = new Map(this.#entries);
-    for (const [id, { record, live }] of this.#chats) {
-      if (isBlank(record)) entries.delete(id);
-      else entries.set(id, { ...describe(record), live, trouble: this.#failing.has(id) && "Not saved" });
+    for (const [id, chat] of this.#chats) {
+      if (isBlank(chat.record)) entries.delete(id);
+      else entries.set(id, this.#entry(chat));
     }
-    const rows = [...entries.values()].sort((a, b) => b.updated - a.updated).map((entry) => this.#row(entry));
-    patchChildren(byId("chats"), rows);
+    this.#chatList.show([...entries.values()], this.#current);
   }
 
-  #row(entry) {
-    const { id, title, trouble } = entry;
-    const state = entry.live ? "Answering…" : entry.unsent && "Draft";
-    const note = (trouble || state) && element("small", { className: trouble ? "trouble" : "" }, trouble || state);
-    const properties = { className: "title", title, ariaLabel: trouble ? null : title, value: id, onclick: () => this.#actions.open(id) };
-    const open = element("button", properties, title, note);
-    if (id === this.#current) open.ariaCurrent = "true";
-    const save = iconButton("down", `Download ${title}`, () => this.#export(id));
-    return element("li", {}, open, save, iconButton("bin", `Delete ${title}`, () => this.#delete(entry)));
+  /** This tab knows more of its own chats than their records tell. */
+  #entry({ id, record, live, failure }) {
+    const entry = describe(record);
+    if (this.#failing.has(id)) return { ...entry, trouble: "Not saved" };
+    if (live) return { ...entry, state: "Answering…", trouble: null };
+    return failure ? { ...entry, trouble: "No reply" } : entry;
   }
 }
 
-function describe({ id, title, updated, messages, draft }) {
-  return { id, updated, title: (messages.length ? title : titleOf(draft)) || "Untitled", unsent: !messages.length };
+function describe(record) {
+  const { id, updated, messages, draft } = record;
+  return {
+    id,
+    updated,
+    title: chatTitle(record),
+    texts: [...messages, draft].flatMap((message) => [inWriting(message).text, ...(message.attachments ?? []).map(({ name }) => name)]),
+    state: messages.length ? null : "Draft",
+    trouble: messages.at(-1)?.ending === "error" ? "Reply failed" : null,
+  };
 }
 
 function entryFor(record) {
@@ -226,6 +248,6 @@ function entryFor(record) {
     return describe(readChat(record));
   } catch (error) {
     const title = (typeof record.title === "string" && record.title) || "Untitled";
-    return { id: record.id, title, updated: Number(record.updated) || 0, trouble: error.message };
+    return { id: record.id, title, updated: Number(record.updated) || 0, texts: [], trouble: error.message, unreadable: true };
   }
 }

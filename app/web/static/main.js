@@ -1,32 +1,35 @@
 // The page: it shows the open chat in the composer and the transcript, and ties them to the server.
 
 import { Composer } from "./composer.js";
-import { byId, dismiss, notify } from "./dom.js";
-import { inWriting, isEmpty, newChat } from "./format.js";
+import { byId, dismiss, keepingFocus, notify } from "./dom.js";
+import { isBlank, isEmpty, newChat } from "./format.js";
 import { HandsFree } from "./hands-free.js";
 import { Library } from "./library.js";
-import { recall, remember } from "./preferences.js";
-import { ask } from "./reply.js";
+import { allTabs, thisTab } from "./preferences.js";
+import { Recorder } from "./recorder.js";
+import { Reply, clearFailure, showFailure } from "./reply.js";
 import { Server } from "./server.js";
-import { applyTheme, configure, editSettings, lastSettings } from "./settings.js";
+import { SettingsDialog, applyTheme, configure, lastSettings } from "./settings.js";
+import { closeDrawer, setUpSidebar } from "./sidebar.js";
 import { Transcript } from "./transcript.js";
-
-const narrow = matchMedia("(max-width: 50rem)");
 
 class Page {
   #server = new Server((config) => this.#connected(config));
   #composer = new Composer((chat) => this.#send(chat));
-  #handsFree = new HandsFree(this.#server);
+  #recorder = new Recorder();
+  #handsFree = new HandsFree(this.#server, () => this.#composer.filesRead());
+  #settings = new SettingsDialog(this.#server);
   #transcript = new Transcript({
     edit: (message) => {
+      this.#stopListening();
       this.#chat.beginEdit(message);
       byId("prompt").focus();
     },
-    answer: (id) => this.#ask(this.#chat, () => ({ question: this.#chat.path(id).at(-1) })),
-    choose: (id) => {
+    answer: (id) => {
       this.#handsFree.end();
-      this.#chat.change({ current: id });
+      this.#ask(this.#chat, { question: this.#chat.path(id).at(-1) });
     },
+    choose: (id) => this.#chat.moveTo(id),
   });
   #library = new Library({ open: (id) => this.#open(id), show: (chat, hurry) => this.#changed(chat, hurry) });
   #chat = null;
@@ -34,44 +37,59 @@ class Page {
 
   async start() {
     applyTheme();
-    showSidebar(!narrow.matches);
-    narrow.onchange = () => showSidebar(!narrow.matches);
-    byId("toggle-sidebar").onclick = () => showSidebar(!document.body.classList.contains("sidebar"));
-    byId("backdrop").onclick = () => showSidebar(false);
-    byId("new-chat").onclick = () => this.#open(null);
-    byId("stop").onclick = () => this.#chat.live?.stop();
-    byId("think").onclick = () => configure(this.#chat, { thinking: !this.#thinks });
-    byId("open-settings").onclick = () => editSettings(this.#chat, this.#server);
-    addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && this.#escape());
-    // Whoever comes back to the page may have restarted the server. If it is down, sending will tell.
-    addEventListener("focus", () => this.#server.config && this.#server.connect().catch(() => {}));
+    setUpSidebar();
+    this.#listen();
 
-    const [last, typed] = [recall("chat"), byId("prompt").value || recall("draft")];
-    remember("draft", null); // Version 1 kept it in the tab.
+    const last = thisTab.get("chat") ?? allTabs.get("chat");
+    const typed = byId("prompt").value || thisTab.get("draft");
+    thisTab.set("draft", null); // Version 1 kept it in the tab.
     const first = this.#library.add(newChat(lastSettings()));
     this.#show(first);
     if (typed) first.write({ text: typed });
     await this.#library.start();
     // Whoever has begun to write meanwhile stays where they are.
-    if (last && this.#chat === first && isEmpty(first.writing)) await this.#open(last);
+    if (last && this.#chat === first && isBlank(first.record)) await this.#open(last);
     await this.#connect();
   }
 
+  #listen() {
+    byId("new-chat").onclick = () => this.#open(null);
+    byId("stop").onclick = () => this.#chat.live?.stop();
+    byId("think").onclick = () => configure(this.#chat, "thinking", !this.#thinks);
+    byId("record").onclick = () => {
+      this.#handsFree.end();
+      this.#recorder.toggle(this.#chat);
+    };
+    byId("talk").onclick = () => {
+      this.#recorder.finish();
+      this.#handsFree.toggle();
+    };
+    addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && this.#escape());
+    // Whoever comes back to the page may have restarted the server. If it is down, sending will tell.
+    addEventListener("focus", () => this.#server.config && this.#server.connect({ askForKey: false }).catch(() => {}));
+    // Another tab has changed the settings. A chat that is still new has those of new chats.
+    addEventListener("storage", () => {
+      applyTheme();
+      if (isBlank(this.#chat.record)) this.#chat.change({ settings: lastSettings() });
+    });
+  }
+
   #escape() {
-    if (document.querySelector("dialog[open]")) return;
-    const { live, record } = this.#chat;
-    if (narrow.matches && document.body.classList.contains("sidebar")) showSidebar(false);
-    else if (live) live.stop();
-    else if (this.#handsFree.escape()) return;
+    const chat = this.#chat;
+    if (document.querySelector("dialog[open]") || closeDrawer()) return;
+    if (document.activeElement === byId("search")) return; // There it clears the search.
+    if (chat.live) return chat.live.stop();
+    if (this.#handsFree.escape()) return;
     // An edit that has work in it is given up only by its button.
-    else if (record.edit && isSame(record.edit, this.#chat.path(record.edit.of).at(-1))) this.#chat.change({ edit: null });
+    if (chat.record.edit && !chat.editHasWork) chat.change({ edit: null });
   }
 
   async #connect() {
     try {
       await this.#server.connect();
     } catch (error) {
-      notify("server", error.message, { label: "Try again", run: () => this.#connect() });
+      const label = error.status === 401 ? "Enter the key" : "Try again";
+      notify("server", error.message, { action: { label, run: () => this.#connect() } });
     }
   }
 
@@ -82,10 +100,9 @@ class Page {
     byId("offer").textContent = `Write a message, and attach, paste or drop ${new Intl.ListFormat("en", { type: "disjunction" }).format(names)}.`;
     Object.assign(byId("model"), { textContent: model.split(/[\\/]/).findLast(Boolean), title: model });
     Object.assign(byId("device"), { textContent: device, hidden: false });
-    byId("docs-link").hidden = Boolean(this.#server.key); // A link cannot carry the key.
+    byId("docs-link").hidden = Boolean(this.#server.key.value); // A link cannot carry the key.
     byId("think").hidden = !can_think;
-    this.#composer.configure(config);
-    this.#handsFree.configure(config);
+    for (const part of [this.#composer, this.#recorder, this.#handsFree]) part.configure(config);
     this.#draw();
   }
 
@@ -95,30 +112,45 @@ class Page {
 
   /** Open a saved chat, or with null a new one. */
   async #open(id) {
-    if (narrow.matches) showSidebar(false);
+    closeDrawer();
     const chat = id === null ? this.#library.add(newChat(lastSettings())) : await this.#library.load(id);
     if (chat) this.#show(chat);
   }
 
   #show(chat) {
+    if (this.#chat && chat !== this.#chat) {
+      this.#stopListening();
+      clearFailure(this.#chat); // It has been seen.
+    }
     this.#chat = chat;
     // A new chat is remembered too, or a reload would fall back on the chat that another tab has open.
-    remember("chat", chat.id);
+    thisTab.set("chat", chat.id);
+    allTabs.set("chat", chat.id);
     this.#library.current = chat.id;
     this.#draw();
+    showFailure(chat);
     this.#transcript.follow();
     this.#composer.focus();
   }
 
-  #send(chat) {
-    const { text, attachments } = chat.writing;
-    if (!isEmpty({ text, attachments: attachments.filter((file) => !file.refused) })) this.#ask(chat, () => chat.submit());
+  /** What was being said goes to the box in which it began. */
+  #stopListening() {
+    this.#recorder.finish();
+    this.#handsFree.end();
   }
 
-  #ask(chat, asking) {
-    dismiss("attachment");
-    this.#handsFree.end(); // Its session would not know of this turn. It may add one of its own, which comes first.
-    ask(this.#server, chat, asking());
+  async #send(chat) {
+    this.#recorder.finish();
+    if (!(await this.#composer.filesRead())) return;
+    const empty = isEmpty(chat.writing) && !chat.recording;
+    if (chat.live) return this.#composer.hint(empty ? "" : "Wait for this reply, or stop it. Your message stays here.");
+    if (empty) return this.#composer.hint("There is nothing to send yet. Write a message, or attach a file.");
+    if (chat === this.#chat) this.#stopListening();
+    this.#ask(chat, chat.submit());
+  }
+
+  #ask(chat, asked) {
+    new Reply(this.#server, chat, asked);
     this.#transcript.follow();
     this.#composer.focus();
   }
@@ -133,25 +165,14 @@ class Page {
   #draw() {
     this.#frame = null;
     const chat = this.#chat;
-    this.#transcript.show(chat);
-    this.#composer.show(chat);
-    this.#handsFree.show(chat);
+    keepingFocus(() => {
+      this.#transcript.show(chat, this.#server.config);
+      for (const part of [this.#composer, this.#handsFree, this.#settings]) part.show(chat);
+    });
     byId("think").ariaPressed = String(this.#thinks);
-    document.title = chat.record.messages.length ? `${chat.title} · gemma-server` : "gemma-server";
+    const title = chat.record.messages.length ? `${chat.title} · gemma-server` : "gemma-server";
+    if (document.title !== title) document.title = title;
   }
-}
-
-function isSame(edit, message) {
-  const content = ({ text, attachments = [] } = {}) => JSON.stringify([text, attachments.map(({ id }) => id)]);
-  return content(edit) === content(message && inWriting(message));
-}
-
-function showSidebar(shown) {
-  document.body.classList.toggle("sidebar", shown);
-  byId("toggle-sidebar").ariaExpanded = String(shown);
-  // On a phone it covers the page, so the keyboard must not wander behind it.
-  document.querySelector("main").inert = shown && narrow.matches;
-  if (narrow.matches && (shown || document.activeElement?.closest("#sidebar"))) byId(shown ? "new-chat" : "toggle-sidebar").focus();
 }
 
 await new Page().start();

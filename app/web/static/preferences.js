@@ -1,24 +1,23 @@
 // Small things that the page remembers: the theme, the key, the open chat and the last settings. Losing one is
 // harmless, so a browser that refuses storage is not reported here.
 
-const AREAS = ["sessionStorage", "localStorage"];
-
-/** This tab's value, or else the last that any tab gave. */
-export function recall(name) {
-  for (const area of AREAS) {
-    try {
-      const text = window[area].getItem(`gemma-server.${name}`);
-      if (text !== null) return JSON.parse(text);
-    } catch {}
-  }
-  return null;
+function area(storage) {
+  return {
+    get(name) {
+      try {
+        return JSON.parse(window[storage].getItem(`gemma-server.${name}`));
+      } catch {
+        return null;
+      }
+    },
+    set(name, value) {
+      try {
+        if (value === null) window[storage].removeItem(`gemma-server.${name}`);
+        else window[storage].setItem(`gemma-server.${name}`, JSON.stringify(value));
+      } catch {}
+    },
+  };
 }
 
-export function remember(name, value, { beyondThisTab = true } = {}) {
-  for (const area of AREAS) {
-    try {
-      if (value === null || (area === "localStorage" && !beyondThisTab)) window[area].removeItem(`gemma-server.${name}`);
-      else window[area].setItem(`gemma-server.${name}`, JSON.stringify(value));
-    } catch {}
-  }
-}
+export const thisTab = area("sessionStorage");
+export const allTabs = area("localStorage");

@@ -1,59 +1,54 @@
 // The microphone button.
 
-import { byId, dismiss, notify } from "./dom.js";
-import { openMicrophone } from "./microphone.js";
+import { largestFile } from "./attachments.js";
+import { byId, dismiss, notify, say } from "./dom.js";
+import { BYTES_A_SECOND, Microphone } from "./microphone.js";
+import { Recording } from "./recording.js";
 
 export class Recorder {
   #button = byId("record");
-  #recorder = null;
-  #busy = null;
+  #microphone = null;
+  #recording = null;
+  #mostSeconds = 0;
 
-  /** `begin` is called as a recording starts, and gives the function that is to get it, as a file. */
-  constructor(begin) {
-    this.#button.onclick = () => {
-      if (this.#recorder) this.finish();
-      else this.#busy ??= this.#record(begin()).finally(() => (this.#busy = null));
-    };
+  configure(config) {
+    this.#button.hidden = !config.modalities.includes("audio");
+    this.#mostSeconds = (0.95 * largestFile(config)) / BYTES_A_SECOND; // The rest of the request needs room too.
   }
 
-  get recording() {
-    return this.#recorder !== null;
-  }
-
-  /** Stop any recording, and wait until it has been delivered. */
-  async finish() {
-    if (!this.#recorder) return;
-    this.#recorder.stop();
-    await this.#busy;
-  }
-
-  async #record(deliver) {
-    let stream, clock;
+  toggle(chat) {
+    if (this.#microphone) return this.finish();
     dismiss("microphone");
-    try {
-      stream = await openMicrophone();
-      const recorder = new MediaRecorder(stream);
-      const pieces = [];
-      recorder.ondataavailable = ({ data }) => pieces.push(data);
-      recorder.start();
-      const started = Date.now();
-      this.#show(recorder, 0);
-      clock = setInterval(() => this.#show(recorder, Math.floor((Date.now() - started) / 1000)), 250);
-      await new Promise((resolve) => (recorder.onstop = resolve));
-      deliver(new File(pieces, "Recording", { type: pieces[0]?.type || "audio/webm" }));
-    } catch (error) {
-      notify("microphone", `The microphone cannot be used: ${error.message}`);
-    } finally {
-      clearInterval(clock);
-      stream?.getTracks().forEach((track) => track.stop());
-      this.#show(null);
-    }
+    this.#microphone = new Microphone();
+    this.#recording = new Recording(chat, "Recording");
+    this.#draw();
+    this.#microphone.open(true, (piece) => this.#add(piece), (reason) => this.#fail(reason));
   }
 
-  #show(recorder, seconds) {
-    this.#recorder = recorder;
-    this.#button.ariaPressed = String(this.recording);
-    this.#button.title = recorder ? "Stop recording" : "Record audio";
-    this.#button.lastChild.textContent = recorder ? `${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}` : "";
+  finish() {
+    if (!this.#microphone) return;
+    this.#microphone.close();
+    this.#recording.finish();
+    this.#microphone = this.#recording = null;
+    this.#draw();
+  }
+
+  #add(piece) {
+    this.#recording.add(piece);
+    this.#draw();
+    if (this.#recording.seconds >= this.#mostSeconds) this.#fail("The recording has stopped, because the server takes no longer one. It is in the message box.");
+  }
+
+  #fail(reason) {
+    this.finish();
+    notify("microphone", reason);
+  }
+
+  #draw() {
+    const on = this.#recording !== null;
+    const seconds = Math.floor(this.#recording?.seconds ?? 0);
+    this.#button.ariaPressed = String(on);
+    this.#button.title = on ? "Stop recording" : "Record audio";
+    say(this.#button.lastChild, on ? `${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}` : "");
   }
 }

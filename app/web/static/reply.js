@@ -1,45 +1,130 @@
 // A reply that is being written. It belongs to its chat, whichever chat is open, and joins it only with its first word.
 
-import { byId, dismiss, notify } from "./dom.js";
+import { byId, dismiss, dismissStale, notify } from "./dom.js";
 import { newId } from "./format.js";
-import { jsonBlob } from "./json.js";
 import { ChatRequest } from "./request.js";
 import { disown } from "./settings.js";
 
+const SILENCE_SECONDS = 30;
+
 export class Reply {
   message;
-  /** Asks whoever is writing it to stop. */
-  stop;
-  begun = false;
+  /** What it is waiting for, if that is worth saying. */
+  status = "";
+  /** Resolves once it has ended, in any way. */
+  done;
   #chat;
+  #takeBack;
+  #onText;
+  #controller = new AbortController();
+  #begun = false;
   #started = performance.now();
   #first = null;
+  #silence = null;
 
-  constructor(chat, question, stop) {
+  /** Have `question` answered. If that fails before the first word, a question that was just sent is taken back. */
+  constructor(server, chat, { question, takeBack }, onText = () => {}) {
     this.message = { id: newId(), parent: question.id, role: "assistant", text: "" };
-    [this.#chat, this.stop] = [chat, stop];
+    this.#chat = chat;
+    this.#takeBack = takeBack;
+    this.#onText = onText;
+    dismissStale();
     chat.live = this;
-    chat.change({});
+    chat.failure = null;
+    this.#setStatus(question.attachments?.length ? "Sending the files…" : "");
+    const { settings } = chat.record;
+    this.done = this.#write(server, question).catch((error) => this.#fail(error, settings));
   }
 
-  /** `tokens` is the count so far. */
-  add({ text, reasoning, notice, ending, tokens }) {
+  stop() {
+    this.#controller.abort();
+    this.#end({ ending: "stopped" });
+  }
+
+  /** Stop it. If it has no word yet, its question goes back to the composer, to be continued. */
+  interrupt() {
+    this.stop();
+    if (!this.message.text) this.#takeBack?.(this.message.id);
+  }
+
+  async #write(server, question) {
+    const { signal } = this.#controller;
+    this.#watchForSilence();
+    const config = await server.connect();
+    signal.throwIfAborted();
+    const request = new ChatRequest(this.#chat, question, config);
+    const { notice, chunks } = await request.send(server, signal);
+    signal.throwIfAborted();
+    this.#chat.cut = request.selection.cut;
+    if (notice) this.message = { ...this.message, notice };
+    this.#setStatus("");
+
+    let used = 0;
+    for await (const chunk of chunks) {
+      signal.throwIfAborted();
+      this.#add(chunk);
+      used = chunk.usage?.total_tokens ?? used;
+    }
+    signal.throwIfAborted();
+    // The reply ran into the context's end. Regenerating gives it room.
+    if (used >= config.context && request.selection.shorten()) this.#chat.cut = request.selection.cut;
+    this.#end();
+    byId("spoken").textContent = this.message.text;
+  }
+
+  #add({ choices, usage }) {
+    const { delta, finish_reason: ending } = choices?.[0] ?? {};
+    const { content: text, reasoning_content: reasoning } = delta ?? {};
     const message = { ...this.message };
     if (text) message.text += text;
     if (reasoning) message.reasoning = (message.reasoning ?? "") + reasoning;
-    if (notice) message.notice = [message.notice, notice].filter(Boolean).join(" ");
     if (ending) message.ending = ending;
-    if (tokens) message.stats = this.#stats(tokens);
+    if (delta && usage?.completion_tokens) message.stats = this.#stats(usage.completion_tokens);
     this.message = message;
-    if (this.begun) return this.#chat.change({ message }, { hurry: false });
-    this.begun = Boolean(text || reasoning || ending);
-    if (this.begun) this.#chat.change({ message, current: message.id, updated: Date.now() });
+    this.#watchForSilence();
+    if (this.status) this.#setStatus("");
+
+    if (this.#begun) {
+      this.#chat.change({ message }, { hurry: false });
+    } else if (text || reasoning || ending) {
+      this.#begun = true;
+      this.#chat.moveTo(message.id, { message, updated: Date.now() });
+    }
+    if (text) this.#onText(text);
   }
 
-  end(fields = {}) {
-    const message = { ...this.message, ...fields };
+  #fail(error, settings) {
+    if (this.#controller.signal.aborted) return;
+    const chat = this.#chat;
+    this.#end({ ending: "error", error: error.message });
+    if (this.#begun) {
+      byId("spoken").textContent = error.message;
+      return;
+    }
+    if (error.setting) disown(error.setting, settings[error.setting]);
+    chat.failure = { text: `No reply came in the chat “${chat.title}”: ${error.message}`, file: error.file?.id };
+    this.#takeBack?.();
+    chat.change({});
+    showFailure(chat);
+  }
+
+  #end(fields = {}) {
+    clearTimeout(this.#silence);
+    this.message = { ...this.message, ...fields };
     this.#chat.live = null;
-    this.#chat.change(this.begun ? { message } : {});
+    this.#chat.change(this.#begun ? { message: this.message } : {});
+  }
+
+  /** A long prompt or a queue can be silent for minutes, so this only tells. */
+  #watchForSilence() {
+    clearTimeout(this.#silence);
+    const status = `Nothing has come from the server for ${SILENCE_SECONDS} seconds. It may be busy or stuck. Wait, or stop and try again.`;
+    this.#silence = setTimeout(() => this.#setStatus(status), SILENCE_SECONDS * 1000);
+  }
+
+  #setStatus(status) {
+    this.status = status;
+    this.#chat.change({});
   }
 
   #stats(tokens) {
@@ -51,42 +136,11 @@ export class Reply {
   }
 }
 
-/** Have `question` answered. If that fails before the first word, a question that was just sent is taken back. */
-export async function ask(server, chat, { question, takeBack }) {
-  const controller = new AbortController();
-  const reply = new Reply(chat, question, () => controller.abort());
-  const { settings } = chat.record;
-  dismiss("reply");
-  try {
-    const config = await server.connect(controller.signal);
-    const request = new ChatRequest(chat.path(question.id), settings, config, chat.window);
-    let used = 0;
-    for await (const { notice, choices, usage } of answer(server, request, controller.signal)) {
-      const { delta, finish_reason: ending } = choices?.[0] ?? {};
-      reply.add({ text: delta?.content, reasoning: delta?.reasoning_content, notice, ending, tokens: delta && usage?.completion_tokens });
-      used = usage?.total_tokens ?? used;
-    }
-    if (used >= config.context) request.shorten(); // The reply ran into the context's end. Regenerating gives it room.
-    chat.window = request.window;
-    reply.end();
-    byId("spoken").textContent = reply.message.text;
-  } catch (error) {
-    if (controller.signal.aborted) return reply.end({ ending: "stopped" });
-    reply.end({ ending: "error", error: error.message });
-    if (reply.begun) return void (byId("spoken").textContent = error.message);
-    if (error.setting) disown(error.setting, settings[error.setting]);
-    notify("reply", `No reply came in the chat “${chat.title}”: ${error.message}`);
-    takeBack?.(question.attachments.map((file) => (file.id === error.file?.id ? { ...file, refused: true } : file)));
-  }
+export function showFailure(chat) {
+  if (chat.failure) notify(`reply ${chat.id}`, chat.failure.text);
 }
 
-/** The chunks of the answer, to as much of the chat as the server takes. */
-async function* answer(server, request, signal) {
-  for (;;) {
-    const chunks = server.answer(await jsonBlob(request.body()), signal);
-    const first = await chunks.next().catch((error) => request.mend(error));
-    if (!first) continue;
-    yield* [{ notice: request.notice }, first.value];
-    return yield* chunks;
-  }
+export function clearFailure(chat) {
+  chat.failure = null;
+  dismiss(`reply ${chat.id}`);
 }

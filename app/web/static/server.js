@@ -1,13 +1,15 @@
 // The page's requests. URLs are relative, so that it works under a proxy's prefix.
 
-import { byId } from "./dom.js";
-import { recall, remember } from "./preferences.js";
+import { ApiKey } from "./key.js";
+
+/** How long the server may take over something that costs it no work. */
+export const TIMEOUT_MS = 20_000;
+export const HUNG = "The server does not answer. It may be stuck: try again, or restart it.";
 
 export class Server {
   /** What /web/config said, once it has answered. */
   config = null;
-  key = recall("key");
-  #asking = null;
+  key = new ApiKey();
   #connected;
 
   /** `connected` is given each config. */
@@ -16,65 +18,67 @@ export class Server {
   }
 
   /** This comes before every request, since the server may have been restarted with another model or other limits. */
-  async connect(signal) {
-    this.config = await (await this.#fetch("web/config", { signal })).json();
+  async connect({ askForKey = true } = {}) {
+    for (;;) {
+      try {
+        const response = await this.#fetch("web/config", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+        this.config = await response.json();
+        break;
+      } catch (error) {
+        if (error.status !== 401 || !askForKey || !(await this.key.ask())) throw error;
+      }
+    }
     this.#connected(this.config);
     return this.config;
   }
 
-  /** The chunks of the answer to a request. The first carries only the server's notice, if it has one. */
-  async *answer(body, signal) {
+  /** Once the server has taken the request: its `notice`, if it has one, and the `chunks` of its answer. */
+  async answer(body, signal) {
     const response = await this.#fetch("v1/chat/completions", { method: "POST", body, signal });
-    yield { notice: response.headers.get("x-gemma-notice") };
-    for await (const line of lines(response)) {
-      if (!line.startsWith("data:")) continue;
-      if (line.slice(5).trim() === "[DONE]") return;
-      const chunk = JSON.parse(line.slice(5));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-    throw new Error("The connection was lost before the reply ended.");
+    return { notice: response.headers.get("x-gemma-notice") ?? "", chunks: chunks(response) };
+  }
+
+  async transcribe(sound) {
+    const body = new FormData();
+    body.set("file", sound);
+    const response = await this.#fetch("v1/audio/transcriptions", { method: "POST", body });
+    return (await response.json()).text;
   }
 
   /** A socket can have no headers, so a subprotocol carries the key. */
   realtime() {
     const url = new URL("v1/realtime", location.href);
     url.protocol = url.protocol.replace("http", "ws");
-    const key = this.key && btoa(this.key).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
+    const key = this.key.value && btoa(this.key.value).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
     return new WebSocket(url, key ? ["realtime", `api-key-base64url.${key}`] : ["realtime"]);
   }
 
-  async #fetch(path, options = {}) {
-    for (;;) {
-      let response;
-      try {
-        // Not Authorization, which a proxy in front may be using for its own log-in.
-        const headers = { "content-type": "application/json", ...(this.key ? { "x-api-key": this.key } : {}) };
-        response = await fetch(path, { ...options, headers });
-      } catch (error) {
-        throw options.signal?.aborted ? error : new Error("The server cannot be reached. Is it still running?");
-      }
-      if (response.ok) return response;
-      const body = await response.json().catch(() => null);
-      const failure = new Error(body?.error?.message ?? `The server answered ${response.status} ${response.statusText}.`);
-      Object.assign(failure, { status: response.status, code: body?.error?.code, param: body?.error?.param });
-      if (response.status !== 401 || !(await (this.#asking ??= this.#askForKey()))) throw failure;
-    }
+  /** A refusal is thrown, with its `status` and the fields of the server's error. */
+  async #fetch(path, options) {
+    // Not Authorization, which a proxy in front may be using for its own log-in.
+    const headers = this.key.value ? { "x-api-key": this.key.value } : {};
+    const response = await fetch(path, { ...options, headers }).catch((error) => {
+      throw new Error(error.name === "TimeoutError" ? HUNG : "The server cannot be reached. Is it still running?");
+    });
+    if (response.ok) return response;
+    const { status } = response;
+    const body = await response.json().catch(() => null);
+    const failure = new Error(`The server, or a proxy in front of it, failed with status ${status}. Try again in a moment.`);
+    Object.assign(failure, body?.error, { status });
+    if (status === 401) failure.message = "This server answers only with its key. Whoever runs the server has it.";
+    throw failure;
   }
+}
 
-  async #askForKey() {
-    const dialog = byId("key-dialog");
-    const form = dialog.querySelector("form");
-    byId("wrong-key").hidden = !this.key;
-    form.elements.key.value = dialog.returnValue = "";
-    dialog.showModal();
-    await new Promise((resolve) => (dialog.onclose = resolve));
-    this.#asking = null;
-    if (!dialog.returnValue) return false;
-    this.key = form.elements.key.value.trim();
-    remember("key", this.key, { beyondThisTab: form.elements.remember.checked });
-    return true;
+async function* chunks(response) {
+  for await (const line of lines(response)) {
+    if (!line.startsWith("data:")) continue;
+    if (line.slice(5).trim() === "[DONE]") return;
+    const chunk = JSON.parse(line.slice(5));
+    if (chunk.error) throw new Error(chunk.error.message);
+    yield chunk;
   }
+  throw new Error("The connection was lost before the reply ended.");
 }
 
 /** A broken connection just ends them; the missing [DONE] tells. */

@@ -2,7 +2,7 @@
 
 import { byId, element, notify } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
-import { recall, remember } from "./preferences.js";
+import { allTabs } from "./preferences.js";
 
 const SENTENCE_END = /[.!?…]\s|[。！？\n]/g;
 const FENCE = /^\s*(```|~~~)/gm;
@@ -14,7 +14,7 @@ export class Speaker {
   #rest = null;
 
   constructor() {
-    this.#choice.onchange = () => remember("voice", this.#choice.value);
+    this.#choice.onchange = () => allTabs.set("voice", this.#choice.value);
   }
 
   /** Offer the voices. A browser begins to load them when it is first asked. */
@@ -58,7 +58,7 @@ export class Speaker {
   }
 
   get #voice() {
-    const [wanted, { language }] = [recall("voice"), navigator];
+    const [wanted, { language }] = [allTabs.get("voice"), navigator];
     const voices = this.#voices.sort((a, b) => b.default - a.default);
     const tests = [({ voiceURI }) => voiceURI === wanted, ({ lang }) => lang === language, ({ lang }) => lang.startsWith(language.split("-")[0])];
     return tests.map((test) => voices.find(test)).find(Boolean) ?? voices[0];

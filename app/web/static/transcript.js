@@ -1,9 +1,10 @@
 // The conversation on the screen.
 
-import { preview, release } from "./attachments.js";
-import { byId, copyButton, element, iconButton } from "./dom.js";
+import { markPreview, preview, release } from "./attachments.js";
+import { KeyedList, byId, copyButton, element, iconButton, say } from "./dom.js";
 import { inWriting } from "./format.js";
 import { renderMarkdown } from "./markdown.js";
+import { Selection } from "./selection.js";
 
 const ENDINGS = new Map([
   ["length", "Cut off at the token limit."],
@@ -15,8 +16,11 @@ const ENDINGS = new Map([
 export class Transcript {
   #list = byId("messages");
   #scroller = byId("scroller");
-  /** Each message's element and the function that updates it. Ids are unique only within a chat. */
-  #views = new Map();
+  #articles = new KeyedList(this.#list, release);
+  /** For each message's element: the function that updates it, and the `message` and `state` that it shows. */
+  #views = new WeakMap();
+  /** All that the last drawing was made from. */
+  #sources = [];
   #following = true;
   #actions;
 
@@ -46,31 +50,46 @@ export class Transcript {
     this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
-  /** Show a chat's thread. Two threads differ only from some message on, so new elements go at the end. */
-  show(chat) {
-    const { thread, live, record } = chat;
-    const keys = thread.map(({ id }) => `${chat.id} ${id}`);
-    const wanted = new Set(keys);
-    for (const [key, { article }] of this.#views) {
-      if (wanted.has(key)) continue;
-      release(article);
-      article.remove();
-      this.#views.delete(key);
-    }
+  /** Show a chat's thread. A keystroke in the composer changes none of its sources, and so costs nothing here. */
+  show(chat, config) {
+    const { live, record, cut } = chat;
+    const sources = [chat, record.messages, record.current, record.settings, record.edit?.of, live?.message, live?.status, cut, config];
+    if (sources.every((source, at) => source === this.#sources[at])) return;
+    this.#sources = sources;
+
+    const { thread, edited } = chat;
+    const { marks } = new Selection(chat, thread, live?.message.parent, config);
     const children = Map.groupBy(record.messages, ({ parent }) => parent);
+    // Ids are unique only within a chat.
+    const articles = this.#articles.show(thread.map((message) => [`${chat.id} ${message.id}`, () => this.#article(message)]));
     thread.forEach((message, at) => {
-      if (!this.#views.has(keys[at])) {
-        this.#views.set(keys[at], message.role === "user" ? this.#question(message) : this.#reply(message));
-        this.#list.append(this.#views.get(keys[at]).article);
-      }
-      this.#views.get(keys[at]).update(message, {
-        live: message === live?.message,
+      const isLive = message === live?.message;
+      this.#update(articles[at], message, {
+        live: isLive,
+        status: isLive ? live.status : "",
         editable: !live && !record.edit,
+        edited: message === edited,
         last: !live && at === thread.length - 1,
-        answered: thread[at + 1]?.role === "assistant",
         versions: live ? [] : children.get(message.parent).map(({ id }) => id),
+        mark: marks.messages.get(message.id) ?? "",
+        fileMarks: (message.attachments ?? []).map(({ id }) => marks.files.get(id) ?? ""),
       });
     });
+  }
+
+  #article(message) {
+    const { article, update } = message.role === "user" ? this.#question(message) : this.#reply(message);
+    this.#views.set(article, { update });
+    return article;
+  }
+
+  #update(article, message, state) {
+    const view = this.#views.get(article);
+    if (!isSame(view.message, message) || !isSame(view.state, state)) {
+      view.update(message, state);
+      article.classList.toggle("left-out", state.mark !== "");
+    }
+    Object.assign(view, { message, state });
   }
 
   /** The arrows that step through a message's versions. */
@@ -98,16 +117,19 @@ export class Transcript {
   #question(message) {
     const edit = iconButton("pen", "Edit", () => this.#actions.edit(message));
     const again = iconButton("again", "Answer", () => this.#actions.answer(message.id));
-    const [files, remark, stepper] = [element("ul", { className: "attachments" }), element("span", { className: "remark" }), this.#stepper(message.id)];
+    const files = element("ul", { className: "attachments" }, (message.attachments ?? []).map((file) => preview(file)));
+    const [remark, stepper] = [element("span", { className: "remark" }), this.#stepper(message.id)];
     const bubble = element("div", { className: "bubble", dir: "auto" });
     const article = element("article", { className: "message user", ariaLabel: "You" }, files, element("footer", {}, remark, again, edit, stepper.box));
-    const update = (latest, { editable, last, answered, versions }) => {
+    const update = (latest, { editable, edited, last, versions, mark, fileMarks }) => {
       message = latest;
-      files.append(...(message.attachments ?? []).slice(files.children.length).map((attachment) => preview(attachment)));
+      fileMarks.forEach((text, at) => markPreview(files.children[at], text));
       say(bubble, inWriting(message).text);
       if (!bubble.hidden && !bubble.parentNode) files.after(bubble);
-      [edit.hidden, again.hidden] = [!editable, !last];
-      say(remark, answered ? "" : last ? "Not answered." : "Not answered, so it is left out.");
+      edit.hidden = !editable;
+      again.hidden = !last;
+      article.classList.toggle("edited", edited);
+      say(remark, edited ? "You are editing this message." : mark);
       stepper.update(versions);
     };
     return { article, update };
@@ -125,7 +147,7 @@ export class Transcript {
     const article = element("article", { className: "message assistant", ariaLabel: "Model" }, parts);
 
     let drawn = {};
-    const update = (latest, { live, last, versions }) => {
+    const update = (latest, { live, status, last, versions, mark }) => {
       message = latest;
       if (drawn.text !== message.text) renderMarkdown(answer, message.text);
       if (drawn.reasoning !== message.reasoning) renderMarkdown(thought, message.reasoning ?? "");
@@ -136,7 +158,7 @@ export class Transcript {
       again.hidden = !last || message.parent === null;
       stepper.update(versions);
       say(summary, live && !message.text ? "Thinking…" : "Thought");
-      say(remark, [message.notice, !live && ENDINGS.get(message.ending)].filter(Boolean).join(" "));
+      say(remark, [message.notice, live ? status : ENDINGS.get(message.ending), mark].filter(Boolean).join(" "));
       say(failure, message.error ?? "");
       say(stats, describe(message.stats ?? {}));
     };
@@ -144,10 +166,8 @@ export class Transcript {
   }
 }
 
-function say(target, text) {
-  target.hidden = !text;
-  if (target.textContent !== text) target.textContent = text;
-}
+/** Saving a chat gives it new objects for the same messages. */
+const isSame = (a, b) => a === b || JSON.stringify(a) === JSON.stringify(b);
 
 function describe({ tokens, tokens_per_second: speed, first_token_seconds: wait }) {
   return [
