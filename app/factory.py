@@ -14,6 +14,7 @@ from app.server import health, metrics
 from app.server.lifespan import lifespan, with_plain_errors
 from app.server.logs import RequestLog, take_over_from_uvicorn
 from app.server.middleware import guarded
+from app.server.middleware.stalls import StallGuard
 from app.settings import Settings
 from engine import Engine
 
@@ -30,7 +31,8 @@ class _Application(FastAPI):
         if self.state.engine is None:
             take_over_from_uvicorn()
         self.state.settings = self.state.settings or Settings.read()
-        return RequestLog(guarded(super().build_middleware_stack(), self.state.settings), self.state.metrics)
+        routes = guarded(super().build_middleware_stack(), self.state.settings)
+        return StallGuard(RequestLog(routes, self.state.metrics))
 
     def openapi(self) -> dict[str, Any]:
         schema = super().openapi()

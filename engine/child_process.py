@@ -6,8 +6,10 @@ multiprocessing would import, and so run, the caller's own script again.
 import contextlib
 import math
 import os
+import runpy
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +40,7 @@ def run(
     check: Callable[[], None] = lambda: None,
 ) -> Exit:
     """`data` is its stdin, and `silent_seconds` the longest wait for a line of output. `check` may raise to end it."""
-    command = [sys.executable, "-P", str(script), *map(str, arguments)]
+    command = [sys.executable, "-P", __file__, str(os.getpid()), str(script), *map(str, arguments)]
     # NumPy's idle threads would count as memory.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     pipe, lines = subprocess.PIPE, list[bytes]()
@@ -83,3 +85,16 @@ def _wait(
             count, last_line = len(lines), now
         if now - started > seconds or now - last_line > silent_seconds:
             return None
+
+
+def _exit_after(parent: int) -> None:
+    """A server that is killed cannot end its children."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(parent).wait()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_exit_after, args=[int(sys.argv[1])], daemon=True).start()
+    del sys.argv[:2]
+    runpy.run_path(sys.argv[0], run_name="__main__")

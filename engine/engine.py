@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, overload
+from typing import Any, Literal, TypeVar, overload
 
 from engine.config import Component, Options
 from engine.core.bulk import in_order
@@ -20,7 +20,6 @@ from engine.core.sequence import Job
 from engine.errors import DeviceLost, EngineError, GenerationFailed, InvalidRequest, Overloaded, StartupError
 from engine.events import Reply
 from engine.generation import Generation
-from engine.inputs.processor import Workload, workload
 from engine.loading.chat_model import ChatModel, download_chat_model, load_chat_model
 from engine.loading.loader import GpuLost, LoadedModel, as_startup_errors
 from engine.loading.pooling_model import PoolingModel, download_pooling_model, load_pooling_model, pooling_models
@@ -38,7 +37,6 @@ T = TypeVar("T")
 RequestLike = Request | str | Sequence[Message | Mapping[str, Any]] | Chat | RawPrompt
 
 MOST_CHOICES = 16
-_PREPARING_THREADS = 8
 
 
 class Engine:
@@ -72,10 +70,8 @@ class Engine:
             self._core.stop()
             raise
         self._encoder_queue = EncoderQueue(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
-        # A pool for each, so that long videos never hold up a text request, nor slow PDFs a picture.
-        self._preparers = {
-            kind: ThreadPoolExecutor(_PREPARING_THREADS, "engine-prepare") for kind in get_args(Workload)
-        }
+        # A thread for each request that the intake lets in. Their leases say how many of them work at once.
+        self._preparers = ThreadPoolExecutor(config.max_running + config.max_waiting, "engine-prepare")
         self._pooling = {
             name: PoolingService(each.runner, each.tokenizer, each.info, options, self._core.crash)
             for name, each in pooling.items()
@@ -150,7 +146,7 @@ class Engine:
         request = _request(request)
         self._intake.enter(len(self._scheduler.paused_since))
         lease = self._media_budget.lease()
-        future = self._off_loop(request.prompt, partial(self._admit, request, lease, time.monotonic()))
+        future = self._hand_over(partial(self._admit, request, lease, time.monotonic()))
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
@@ -162,6 +158,13 @@ class Engine:
         """Raise the InvalidRequest that `submit` would, and run nothing."""
         with self._media_budget.lease() as lease:
             self._prepare(_request(request), lease, time.monotonic())
+
+    async def acheck(self, request: RequestLike) -> None:
+        """`check`, off the event loop."""
+        with self._media_budget.lease() as lease:
+            await asyncio.wrap_future(
+                self._off_loop(partial(self._prepare, _request(request), lease, time.monotonic()))
+            )
 
     def embed(
         self,
@@ -221,7 +224,7 @@ class Engine:
 
         self._intake.enter(len(self._scheduler.paused_since))
         with self._media_budget.lease() as lease:
-            return await asyncio.wrap_future(self._off_loop(request.prompt, counted))
+            return await asyncio.wrap_future(self._hand_over(counted))
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
@@ -244,6 +247,7 @@ class Engine:
     def flush_cache(self) -> None:
         """Requests submitted from now on reuse nothing that was cached before."""
         self._encoder_queue.clear()
+        self._model.input_processor.documents.cache.clear()
         self._core.send(self._scheduler.cache.flush)
 
     def observe(self, callback: Callable[[Report], None]) -> None:
@@ -261,7 +265,7 @@ class Engine:
             cache_bytes=scheduler.cache.used_bytes,
             cache_budget_bytes=scheduler.cache.config.limits.budget,
             prefix_cache_bytes=scheduler.cache.prefix_bytes,
-            encoder_cache_bytes=self._encoder_queue.nbytes,
+            encoder_cache_bytes=self._encoder_queue.cache.nbytes,
             steps=scheduler.steps,
             preemptions=scheduler.preemptions,
             drafted_tokens=scheduler.drafted,
@@ -288,8 +292,7 @@ class Engine:
         self._core.stop()
         self._speculator.close()
         self._encoder_queue.close()
-        for pool in self._preparers.values():
-            pool.shutdown(wait=False)
+        self._preparers.shutdown(wait=False)
         self._chat_model = None
         for model in self._loaded:
             model.close()
@@ -316,20 +319,27 @@ class Engine:
         return self._pooling[component]
 
     def _ids(self, request: Request, media: MediaOptions | None, lease: Lease) -> list[int]:
-        prompt = self._model.decoding.prompt(request)
-        return self._model.input_processor.process(prompt, media or request.media, lease).ids
+        with lease.turn("text"):
+            prompt = self._model.decoding.prompt(request)
+            return self._model.input_processor.process(prompt, media or request.media, lease, request.cache_salt).ids
 
     def _submit_in_turn(self, request: Request) -> Generation:
         self._intake.wait_to_enter()
         return self._admit(request, self._media_budget.lease(), time.monotonic())
 
-    def _off_loop(self, prompt: Chat | RawPrompt, work: Callable[[], T]) -> Future[T]:
+    def _off_loop(self, work: Callable[[], T]) -> Future[T]:
+        try:
+            return self._preparers.submit(work)
+        except RuntimeError as error:
+            raise Overloaded(STOPPING) from error
+
+    def _hand_over(self, work: Callable[[], T]) -> Future[T]:
         """Hand the caller's place in the intake to `work`, or give it up if `work` never runs."""
         try:
-            future = self._preparers[workload(prompt)].submit(work)
-        except RuntimeError as error:
+            future = self._off_loop(work)
+        except Overloaded:
             self._intake.leave()
-            raise Overloaded(STOPPING) from error
+            raise
         future.add_done_callback(lambda done: self._intake.leave() if done.cancelled() else None)
         return future
 
@@ -350,12 +360,13 @@ class Engine:
 
     def _prepare(self, request: Request, lease: Lease, submitted: float) -> Job:
         model = self._model
-        request = replace(request, prompt=model.input_processor.resolved(request.prompt))
-        model.decoding.check(request)
-        request = replace(request, prompt=model.decoding.prompt(request))
-        prompt, max_tokens = model.input_processor.fitted(request, lease)
-        choices = model.decoding.choices(request, prompt.ids, max_tokens)
-        notices = *prompt.notices, *model.decoding.notices(request)
+        with lease.turn("text"):
+            request = replace(request, prompt=model.input_processor.resolved(request.prompt))
+            model.decoding.check(request)
+            request = replace(request, prompt=model.decoding.prompt(request))
+            prompt, max_tokens = model.input_processor.fitted(request, lease)
+            choices = model.decoding.choices(request, prompt.ids, max_tokens)
+            notices = *prompt.notices, *model.decoding.notices(request)
         generation = Generation(request.id, len(prompt.ids), notices, self._core.wake)
         return Job(generation, prompt.salted(request.cache_salt), choices, max_tokens, submitted, time.monotonic())
 

@@ -49,6 +49,16 @@ class Overloaded(EngineError):
     """The queue is full or the engine is stopping. The same request may succeed later."""
 
 
+class NoTemporarySpace(Overloaded):
+    """An upload or a download could not be written to the temporary folder."""
+
+    def __init__(self, error: OSError) -> None:
+        super().__init__(
+            f"The server cannot write the file to its temporary folder: {error.strerror}. Free space there, or set "
+            "TMPDIR to another folder and restart it."
+        )
+
+
 class GenerationFailed(EngineError):
     """An admitted request could not be finished."""
 

@@ -9,7 +9,7 @@ from engine.request import ToolCall
 FinishReason = Literal["stop", "length", "tool_calls", "abort"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Token:
     id: int
     bytes: bytes

@@ -63,8 +63,7 @@ def serve(
         typer.echo(
             f"Anybody who can reach {host}:{port} can use this server. Set GEMMA_API_KEY to stop that.", err=True
         )
-    # Clients reuse an idle connection for 5 s and proxies for 60 s. To close it first would race with a request.
-    uvicorn.run(create_app(settings), host=host, port=port, timeout_keep_alive=75)
+    uvicorn.run(create_app(settings), host=host, port=port)
 
 
 @cli.command("run")

@@ -14,6 +14,7 @@ from httpx_sse import EventSource, SSEError
 
 from app.factory import create_app
 from app.protocols.common.exchange import NOTICE_HEADER
+from app.server.lifespan import KEEP_ALIVE_SECONDS
 from app.settings import Settings
 from engine import Engine
 
@@ -98,7 +99,8 @@ def connect(settings: Settings, url: str | None) -> Iterator[Connection]:
     # Other users of this machine can reach the port, hence the key. The user's own files need no guard on their size.
     settings = settings.model_copy(update={"api_key": secrets.token_urlsafe(), "max_body_mb": 4096})
     with Engine.load(settings.options()) as engine, socket.create_server(("127.0.0.1", 0), backlog=2048) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app(settings, engine), log_config=None, timeout_keep_alive=75))
+        app = create_app(settings, engine)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_keep_alive=KEEP_ALIVE_SECONDS))
         thread = threading.Thread(target=server.run, args=([listener],), name="server", daemon=True)
         address = httpx.URL(scheme="http", host="127.0.0.1", port=listener.getsockname()[1])
         thread.start()

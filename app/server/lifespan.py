@@ -7,9 +7,13 @@ from collections.abc import AsyncIterator
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.server.signals import drain_on_signal, exit_on_signal
+from app.server.signals import drain_on_signal, exit_on_signal, uvicorn_server
 from app.settings import as_variables
 from engine import Engine, StartupError
+
+KEEP_ALIVE_SECONDS = 75
+"""Clients reuse an idle connection for 5 s and proxies for 60 s. To close it first would race with a request."""
+_UVICORNS_KEEP_ALIVE_SECONDS = 5
 
 
 @contextlib.asynccontextmanager
@@ -21,8 +25,11 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
             app.state.engine = stack.enter_context(loaded)
             stack.callback(setattr, app.state, "engine", None)
         app.state.metrics.watch(app.state.engine)
-        with drain_on_signal(app.state.engine):
-            yield
+        if server := uvicorn_server():
+            stack.enter_context(drain_on_signal(server, app.state.engine))
+            if server.config.timeout_keep_alive == _UVICORNS_KEEP_ALIVE_SECONDS:
+                server.config.timeout_keep_alive = KEEP_ALIVE_SECONDS
+        yield
 
 
 async def with_plain_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:

@@ -26,6 +26,12 @@ EXIT_SECONDS = 3
 """How long after that SIGTERM waits for threads. Python joins them at exit, and one may be fetching a slow URL."""
 
 
+def uvicorn_server() -> uvicorn.Server | None:
+    """The one that handles the signals. None if whoever embeds the app does."""
+    server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return server if isinstance(server, uvicorn.Server) else None
+
+
 @contextlib.contextmanager
 def exit_on_signal() -> Iterator[None]:
     """A thread in a download or in ONNX Runtime cannot be interrupted, and at start-up there is nothing to finish."""
@@ -34,11 +40,7 @@ def exit_on_signal() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def drain_on_signal(engine: Engine) -> Iterator[None]:
-    server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-    if not isinstance(server, uvicorn.Server):  # Whoever embeds the app owns the signals.
-        yield
-        return
+def drain_on_signal(server: uvicorn.Server, engine: Engine) -> Iterator[None]:
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]  # It would cut streams at once.
     loop, seconds = asyncio.get_running_loop(), engine.options.config.shutdown_seconds
 

@@ -1,7 +1,6 @@
 """Runs the encoders beside the core, one media item at a time, and remembers their outputs."""
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,16 +9,16 @@ from numpy.typing import NDArray
 
 from engine.core.sequence import Job, as_failure
 from engine.errors import DeviceLost, GenerationFailed
+from engine.lru import LRUCache
 from engine.media.lease import Abandoned
 from engine.text.prompt import MultiModalItem
 
 
 class EncoderQueue:
     def __init__(self, limit: int, wake_core: Callable[[], None], on_lost: Callable[[DeviceLost], None]) -> None:
-        self._limit, self._wake_core, self._on_lost = limit, wake_core, on_lost
+        self._wake_core, self._on_lost = wake_core, on_lost
         self._thread = ThreadPoolExecutor(1, "engine-encoder")
-        self._cache: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
-        self.nbytes = 0
+        self.cache = LRUCache[NDArray[np.float32]](limit)
 
     def encode(self, job: Job) -> None:
         """Fill `job.features`. It queues again after each item, so that a video takes turns with others' images."""
@@ -29,11 +28,11 @@ class EncoderQueue:
             self._later(lambda: self._next(job))
 
     def clear(self) -> None:
-        self._later(lambda: self._trim(0))
+        self._later(self.cache.clear)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
-        self._trim(0)
+        self.cache.clear()
 
     def _later(self, work: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # It is closed, and the core has failed every job.
@@ -43,11 +42,11 @@ class EncoderQueue:
         try:
             while not (job.encoded or job.generation.cancelled):
                 item = job.prompt.placeholders[len(job.features)].item
-                known = item.key in self._cache
-                features = self._features(item)
+                known = self.cache.get(item.key)
+                features = self._encode(item) if known is None else known
                 item.settle(features)
                 job.features.append(features)
-                if not known:
+                if known is None:
                     break
         except Abandoned:
             job.generation.cancel()
@@ -58,21 +57,12 @@ class EncoderQueue:
             job.error = as_failure(error)
         self.encode(job)
 
-    def _features(self, item: MultiModalItem) -> NDArray[np.float32]:
-        if item.key in self._cache:
-            self._cache.move_to_end(item.key)
-            return self._cache[item.key]
+    def _encode(self, item: MultiModalItem) -> NDArray[np.float32]:
         features = item.encode()
         if len(features) != item.length:
             raise GenerationFailed(
                 f"An encoder gave {len(features)} rows for {item.length} placeholders. "
                 'Try it on the CPU ("image" or "audio" in engine_config.json), and report this.'
             )
-        self._cache[item.key] = features
-        self.nbytes += features.nbytes
-        self._trim(self._limit)
+        self.cache.put(item.key, features, features.nbytes)
         return features
-
-    def _trim(self, limit: int) -> None:
-        while self.nbytes > limit:
-            self.nbytes -= self._cache.popitem(last=False)[1].nbytes

@@ -1,6 +1,7 @@
 """Plans each step, and takes in its outcome. It knows no model: only sequences, blocks and a budget of tokens."""
 
 import itertools
+import operator
 import time
 from bisect import insort
 from collections.abc import Iterable
@@ -46,6 +47,8 @@ class Scheduler:
         self.paused_since: dict[Job, float] = {}
         self.waiting: list[Sequence] = []
         self.running: dict[BlockTable, Sequence] = {}
+        self._blocked: tuple[Sequence, list[int]] | None = None
+        """The waiting sequence that last found no room, and each pool's available blocks at that time."""
         self._ranks = itertools.count()
         self.steps = self.preemptions = self.drafted = self.accepted = 0
 
@@ -145,6 +148,7 @@ class Scheduler:
             self.fail(job, GenerationFailed("The client stopped reading. Read on, or raise stalled_client_seconds."))
 
     def _admit(self) -> None:
+        """Matching a long prompt takes milliseconds, so one that must wait is not matched again at every step."""
         most = self._config.max_running
         for sequence in list(self.waiting):
             job = sequence.job
@@ -155,11 +159,16 @@ class Scheduler:
                 continue
             if job.unscored and sequence.choice is not job.choices[0]:  # The first scores the prompt for all.
                 continue
+            if sequence.behind_leader:
+                continue
+            if self._still_blocked(sequence):
+                return  # Later ones do not overtake it, or a long prompt might wait forever.
             match = self.cache.match(sequence.prefix, sequence.reusable)
             if self._follows_another(sequence, match.length):
                 continue
             if not (table := self.cache.open(match, len(sequence.ids))):
-                return  # Later ones do not overtake it, or a long prompt might wait forever.
+                self._blocked = sequence, self.cache.available
+                return
             self.waiting.remove(sequence)
             self.running[table] = sequence
             sequence.start(table, match.length)
@@ -167,6 +176,11 @@ class Scheduler:
                 sequence.breakpoints.add(match.shared)  # Two prompts part here, so a third may well do so.
             if sequence.choice is job.choices[0] and job.first_token is None:
                 job.generation.cached_tokens = match.length
+
+    def _still_blocked(self, sequence: Sequence) -> bool:
+        if self._blocked is None or self._blocked[0] is not sequence:
+            return False
+        return all(map(operator.le, self.cache.available, self._blocked[1]))
 
     def _follows_another(self, sequence: Sequence, cached: int) -> bool:
         """Whether a running sequence is about to compute this one's beginning. If so, it is asked to publish it."""
@@ -176,6 +190,7 @@ class Scheduler:
                 promised = leader.job is sequence.job or shared in leader.breakpoints
                 if shared > leader.computed and shared - cached >= (1 if promised else _WORTH_SHARING):
                     leader.breakpoints.add(shared)
+                    sequence.follows = leader, shared
                     return True
         return False
 
@@ -235,6 +250,7 @@ class Scheduler:
             del self.running[table]
         elif sequence.status is Status.WAITING:
             self.waiting.remove(sequence)
+        self._blocked = None
         sequence.stop(status)
         if status is Status.WAITING:
             insort(self.waiting, sequence)

@@ -88,6 +88,8 @@ class Sequence:
         """How many positions its blocks hold."""
         self.breakpoints = {*job.prompt.breakpoints, len(self.ids)}
         """Lengths from which another sequence is likely to go on."""
+        self.follows: tuple[Sequence, int] | None = None
+        """While it waits: a running sequence that is computing its beginning, and that beginning's length."""
         self.draft: list[int] = []
         """The proposer's guess of what follows `ids`."""
         self.hidden: Floats | None = None
@@ -114,8 +116,16 @@ class Sequence:
         due = self.job.unscored
         return (due.start if due else len(self.ids)) - 1
 
+    @property
+    def behind_leader(self) -> bool:
+        if self.follows is None:
+            return False
+        leader, shared = self.follows
+        return leader.status is Status.PREFILLING and leader.computed < shared
+
     def start(self, table: BlockTable, cached: int) -> None:
         self.table = table
+        self.follows = None
         self.advance(cached, [])
 
     def stop(self, status: Status) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile, groupby
-from typing import Literal, get_args
+from typing import get_args
 
 from engine.errors import ContextExceeded, InvalidRequest, Overflow
 from engine.inputs.documents import figures
@@ -36,6 +36,7 @@ class _Work:
 
     options: MediaOptions
     lease: Lease
+    cache_salt: str
     media: dict[Media, Expansion] = field(default_factory=dict)
     documents: dict[Document, Contents] = field(default_factory=dict)
     identified: dict[Media, Media] = field(default_factory=dict)
@@ -57,14 +58,16 @@ class InputProcessor:
             return replace(prompt, thinking=self.format.thinking if prompt.thinking else self.thinking)
         return prompt
 
-    def process(self, prompt: Chat | RawPrompt, options: MediaOptions, lease: Lease | None = None) -> TokenizedPrompt:
+    def process(
+        self, prompt: Chat | RawPrompt, options: MediaOptions, lease: Lease | None = None, cache_salt: str = ""
+    ) -> TokenizedPrompt:
         """The whole prompt, whether or not it fits."""
-        work, most = _Work(options, lease or Lease()), max(self.context, MAX_COUNTED)
+        work, most = _Work(options, lease or Lease(), cache_salt), max(self.context, MAX_COUNTED)
         return self._illustrated(prompt, self._process(prompt, work, most), Sampling(), work)
 
     def fitted(self, request: Request, lease: Lease) -> tuple[TokenizedPrompt, int]:
         """A request's prompt, and the most tokens that its reply may have."""
-        work = _Work(request.media, lease)
+        work = _Work(request.media, lease, request.cache_salt)
         try:
             return self._fitted(request, work)
         except ContextExceeded as error:
@@ -261,7 +264,8 @@ class InputProcessor:
             if part not in work.documents:
                 if len(work.documents) >= PARTS:
                     raise ContextExceeded(f"The request has over {PARTS} documents, which is the limit. Send fewer.")
-                work.documents[part] = self.documents.read(part, CHARACTERS_A_TOKEN * self.context, work.lease)
+                most = CHARACTERS_A_TOKEN * self.context
+                work.documents[part] = self.documents.read(part, most, work.lease, work.cache_salt)
                 read = [text for each in work.documents.values() for text in each if isinstance(text, str)]
                 self._check_characters(read)
             for item in work.documents[part]:
@@ -297,7 +301,8 @@ class InputProcessor:
             raise self._text_only(media)
         if media not in work.media:
             try:
-                work.media[media] = self.multimodal.expand(media, work.options, room, work.lease)
+                with work.lease.turn(media.kind):
+                    work.media[media] = self.multimodal.expand(media, work.options, room, work.lease)
             except ContextExceeded as error:  # Decoding stopped early, so all that is known is that it is over.
                 raise ContextExceeded(f"{error} {_TOO_LONG}.", error.param, self.context, self.context - 1) from error
         return work.media[media]
@@ -356,15 +361,3 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
 def _documents(prompt: Chat | RawPrompt) -> list[Document]:
     messages = prompt.messages if isinstance(prompt, Chat) else ()
     return [part for message in messages for part in message.parts if isinstance(part, Document)]
-
-
-Workload = Literal["text", "media", "documents"]
-
-
-def workload(prompt: Chat | RawPrompt) -> Workload:
-    """The slowest kind of work that preparing it takes."""
-    if isinstance(prompt, RawPrompt):
-        return "media" if prompt.media else "text"
-    if _documents(prompt):
-        return "documents"
-    return "media" if any(isinstance(part, Media) for message in prompt.messages for part in message.parts) else "text"

@@ -66,6 +66,11 @@ class KVCacheManager:
         return self._limit > 0
 
     @property
+    def available(self) -> list[int]:
+        """Each pool's blocks that no sequence holds."""
+        return [pool.available for pool in self.pools.values()]
+
+    @property
     def prefix_bytes(self) -> int:
         return sum(len(pool.cached) * self.config.block_bytes[window] for window, pool in self.pools.items())
 

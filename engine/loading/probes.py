@@ -118,8 +118,8 @@ class PoolingProbe(Probe[Executable]):
     @classmethod
     def of(cls, component: Component, tokenizer: PoolingTokenizer, pooler: Pooler) -> "PoolingProbe":
         if component == "rerank":
-            return cls(tokenizer.pairs(_QUERY, _TEXTS, True, None), pooler)
-        return cls(tokenizer.texts(_TEXTS, None, True), pooler)
+            return cls(list(tokenizer.pairs(_QUERY, _TEXTS, True, None)), pooler)
+        return cls(list(tokenizer.texts(_TEXTS, None, True)), pooler)
 
     def run(self, executable: Executable, threads: int) -> Floats:
         """A reranker's scores are compared as one row."""

@@ -1,11 +1,36 @@
-"""What one request may spend on its media, and the memory that all requests share."""
+"""What a request may use while it is prepared: memory for its media, and a place for each kind of work.
+
+Each request is prepared on a thread of its own, which works only while it has a place. It holds one place at a time
+and none while it waits for another, so slow work of one kind never delays another kind.
+"""
 
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Literal
 
 from engine.errors import EngineError
+
+Work = Literal[
+    "text", "grammar", "download", "file", "document", "image", "audio", "video", "large image", "large video"
+]
+PLACES: Mapping[Work, int] = {
+    "text": 8,
+    "grammar": 2,
+    "download": 32,
+    "file": 4,
+    "document": 2,
+    "image": 4,
+    "audio": 4,
+    "video": 4,
+    "large image": 1,
+    "large video": 1,
+}
+"""How many requests may do each kind of work at once."""
+
+_current: ContextVar["Lease"] = ContextVar("lease")
 
 
 class Abandoned(EngineError):
@@ -25,7 +50,8 @@ class MediaBudget:
         self.changed = threading.Condition()
         self.waiting: list[Lease] = []
         self.outside: Lease | None = None
-        self.turns: set[str] = set()
+        self.queues: dict[Work, list[Lease]] = {work: [] for work in PLACES}
+        """In order of arrival. The first ones have the places."""
 
     def lease(self) -> "Lease":
         return Lease(self)
@@ -38,9 +64,15 @@ class Lease:
         self._budget = budget or MediaBudget(sys.maxsize)
         self._held = 0
         self._released = False
+        self._work: Work | None = None
         self._callbacks: list[Callable[[], object]] = []
         self.fetch_seconds = 0.0
         """The time that its downloads have taken."""
+
+    @staticmethod
+    def current() -> "Lease":
+        """The one whose turn this thread is in, for code that is too far down to be handed it."""
+        return _current.get(None) or Lease()
 
     def check(self) -> None:
         """Every loop that decodes calls this."""
@@ -55,10 +87,14 @@ class Lease:
             apart = budget.outside._held if budget.outside else 0
             return budget.outside is self or budget.used - apart + nbytes <= budget.limit
 
+        def may_go_outside() -> bool:
+            return budget.outside is None and budget.waiting[0] is self
+
         with budget.changed:
             budget.waiting.append(self)
             try:
-                self._wait(lambda: fits() or (budget.outside is None and budget.waiting[0] is self))
+                budget.changed.wait_for(lambda: self._released or fits() or may_go_outside())
+                self.check()
             finally:
                 budget.waiting.remove(self)
                 budget.changed.notify_all()
@@ -79,19 +115,29 @@ class Lease:
             budget.changed.notify_all()
 
     @contextlib.contextmanager
-    def turn(self, kind: str) -> Iterator[None]:
-        """One request at a time does work of this kind. The one outside the limit must wait for nobody."""
-        budget = self._budget
-        with budget.changed:
-            self._wait(lambda: kind not in budget.turns or budget.outside is self)
-            taken = {kind} - budget.turns
-            budget.turns |= taken
+    def turn(self, work: Work) -> Iterator[None]:
+        """Wait for a place for this kind of work. The place held before is given up meanwhile, and then taken again."""
+        before, token = self._work, _current.set(self)
         try:
+            self._move_to(work)
+            self.check()
             yield
         finally:
-            with budget.changed:
-                budget.turns -= taken
+            _current.reset(token)
+            self._move_to(before)
+
+    def _move_to(self, work: Work | None) -> None:
+        budget = self._budget
+        with budget.changed:
+            if self._work:
+                budget.queues[self._work].remove(self)
                 budget.changed.notify_all()
+            self._work = work
+            if work:
+                queue, places = budget.queues[work], PLACES[work]
+                queue.append(self)
+                # The one outside the limit must wait for nobody, since those with the places may be waiting for it.
+                budget.changed.wait_for(lambda: self._released or self in queue[:places] or budget.outside is self)
 
     def on_release(self, callback: Callable[[], object]) -> None:
         with self._budget.changed:
@@ -112,7 +158,3 @@ class Lease:
 
     def __exit__(self, *_: object) -> None:
         self.release()
-
-    def _wait(self, ready: Callable[[], bool]) -> None:
-        self._budget.changed.wait_for(lambda: self._released or ready())
-        self.check()

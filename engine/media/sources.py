@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
-from engine.errors import InvalidRequest, TooLarge
+from engine.errors import InvalidRequest, NoTemporarySpace, TooLarge
 from engine.media import limits
 from engine.media.faults import blaming
 from engine.media.fetch import Fetcher, is_public
@@ -24,7 +24,8 @@ _CHARSET = re.compile(r'\s*data:[^,]*;\s*charset="?([^";,\s]+)', re.IGNORECASE)
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _LONGEST_PATH = 4096
 _SHORTEST_BASE64 = 44  # The smallest GIF. Anything shorter is more likely a path.
-_IN_MEMORY = 16 << 20
+_IN_MEMORY = 2 << 20
+_BLOCK = 1 << 20
 _FORMS = "Send a data URI, base64, an http(s) URL, or a path inside Options.media_dir."
 
 
@@ -50,13 +51,24 @@ class Sources:
             elif not isinstance(source, str):
                 raise InvalidRequest(f"only audio can be given as an array. {_FORMS}")
             elif source[:256].lstrip().lower().startswith(("http:", "https:")):
-                file = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
-                charset = self.fetcher.fetch(source.strip(), file, lease)
+                file, charset = self._download(source.strip(), lease)
+                stack.enter_context(file)
             else:
                 file = stack.enter_context(self._local(source.strip()))
                 charset = stated[1] if (stated := _CHARSET.match(source[:512])) else None
             check_file(file)
             yield file, charset
+
+    def _download(self, url: str, lease: Lease) -> tuple[IO[bytes], str | None]:
+        try:
+            with lease.turn("download"), contextlib.ExitStack() as stack:
+                file = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
+                charset = self.fetcher.fetch(url, file, lease)
+                file.flush()
+                stack.pop_all()
+        except OSError as error:
+            raise NoTemporarySpace(error) from error
+        return file, charset
 
     def _local(self, source: str) -> IO[bytes]:
         scheme = match[1].lower() if (match := _SCHEME.match(source)) else None
@@ -68,7 +80,7 @@ class Sources:
             raise InvalidRequest(f"{scheme}:// URLs are not fetched. {_FORMS}")
         # A JPEG's base64 starts with a slash, and a path may use only base64's letters: a file that exists decides.
         if not source or self._find(source) is None:
-            data = _base64(source.encode(errors="replace"))
+            data = _base64(source)
             if data is not None and not 0 < len(source) < _SHORTEST_BASE64:
                 return io.BytesIO(data)
             if len(source) > _LONGEST_PATH:
@@ -128,16 +140,24 @@ def _data_uri(source: str) -> bytes:
         if not comma:
             raise InvalidRequest("the data URI has no comma. Write it as data:image/png;base64,DATA.")
         return unquote_to_bytes(payload.encode(errors="replace"))
-    encoded = source[marker.end() :].encode(errors="replace")
-    if (data := _base64(unquote_to_bytes(encoded) if b"%" in encoded else encoded)) is None:
+    escaped = source.find("%", marker.end()) >= 0
+    data = _base64(unquote(source[marker.end() :])) if escaped else _base64(source, marker.end())
+    if data is None:
         raise InvalidRequest("the data URI's base64 is not valid. Encode the file's bytes again.")
     return data
 
 
-def _base64(text: bytes) -> bytes | None:
-    """Standard or URL-safe, wrapped or not, padded or not."""
-    text = text.translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
+def _base64(text: str, start: int = 0) -> bytes | None:
+    """Standard or URL-safe, wrapped or not, padded or not. A block at a time, since each step makes a copy."""
+    decoded, rest = io.BytesIO(), b""
     try:
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+        for at in range(start, len(text), _BLOCK):
+            block = rest + text[at : at + _BLOCK].encode(errors="replace").translate(_TO_STANDARD, b" \t\r\n")
+            whole = len(block.rstrip(b"=")) // 4 * 4
+            decoded.write(binascii.a2b_base64(block[:whole], strict_mode=True))
+            rest = block[whole : whole + 4]
+        rest = rest.rstrip(b"=")
+        decoded.write(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
     except binascii.Error:
         return None
+    return decoded.getvalue()

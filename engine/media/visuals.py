@@ -15,7 +15,7 @@ from engine.media.coverage import Coverage
 from engine.media.cut_files import check_whole
 from engine.media.faults import decoding
 from engine.media.images import Resize, open_image, render, render_unterminated
-from engine.media.lease import Lease
+from engine.media.lease import Lease, Work
 from engine.media.timeline import Pace
 from engine.media.video import Frame, Video
 
@@ -51,7 +51,7 @@ class Still:
             yield self.render(resize)
 
     def render(self, resize: Resize) -> Image.Image:
-        with _if_large(self.image.size, self.lease, "still"):
+        with _if_large(self.image.size, self.lease, "large image"):
             try:
                 return render(self.image, resize)
             except InvalidRequest:
@@ -112,7 +112,7 @@ def open_visual(file: IO[bytes], pace: Pace, lease: Lease) -> Iterator[Still | M
             several = getattr(image, "is_animated", False)
             count = getattr(image, "n_frames", 1) if image.format in ("WEBP", "PNG", "AVIF") else 1
         if count > 1:
-            with _if_large(image.size, lease, "moving"):
+            with _if_large(image.size, lease, "large video"):
                 yield Moving(_Animation(image, count, pace, lease))
             return
         if not (several and image.format == "GIF"):
@@ -121,10 +121,10 @@ def open_visual(file: IO[bytes], pace: Pace, lease: Lease) -> Iterator[Still | M
     size = check_whole(file)
     with open_container(file, size, _EXPECTED) as scout, open_container(file, size, _EXPECTED) as reader:
         video = Video(scout, reader, Coverage(file, size, scout, lease), pace, lease)
-        with _if_large(video.size, lease, "moving"):
+        with _if_large(video.size, lease, "large video"):
             yield Moving(video, bool(scout.streams.audio))
 
 
-def _if_large(size: tuple[int, int], lease: Lease, kind: str) -> contextlib.AbstractContextManager[object]:
+def _if_large(size: tuple[int, int], lease: Lease, work: Work) -> contextlib.AbstractContextManager[object]:
     """A small file can decode to gigabytes, so large ones take turns. Stills never wait for a long video."""
-    return lease.turn(kind) if size[0] * size[1] > limits.SIDE_BY_SIDE_PIXELS else contextlib.nullcontext()
+    return lease.turn(work) if size[0] * size[1] > limits.SIDE_BY_SIDE_PIXELS else contextlib.nullcontext()

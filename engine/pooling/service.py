@@ -1,7 +1,9 @@
 """A loaded pooling model's requests: each is admitted, tokenized and handed to the batcher."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -9,8 +11,9 @@ import numpy as np
 
 from engine.arrays import Floats
 from engine.config import Options
+from engine.core.engine_core import STOPPING
 from engine.core.intake import Intake
-from engine.errors import DeviceLost, InvalidRequest
+from engine.errors import DeviceLost, InvalidRequest, Overloaded
 from engine.pooling.batcher import Batcher
 from engine.pooling.pooler import normalized
 from engine.pooling.runner import PoolingRunner
@@ -18,6 +21,8 @@ from engine.pooling.tokenizer import Input, PoolingTokenizer
 from engine.status import PoolingInfo
 
 T = TypeVar("T")
+
+_TURN_SECONDS = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +52,8 @@ class Ranking:
 
 @dataclass(frozen=True)
 class _Task(Generic[T]):
-    prepare: Callable[[], list[Input]]
+    inputs: Iterator[Input]
+    """They are tokenized as they are read."""
     finish: Callable[[Floats, int, tuple[int, ...]], T]
     """Given the rows, the count of tokens, and the indices of the inputs that were cut."""
 
@@ -69,6 +75,7 @@ class PoolingService:
         self._dimensions = info.dimensions
         self._normalizes = runner.pooler.normalize
         self._batcher = Batcher(runner, runner.session.device.pooling_batch, on_lost)
+        self._tokenizing = ThreadPoolExecutor(1, "engine-pooling-tokenize")
         self._no_rows = np.zeros((0, info.dimensions), np.float32)
 
     def embedding(
@@ -83,7 +90,7 @@ class PoolingService:
             rows = rows[:, :dimensions]
             return Embeddings(normalized(rows) if self._normalizes else rows, tokens, cut)
 
-        return _Task(lambda: self.tokenizer.texts(given, prompt_name, truncate), finish)
+        return _Task(self.tokenizer.texts(given, prompt_name, truncate), finish)
 
     def reranking(
         self, query: str, documents: Iterable[str], truncate: bool, max_tokens_per_doc: int | None
@@ -100,12 +107,12 @@ class PoolingService:
             order = np.argsort(-logits, kind="stable").tolist()
             return Ranking(tuple(Ranked(index, float(scores[index])) for index in order), tokens, cut)
 
-        return _Task(lambda: self.tokenizer.pairs(query, given, truncate, max_tokens_per_doc), finish)
+        return _Task(self.tokenizer.pairs(query, given, truncate, max_tokens_per_doc), finish)
 
     def run(self, task: _Task[T]) -> T:
         self.intake.enter()
         try:
-            if not (inputs := task.prepare()):
+            if not (inputs := list(task.inputs)):
                 return _finished(task, inputs, self._no_rows)
             future = self._batcher.submit(inputs)
             try:
@@ -118,14 +125,33 @@ class PoolingService:
     async def arun(self, task: _Task[T]) -> T:
         self.intake.enter()
         try:
-            inputs = await asyncio.to_thread(task.prepare)
+            inputs: list[Input] = []
+            while more := await asyncio.wrap_future(self._tokenize_some(task)):
+                inputs += more
             rows = await asyncio.wrap_future(self._batcher.submit(inputs)) if inputs else self._no_rows
             return _finished(task, inputs, rows)
         finally:
             self.intake.leave()
 
     def close(self) -> None:
+        self._tokenizing.shutdown(wait=False)
         self._batcher.close()
+
+    def _tokenize_some(self, task: _Task[T]) -> Future[list[Input]]:
+        """Requests take short turns, so a query never waits for the end of a bulk job, and one that is left stops."""
+
+        def turn() -> list[Input]:
+            inputs, end = [], time.monotonic() + _TURN_SECONDS
+            for input in task.inputs:
+                inputs.append(input)
+                if time.monotonic() > end:
+                    break
+            return inputs
+
+        try:
+            return self._tokenizing.submit(turn)
+        except RuntimeError as error:
+            raise Overloaded(STOPPING) from error
 
 
 def _finished(task: _Task[T], inputs: list[Input], rows: Floats) -> T:

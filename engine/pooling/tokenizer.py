@@ -13,7 +13,8 @@ from engine.text.tokenizer import CHARACTERS_A_TOKEN, check_ids, read_backend, r
 
 MAX_COUNTED_CHARACTERS = 1 << 20
 """Of a text that is only tokenized, which may pass the model's length."""
-_AT_ONCE = 256  # The tokenizer's results take a hundred times the memory of their text.
+_TEXTS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 1 << 16  # About 20 ms of work, which cannot be interrupted.
 _SAME_PROMPTS = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
@@ -69,22 +70,22 @@ class PoolingTokenizer:
         check_ids(ids, self._backend.get_vocab_size())
         return self._backend.decode(list(ids), skip_special_tokens)
 
-    def texts(self, texts: Sequence[str], prompt_name: str | None, truncate: bool) -> list[Input]:
+    def texts(self, texts: Sequence[str], prompt_name: str | None, truncate: bool) -> Iterator[Input]:
         prompt, room = self._prompt(prompt_name), self.settings.max_tokens - self._single.size
         before = self._single.opening + len(next(self._encode([prompt]))[0]) if prompt else 0
-        inputs: list[Input] = []
         for index, (ids, unread) in enumerate(self._encode(texts, prompt)):
             if (cut := unread or len(ids) > room) and not truncate:
                 raise self._too_long(f"input[{index}]", len(ids) + self._single.size, unread, paired=False)
             length = min(len(ids), room) + self._single.size
             if not length:
                 raise InvalidRequest(f"input[{index}] is empty. Leave it out.", f"input[{index}]")
-            inputs.append(self._single.around(ids[:room], cut=cut, prompt=min(before, length - 1)))
-        return inputs
+            yield self._single.around(ids[:room], cut=cut, prompt=min(before, length - 1))
 
-    def pairs(self, query: str, documents: Sequence[str], truncate: bool, document_tokens: int | None) -> list[Input]:
+    def pairs(
+        self, query: str, documents: Sequence[str], truncate: bool, document_tokens: int | None
+    ) -> Iterator[Input]:
         """The longer of a pair is cut first. `document_tokens` cuts the documents whatever `truncate` says."""
-        room, inputs = self.settings.max_tokens - self._pair.size, []
+        room = self.settings.max_tokens - self._pair.size
         asked, query_unread = next(self._encode([query], self._prompt(None)))
         for index, (whole, unread) in enumerate(self._encode(documents)):
             ids = whole[:document_tokens]
@@ -94,8 +95,7 @@ class PoolingTokenizer:
                 raise self._too_long(f"documents[{index}]", size, lost, paired=True)
             half = (room + (len(asked) > len(ids))) // 2
             kept = asked[: max(half, room - len(ids))]
-            inputs.append(self._pair.around(kept, ids[: room - len(kept)], cut=over or len(ids) < len(whole)))
-        return inputs
+            yield self._pair.around(kept, ids[: room - len(kept)], cut=over or len(ids) < len(whole))
 
     def _prompt(self, name: str | None) -> str:
         """Any model may be told that a text is a query or a document, though not all have a prompt for it."""
@@ -111,8 +111,7 @@ class PoolingTokenizer:
     def _encode(self, texts: Sequence[str], prompt: str = "", limit: int = 0) -> Iterator[tuple[list[int], bool]]:
         """Each text's ids, and whether its end was left unread."""
         limit = limit or CHARACTERS_A_TOKEN * self.settings.max_tokens
-        for start in range(0, len(texts), _AT_ONCE):
-            some = texts[start : start + _AT_ONCE]
+        for some in _batches(texts):
             read = [prompt + text[:limit] for text in some]
             require_unicode("".join(read))
             read = [text.lower() for text in read] if self.settings.lowercase else read
@@ -131,3 +130,16 @@ class PoolingTokenizer:
             "Options.embedding_truncate to true.",
             where,
         )
+
+
+def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    characters = 0
+    for text in texts:
+        batch.append(text)
+        characters += len(text)
+        if len(batch) == _TEXTS_AT_ONCE or characters >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

@@ -1,12 +1,14 @@
 """Speech to text for a recording of any length: each clip is a request of its own, and a few run at once."""
 
 import asyncio
+import sys
 import threading
 import time
 import unicodedata
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import IO, Protocol
 
@@ -19,7 +21,7 @@ from engine.generation import Generation
 from engine.media.audio import Samples, check_samples, open_sound, split
 from engine.media.faults import blaming
 from engine.media.languages import Language, read_language
-from engine.media.lease import Abandoned, Lease
+from engine.media.lease import Abandoned, MediaBudget
 from engine.media.sources import check_file
 from engine.request import Chat, Media, Message, Request, Sampling
 from engine.speech.voice_activity import RATE, Utterance, VoiceDetection, is_silence, utterances
@@ -32,6 +34,7 @@ _TOKENS_A_SECOND = 32  # Several times the fastest speech. It only stops a model
 _RETRY_TEMPERATURES = (0.5, 1.0)  # For a clip on which it did.
 _PATIENCE_SECONDS = 20  # How long a recording that is under way waits for a place in a full queue.
 _LONGEST_HINT = 8000
+_DECODERS = MediaBudget(sys.maxsize)  # For its places alone: a recording holds only its clips, which are requests.
 # Gemma 4 was tuned on these words.
 _RULES = (
     "Follow these specific instructions for formatting the answer:\n"
@@ -125,7 +128,8 @@ class Transcription:
         self._instruction = _instruction(spoken, written, speech.prompt.strip())
         self.seconds = 0.0
         """How much of the recording has been read: in the end, its length."""
-        self._lease = Lease()
+        self._lease = _DECODERS.lease()
+        self._thread = ThreadPoolExecutor(1, "engine-transcribe")  # It ends when this is dropped.
         self._clips = self._read(file, spoken)
         self._next: Utterance | None = None
         self._retry: tuple[Utterance, float] | None = None  # With its temperature. It comes before all that run.
@@ -137,6 +141,10 @@ class Transcription:
     def start(self) -> None:
         """Blocks while it decodes and admits the first clips, so that a bad file or a full queue is known early."""
         self._fill()
+
+    async def astart(self) -> None:
+        """`start`, off the event loop."""
+        await asyncio.wrap_future(self._thread.submit(self._fill))
 
     def close(self) -> None:
         """Any thread may call it, at any time."""
@@ -162,7 +170,7 @@ class Transcription:
 
     async def __aiter__(self) -> AsyncIterator[Delta | Segment]:
         with self:
-            while clip := await asyncio.to_thread(self._fill):
+            while clip := await asyncio.wrap_future(self._thread.submit(self._fill)):
                 async for event in clip.generation:
                     for translated in self._translate(clip, event):
                         yield translated
@@ -227,7 +235,8 @@ class Transcription:
             self._retry = None
             return True
         if self._next is None:
-            self._next = next(self._clips, None)
+            with self._lease.turn("audio"):
+                self._next = next(self._clips, None)
         if self._next is None:
             return False
         self._running.append(self._start(self._next, self._speech.temperature))

@@ -4,9 +4,12 @@ llguidance recurses once for each link in a chain of rules or references, so a l
 takes its process along. Some grammars also compile for minutes, and a thread cannot be stopped.
 """
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from engine import child_process
+from engine.media.lease import Lease
 
 SAFE_LENGTH = 1024
 """A grammar of this many characters can do neither."""
@@ -31,12 +34,17 @@ class Budget:
             raise TooComplex(f"its parts combine in more than {_MAX_STEPS:,} ways. Simplify it.")
 
 
-def try_out(grammar: str) -> None:
-    """Returns if it is safe to compile, valid or not."""
+@contextlib.contextmanager
+def tried(grammar: str) -> Iterator[None]:
+    """Compile it inside the block, which is entered if that is safe, whether or not the grammar is valid."""
     if len(grammar) <= SAFE_LENGTH:
+        yield
         return
-    status = child_process.run(_SCRIPT, data=grammar.encode(), seconds=SECONDS).status
-    if status is None:
-        raise TooComplex(f"it is too large to compile in {SECONDS} s. Simplify it.")
-    if status:
-        raise TooComplex("its rules or references nest too deeply to compile. Flatten it.")
+    lease = Lease.current()
+    with lease.turn("grammar"):
+        status = child_process.run(_SCRIPT, data=grammar.encode(), seconds=SECONDS, check=lease.check).status
+        if status is None:
+            raise TooComplex(f"it is too large to compile in {SECONDS} s. Simplify it.")
+        if status:
+            raise TooComplex("its rules or references nest too deeply to compile. Flatten it.")
+        yield

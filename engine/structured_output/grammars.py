@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from engine.errors import InvalidRequest
 from engine.request import Guide, Tool
 from engine.structured_output.chats import has_prose
-from engine.structured_output.grammar_trial import TooComplex, try_out
+from engine.structured_output.grammar_trial import TooComplex, tried
 from engine.structured_output.json_schemas import locate_problem, locate_width, read_schema
 from engine.structured_output.lark import as_lark
 from engine.structured_output.lexemes import lark_string
@@ -123,17 +123,17 @@ class Grammars:
             raise InvalidRequest(f"{where} at {found[0]} cannot be used: {_brief(found[1])}", where) from error
 
     def _build(self, grammar: str) -> LLMatcher:
-        try_out(grammar)
         with self._lock:
             if self._tokenizer is None:  # Most of a second for a large vocabulary, and many servers never need it.
                 vocabulary = _Vocabulary(*self._source)
                 self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.ends)
         # The default row is too short for an object of 500 optional properties.
         limits = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        # The first mask is the slowest, and some faults show only then.
-        if not matcher.is_error():
-            matcher.compute_bitmask()
+        with tried(grammar):
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+            # The first mask is the slowest, and some faults show only then.
+            if not matcher.is_error():
+                matcher.compute_bitmask()
         if matcher.is_error():
             problem = matcher.get_error().removesuffix("<non-verbose/>")
             if problem.startswith("panic"):  # With a backtrace, which says nothing to the caller.

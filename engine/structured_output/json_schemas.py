@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
-from engine.structured_output.grammar_trial import SAFE_LENGTH, TooComplex, try_out
+from engine.structured_output.grammar_trial import SAFE_LENGTH, TooComplex, tried
 
 Schema = dict[str, Any]
 
@@ -55,8 +55,8 @@ def schema_problem(schema: str) -> str:
     """Why llguidance cannot compile the schema. Empty if it can."""
     try:
         grammar = LLMatcher.grammar_from_json_schema(schema)
-        try_out(grammar)
-        problem = LLMatcher.validate_grammar(grammar)
+        with tried(grammar):
+            problem = LLMatcher.validate_grammar(grammar)
     except ValueError as error:
         found = locate_width(read_schema(schema)) if isinstance(error, TooComplex) else None
         problem = found[1] if found else str(error)

@@ -201,6 +201,17 @@ def test_a_request_that_must_wait_evicts_nothing():
     assert (core.scheduler.waiting[0].job, core.cache.prefix_bytes) == (large, 20)
 
 
+@pytest.mark.parametrize(("budget", "start"), [(10**6, 0), (500, 1)], ids=["for a shared prefix", "for room"])
+def test_a_waiting_prompt_is_not_matched_again_at_every_step(monkeypatch, budget, start):
+    core, matched = Core(budget=budget), []
+    match = core.cache.match
+    monkeypatch.setattr(core.cache, "match", lambda *arguments: matched.append(1) or match(*arguments))
+    jobs = [job([start * number, *[1] * 400, number], 2) for number in range(9)]
+    core.finish(*jobs)
+    assert [tokens(one) for one in jobs] == [[lone_reply(one.prompt.ids, 2)] for one in jobs]
+    assert len(core.runner.runs) > 50 and len(matched) <= 2 * len(jobs)
+
+
 def test_media_are_told_apart_by_their_whole_hash():
     def showing(key, value):
         one = job([1] + [0] * 20 + [2], 5, placeholders=(PlaceholderRange(1, MultiModalItem(key, 0, 20, None)),))

@@ -45,7 +45,8 @@ def waits(future):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_large_file_waits_for_another_of_its_kind_only(other, kind):
-    budget, (own, foreign) = MediaBudget(1), ("still", "moving") if kind == "still" else ("moving", "still")
+    budget = MediaBudget(1)
+    own, foreign = ("large image", "large video") if kind == "still" else ("large video", "large image")
 
     def decode(size):
         return other.submit(frames, KINDS[kind](size), lease=budget.lease())
@@ -76,7 +77,7 @@ def test_one_request_goes_past_the_budget_and_the_others_wait_in_order(other):
     third_more = other.submit(third.take, 200)
     assert waits(third_more)
     fourth.take(50)  # A small one still fits.
-    with second.turn("moving"), first.turn("moving"):
+    with second.turn("large video"), first.turn("large video"):
         pass
     first.release()
     second_more.result(30)

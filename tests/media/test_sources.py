@@ -44,7 +44,9 @@ def read(source, folder=None, private=False):
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_inline_spellings(name, tmp_path):
+@pytest.mark.parametrize("block", [1, 7, 1 << 20])
+def test_inline_spellings(name, tmp_path, monkeypatch, block):
+    monkeypatch.setattr("engine.media.sources._BLOCK", block)
     assert read(SPELLINGS[name]) == read(SPELLINGS[name], tmp_path) == PHOTO
 
 

@@ -1,5 +1,6 @@
 """Vectors and scores against sentence-transformers', and how a model is chosen, checked and refused."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -208,3 +209,27 @@ def test_no_more_threads_are_started_than_can_run(open_model, monkeypatch):
     monkeypatch.setattr(resources, "share_threads", (sizes := []).append)
     open_model("embedding", "gemma-export", "fp32", threads=1024)
     assert len(sizes) == 1 and sizes[0] <= os.cpu_count()
+
+
+def test_bulk_jobs_are_tokenized_in_turns_and_no_further_once_left(open_model, monkeypatch):
+    service, read = open_model("embedding", "bert", "fp32"), []
+    encode = service.tokenizer._encode
+
+    def counted(*arguments):
+        for each in encode(*arguments):
+            read.append(1)
+            yield each
+
+    async def query_behind_bulk():
+        bulk = [service.arun(service.embedding(["ferry " * 500] * 5000, None, None, True)) for _ in range(6)]
+        tasks = [asyncio.create_task(each) for each in bulk]
+        await asyncio.sleep(0)
+        answer = await service.arun(service.embedding("ferry", None, None, True))
+        for task in tasks:
+            task.cancel()
+        return answer.vectors
+
+    monkeypatch.setattr(service.tokenizer, "_encode", counted)
+    np.testing.assert_array_equal(asyncio.run(query_behind_bulk()), service.embed("ferry"))
+    service._tokenizing.shutdown()
+    assert len(read) < 15_000 and not service.intake.count

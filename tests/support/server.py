@@ -44,8 +44,6 @@ def launch(config=None, python=sys.executable, /, **variables):
         env = {key: value for key, value in os.environ.items() if not key.startswith("GEMMA_")}
         env |= {"GEMMA_MODEL": POCKET / "model", "GEMMA_CACHE_DIR": CACHE, "PYTHONPATH": ROOT} | variables
         command = [python, "-m", "uvicorn", "app:app", "--host", "127.0.0.1", "--port", str(port)]
-        # Clients drop idle connections after 5 s, as uvicorn does by default, and on a busy machine the two would race.
-        command += ["--timeout-keep-alive", "600"]
         url = f"http://127.0.0.1:{port}"
         with (folder / "log").open("wb") as log, httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
             env = {key: str(value) for key, value in env.items()}

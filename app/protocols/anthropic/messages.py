@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from fastapi import Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from app.protocols.anthropic.request import CountRequest, MessagesRequest
@@ -93,7 +92,7 @@ class TokenCount(BaseModel):
 )
 async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that may hold media, thoughts and tool calls."""
-    await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields={"stop": "stop_sequences"})
+    await exchange.submit(await exchange.off_loop(body.translate, exchange.id), fields={"stop": "stop_sequences"})
     writer = _Writer(body, exchange)
     return exchange.stream(writer.events(), NAMED_SSE) if body.stream else await exchange.whole(writer.whole)
 
@@ -101,7 +100,7 @@ async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Re
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, exchange: CurrentExchange) -> TokenCount:
     """How many tokens the conversation's prompt holds."""
-    ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media(), body.guide())
+    ids = await exchange.tokenize(await exchange.off_loop(body.chat), body.media(), body.guide(), body.cache_salt)
     return TokenCount(input_tokens=len(ids))
 
 

@@ -187,6 +187,7 @@ class CountRequest(MediaFields, ThinkingOptions):
     parallel_tool_calls: bool = Field(True, description="False is the same as tool_choice.disable_parallel_tool_use.")
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="The same as output_config.format.")
+    cache_salt: CacheSalt = ""
 
     def guide(self) -> Guide | None:
         output = (self.output_config and self.output_config.format) or self.output_format
@@ -224,7 +225,6 @@ class MessagesRequest(CountRequest):
     top_p: Number | None = None
     top_k: Integer | None = None
     stop_sequences: Items[str] = []
-    cache_salt: CacheSalt = ""
 
     def translate(self, id: str) -> Request:
         sampling = Sampling(

@@ -14,7 +14,7 @@ from starlette.types import Scope
 
 from app.protocols.common.wire import Allowance, Omitted
 from app.settings import as_variables
-from engine import ContextExceeded, EngineError, InvalidRequest, OutOfMemory, Overloaded, TooLarge
+from engine import ContextExceeded, EngineError, InvalidRequest, NoTemporarySpace, OutOfMemory, Overloaded, TooLarge
 
 RETRY_SECONDS = 1
 UNEXPECTED = "The server failed unexpectedly. Its log has the cause, under this response's request id."
@@ -149,6 +149,8 @@ def install(app: FastAPI) -> None:
 async def _answer(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_LEFT)
+    if isinstance(error, HTTPException) and isinstance(error.__cause__, OSError):  # While an upload was spooled.
+        error = NoTemporarySpace(error.__cause__)
     if isinstance(error, HTTPException):
         lost = f"There is no route {request.method} {route_path(request.scope)[:200]}. /docs lists the routes."
         generic = error.detail in ("Not Found", "Method Not Allowed")

@@ -10,17 +10,34 @@ from typing import Annotated, TypeVar
 
 import fastapi
 from fastapi import Depends, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from app.protocols.common.errors import error_body, explain, with_field_names
+from app.protocols.common.memory import Holding, off_loop
 from app.protocols.common.streaming import SSE_WITH_DONE, Framing, Stream
 from app.settings import as_variables
-from engine import Chat, Delta, Engine, Event, Generation, Guide, InvalidRequest, MediaOptions, RawPrompt, Request
+from engine import (
+    Chat,
+    Delta,
+    Engine,
+    Event,
+    Generation,
+    Guide,
+    InvalidRequest,
+    MediaOptions,
+    RawPrompt,
+    Request,
+    TooLarge,
+)
 
 NOTICE_HEADER = "X-Gemma-Notice"
 _NOTICE_CHARACTERS = 2000  # Proxies refuse a response whose headers pass 4 KB.
+MAX_LOGPROBS = 1 << 20
+"""In one response: each token's own, and its alternatives'."""
+_LOGPROB_BYTES = 256
+_INLINE_LOGPROBS = 4096
 
 T = TypeVar("T")
 
@@ -30,6 +47,7 @@ class Exchange:
         self.http = http
         self.engine: Engine = http.app.state.engine
         self.id: str = http.state.request_id
+        self.holding: Holding = http.state.holding
         self.generations: list[Generation] = []
         self.notices: list[str] = []
         """What the protocol itself left out."""
@@ -39,6 +57,10 @@ class Exchange:
         self.reasoning_tokens = 0
         self._completion_tokens: Counter[int] = Counter()  # By choice.
         self._n = 1
+        self._logprobs = self._streamed_logprobs = 0
+
+    async def off_loop(self, work: Callable[..., T], *arguments: object) -> T:
+        return await off_loop(self.holding.nbytes, work, *arguments)
 
     async def while_connected(self, work: Awaitable[T]) -> T:
         """Await `work`, but cancel it and raise ClientDisconnect if the client leaves first."""
@@ -56,8 +78,11 @@ class Exchange:
         while (await self.http.receive())["type"] != "http.disconnect":
             pass
 
-    async def tokenize(self, prompt: Chat | RawPrompt, media: MediaOptions, guide: Guide | None = None) -> list[int]:
-        return await self.while_connected(self.engine.atokenize(Request(prompt, guide=guide), media))
+    async def tokenize(
+        self, prompt: Chat | RawPrompt, media: MediaOptions, guide: Guide | None = None, cache_salt: str = ""
+    ) -> list[int]:
+        request = Request(prompt, guide=guide, cache_salt=cache_salt)
+        return await self.while_connected(self.engine.atokenize(request, media))
 
     async def submit(self, *requests: Request, fields: Mapping[str, str] | None = None) -> None:
         """Have all of them admitted, before any byte of the response, so that a refusal is a real status.
@@ -68,12 +93,23 @@ class Exchange:
 
         async def admit() -> None:
             for request in requests:
-                self.generations.append(await self.engine.asubmit(request))
+                self.generations.append(generation := await self.engine.asubmit(request))
+                self._hold_logprobs(_prompt_logprobs(request, generation))
 
         try:
             await self.while_connected(admit())
         except InvalidRequest as error:
             raise with_field_names(error, fields or {}) from None
+
+    def _hold_logprobs(self, count: int) -> None:
+        self._logprobs += count
+        if self._logprobs > MAX_LOGPROBS:
+            raise TooLarge(
+                f"The response would hold over {MAX_LOGPROBS:,} log-probabilities, which is the limit. Ask for fewer "
+                "alternatives at each token, fewer choices or fewer prompts."
+            )
+        if count:
+            self.holding.add(count * _LOGPROB_BYTES)
 
     def batch_ids(self, count: int) -> list[str]:
         """An id for each prompt of a batch, if the server can hold that many."""
@@ -102,6 +138,7 @@ class Exchange:
             self.first_event_time = self.first_event_time or time.monotonic()
             if isinstance(event, Delta):
                 self._completion_tokens[event.index] += len(event.tokens)
+                self._streamed_logprobs += _reply_logprobs(event)
             else:
                 self._completion_tokens[event.index] = event.completion_tokens
                 self.reasoning_tokens += event.reasoning_tokens
@@ -127,13 +164,19 @@ class Exchange:
         """Wait for every choice, and answer with what `build` makes of their events."""
 
         async def gather() -> list[Event]:
-            return [event async for event in self.events()]
+            events = []
+            async for event in self.events():
+                events.append(event)
+                self._hold_logprobs(_reply_logprobs(event))
+            return events
 
         events = await self.while_connected(gather())
-        # With log-probabilities, a long reply is hundreds of thousands of objects.
-        return self.respond(await run_in_threadpool(lambda: build(events).model_dump_json()))
+        return await self.respond_with(lambda: build(events))
 
-    def respond(self, content: str, media_type: str = "application/json") -> Response:
+    async def respond_with(self, build: Callable[[], BaseModel]) -> Response:
+        return self.respond(await self.while_connected(self.off_loop(lambda: to_json(build()))))
+
+    def respond(self, content: str | bytes, media_type: str = "application/json") -> Response:
         return Response(content, headers=self._headers(), media_type=media_type)
 
     def stream(
@@ -142,8 +185,13 @@ class Exchange:
         framing: Framing = SSE_WITH_DONE,
         failure: Callable[[Exception], BaseModel] | None = None,
     ) -> Response:
-        stall_seconds = self.engine.options.config.stalled_client_seconds
-        return Stream(items, framing, failure or self._failure, self._headers(), stall_seconds)
+        return Stream(items, framing, failure or self._failure, self._headers(), self._frame)
+
+    async def _frame(self, frame: Callable[[BaseModel], str], item: BaseModel) -> str:
+        """One item may hold all of the log-probabilities so far."""
+        if self._logprobs + self._streamed_logprobs <= _INLINE_LOGPROBS:
+            return frame(item)
+        return await self.off_loop(frame, item)
 
     def _failure(self, error: Exception) -> BaseModel:
         return error_body(self.http.scope, *explain(error))
@@ -154,6 +202,19 @@ class Exchange:
         if len(notices) > _NOTICE_CHARACTERS:
             notices = notices[:_NOTICE_CHARACTERS] + " ... and more."
         return {NOTICE_HEADER: notices} if notices else {}
+
+
+def _prompt_logprobs(request: Request, generation: Generation) -> int:
+    sampling = request.sampling
+    if sampling.prompt_logprobs is None:
+        return 0
+    copies = request.n if isinstance(request.prompt, RawPrompt) else 1  # Each choice repeats a raw prompt's.
+    return copies * max(generation.prompt_tokens - sampling.prompt_logprobs_start, 0) * (1 + sampling.prompt_logprobs)
+
+
+def _reply_logprobs(event: Event) -> int:
+    tokens = event.tokens if isinstance(event, Delta) else ()
+    return sum(1 + len(token.top) for token in tokens if token.logprob is not None)
 
 
 async def _open(http: fastapi.Request) -> AsyncIterator[Exchange]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, InstanceOf, PlainSerializer
 
 from app.protocols.common.wire import logprob
 from engine import Engine, Generation, RawPrompt, Token
@@ -54,10 +55,10 @@ def logprobs(tokens: Iterable[Token]) -> list[Logprob]:
     return [Logprob(token=token.text, logprob=logprob(token), bytes=list(token.bytes)) for token in tokens]
 
 
-def token_logprobs(tokens: Iterable[Token]) -> list[TokenLogprob]:
-    return [
-        TokenLogprob(
-            token=token.text, logprob=logprob(token), bytes=list(token.bytes), top_logprobs=logprobs(token.top)
-        )
-        for token in tokens
-    ]
+def _token_logprob(token: Token) -> TokenLogprob:
+    top = logprobs(token.top)
+    return TokenLogprob(token=token.text, logprob=logprob(token), bytes=list(token.bytes), top_logprobs=top)
+
+
+ScoredToken = Annotated[InstanceOf[Token], PlainSerializer(_token_logprob, TokenLogprob)]
+"""A TokenLogprob that exists only while it is serialized. That spares memory, and lets other threads have the GIL."""

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema
 
 from app.protocols.common.exchange import Exchange
@@ -16,6 +15,7 @@ Result = TypeVar("Result", Embeddings, Ranking)
 
 _NUMBERS = {"type": "array", "items": {"type": "number"}}
 _NAMED_CUTS = 20
+_NUMBER_BYTES = 32  # As a float32, and as text.
 
 # Converted to a list only while it is serialized, so that other threads get the GIL between vectors.
 Vector = Annotated[Any, PlainSerializer(lambda row: row.tolist(), list[float]), WithJsonSchema(_NUMBERS)]
@@ -27,7 +27,10 @@ class EmbeddingFields(Body):
     prompt_name: str | None = Field(None, description="`query`, `document`, or another of the model's own prompts.")
     truncate: bool | None = Field(True, description="False refuses a text that is too long for the model.")
 
-    def embed(self, engine: Engine, texts: str | list[str]) -> Awaitable[Embeddings]:
+    def embed(self, exchange: Exchange, texts: str | list[str]) -> Awaitable[Embeddings]:
+        engine = exchange.engine
+        if model := engine.info.pooling.get("embedding"):
+            exchange.holding.add((1 if isinstance(texts, str) else len(texts)) * model.dimensions * _NUMBER_BYTES)
         return engine.aembed(texts, prompt_name=self.prompt_name, dimensions=self.dimensions, truncate=self.truncate)
 
 
@@ -57,4 +60,4 @@ async def respond(exchange: Exchange, work: Awaitable[Result], build: Callable[[
     exchange.http.state.token_counts.prompt += result.prompt_tokens
     if notice := cut_notice(result.truncated):
         exchange.notices.append(notice)
-    return exchange.respond(await run_in_threadpool(lambda: build(result).model_dump_json()))
+    return await exchange.respond_with(lambda: build(result))

@@ -5,16 +5,14 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.params import Form
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
 from app.protocols.common.errors import ErrorBody, validated
+from app.protocols.common.memory import INLINE_BYTES, off_loop
 from app.protocols.common.wire import parse_json
 from engine import InvalidRequest
-
-_INLINE_BYTES = 16 << 10  # Below this, the hop to a thread costs more than the parsing.
 
 Responses = dict[int | str, dict[str, Any]]
 
@@ -54,10 +52,12 @@ class _JsonRoute(APIRoute):
             return handler
         model: Any = self.body_field.field_info.annotation
 
-        async def handle(request: Request) -> Response:
+        async def read(request: Request) -> BaseModel:
             raw = b"".join([chunk async for chunk in request.stream() if chunk]) or b"{}"  # body() would keep a copy.
-            body = _read(raw, model) if len(raw) < _INLINE_BYTES else await run_in_threadpool(_read, raw, model)
-            return await handler(_ReadRequest(request, body))
+            return _read(raw, model) if len(raw) < INLINE_BYTES else await off_loop(len(raw), _read, raw, model)
+
+        async def handle(request: Request) -> Response:
+            return await handler(_ReadRequest(request, await read(request)))
 
         return handle
 

@@ -1,20 +1,20 @@
 """Responses that are sent piece by piece: server-sent events and NDJSON."""
 
-import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from pydantic import BaseModel
 from sse_starlette import EventSourceResponse
-from sse_starlette.sse import SendTimeoutError
-from starlette.types import Receive, Scope, Send
 
 from engine import EngineError
 
 KEEP_ALIVE_SECONDS = 10
 
 logger = logging.getLogger(__name__)
+
+Run = Callable[[Callable[[BaseModel], str], BaseModel], Awaitable[str]]
+"""Calls a function on an item, here or on a thread."""
 
 
 @dataclass(frozen=True)
@@ -45,28 +45,23 @@ class Stream(EventSourceResponse):
         framing: Framing,
         failure: Callable[[Exception], BaseModel],
         headers: Mapping[str, str],
-        stall_seconds: float,
+        run: Run,
     ) -> None:
         super().__init__(
-            _frames(items, framing, failure),
+            _frames(items, framing, failure, run),
             headers=headers,
             media_type=framing.media_type,
             sep="\n",
             ping=0 if framing is NDJSON else KEEP_ALIVE_SECONDS,  # NDJSON has no comment line.
-            send_timeout=stall_seconds,
         )
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with contextlib.suppress(SendTimeoutError):  # The client stopped reading, so it cannot be told.
-            await super().__call__(scope, receive, send)
 
 
 async def _frames(
-    items: AsyncIterator[BaseModel], framing: Framing, failure: Callable[[Exception], BaseModel]
+    items: AsyncIterator[BaseModel], framing: Framing, failure: Callable[[Exception], BaseModel], run: Run
 ) -> AsyncIterator[bytes]:
     try:
         async for item in items:
-            yield framing.frame(item).encode()
+            yield (await run(framing.frame, item)).encode()
     except Exception as error:
         if not isinstance(error, EngineError):
             logger.exception("A stream failed")

@@ -52,11 +52,11 @@ async def ollama_embed(body: OllamaEmbedRequest, exchange: CurrentExchange) -> R
             prompt_eval_count=result.prompt_tokens,
         )
 
-    return await respond(exchange, body.embed(exchange.engine, body.input or []), build)
+    return await respond(exchange, body.embed(exchange, body.input or []), build)
 
 
 @router.post("/api/embeddings", response_model=OllamaEmbeddingsResponse)
 async def ollama_embeddings(body: OllamaEmbeddingsRequest, exchange: CurrentExchange) -> Response:
     """One text's vector. It needs GEMMA_EMBEDDING_MODEL."""
-    work = body.embed(exchange.engine, body.prompt or [])
+    work = body.embed(exchange, body.prompt or [])
     return await respond(exchange, work, lambda result: OllamaEmbeddingsResponse(embedding=result.vectors.ravel()))

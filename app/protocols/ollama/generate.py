@@ -6,11 +6,10 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from fastapi import Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from app.protocols.common.exchange import CurrentExchange, Exchange
-from app.protocols.common.logprobs import TokenLogprob, token_logprobs
+from app.protocols.common.logprobs import ScoredToken
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.streaming import NDJSON, SSE
 from app.protocols.common.wire import Omitted, unsupported
@@ -56,7 +55,7 @@ class OllamaReply(BaseModel):
 
     model: str
     created_at: datetime
-    logprobs: Omitted[list[TokenLogprob]] = None
+    logprobs: Omitted[list[ScoredToken]] = None
     done: bool = False
     done_reason: Omitted[Literal["stop", "length", "abort", "load"]] = None
     total_duration: Omitted[int] = None
@@ -97,7 +96,7 @@ class _Writer:
 
     async def answer(self) -> Response:
         exchange = self._exchange
-        if request := await run_in_threadpool(self._body.translate, exchange):
+        if request := await exchange.off_loop(self._body.translate, exchange):
             await exchange.submit(request, fields=_FIELDS)
         if self._body.unloads and request is None:
             raise unsupported("keep_alive", f"{_STAYS}, so stop the server to free its memory")
@@ -120,7 +119,7 @@ class _Writer:
         said: list[str] = []
         async for event in self._exchange.events():
             if isinstance(event, Finished):
-                yield self._piece(Delta(0), **await run_in_threadpool(self._ending, event, "".join(said)))
+                yield self._piece(Delta(0), **await self._exchange.off_loop(self._ending, event, "".join(said)))
             elif event.text or event.reasoning or event.tool_calls or self._body.logprobs:
                 said.append(event.text)
                 yield self._piece(event)
@@ -159,7 +158,7 @@ class _Writer:
         self._calls += len(calls)
         fields |= {"model": self._exchange.engine.info.name, "created_at": datetime.now(UTC)}
         if self._body.logprobs and source.tokens:
-            fields["logprobs"] = token_logprobs(source.tokens)
+            fields["logprobs"] = list(source.tokens)
         thinking = source.reasoning or None
         if isinstance(self._body, OllamaChatRequest):
             message = OllamaAnswer(content=source.text, thinking=thinking, tool_calls=calls or None)

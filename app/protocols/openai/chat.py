@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator
 from typing import Literal
 
 from fastapi import Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field
 
 from app.protocols.common.exchange import CurrentExchange, Exchange
-from app.protocols.common.logprobs import TokenLogprob, token_logprobs
+from app.protocols.common.logprobs import ScoredToken
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, arguments_text
 from app.protocols.openai.chat_request import ChatRequest
@@ -55,7 +54,7 @@ class AssistantMessage(BaseModel):
 
 
 class ChatLogprobs(BaseModel):
-    content: list[TokenLogprob] = Field(description="Every generated token: thought, control and stop tokens too.")
+    content: list[ScoredToken] = Field(description="Every generated token: thought, control and stop tokens too.")
 
 
 class ChatChoice(BaseModel):
@@ -100,7 +99,7 @@ async def create_chat_completion(body: ChatRequest, exchange: CurrentExchange) -
     """Answer a conversation that may hold images, audio, video and tool calls."""
     limit = "max_tokens" if body.limit == body.max_tokens else "max_completion_tokens"
     fields = {"max_tokens": limit, "logprobs": "top_logprobs"}
-    await exchange.submit(await run_in_threadpool(body.translate, exchange.id), fields=fields)
+    await exchange.submit(await exchange.off_loop(body.translate, exchange.id), fields=fields)
     writer = _Writer(body, exchange)
     return exchange.stream(writer.chunks()) if body.stream else await exchange.whole(writer.completion)
 
@@ -162,7 +161,7 @@ class _Writer:
         return source.reasoning if source.reasoning and self._body.include_reasoning else None
 
     def _logprobs(self, tokens: tuple[Token, ...]) -> ChatLogprobs | None:
-        return ChatLogprobs(content=token_logprobs(tokens)) if self._body.logprobs else None
+        return ChatLogprobs(content=list(tokens)) if self._body.logprobs else None
 
     def _call(self, call: ToolCall, index: int | None = None) -> ChatToolCall:
         if self._body.catalog.called(call.name).type == "custom":

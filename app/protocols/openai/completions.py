@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import Response
-from fastapi.concurrency import run_in_threadpool
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer
 
 from app.protocols.common.exchange import CurrentExchange, Exchange
 from app.protocols.common.logprobs import Scored
@@ -44,10 +43,15 @@ class CompletionRequest(GuideOptions, SamplingOptions):
         return Request(RawPrompt(prompt), sampling, self.guide(), n=self.n, id=id, cache_salt=self.cache_salt)
 
 
+def _likeliest(position: tuple[Token, int]) -> dict[str, float] | None:
+    token, top = position
+    return None if token.logprob is None else {_spelling(one): logprob(one) for one in (*token.top[:top], token)}
+
+
 class CompletionLogprobs(BaseModel):
     tokens: list[str]
     token_logprobs: list[float | None] = Field(description="Null for the first token of an echoed prompt.")
-    top_logprobs: list[dict[str, float] | None]
+    top_logprobs: list[Annotated[Any, PlainSerializer(_likeliest)]]
     text_offset: list[int]
 
 
@@ -83,7 +87,7 @@ async def create_completion(body: CompletionRequest, exchange: CurrentExchange) 
     scored = [Scored.of(exchange.engine, prompt) for prompt in prompts]
     await exchange.submit(*map(body.translate, prompts, scored, ids))
     echoes = [
-        prompt if isinstance(prompt, str) else await run_in_threadpool(exchange.engine.detokenize, prompt)
+        prompt if isinstance(prompt, str) else await exchange.off_loop(exchange.engine.detokenize, prompt)
         for prompt in (prompts if body.echo else [""] * len(prompts))
     ]
     writer = _Writer(body, exchange, echoes, scored)
@@ -144,10 +148,7 @@ def _logprobs(tokens: Sequence[Token], offsets: list[int], top: int) -> Completi
     return CompletionLogprobs(
         tokens=[_spelling(token) for token in tokens],
         token_logprobs=[None if token.logprob is None else logprob(token) for token in tokens],
-        top_logprobs=[
-            None if token.logprob is None else {_spelling(one): logprob(one) for one in (*token.top[:top], token)}
-            for token in tokens
-        ],
+        top_logprobs=[(token, top) for token in tokens],
         text_offset=offsets,
     )
 

@@ -77,4 +77,4 @@ async def create_embeddings(body: EmbeddingRequest, exchange: CurrentExchange) -
             usage=EmbeddingUsage(prompt_tokens=tokens, total_tokens=tokens),
         )
 
-    return await respond(exchange, body.embed(exchange.engine, body.input), build)
+    return await respond(exchange, body.embed(exchange, body.input), build)

@@ -2,14 +2,13 @@
 
 from itertools import dropwhile
 
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ConfigDict, Field
 
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.foreign_fields import IN_A_PROMPT
 from app.protocols.common.pooling import named_component
 from app.protocols.common.router import protocol_router
-from app.protocols.common.wire import Body, TokenIds
+from app.protocols.common.wire import Body, CacheSalt, TokenIds
 from app.protocols.openai.chat_request import ChatFields
 from app.protocols.openai.guides import GuideOptions
 from engine import Component, Engine, InvalidRequest, RawPrompt
@@ -29,6 +28,7 @@ class TokenizeRequest(GuideOptions, ChatFields):
     prompt: str | None = None
     add_special_tokens: bool = Field(True, description="False: `prompt` gets no leading BOS token.")
     return_token_strs: bool = False
+    cache_salt: CacheSalt = ""
 
 
 class Tokenized(BaseModel):
@@ -58,26 +58,26 @@ async def tokenize(body: TokenizeRequest, exchange: CurrentExchange) -> Tokenize
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequest("Send either prompt or messages.", "prompt")
     if component := named_component(engine, body.model):
-        return await run_in_threadpool(_tokenize_for_pooling, engine, component, body)
+        return await exchange.off_loop(_tokenize_for_pooling, engine, component, body)
     if body.prompt is None:
-        ids = await exchange.tokenize(await run_in_threadpool(body.chat), body.media(), body.guide())
+        ids = await exchange.tokenize(await exchange.off_loop(body.chat), body.media(), body.guide(), body.cache_salt)
     else:  # Not as a whole RawPrompt, which would want a file for each placeholder.
         bos = await exchange.tokenize(RawPrompt(""), body.media()) if body.add_special_tokens else []
-        ids = [*bos, *dropwhile(bos.__contains__, await run_in_threadpool(engine.encode, body.prompt))]
+        ids = [*bos, *dropwhile(bos.__contains__, await exchange.off_loop(engine.encode, body.prompt))]
     spellings = None
     if body.return_token_strs:
-        spellings = await run_in_threadpool(lambda: [engine.detokenize([id]) for id in ids])
+        spellings = await exchange.off_loop(lambda: [engine.detokenize([id]) for id in ids])
     return Tokenized(tokens=ids, count=len(ids), max_model_len=engine.info.context, token_strs=spellings)
 
 
 @router.post("/v1/detokenize", include_in_schema=False)
 @router.post("/detokenize")
-def detokenize(body: DetokenizeRequest, exchange: CurrentExchange) -> Detokenized:
+async def detokenize(body: DetokenizeRequest, exchange: CurrentExchange) -> Detokenized:
     """The text that the ids spell."""
     engine = exchange.engine
     component = named_component(engine, body.model)
     tokenizer = engine.pooling_tokenizer(component) if component else engine
-    return Detokenized(prompt=tokenizer.detokenize(body.tokens, body.skip_special_tokens))
+    return Detokenized(prompt=await exchange.off_loop(tokenizer.detokenize, body.tokens, body.skip_special_tokens))
 
 
 def _tokenize_for_pooling(engine: Engine, component: Component, body: TokenizeRequest) -> Tokenized:

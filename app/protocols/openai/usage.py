@@ -1,8 +1,9 @@
 """Token counts and the prompt's log-probabilities, as OpenAI's replies carry them."""
 
 from collections.abc import Sequence
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PlainSerializer
 
 from app.protocols.common.exchange import Exchange
 from app.protocols.common.wire import logprob
@@ -41,17 +42,19 @@ class RankedLogprob(BaseModel):
     decoded_token: str
 
 
-PromptLogprobs = list[dict[int, RankedLogprob] | None]
-"""vLLM's form: at each position, by id, the prompt's token and then the likeliest."""
+def _ranked(position: tuple[Token, int]) -> dict[int, RankedLogprob] | None:
+    token, top = position
+    if token.logprob is None:
+        return None
+    return {
+        one.id: RankedLogprob(logprob=logprob(one), rank=rank, decoded_token=one.text)
+        for rank, one in [(token.rank, token), *enumerate(token.top[:top], 1)]
+    }
+
+
+PromptLogprobs = list[Annotated[Any, PlainSerializer(_ranked)]]
+"""vLLM's form: at each position, by id, the prompt's token and then the likeliest. It is made as it is serialized."""
 
 
 def ranked(tokens: Sequence[Token], top: int) -> PromptLogprobs:
-    return [
-        None
-        if token.logprob is None
-        else {
-            one.id: RankedLogprob(logprob=logprob(one), rank=rank, decoded_token=one.text)
-            for rank, one in [(token.rank, token), *enumerate(token.top[:top], 1)]
-        }
-        for token in tokens
-    ]
+    return [(token, top) for token in tokens]

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Literal
 
 from fastapi import Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, Field, RootModel
 
 from app.protocols.common.exchange import CurrentExchange
@@ -69,7 +68,7 @@ async def generate(body: GenerateRequest, exchange: CurrentExchange) -> Response
     began, prompts = time.monotonic(), body.prompts()
     ids = exchange.batch_ids(len(prompts))
     scored = body.scored(exchange.engine, prompts)
-    requests = await run_in_threadpool(body.translate, prompts, ids, scored)
+    requests = await exchange.off_loop(body.translate, prompts, ids, scored)
     await exchange.submit(*requests, fields=_FIELDS)
     several = body.is_batch or requests[0].n > 1
     choices = [

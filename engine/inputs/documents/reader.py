@@ -12,9 +12,9 @@ A script reads each of the first two, and prints these records:
     {"fault", "count"}     why the file is refused
 """
 
+import hashlib
 import io
 import json
-import threading
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -25,6 +25,7 @@ from engine import child_process
 from engine.errors import InvalidRequest, TooLarge
 from engine.inputs.documents.figures import Figure
 from engine.inputs.documents.text_files import decode_text
+from engine.lru import LRUCache
 from engine.media.faults import damaged
 from engine.media.lease import Lease
 from engine.media.sniffer import file_kind
@@ -32,6 +33,8 @@ from engine.media.sources import Sources
 from engine.request import Document, Media
 
 Record = dict[str, Any]
+Command = tuple[Path, tuple[object, ...]]
+"""A script and its arguments."""
 
 SECONDS = 60
 PAGE_SECONDS = 20
@@ -39,7 +42,8 @@ _READER_MEMORY = 2 << 30
 MAX_BYTES = 64 << 20
 MAX_PAGES = 1000
 MAX_PICTURES = 100
-_READERS = 2  # Child processes at once.
+_CACHE_BYTES = 64 << 20
+_ENTRY_BYTES = 2048  # For its key, with the longest salt.
 _PDF_SCRIPT = Path(__file__).with_name("pdf_pages.py")
 _WORD_SCRIPT = Path(__file__).with_name("word_parts.py")
 _BLIND = "this server cannot see: Options.vision is off, or its model takes text only"
@@ -58,55 +62,71 @@ class DocumentReader:
 
     def __init__(self, sources: Sources, sees: bool) -> None:
         self._sources, self._sees = sources, sees
-        self._places = threading.Semaphore(_READERS)
+        self.cache = LRUCache[bytes](_CACHE_BYTES)
+        """What the scripts printed. A chat sends its documents again with every turn."""
 
-    def read(self, document: Document, most_characters: int, lease: Lease) -> Contents:
+    def read(self, document: Document, most_characters: int, lease: Lease, cache_salt: str = "") -> Contents:
         """Past `most_characters` it may stop early. A file that turns out to be media is given as that alone."""
         media = Media("image", document.source, document.where, document.image_tokens)
-        with self._sources.open_labeled(media, lease) as (file, charset):
+        with lease.turn("file"), self._sources.open_labeled(media, lease) as (file, charset):
             kind = file_kind(file)
             if kind in ("image", "audio", "video"):
                 return (_fetched(replace(media, kind=kind), file, lease),)
             if (size := file.seek(0, io.SEEK_END)) > MAX_BYTES:
                 raise TooLarge(f"it is {size:,} bytes; the limit for a document is {MAX_BYTES:,}. Send it in parts.")
-            file.seek(0)
-            parts = self._parts(file.read(), kind, charset, document, most_characters, lease)
-        lease.take(sum(map(_size, parts)))
+            if kind in ("pdf", "office"):
+                command = self._command(file, kind, document, most_characters)
+                parts = self._contents(*self._records(command, file, lease, cache_salt), document)
+            else:
+                parts = _text(file, charset, most_characters)
+            lease.take(sum(map(_size, parts)))
         name = f" name={json.dumps(document.name, ensure_ascii=False)}" if document.name else ""
         return f"<document{name}>\n", *parts, "</document>\n"
 
     def identified(self, media: Media, lease: Lease) -> Media:
         """As audio, if it is a recording."""
-        with self._sources.open(media, lease) as file:
+        with lease.turn("file"), self._sources.open(media, lease) as file:
             return _fetched(replace(media, kind="audio") if file_kind(file) == "audio" else media, file, lease)
 
-    def _parts(
-        self, data: bytes, kind: str | None, charset: str | None, document: Document, most: int, lease: Lease
-    ) -> Contents:
-        if kind == "pdf":
-            return self._run(_PDF_SCRIPT, [MAX_PAGES, MAX_PICTURES, most], data, document, lease)
-        if kind == "office" and anydoc.format_from_bytes(data) == "docx":
-            return self._run(_WORD_SCRIPT, [MAX_PICTURES, most], data, document, lease)
-        if kind == "office":
+    def _command(self, file: IO[bytes], kind: str, document: Document, most_characters: int) -> Command:
+        if kind == "office" and anydoc.format_from_bytes(_whole(file)) != "docx":
             raise InvalidRequest(
                 "it is not a PDF, a Word (DOCX) file or text, but an archive, an Office file such as DOC or XLSX, or "
                 "one with a password. Save it as DOCX, PDF or CSV, without one."
             )
-        enough = 4 * (most + 4)  # For more than `most` characters in any encoding.
-        text = decode_text(data[:enough], charset, whole=len(data) <= enough)
-        if len(data) > enough or len(text) > most:
-            return (text[: most + 1].ljust(most + 1),)  # One that was cut must stay too long to pass.
-        return text.rstrip(), "\n"
-
-    def _run(self, script: Path, limits: list[int], data: bytes, document: Document, lease: Lease) -> Contents:
         if document.pictures and not self._sees:
             raise InvalidRequest(f"pictures of its pages were asked for, but {_BLIND}. Leave detail out.")
         pictures = "all" if document.pictures else "needed"
         if not self._sees:
             pictures = "none"
-        with self._places:
-            lease.check()
-            records, failure = _records(script, [pictures, *limits], data, lease)
+        if kind == "pdf":
+            return _PDF_SCRIPT, (pictures, MAX_PAGES, MAX_PICTURES, most_characters)
+        return _WORD_SCRIPT, (pictures, MAX_PICTURES, most_characters)
+
+    def _records(
+        self, command: Command, file: IO[bytes], lease: Lease, cache_salt: str
+    ) -> tuple[list[Record], InvalidRequest | None]:
+        """What a script printed, and what cut it short, if anything did. A bad file can crash it, or keep it busy."""
+        key = command, hashlib.sha256(_whole(file)).digest(), cache_salt
+        if output := self.cache.get(key):
+            return _parsed(output), None
+        with lease.turn("document"):
+            if output := self.cache.get(key):  # Another request has read it meanwhile.
+                return _parsed(output), None
+            data = _whole(file)  # Only now, so that those who wait hold no copy.
+            status, output, _ = child_process.run(
+                *command, data, seconds=SECONDS, silent_seconds=PAGE_SECONDS, memory=_READER_MEMORY, check=lease.check
+            )
+            if status == 0:
+                self.cache.put(key, output, len(output) + _ENTRY_BYTES)
+        if status is None:
+            return _parsed(output), InvalidRequest(
+                f"it could not be read in {SECONDS} s, or a page of it in {PAGE_SECONDS} s. Send fewer pages, or "
+                "export it again."
+            )
+        return _parsed(output), damaged("it cannot be read") if status else None
+
+    def _contents(self, records: list[Record], failure: InvalidRequest | None, document: Document) -> Contents:
         if fault := next((record for record in records if "fault" in record), None):
             raise _refusal(fault["fault"], fault.get("count", 0))
         if failure and not any("read" in record for record in records):
@@ -151,8 +171,12 @@ def _fetched(media: Media, file: IO[bytes], lease: Lease) -> Media:
     if (size := file.seek(0, io.SEEK_END)) > MAX_BYTES:
         return media
     lease.take(size)
+    return replace(media, source=_whole(file))
+
+
+def _whole(file: IO[bytes]) -> bytes:
     file.seek(0)
-    return replace(media, source=file.read())
+    return file.read()
 
 
 def _is_scan(passages: list[Record]) -> bool:
@@ -167,20 +191,18 @@ def _size(part: str | Media | Figure) -> int:
     return len(part if isinstance(part, str) else part.source)
 
 
-def _records(
-    script: Path, arguments: list[object], data: bytes, lease: Lease
-) -> tuple[list[Record], InvalidRequest | None]:
-    """What a reader printed, and what cut it short, if anything did. A bad file can crash it, or keep it busy."""
-    status, output, _ = child_process.run(
-        script, arguments, data, seconds=SECONDS, silent_seconds=PAGE_SECONDS, memory=_READER_MEMORY, check=lease.check
-    )
-    records = [json.loads(line) for line in output.split(b"\n")[:-1]]
-    if status is None:
-        return records, InvalidRequest(
-            f"it could not be read in {SECONDS} s, or a page of it in {PAGE_SECONDS} s. Send fewer pages, or export it "
-            "again."
-        )
-    return records, damaged("it cannot be read") if status else None
+def _parsed(output: bytes) -> list[Record]:
+    """A line that was cut short is left out."""
+    return [json.loads(line) for line in output.split(b"\n")[:-1]]
+
+
+def _text(file: IO[bytes], charset: str | None, most: int) -> Contents:
+    data = _whole(file)
+    enough = 4 * (most + 4)  # For more than `most` characters in any encoding.
+    text = decode_text(data[:enough], charset, whole=len(data) <= enough)
+    if len(data) > enough or len(text) > most:
+        return (text[: most + 1].ljust(most + 1),)  # One that was cut must stay too long to pass.
+    return text.rstrip(), "\n"
 
 
 def _refusal(fault: str, count: int) -> InvalidRequest:

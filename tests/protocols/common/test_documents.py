@@ -1,6 +1,5 @@
 """Documents in every protocol: their kinds, their limits, and the room that their pictures take."""
 
-import asyncio
 import base64
 import http.server
 import io
@@ -245,22 +244,6 @@ def test_a_crash_while_drawing_keeps_the_text_unless_it_is_a_scan(tmp_path, monk
     else:
         _, text, figure, _ = read(pdf(""))
         assert (text, figure.why_left_out) == ("[Page 1]\nTides\n", "they could not be drawn")
-
-
-def test_slow_documents_hold_up_no_picture(pocket, monkeypatch):
-    go_on = threading.Event()
-    monkeypatch.setattr(DocumentReader, "read", lambda *_: (str(go_on.wait(60)),))
-
-    async def picture_beside_documents():
-        slow = [asyncio.create_task(pocket.atokenize([Message("user", [Document(b"a")])])) for _ in range(12)]
-        await asyncio.sleep(0)
-        await pocket.atokenize([Message("user", [Media("image", RED)])])
-        finished = [task.done() for task in slow]
-        go_on.set()
-        await asyncio.gather(*slow)
-        return finished
-
-    assert not any(asyncio.run(picture_beside_documents()))
 
 
 @pytest.mark.parametrize(

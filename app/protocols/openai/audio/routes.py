@@ -1,6 +1,5 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations."""
 
-import asyncio
 import zlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from app.protocols.common.exchange import CurrentExchange, Exchange
 from app.protocols.common.logprobs import Logprob, logprobs
+from app.protocols.common.memory import off_loop
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, logprob
 from app.protocols.openai.audio.request import SpeechForm
@@ -22,6 +22,7 @@ router = protocol_router()
 
 _STREAM = streams("With `stream`, transcript.text.delta events and then transcript.text.done.")
 _MEDIA_TYPES = {"text": "text/plain", "srt": "text/plain", "vtt": "text/vtt"}
+_SEGMENT_BYTES = 4096  # Roughly, with its tokens.
 
 
 class Usage(BaseModel):
@@ -123,7 +124,7 @@ class _Job:
             if isinstance(event, Segment):
                 self._keep(event)
                 yield Progress(seconds=event.end)
-        yield File(content=await asyncio.to_thread(self._content), notice=self.notice())
+        yield File(content=await off_loop(len(self.segments) * _SEGMENT_BYTES, self._content), notice=self.notice())
 
     async def file(self) -> File:
         (file,) = [event async for event in self.progress() if isinstance(event, File)]
@@ -191,7 +192,7 @@ async def _answer(form: SpeechForm, to_language: str, exchange: Exchange) -> Res
     speech = form.speech(to_language, await exchange.http.form())
     transcription = Transcription(exchange.engine, form.file.file, speech, exchange.id)
     exchange.cleanup.enter_context(transcription)
-    await exchange.while_connected(asyncio.to_thread(transcription.start))
+    await exchange.while_connected(transcription.astart())
     job = _Job(transcription, speech, form.response_format, exchange.http.state.token_counts)
     if form.stream or form.progress:
         return exchange.stream(job.events() if form.stream else job.progress())

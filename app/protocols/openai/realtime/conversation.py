@@ -1,5 +1,6 @@
 """A session's items, as the client sees them and as the model reads them."""
 
+import asyncio
 import base64
 import bisect
 import itertools
@@ -7,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from app.protocols.common.errors import CodedError
+from app.protocols.common.memory import held_bytes
 from app.protocols.common.wire import required
 from app.protocols.openai.realtime.events import AudioFormat, Content, EventQueue, Json, NewItem, new_id
 from engine import Document, InvalidRequest, Media, Message, TooLarge, ToolCall, Truncation
@@ -26,6 +28,16 @@ class Item:
     shown: Json
     """In the protocol's form, without its sound, picture or file."""
     message: Message
+    transcribed: asyncio.Event | None = None
+    """For a spoken turn that is to be written down: set once its transcript, or its failure, has been sent."""
+
+    def __post_init__(self) -> None:
+        self.measure()
+
+    def measure(self) -> None:
+        """Again after each change. The limits are checked for every new item, and must not walk the old ones."""
+        self.nbytes = held_bytes([self.shown, self.message])
+        self.media = sum(not isinstance(part, str) for part in self.message.parts)
 
     @classmethod
     def of(cls, message: Message, type: str, id: str | None = None, **fields: object) -> "Item":
@@ -57,12 +69,6 @@ class Item:
     def id(self) -> str:
         return str(self.shown["id"])
 
-    @property
-    def nbytes(self) -> int:
-        sources = (part if isinstance(part, str) else part.source for part in self.message.parts)
-        sizes = (len(source) if isinstance(source, str | bytes) else source.nbytes for source in sources)
-        return sum(sizes) + len(self.shown.get("arguments", ""))
-
 
 def audio_bytes(text: str, where: str) -> bytes:
     try:
@@ -92,11 +98,11 @@ class RealtimeConversation:
         self.id, self._events = new_id("conv"), events
         self.items: list[Item] = []
 
-    def find(self, id: str | None, where: str) -> Item:
+    def find(self, id: str | None, where: str, code: str = "item_not_found") -> Item:
         for item in self.items:
             if item.id == required(id, where):
                 return item
-        raise CodedError("item_not_found", f"The conversation has no item {id}.", where)
+        raise CodedError(code, f"The conversation has no item {id}.", where)
 
     @property
     def last_id(self) -> str | None:
@@ -106,6 +112,9 @@ class RealtimeConversation:
         """At the end, after the item with that id, or first if it is `root`."""
         if any(other.id == item.id for other in self.items):
             raise InvalidRequest(f"The conversation already has an item {item.id}. Choose another id.", "item.id")
+        if _fullness([item]) > 1:
+            limits = f"{MAX_BYTES >> 20} MiB of memory and {MAX_MEDIA} media files"
+            raise TooLarge(f"The item is larger than a whole conversation may be: {limits}. Send less.", "item")
         if after is None:
             at = len(self.items)
         elif after == "root":
@@ -151,8 +160,8 @@ def require_calls(items: Sequence[Item], earlier: Sequence[Item], where: str) ->
 
 def _fullness(items: Collection[Item]) -> float:
     """The largest share of any limit."""
-    media = sum(not isinstance(part, str) for item in items for part in item.message.parts)
-    return max(sum(item.nbytes for item in items) / MAX_BYTES, len(items) / MAX_ITEMS, media / MAX_MEDIA)
+    nbytes, media = sum(item.nbytes for item in items), sum(item.media for item in items)
+    return max(nbytes / MAX_BYTES, len(items) / MAX_ITEMS, media / MAX_MEDIA)
 
 
 class History:

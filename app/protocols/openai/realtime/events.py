@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_serializer, model_validator
 
-from app.protocols.common.errors import OpenAIError, explain
+from app.protocols.common.errors import OpenAIError, explain, validated
 from app.protocols.common.foreign_fields import IN_A_MESSAGE, IN_A_REQUEST, LIMITS, inherited
 from app.protocols.common.media_fields import MediaFields
+from app.protocols.common.memory import check_settings
 from app.protocols.common.options import Reasoning, SamplingFields, ThinkingOptions
 from app.protocols.common.tools import FunctionTool, ToolOptions
 from app.protocols.common.wire import Body, CacheSalt, Integer, Items, Number, unsupported
@@ -131,15 +132,19 @@ class AudioInput(Body):
     transcription: InputTranscription | None = None
     turn_detection: TurnDetection | None = None
 
+    @field_serializer("transcription")
+    def _as_sent(self, value: InputTranscription | None) -> Json | None:
+        """pipecat fails on a field that it does not know."""
+        return value.model_dump(exclude_unset=True) if value else None
+
 
 class Audio(Body):
     input: AudioInput = Field(default_factory=AudioInput)
 
 
-def _only_text(modalities: list[str]) -> list[str]:
-    if modalities != ["text"]:
-        raise ValueError('this server answers in text and has no voice. Use ["text"]')
-    return modalities
+def _as_text(_: list[str]) -> list[str]:
+    """The model has no voice, and stock clients ask for one by default. session.updated shows them what they got."""
+    return ["text"]
 
 
 class OnlyFunction(FunctionTool):
@@ -158,7 +163,7 @@ class ReplyOptions(SamplingFields, MediaFields, ToolOptions):
 
     instructions: str = ""
     tools: Items[OnlyFunction] = []  # type: ignore[assignment]
-    output_modalities: Annotated[Items[str], AfterValidator(_only_text)] = ["text"]
+    output_modalities: Annotated[Items[Literal["text", "audio"]], AfterValidator(_as_text)] = ["text"]
     max_output_tokens: Annotated[Integer, Field(ge=1)] | Literal["inf"] = "inf"
     reasoning: Reasoning | None = None
     cache_salt: CacheSalt = ""
@@ -213,6 +218,11 @@ class SessionOptions(ReplyOptions):
         if "tool_choice" in changes:  # Its fields mean nothing apart.
             old.pop("tool_choice", None)
         return old | {name: merged(old.get(name), value) for name, value in changes.items()}
+
+    def for_response(self, own: Json) -> "ResponseOptions":
+        fields = self.changed({name: value for name, value in own.items() if value is not None})
+        check_settings(fields | {"input": None})
+        return validated(ResponseOptions, fields, "response")
 
 
 class Content(ContentPart):

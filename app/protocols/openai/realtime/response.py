@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from app.protocols.common.memory import SMALL_BYTES, off_loop
 from app.protocols.common.wire import arguments_text
 from app.protocols.openai.realtime.conversation import History, Item, RealtimeConversation
 from app.protocols.openai.realtime.events import EventQueue, Json, ResponseOptions, error_fields, new_id
@@ -50,6 +51,7 @@ class RealtimeResponse:
 
     def cancel(self, reason: str) -> None:
         self._task.cancel()
+        del self._task  # Its traceback will refer to this, and the cycle would keep the whole conversation.
         self._finish("cancelled", reason=reason)
 
     async def _run(self, items: list[Item]) -> None:
@@ -57,6 +59,8 @@ class RealtimeResponse:
             self._generation = await self._admit(items)
             async for event in self._generation:
                 self.begun.set()
+                if isinstance(event, Finished) or event.tool_calls:
+                    await _transcripts(items)
                 if isinstance(event, Finished):
                     reason = event.reason
                 else:
@@ -69,12 +73,15 @@ class RealtimeResponse:
         else:
             self._finish("cancelled" if reason == "abort" else "completed")
 
-    def _request(self, items: list[Item]) -> Request:
-        return self._options.request(History(items).messages, self.id)
+    async def _request(self, items: list[Item]) -> Request:
+        return await off_loop(SMALL_BYTES, lambda: self._options.request(History(items).messages, self.id))
 
     async def _admit(self, items: list[Item]) -> Generation:
-        engine, history, request = self._state.engine, History(items), self._request(items)
-        if self._retention is None or self._options.input is not None or not history.truncation.most:
+        engine, request = self._state.engine, await self._request(items)
+        if self._retention is None or self._options.input is not None:
+            return await engine.asubmit(request)
+        history = await off_loop(SMALL_BYTES, History, items)
+        if not history.truncation.most:
             return await engine.asubmit(request)
         context = engine.info.context
         room = context - min(request.sampling.max_tokens or context, context // 8)
@@ -84,7 +91,7 @@ class RealtimeResponse:
                 return generation
             generation.cancel()
         kept = await self._truncated(history, self._retention * room)
-        generation = await engine.asubmit(self._request(kept))  # If even this is refused, nothing is deleted.
+        generation = await engine.asubmit(await self._request(kept))  # If even this is refused, nothing is deleted.
         if self.in_conversation:
             self._state.conversation.delete(item for item in items if item not in kept)
         return generation
@@ -94,7 +101,7 @@ class RealtimeResponse:
         low, high = 1, history.truncation.most
         while low < high:
             middle = (low + high) // 2
-            request = self._request(history.kept(middle))
+            request = await self._request(history.kept(middle))
             try:
                 fits = len(await self._state.engine.atokenize(request, request.media)) <= tokens
             except ContextExceeded:
@@ -154,6 +161,7 @@ class RealtimeResponse:
 
     def _close(self, item: Item, status: str) -> None:
         item.shown["status"] = status
+        item.measure()
         self._state.conversation.announce("done", item)
         index = len(self._output) - 1
         self._send("response.output_item.done", response_id=self.id, output_index=index, item=item.shown)
@@ -188,3 +196,10 @@ class RealtimeResponse:
             "conversation_id": self._state.conversation.id if self.in_conversation else None,
             **self._options.model_dump(include={"output_modalities", "max_output_tokens", "metadata"}),
         }
+
+
+async def _transcripts(items: list[Item]) -> None:
+    """Clients add each side to their history as it ends, so a question must be written down before its answer ends."""
+    for item in items:
+        if item.transcribed:
+            await item.transcribed.wait()

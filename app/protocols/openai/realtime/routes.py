@@ -7,6 +7,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from starlette.exceptions import HTTPException
 
 from app.protocols.common.errors import CodedError, error_response, validated
+from app.protocols.common.memory import INLINE_BYTES, off_loop
 from app.protocols.common.wire import parse_json
 from app.protocols.openai.realtime.events import ClientEvent, EventQueue, error_fields, event_json
 from app.protocols.openai.realtime.session import RealtimeSession
@@ -17,7 +18,7 @@ MAX_SESSIONS = 32
 MAX_EVENT_BYTES = 15 << 20  # At 16 MiB uvicorn closes the socket.
 MAX_UNSENT_BYTES = 32 << 20
 IDLE_SECONDS = 300.0
-_INLINE_BYTES = 64 << 10
+_MOST_UNHANDLED = 4096
 _POLICY_VIOLATION = 1008
 
 router = APIRouter()
@@ -38,17 +39,43 @@ async def realtime(socket: WebSocket) -> None:
         state.sockets.remove(id(socket))
 
 
+class _Inbox:
+    """Events wait here while one is handled, so that the socket is still read and a client that leaves is noticed."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[bytes] = asyncio.Queue(_MOST_UNHANDLED)
+        self._size, self._shrunk = 0, asyncio.Event()
+        self.handling = False
+
+    async def put(self, raw: bytes) -> None:
+        while self._size > MAX_EVENT_BYTES:
+            self._shrunk.clear()
+            await self._shrunk.wait()
+        self._size += len(raw)
+        await self._queue.put(raw)
+
+    async def next(self) -> bytes:
+        self.handling = False
+        raw = await self._queue.get()
+        self.handling = True
+        self._size -= len(raw)
+        self._shrunk.set()
+        return raw
+
+
 async def _serve(socket: WebSocket, most_bytes: int) -> None:
-    events, transcribing = EventQueue(), socket.query_params.get("intent") == "transcription"
+    inbox, events, transcribing = _Inbox(), EventQueue(), socket.query_params.get("intent") == "transcription"
     session = RealtimeSession(socket.app.state.engine, events, socket.state.token_counts, transcribing)
-    writer = asyncio.create_task(_write(socket, events))
-    transcriber = asyncio.create_task(session.transcribe())
+    reader = asyncio.create_task(_read(socket, session, inbox))
+    handler = asyncio.create_task(_handle_all(session, inbox, events, most_bytes))
+    tasks = reader, handler, asyncio.create_task(_write(socket, events)), asyncio.create_task(session.transcribe())
     try:
-        refusal = await _read(socket, session, events, most_bytes)
+        await asyncio.wait((reader, handler), return_when=asyncio.FIRST_COMPLETED)
     finally:
         session.close()
-        writer.cancel()
-        transcriber.cancel()
+        for task in tasks:
+            task.cancel()
+    refusal = reader.result() if reader.done() else handler.result()
     if refusal:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
             async with asyncio.timeout(1):
@@ -62,31 +89,44 @@ async def _write(socket: WebSocket, events: EventQueue) -> None:
             await socket.send_text(await events.next())
 
 
-async def _read(socket: WebSocket, session: RealtimeSession, events: EventQueue, most_bytes: int) -> CodedError | None:
-    """Until the client leaves, or there is a reason to hang up."""
-    while events.size <= MAX_UNSENT_BYTES:
+async def _read(socket: WebSocket, session: RealtimeSession, inbox: _Inbox) -> CodedError | None:
+    """Until the client leaves, or has been idle too long."""
+    while True:
         try:
             async with asyncio.timeout(IDLE_SECONDS):
                 message = await socket.receive()
         except TimeoutError:
-            if session.responses:
+            if session.responses or inbox.handling:
                 continue
             return CodedError("session_expired", f"No event came for {IDLE_SECONDS:g} s. Connect again.")
         if message["type"] == "websocket.disconnect":
             return None
-        raw = message.get("bytes") or (message.get("text") or "").encode()
-        data = None
-        try:
-            if len(raw) > most_bytes:
-                raise TooLarge(f"The event has {len(raw):,} bytes; the limit is {most_bytes:,}. Send it in parts.")
-            data = _parsed(raw) if len(raw) < _INLINE_BYTES else await asyncio.to_thread(_parsed, raw)
-            await session.handle(validated(ClientEvent, data))
-        except Exception as error:
-            cause = data.get("event_id") if data else None
-            event_id = cause[:512] if isinstance(cause, str) else None
-            events.send("error", error=error_fields(error) | {"event_id": event_id})
+        await inbox.put(message.get("bytes") or (message.get("text") or "").encode())
+        del message  # An idle session would keep its last event.
+
+
+async def _handle_all(session: RealtimeSession, inbox: _Inbox, events: EventQueue, most_bytes: int) -> CodedError:
+    while events.size <= MAX_UNSENT_BYTES:
+        await _handle(session, await inbox.next(), events, most_bytes)
         await asyncio.sleep(0)  # A burst of events would otherwise keep the loop from everybody else.
     return CodedError("client_too_slow", "The client has stopped reading its events.")
+
+
+async def _handle(session: RealtimeSession, raw: bytes, events: EventQueue, most_bytes: int) -> None:
+    size, data = len(raw), None
+    try:
+        if size > most_bytes:
+            raise TooLarge(f"The event has {size:,} bytes; the limit is {most_bytes:,}. Send it in parts.")
+        if size < INLINE_BYTES:
+            event = validated(ClientEvent, data := _parsed(raw))
+        else:
+            data = await off_loop(size, _parsed, raw)
+            event = await off_loop(size, validated, ClientEvent, data)
+        await session.handle(event, size)
+    except Exception as error:
+        cause = data.get("event_id") if data else None
+        event_id = cause[:512] if isinstance(cause, str) else None
+        events.send("error", error=error_fields(error) | {"event_id": event_id})
 
 
 def _parsed(raw: bytes) -> dict[str, object]:

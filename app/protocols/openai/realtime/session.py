@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from app.protocols.common.errors import CodedError, validated
 from app.protocols.common.logprobs import logprobs
 from app.protocols.common.media_fields import MediaFields
+from app.protocols.common.memory import check_settings, off_loop
 from app.protocols.common.options import SamplingFields
 from app.protocols.common.wire import required, unsupported
 from app.protocols.openai.audio.routes import transcript
@@ -21,7 +23,6 @@ from app.protocols.openai.realtime.events import (
     ClientEvent,
     EventQueue,
     InputTranscription,
-    Json,
     ResponseOptions,
     SessionOptions,
     error_fields,
@@ -36,6 +37,7 @@ from engine import (
     Listener,
     Media,
     Message,
+    Request,
     Segment,
     Speech,
     TooLarge,
@@ -50,6 +52,8 @@ _LONGEST_TURN = {"realtime": 120, "transcription": 20}  # Seconds, after which a
 _EXTENSIONS = {*SamplingFields.model_fields, *MediaFields.model_fields, "cache_salt"} - {"temperature"}
 _INLINE_SECONDS = 1  # Less sound than this is not worth the hop to a thread.
 
+T = TypeVar("T")
+
 
 class RealtimeSession:
     """Events are handled one at a time. Responses and `transcribe` run beside them."""
@@ -60,6 +64,8 @@ class RealtimeSession:
         self._state = SessionState(engine, events, self._conversation, token_counts)
         kind = "transcription" if transcribing else "realtime"
         self._options = validated(SessionOptions, {"type": kind, "audio": {"input": {"turn_detection": {}}}})
+        self._defaults = self._options.for_response({})
+        self._options_size = self._event_size = 0
         self._stream = self._options.audio.input.format.stream()
         self._listener = Listener(None)
         self._detect_turns()
@@ -67,7 +73,12 @@ class RealtimeSession:
         self._response_due = False  # A turn ended during a response that it was not to interrupt.
         self.responses: list[RealtimeResponse] = []
         self._untranscribed: asyncio.Queue[tuple[Item, Transcription, bool]] = asyncio.Queue(8)
-        self._handlers: dict[str, Callable[[ClientEvent], Awaitable[None]]] = {
+        self._show("session.created")
+
+    async def handle(self, event: ClientEvent, size: int) -> None:
+        self._event_size = size
+        # In an attribute, these would be a reference cycle that kept a closed session's memory.
+        handlers: dict[str, Callable[[ClientEvent], Awaitable[None]]] = {
             "session.update": self._update,
             "input_audio_buffer.append": self._append,
             "input_audio_buffer.commit": self._commit,
@@ -78,19 +89,19 @@ class RealtimeSession:
             "response.create": self._create_response,
             "response.cancel": self._cancel_response,
         }
-        self._show("session.created")
-
-    async def handle(self, event: ClientEvent) -> None:
         if event.type in ("conversation.item.truncate", "output_audio_buffer.clear"):
             raise unsupported(event.type, "it cuts the model's audio, and this server answers in text")
-        if event.type not in self._handlers:
-            raise CodedError("invalid_value", f"The event's type must be one of {', '.join(self._handlers)}.", "type")
-        await self._handlers[event.type](event)
+        if event.type not in handlers:
+            raise CodedError("invalid_value", f"The event's type must be one of {', '.join(handlers)}.", "type")
+        await handlers[event.type](event)
 
     def close(self) -> None:
         self._response_due = False
         for response in self.responses.copy():
             response.cancel("client_cancelled")
+
+    async def _off_loop(self, work: Callable[..., T], *arguments: object) -> T:
+        return await off_loop(self._options_size + self._event_size, work, *arguments)
 
     def _show(self, type: str) -> None:
         own = {"id": self._id, "object": "realtime.session", "model": self._engine.info.name}
@@ -100,9 +111,12 @@ class RealtimeSession:
 
     async def _update(self, event: ClientEvent) -> None:
         before = self._options
-        options = validated(SessionOptions, before.changed(required(event.session, "session")), "session")
+        fields = await self._off_loop(before.changed, required(event.session, "session"))
+        size = await self._off_loop(check_settings, fields)
+        options = await self._off_loop(validated, SessionOptions, fields, "session")
+        defaults = await self._off_loop(options.for_response, {})
         # A bad value would fail every later response.
-        await asyncio.to_thread(self._engine.check, options.request([Message("user", "Hi")], self._id))
+        await self._engine.acheck(await self._off_loop(options.request, [Message("user", "Hi")], self._id))
         if options.media() != before.media():
             await self._check_media(self._conversation.items, options)
         if speech := _speech(options):
@@ -110,7 +124,7 @@ class RealtimeSession:
         if options.audio.input.format != before.audio.input.format:
             await self._hear(b"", last=True)
             self._stream = options.audio.input.format.stream()
-        self._options = options
+        self._options, self._defaults, self._options_size = options, defaults, size
         if (options.type, options.audio.input.turn_detection) != (before.type, before.audio.input.turn_detection):
             self._detect_turns()
         self._show("session.updated")
@@ -132,7 +146,7 @@ class RealtimeSession:
             return list(self._listener.hear(self._stream.decode(data, last)))
 
         turns = self._options.audio.input.turn_detection
-        for heard in listen() if self._stream.seconds(data) < _INLINE_SECONDS else await asyncio.to_thread(listen):
+        for heard in listen() if self._stream.seconds(data) < _INLINE_SECONDS else await off_loop(len(data), listen):
             assert turns
             if isinstance(heard, Utterance):
                 end = round(heard.end * 1000) + turns.silence_duration_ms
@@ -168,15 +182,14 @@ class RealtimeSession:
         if respond and self._current():
             self._response_due = True
         elif respond:
-            self._respond({})
+            self._respond(self._defaults)
         if speech := _speech(self._options):
             transcription = Transcription(self._engine, utterance.samples, speech)
+            item.transcribed = asyncio.Event()
             await self._untranscribed.put((item, transcription, speech.logprobs))
 
     async def _create_item(self, event: ClientEvent) -> None:
-        item = await asyncio.to_thread(
-            Item.read, required(event.item, "item"), self._options.audio.input.format, "item"
-        )
+        item = await self._off_loop(Item.read, required(event.item, "item"), self._options.audio.input.format, "item")
         await self._check_media([item], self._options)
         self._conversation.add(item, event.previous_item_id)
         self._conversation.announce("done", item)
@@ -184,11 +197,13 @@ class RealtimeSession:
     async def _check_media(self, items: list[Item], options: SessionOptions) -> None:
         """A file that cannot be read would fail every later response."""
         for item in items.copy():
-            if media := [part for part in item.message.parts if not isinstance(part, str)]:
-                await self._engine.atokenize(Chat([Message("user", media)]), options.media())
+            if item.media:
+                chat = Chat([Message("user", [part for part in item.message.parts if not isinstance(part, str)])])
+                await self._engine.atokenize(Request(chat, media=options.media(), cache_salt=options.cache_salt))
 
     async def _retrieve_item(self, event: ClientEvent) -> None:
-        self._send("conversation.item.retrieved", item=self._conversation.find(event.item_id, "item_id").shown)
+        item = self._conversation.find(event.item_id, "item_id", "item_retrieve_invalid_item_id")
+        self._send("conversation.item.retrieved", item=item.shown)
 
     async def _delete_item(self, event: ClientEvent) -> None:
         self._conversation.delete([self._conversation.find(event.item_id, "item_id")])
@@ -196,7 +211,18 @@ class RealtimeSession:
     async def _create_response(self, event: ClientEvent) -> None:
         if self._options.type == "transcription":
             raise InvalidRequest("A transcription session makes no responses. Set session.type to realtime.", "type")
-        self._respond(event.response)
+        options = await self._off_loop(self._options.for_response, event.response) if event.response else self._defaults
+        self._respond(options, await self._off_loop(self._read_input, options) if options.input is not None else None)
+
+    def _read_input(self, options: ResponseOptions) -> list[Item]:
+        items = [
+            self._conversation.find(new.id, f"response.input[{at}].id")
+            if new.type == "item_reference"
+            else Item.read(new, self._options.audio.input.format, f"response.input[{at}]")
+            for at, new in enumerate(options.input or ())
+        ]
+        require_calls(items, (), "response.input")
+        return items
 
     async def _cancel_response(self, event: ClientEvent) -> None:
         named = (response for response in self.responses if response.id == event.response_id)
@@ -207,23 +233,13 @@ class RealtimeSession:
     def _current(self) -> RealtimeResponse | None:
         return next((response for response in self.responses if response.in_conversation), None)
 
-    def _respond(self, own: Json) -> None:
-        given = {name: value for name, value in own.items() if value is not None}
-        options = validated(ResponseOptions, self._options.changed(given), "response")
+    def _respond(self, options: ResponseOptions, input: list[Item] | None = None) -> None:
         if options.conversation == "auto" and (current := self._current()):
             message = f"The response {current.id} is in progress. Wait for response.done, or cancel it."
             raise CodedError("conversation_already_has_active_response", message)
         if options.conversation == "none" and sum(not each.in_conversation for each in self.responses) >= MAX_RESPONSES:
             raise InvalidRequest(f"{MAX_RESPONSES} responses outside the conversation are in progress. Wait for one.")
-        items = self._conversation.items.copy()
-        if options.input is not None:
-            items = [
-                self._conversation.find(new.id, f"response.input[{at}].id")
-                if new.type == "item_reference"
-                else Item.read(new, self._options.audio.input.format, f"response.input[{at}]")
-                for at, new in enumerate(options.input)
-            ]
-            require_calls(items, (), "response.input")
+        items = self._conversation.items.copy() if input is None else input
         truncation = self._options.truncation
         retention = {"auto": RETENTION}.get(truncation) if isinstance(truncation, str) else truncation.retention_ratio
         self.responses.append(RealtimeResponse(self._state, options, items, retention, self._done))
@@ -232,7 +248,7 @@ class RealtimeSession:
         self.responses.remove(response)
         if self._response_due and response.in_conversation:
             self._response_due = False
-            self._respond({})
+            self._respond(self._defaults)
 
     async def transcribe(self) -> None:
         """Transcribes the turns, in order, for as long as the session lasts."""
@@ -240,23 +256,29 @@ class RealtimeSession:
             item, transcription, scored = await self._untranscribed.get()
             if response := self._current():  # The user is waiting for its first word.
                 await response.begun.wait()
-            prefix, place = "conversation.item.input_audio_transcription", {"item_id": item.id, "content_index": 0}
-            segments = []
-            try:
-                with transcription:
-                    async for event in transcription:
-                        if isinstance(event, Segment):
-                            segments.append(event)
-                        elif event.text:
-                            scores = [each.model_dump() for each in logprobs(event.tokens)] if scored else None
-                            self._send(f"{prefix}.delta", **place, delta=event.text, logprobs=scores)
-            except Exception as error:
-                self._send(f"{prefix}.failed", **place, error=error_fields(error))
-                continue
-            whole = transcript(segments, scored)
-            item.shown["content"][0]["transcript"] = whole.text
-            self._state.token_counts.add(whole.usage.input_tokens, 0, whole.usage.output_tokens)
-            self._send(f"{prefix}.completed", **place, transcript=whole.text, **whole.model_dump(exclude={"text"}))
+            await self._write_down(item, transcription, scored)
+            assert item.transcribed
+            item.transcribed.set()
+
+    async def _write_down(self, item: Item, transcription: Transcription, scored: bool) -> None:
+        prefix, place = "conversation.item.input_audio_transcription", {"item_id": item.id, "content_index": 0}
+        segments = []
+        try:
+            with transcription:
+                async for event in transcription:
+                    if isinstance(event, Segment):
+                        segments.append(event)
+                    elif event.text:
+                        scores = [each.model_dump() for each in logprobs(event.tokens)] if scored else None
+                        self._send(f"{prefix}.delta", **place, delta=event.text, logprobs=scores)
+        except Exception as error:
+            self._send(f"{prefix}.failed", **place, error=error_fields(error))
+            return
+        whole = transcript(segments, scored)
+        item.shown["content"][0]["transcript"] = whole.text
+        item.measure()
+        self._state.token_counts.add(whole.usage.input_tokens, 0, whole.usage.output_tokens)
+        self._send(f"{prefix}.completed", **place, transcript=whole.text, **whole.model_dump(exclude={"text"}))
 
 
 def _speech(options: SessionOptions) -> Speech | None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from app.protocols.common.errors import OpenAIErrorDetail
-from app.protocols.common.logprobs import TokenLogprob
+from app.protocols.common.logprobs import ScoredToken
 from app.protocols.common.tool_catalog import Entry
 from app.protocols.common.wire import Omitted, arguments_text
 from app.protocols.openai.usage import CompletionTokensDetails, PromptTokensDetails
@@ -19,7 +19,7 @@ class OutputText(BaseModel):
     type: Literal["output_text"] = "output_text"
     text: str
     annotations: tuple[()] = ()
-    logprobs: list[TokenLogprob]
+    logprobs: list[ScoredToken]
 
 
 class ReasoningText(BaseModel):
@@ -152,7 +152,7 @@ class ResponseEvent(BaseModel):
     part: Omitted[OutputText | ReasoningText | SummaryText] = None
     delta: Omitted[str] = None
     text: Omitted[str] = None
-    logprobs: Omitted[list[TokenLogprob]] = None
+    logprobs: Omitted[list[ScoredToken]] = None
     name: Omitted[str] = None
     arguments: Omitted[str] = None
     input: Omitted[str] = None

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from app.protocols.common.errors import CodedError
 from app.protocols.common.media_fields import MediaFields
+from app.protocols.common.memory import check_settings
 from app.protocols.common.options import ThinkingOptions
 from app.protocols.common.tools import ToolOptions
 from app.protocols.common.wire import Allowance, Body, Integer, Items, required
@@ -68,7 +69,8 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         return bool(summary) and summary != "none"
 
     def full_input(self, store: ResponseStore) -> FullInput:
-        earlier, given, allowance = self._earlier(store), self._given(store), Allowance()
+        check_settings([value for name, value in self if name != "input"])
+        earlier, given, allowance = self.earlier(store), self._given(store), Allowance()
         past = [item for blob in earlier for item in _ITEMS.validate_python(from_json(blob.json), context=allowance)]
         placed = [("previous_response_id", item) for item in past]
         placed += [(f"input[{index}]", item) for index, item in enumerate(given)]
@@ -93,7 +95,7 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         sampling = self.sampling(self.max_output_tokens, self.logprobs)
         return Request(chat, sampling, self.guide(), self.media(), id=id, cache_salt=self.cache_salt)
 
-    def _earlier(self, store: ResponseStore) -> tuple[Blob, ...]:
+    def earlier(self, store: ResponseStore) -> tuple[Blob, ...]:
         if not (id := self.previous_response_id):
             return ()
         if stored := store.get(id):

@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Annotated, Any
 
 from fastapi import Depends, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic_core import to_json
 
 from app.protocols.common.errors import CodedError, OpenAIErrorDetail, explain
 from app.protocols.common.exchange import CurrentExchange, Exchange
-from app.protocols.common.logprobs import TokenLogprob, token_logprobs
+from app.protocols.common.logprobs import ScoredToken
 from app.protocols.common.reply_parts import Block, Blocks, Change, whole_blocks
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.streaming import NAMED_SSE
@@ -38,7 +37,7 @@ from app.protocols.openai.responses.reply import (
     SummaryText,
     call_item,
 )
-from app.protocols.openai.responses.request import ResponsesRequest
+from app.protocols.openai.responses.request import FullInput, ResponsesRequest
 from app.protocols.openai.responses.store import WHY_NOT_FOUND, Blob, ResponseStore, Stored
 from app.protocols.openai.usage import CompletionTokensDetails
 from app.settings import as_variables
@@ -67,7 +66,7 @@ CurrentStore = Annotated[ResponseStore, Depends(_store)]
 )
 async def create_response(body: ResponsesRequest, exchange: CurrentExchange, store: CurrentStore) -> Response:
     """Answer a conversation that is sent whole, or that goes on from a stored response."""
-    full = await run_in_threadpool(body.full_input, store)
+    full = await _full_input(body, exchange, store)
     await exchange.submit(body.translate(full.chat, exchange.id), fields=_FIELDS)
     exchange.notices += body.tool_notices
     writer = _Writer(body, exchange, store, full.history)
@@ -79,8 +78,9 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange, sto
 @router.post("/v1/responses/input_tokens")
 async def count_input_tokens(body: ResponsesRequest, exchange: CurrentExchange, store: CurrentStore) -> InputTokens:
     """How many tokens the request's prompt holds, before any truncation."""
-    full = await run_in_threadpool(body.full_input, store)
-    return InputTokens(input_tokens=len(await exchange.tokenize(full.chat, body.media(), body.guide())))
+    full = await _full_input(body, exchange, store)
+    ids = await exchange.tokenize(full.chat, body.media(), body.guide(), body.cache_salt)
+    return InputTokens(input_tokens=len(ids))
 
 
 @router.get("/v1/responses/{id}", response_model=ResponseObject)
@@ -99,6 +99,11 @@ async def delete_response(id: str, store: CurrentStore) -> DeletedResponse:
     if not store.delete(id):
         raise _not_found(id)
     return DeletedResponse(id=id)
+
+
+async def _full_input(body: ResponsesRequest, exchange: Exchange, store: ResponseStore) -> FullInput:
+    exchange.holding.add(sum(len(blob.json) for blob in body.earlier(store)))
+    return await exchange.off_loop(body.full_input, store)
 
 
 def _not_found(id: str) -> CodedError:
@@ -126,7 +131,7 @@ class _Writer:
                 for each in self._call_events(change) if change.block.call else self._text_events(change):
                     yield each
             if isinstance(event, Finished):
-                response = await run_in_threadpool(self._finished, blocks.all, event)
+                response = await self._exchange.off_loop(self._finished, blocks.all, event)
                 yield self._event("completed" if response.status == "completed" else "incomplete", response=response)
 
     def failure(self, error: Exception) -> ResponseEvent:
@@ -204,8 +209,8 @@ class _Writer:
     def _text(self, block: Block) -> OutputText:
         return OutputText(text=block.text, logprobs=self._logprobs(block.tokens))
 
-    def _logprobs(self, tokens: Iterable[Token]) -> list[TokenLogprob]:
-        return [] if self._body.logprobs is None else token_logprobs(tokens)
+    def _logprobs(self, tokens: Iterable[Token]) -> list[ScoredToken]:
+        return [] if self._body.logprobs is None else list(tokens)
 
     def _finished(self, blocks: list[Block], end: Finished) -> ResponseObject:
         response = self._response(blocks, end)

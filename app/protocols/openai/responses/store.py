@@ -3,6 +3,7 @@
 import threading
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
+from functools import cached_property
 
 MAX_RESPONSES = 1000
 MAX_BYTES = 256 << 20
@@ -22,9 +23,13 @@ class Stored:
     history: tuple[Blob, ...]
     """Lists of items, from the conversation's first input to this response's output. A chain's responses share them."""
 
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(len(blob.json) for blob in (self.response, *self.history))
+
 
 class ResponseStore:
-    """The least recently used go first. Any thread may use it."""
+    """Any thread may use it."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[str, Stored] = OrderedDict()
@@ -44,14 +49,21 @@ class ResponseStore:
             for blob in (stored.response, *stored.history):
                 self._bytes += 0 if self._users[blob] else len(blob.json)
                 self._users[blob] += 1
-            while len(self._entries) > MAX_RESPONSES or self._bytes > MAX_BYTES:
+            if len(self._entries) > MAX_RESPONSES:
                 self._release(self._entries.popitem(last=False)[1])
+            while self._bytes > MAX_BYTES:
+                self._release(self._entries.pop(self._costliest()))
 
     def delete(self, id: str) -> bool:
         with self._lock:
             if stored := self._entries.pop(id, None):
                 self._release(stored)
             return stored is not None
+
+    def _costliest(self) -> str:
+        """By its size times the responses used since, so that a huge one cannot push many small ones out."""
+        newest_first = enumerate(reversed(self._entries.items()), 1)
+        return max((age * stored.nbytes, id) for age, (id, stored) in newest_first)[1]
 
     def _release(self, stored: Stored) -> None:
         for blob in (stored.response, *stored.history):

@@ -244,11 +244,33 @@ def update(**session):
     return {"type": "session.update", "session": {"type": "realtime", **session}}
 
 
+def test_a_client_that_asks_for_a_voice_gets_its_other_settings_and_text(server):
+    audio = {"input": {"transcription": {"model": "any"}}, "output": {"voice": "marin"}}
+    with talking(server.url, output_modalities=["audio"], tools=[WEATHER], audio=audio) as talk:
+        session = talk.seen[-1].session
+        assert (session.output_modalities, session.tools[0].name) == (["text"], "get_weather")
+        assert session.audio.input.transcription.to_dict() == {"model": "any"}
+        response = talk.ask("What is the weather in Lima?", output_modalities=["audio"])
+        assert (response.output_modalities, response.output[0].name) == (["text"], "get_weather")
+        talk.connection.conversation.item.retrieve(item_id="gone")
+        assert talk.until("error").error.code == "item_retrieve_invalid_item_id"
+
+
+def test_a_question_is_written_down_before_its_answer_ends(server):
+    with talking(server.url, audio={"input": {"transcription": {}}}) as talk:
+        talk.append(pcm(0, LOW, 0))
+        talk.until("response.done")
+        types = [event.type for event in talk.seen]
+        assert types.index(f"{TRANSCRIPT}.completed") < types.index("response.output_text.done")
+
+
 def test_a_bad_event_gets_an_error_and_changes_nothing(server):
     orphan = {"type": "function_call_output", "call_id": "none", "output": ""}
     cases = [
-        (update(output_modalities=["audio"], instructions="x"), "has no voice"),
-        ({"type": "response.create", "response": {"output_modalities": ["audio", "text"]}}, "has no voice"),
+        (update(output_modalities=["video"], instructions="x"), "output_modalities"),
+        (update(tools=[WEATHER | {"name": f"tool{number}"} for number in range(8000)]), "at most 512"),
+        (update(tools=[WEATHER | {"parameters": {"enum": [[]] * 200_000}}]), "the limit is 8 MiB"),
+        ({"type": "response.create", "response": {"metadata": {"a": "b" * (9 << 20)}}}, "the limit is 8 MiB"),
         ({"type": "response.create", "response": {"input": [orphan]}}, "No call before"),
         (update(max_tokens=5), "use max_output_tokens"),
         (update(top_p=7), "top_p must be"),

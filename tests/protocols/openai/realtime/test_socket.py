@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import contextlib
+import gc
+import weakref
 from dataclasses import replace
 from itertools import takewhile
 
@@ -120,6 +122,49 @@ def test_a_full_conversation_makes_room_for_several_turns_at_once(keyless, monke
         events = iter(socket.receive_json, None)
         seen = takewhile(lambda event: event["type"] != "input_audio_buffer.cleared", events)
         assert [event["item_id"] for event in seen if "item_id" in event] == ["1", "2", "3", "4"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"role": "user", "content": [{"type": "input_text", "text": "a", "transcript": "b" * 400_000}]},
+        {"role": "user", "content": [{"type": "input_text", "text": "a"}], "name": "b" * 400_000},
+        {"role": "user", "content": [{"type": "input_text", "text": ""}] * 2000},
+        {"type": "function_call", "name": "b" * 400_000},
+    ],
+    ids=["transcript", "name", "empty parts", "a call's name"],
+)
+def test_an_item_counts_for_all_that_it_holds(keyless, monkeypatch, fields):
+    monkeypatch.setattr(conversation, "MAX_BYTES", 1 << 20)
+    with keyless.websocket_connect(PATH) as socket:
+        for id in "123":
+            socket.send_json({"type": "conversation.item.create", "item": {"type": "message", "id": id} | fields})
+        socket.send_json({"type": "input_audio_buffer.clear"})
+        seen = takewhile(lambda event: event["type"] != "input_audio_buffer.cleared", iter(socket.receive_json, None))
+        assert "1" in [event.get("item_id") for event in seen]
+        monkeypatch.setattr(conversation, "MAX_BYTES", 300_000)
+        socket.send_json({"type": "conversation.item.create", "item": {"type": "message"} | fields})
+        assert "larger than a whole conversation" in until(socket, "error")["error"]["message"]
+
+
+def test_a_closed_session_is_freed_without_the_garbage_collector(keyless, monkeypatch):
+    alive, measure = weakref.WeakSet(), conversation.Item.measure
+    monkeypatch.setattr(conversation.Item, "measure", lambda item: alive.add(item) or measure(item))
+    gc.disable()
+    try:
+        with keyless.websocket_connect(PATH) as socket:
+            socket.send_json({"type": "session.update", "session": {"audio": {"input": {"transcription": {}}}}})
+            socket.send_json({"type": "conversation.item.create", "item": typed("a", id="1")})
+            socket.send_json({"type": "conversation.item.create", "item": typed("a", id="1")})
+            until(socket, "error")
+            append(socket, pcm(0, LOW, 0))
+            until(socket, "response.done")
+            socket.send_json({"type": "response.create", "response": {"max_output_tokens": 999}})
+            assert len(alive) >= 3
+            socket.close()
+            eventually(lambda: not alive, 30)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(("event", "answer"), [("commit", "committed"), ("clear", "cleared")])

@@ -1,0 +1,49 @@
+"""Hangs up on a client that has stopped reading.
+
+ASGI cannot drop a connection, and uvicorn closes one only after its buffer is sent. So this reaches for the transport.
+"""
+
+import asyncio
+from collections.abc import Iterator
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_PIECE = 256 << 10
+
+
+class StallGuard:
+    """It must be the outermost, which gets uvicorn's own `send`."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        transport = getattr(getattr(send, "__self__", None), "transport", None)
+        if transport is None:
+            return await self._app(scope, receive, send)
+        seconds = scope["app"].state.engine.options.config.stalled_client_seconds
+        transport.set_write_buffer_limits(0)  # Each send then waits until the one before it has left the process.
+
+        async def send_or_hang_up(message: Message) -> None:
+            for piece in _pieces(message):
+                timer = asyncio.get_running_loop().call_later(seconds, transport.abort)
+                try:
+                    await send(piece)
+                finally:
+                    timer.cancel()
+
+        await self._app(scope, receive, send_or_hang_up)
+        if scope["type"] == "websocket" and transport.get_write_buffer_size():
+            transport.abort()
+        return None
+
+
+def _pieces(message: Message) -> Iterator[Message]:
+    """uvicorn would buffer a long body whole, after its request had ended and stopped being counted."""
+    body = message.get("body", b"")
+    if len(body) <= _PIECE:
+        yield message
+        return
+    for start in range(0, len(body), _PIECE):
+        yield {**message, "body": body[start : start + _PIECE], "more_body": True}
+    yield {**message, "body": b""}
