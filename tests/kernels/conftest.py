@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
@@ -15,13 +16,15 @@ import hatch_build
 from engine import kernels
 from engine.layers.builder import Builder
 from engine.layers.chain import attribute_bytes
+from tests.support.paths import CACHE
 from tests.support.skips import need, on_x86_linux
 
 HERE = Path(__file__).parent
 SOURCES = [HERE / "driver.c", *(path for path in hatch_build.SOURCES.glob("*.c") if path.stem != "ort")]
 X86 = ["portable", "avx2", "avx-vnni", "avx512-vnni"]
 WAYS = [f"native {name}" for name in (*X86, "neon-dotprod")] + [f"sanitized {name}" for name in X86]
-WAYS += ["qemu neon-dotprod"]
+WAYS += ["threaded avx2", "qemu neon-dotprod"]
+VNNI = ["avx_vnni", "avx512_vnni"]
 
 
 def empty_results(operator, inputs, attributes):
@@ -81,53 +84,67 @@ class Driven:
         return results
 
 
-@pytest.fixture(scope="session")
-def sanitized(tmp_path_factory):
-    """Under the address and undefined-behavior sanitizers, with SIMDe in place of the VNNI instructions."""
+def built_once(name, build):
+    """The driver that `build` leaves in its folder. All workers of a run share it."""
+    folder = CACHE / "drivers" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder / "lock"):
+        if not (folder / "driver").exists():
+            build(folder)
+    return folder / "driver"
+
+
+def built_with_gcc(name, sources, flags, extras):
     on_x86_linux()
     need(shutil.which("gcc") and Path("/usr/include/simde").is_dir(), "gcc and libsimde-dev")
     if "avx2" not in kernels.installed()[1]:
         pytest.skip("They need a CPU that runs the avx2 kernels.")
-    folder = tmp_path_factory.mktemp("sanitized")
-    gcc = [
-        "gcc",
-        "-O1",
-        "-fexpensive-optimizations",
-        "-mavx2",
-        "-mfma",
-        "-mf16c",
-        "-Wno-psabi",
-        f"-I{hatch_build.SOURCES}",
-    ]
-    gcc += ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-    gcc += ["--param=asan-instrumentation-with-call-threshold=0"]  # Checks that are calls compile twice as fast.
-    extras = {"driver": ["-DEMULATED"]} | dict.fromkeys(["avx_vnni", "avx512_vnni"], ("-include", HERE / "emulated.h"))
+    gcc = ["gcc", "-O1", "-fexpensive-optimizations", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", *flags]
+    gcc += [f"-I{hatch_build.SOURCES}"]
     # gcc fuses across statements, which the library's compiler does not. That would change how heads are rounded.
-    extras["encoder_attention"] = ["-ffp-contract=off"]
-    jobs = [subprocess.Popen([*gcc, *extras.get(source.stem, ()), "-c", source], cwd=folder) for source in SOURCES]
-    assert not any([job.wait() for job in jobs])  # noqa: C419  Wait for all of them.
-    subprocess.run([*gcc, *folder.glob("*.o"), "-lm", "-o", folder / "driver"], check=True)
-    return [folder / "driver"]
+    extras |= {"encoder_attention": ["-ffp-contract=off"]}
+
+    def build(folder):
+        jobs = [subprocess.Popen([*gcc, *extras.get(each.stem, ()), "-c", each], cwd=folder) for each in sources]
+        assert not any([job.wait() for job in jobs])  # noqa: C419  Wait for all of them.
+        subprocess.run([*gcc, *folder.glob("*.o"), "-lm", "-o", folder / "driver"], check=True)
+
+    return built_once(name, build)
 
 
 @pytest.fixture(scope="session")
-def arm(tmp_path_factory):
-    """The driver for AArch64, compiled as the library is, under qemu."""
+def sanitized():
+    """Under the address and undefined-behavior sanitizers, with SIMDe in place of the VNNI instructions."""
+    flags = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    flags += ["--param=asan-instrumentation-with-call-threshold=0"]  # Checks that are calls compile twice as fast.
+    extras = {"driver": ["-DEMULATED"]} | dict.fromkeys(VNNI, ("-include", HERE / "emulated.h"))
+    return [built_with_gcc("sanitized", SOURCES, flags, extras)]
+
+
+@pytest.fixture(scope="session")
+def threaded():
+    """On several threads, under ThreadSanitizer. The VNNI variants are left out: they divide their work as avx2 does."""
+    sources = [source for source in SOURCES if source.stem not in VNNI]
+    driver = built_with_gcc("threaded", sources, ["-fsanitize=thread"], {"variants": [f"-D{n}=avx2" for n in VNNI]})
+    return ["env", "TSAN_OPTIONS=atexit_sleep_ms=0", driver]
+
+
+@pytest.fixture(scope="session")
+def qemu():
+    """The driver for AArch64, compiled as the library is."""
     on_x86_linux()
-    root, driver = Path("/usr/aarch64-linux-gnu"), tmp_path_factory.mktemp("arm") / "driver"
+    root = Path("/usr/aarch64-linux-gnu")
     need(shutil.which("qemu-aarch64") and root.is_dir(), "qemu-user and libc6-arm64-cross")
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu.2.17", *hatch_build.FLAGS, "-Werror"]
-    subprocess.run([*zig, "-s", f"-I{hatch_build.SOURCES}", *SOURCES, "-o", driver], check=True)
-    return ["qemu-aarch64", "-L", root, driver]
+    zig += ["-s", f"-I{hatch_build.SOURCES}", *SOURCES, "-o", "driver"]
+    return ["qemu-aarch64", "-L", root, built_once("arm", lambda folder: subprocess.run(zig, cwd=folder, check=True))]
 
 
 @pytest.fixture(params=[way if way.startswith("native") else pytest.param(way, marks=pytest.mark.slow) for way in WAYS])
 def run(request):
     way, variant = request.param.split()
-    if way == "sanitized":
-        return Driven(request.getfixturevalue("sanitized"), variant)
-    if way == "qemu":
-        return Driven(request.getfixturevalue("arm"), variant)
+    if way != "native":
+        return Driven(request.getfixturevalue(way), variant)
     if variant not in kernels.installed()[1]:
         pytest.skip(f"They need a CPU that runs the {variant} kernels.")
     return Native(variant)

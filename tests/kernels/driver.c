@@ -5,6 +5,7 @@
 //
 // A tensor is its rank, its dimensions and its bytes. Every allocation has its exact size.
 #include "operators.h"
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -24,6 +25,36 @@ bool allocate_output(Call *call, size_t index, Tensor *tensor) {
     return true;
 }
 
+#ifdef __SANITIZE_THREAD__
+enum { THREADS = 7 };
+
+typedef struct {
+    void (*task)(void *, size_t), *job;
+    size_t first, count;
+} Share;
+
+static void *run_share(void *given) {
+    const Share *share = given;
+    for (size_t index = share->first; index < share->count; index += THREADS) {
+        share->task(share->job, index);
+    }
+    return NULL;
+}
+
+// Neighbors never run on one thread, and nothing orders the threads, so any memory that two tasks share is reported.
+bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
+    pthread_t threads[THREADS];
+    Share shares[THREADS];
+    for (size_t i = 0; i < THREADS; i++) {
+        shares[i] = (Share){task, job, i, count};
+        pthread_create(threads + i, NULL, run_share, shares + i);
+    }
+    for (size_t i = 0; i < THREADS; i++) {
+        pthread_join(threads[i], NULL);
+    }
+    return true;
+}
+#else
 // Backwards, which no thread pool would do.
 bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
     while (count--) {
@@ -31,6 +62,7 @@ bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *
     }
     return true;
 }
+#endif
 
 static void give(const Tensor *tensors, const char *types) {
     for (; *types; tensors++, types++) {

@@ -227,7 +227,8 @@ class RealtimeSession:
     async def _cancel_response(self, event: ClientEvent) -> None:
         named = (response for response in self.responses if response.id == event.response_id)
         if (response := next(named, None) if event.response_id else self._current()) is None:
-            raise CodedError("response_cancel_not_active", "There is no such response in progress.")
+            # livekit cancels what speech has just canceled, and knows the harmless error by its first two words.
+            raise CodedError("response_cancel_not_active", "Cancellation failed: no such response is in progress.")
         response.cancel("client_cancelled")
 
     def _current(self) -> RealtimeResponse | None:

@@ -291,7 +291,7 @@ def test_a_bad_event_gets_an_error_and_changes_nothing(server):
         (update(tools=[{"type": "mcp", "name": "a"}]), "session.tools[0].type"),
         ({"type": "input_audio_buffer.append", "audio": "é*"}, "base64"),
         ({"type": "input_audio_buffer.commit"}, "holds 0 ms"),
-        ({"type": "response.cancel"}, "no such response"),
+        ({"type": "response.cancel"}, "Cancellation failed: no such response"),
         ({"type": "conversation.item.delete", "item_id": "gone"}, "no item gone"),
         ({"type": "conversation.item.create", "item": orphan}, "No call"),
         ({"type": "conversation.item.create"}, "item is required"),
