@@ -37,7 +37,7 @@ class Sizes:
     """The prompt that is admitted beside a running stream."""
     task_reply: int = 192
     mixed_requests: int = 32
-    soak_requests: int = 10_000
+    soak_requests: int = 30_000
     passages: int = 1000
 
 

@@ -49,11 +49,10 @@ def start(plan: Plan, config: Mapping[str, Any] | None = None, **variables: obje
         "GEMMA_CACHE_DIR": plan.cache_dir,
         "GEMMA_ENABLE_VISION": False,
         "GEMMA_ENABLE_AUDIO": False,
-        # Otherwise both ends drop an idle connection after 5 s, and a request can cross the server's goodbye.
-        "UVICORN_TIMEOUT_KEEP_ALIVE": REQUEST_SECONDS,
     }
     if plan.python:
         usual["PYTHONPATH"] = ""  # Otherwise that Python would import this checkout.
+        usual["UVICORN_TIMEOUT_KEEP_ALIVE"] = REQUEST_SECONDS  # An older one drops idle connections as clients do.
     with launch(engine_config(plan, config), plan.python or sys.executable, **(usual | variables)) as server:
         began = time.perf_counter()
         server.http.timeout = REQUEST_SECONDS

@@ -1,8 +1,9 @@
-"""Many requests to the pocket model, whose answers are known, with a tenth of them abandoned midway."""
+"""Many requests of every kind to the pocket model, whose answers are known, with a tenth of them abandoned midway."""
 
-import base64
 import contextlib
+import http.client
 import itertools
+import multiprocessing
 import random
 import time
 from collections import Counter
@@ -10,94 +11,92 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from multiprocessing.connection import Connection
 
 import httpx
+import numpy as np
+from websockets import WebSocketException
 
-from benchmarks.client import Client, said
+from benchmarks.client import Client
 from benchmarks.figures import Figure
 from benchmarks.plan import POCKET_MODEL, BenchmarkError, Plan
+from benchmarks.sections.soak_requests import EMBEDDING_MODEL, KINDS, WrongAnswer
 from benchmarks.servers import describe, start
 from engine import EngineConfig
-from tests.support.paths import POCKET
 
 _CLIENTS = 16
 _STRETCHES = 10
 _WARM_UP_STRETCHES = 2
-_NAMES = ("Ada", "Boris", "Chen", "Dana")
-_MEDIA = (("image", "red-top.png", "red"), ("image", "blue-left.png", "blue"), ("audio", "middle.wav", "middle"))
+_POLL_SECONDS = 0.05
 
 
 def soak(plan: Plan) -> Iterator[Figure | str]:
-    """10,000 requests to the pocket model: no wrong answer, no failure, and flat memory."""
+    """30,000 mixed requests to the pocket model: no wrong answer, no failure, flat memory and a prompt /health."""
     plan = replace(plan, model=POCKET_MODEL, precision="auto")
     # The prefix cache is small enough to fill during the warm-up, and to evict from then on.
-    config = {"prefix_cache_mb": 8, "draft_tokens": EngineConfig().draft_tokens}
+    config = {"prefix_cache_mb": 8, "draft_tokens": EngineConfig().draft_tokens, "precision": {"embedding": "fp32"}}
+    variables = {"GEMMA_ENABLE_VISION": True, "GEMMA_ENABLE_AUDIO": True, "GEMMA_EMBEDDING_MODEL": EMBEDDING_MODEL}
     total, outcomes, memory = plan.sizes.soak_requests, Counter[str](), []
-    with (
-        start(plan, config, GEMMA_ENABLE_VISION=True, GEMMA_ENABLE_AUDIO=True) as server,
-        ThreadPoolExecutor(_CLIENTS) as pool,
-    ):
+    with start(plan, config, **variables) as server, ThreadPoolExecutor(_CLIENTS) as pool:
         yield f"{describe(server.client)}, {_CLIENTS} clients."
-        began = time.perf_counter()
-        for stretch in range(_STRETCHES):
-            numbers = range(total * stretch // _STRETCHES, total * (stretch + 1) // _STRETCHES)
-            outcomes.update(pool.map(partial(_request, server.client), numbers))
-            memory.append(server.private_bytes())
-        seconds = time.perf_counter() - began
+        with _health_times(server.client.http.base_url) as waits:
+            began = time.perf_counter()
+            for stretch in range(_STRETCHES):
+                numbers = range(total * stretch // _STRETCHES, total * (stretch + 1) // _STRETCHES)
+                outcomes.update(pool.map(partial(_request, server.client), numbers))
+                memory.append(server.private_bytes())
+            seconds = time.perf_counter() - began
         time.sleep(0.5)  # The last clients to hang up are noticed a step or two later.
-        health = server.client.health()
+        health, children = server.client.health(), server.process.children()
 
     faults = {outcome: count for outcome, count in outcomes.items() if outcome not in ("right", "abandoned")}
     yield from (f"{count} x {outcome}" for outcome, count in itertools.islice(faults.items(), 5))
-    wrong, settled = (
-        sum(n for outcome, n in faults.items() if outcome.startswith("Wrong")),
-        memory[_WARM_UP_STRETCHES - 1],
-    )
+    wrong = sum(count for outcome, count in faults.items() if outcome.startswith("Wrong"))
+    settled = memory[_WARM_UP_STRETCHES - 1]
     yield Figure("Right answers", "", [outcomes["right"]])
     yield Figure("Abandoned midway", "", [outcomes["abandoned"]])
     yield Figure("Wrong answers", "", [wrong], at_most=0)
     yield Figure("Failed requests", "", [sum(faults.values()) - wrong], at_most=0)
-    yield Figure("Requests left running or waiting", "", [health["running"] + health["waiting"]], at_most=0)
+    left = health["running"] + health["waiting"] + len(children)
+    yield Figure("Requests and child processes left over", "", [left], at_most=0)
     yield Figure("Rate", "requests/s", [total / seconds])
     yield Figure("Private memory after the warm-up", "MB", [settled / 1e6])
     yield Figure("Its greatest growth", "%", [100 * (max(memory[_WARM_UP_STRETCHES:]) / settled - 1)], at_most=5)
+    yield Figure("/health, the 99th percentile", "ms", [1000 * float(np.percentile(waits, 99))])
+    yield Figure("/health, the slowest", "ms", [1000 * max(waits)], at_most=250)
 
 
 def _request(client: Client, number: int) -> str:
+    chance, leave = random.Random(number), number % 10 == 9
+    (kind,) = chance.choices(list(KINDS), [share for _, share in KINDS.values()])
     try:
-        if number % 10 == 9:
-            with contextlib.closing(client.follow([said("Count to 50.")], temperature=0)) as stream:
-                *_, timing = itertools.islice(stream, 1 + number % 7)
-            return "abandoned" if _count(50).startswith(timing.text) else f"Wrong start of a count: {timing.text!r}"
-        messages, expected = _exchange(random.Random(number))
-        if number % 2:
-            answer = client.chat(messages, temperature=0, max_tokens=200).text
-        else:
-            reply = client.call("/v1/chat/completions", {"messages": messages, "temperature": 0, "max_tokens": 200})
-            answer = reply.json()["choices"][0]["message"]["content"]
-    except (BenchmarkError, httpx.HTTPError) as error:
-        return f"Failed: {error!r}"
-    return "right" if answer == expected else f"Wrong answer: {answer!r} for {expected!r}"
+        KINDS[kind][0](client, chance, leave)
+    except WrongAnswer as error:
+        return f"Wrong answer to {kind}: {error}"
+    except (BenchmarkError, httpx.HTTPError, WebSocketException, OSError) as error:
+        return f"Failed {kind}: {error!r}"
+    return "abandoned" if leave else "right"
 
 
-def _count(end: int) -> str:
-    return " ".join(str(number) for number in range(1, end + 1))
+@contextlib.contextmanager
+def _health_times(url: httpx.URL) -> Iterator[list[float]]:
+    """The list is filled on leaving. A process of its own polls, so that it does not wait for the clients' GIL."""
+    context, waits = multiprocessing.get_context("spawn"), list[float]()
+    ours, theirs = context.Pipe()
+    context.Process(target=_poll_health, args=(url.netloc.decode(), theirs), daemon=True).start()
+    theirs.close()
+    ours.recv()
+    yield waits
+    ours.send("stop")
+    waits += ours.recv()
 
 
-def _exchange(chance: random.Random) -> tuple[list[dict[str, Any]], str]:
-    """A chat from the pocket model's README, and its answer."""
-    a, b, name, draw = chance.randrange(10), chance.randrange(10), chance.choice(_NAMES), chance.random()
-    question, total = said(f"What is {a} plus {b}?"), f"The sum is {a + b}."
-    greeting = [said(f"My name is {name}."), said(f"Hello, {name}.", "assistant")]
-    if draw < 0.02:
-        kind, file, answer = chance.choice(_MEDIA)
-        data = base64.b64encode((POCKET / "media" / file).read_bytes()).decode()
-        return [said([{"type": kind, kind: data}, {"type": "text", "text": "What color is this?"}])], answer
-    if draw < 0.05:
-        return [said("Count to 50.")], _count(50)
-    if draw < 0.15:
-        return [said("Say hello in Japanese.")], "こんにちは 🙂"
-    if draw < 0.45:
-        return [*greeting, question, said(total, "assistant"), said("What is my name?")], f"Your name is {name}."
-    return [*greeting, question] if draw < 0.7 else [question], total
+def _poll_health(address: str, pipe: Connection) -> None:
+    connection, waits = http.client.HTTPConnection(address), []
+    pipe.send("ready")
+    while not pipe.poll(_POLL_SECONDS):
+        began = time.perf_counter()
+        connection.request("GET", "/health")
+        connection.getresponse().read()
+        waits.append(time.perf_counter() - began)
+    pipe.send(waits)
