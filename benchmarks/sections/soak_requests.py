@@ -103,7 +103,8 @@ def _vectors() -> Any:
 
 def _embeddings(client: Client, chance: random.Random, leave: bool) -> None:
     picked = chance.choices(range(len(TEXTS)), k=200 if leave else chance.randint(1, 8))
-    if reply := _send(client, chance, "/v1/embeddings", {"input": [TEXTS[at] for at in picked]}, leave):
+    body = {"input": [TEXTS[at] for at in picked], "truncate": True}
+    if reply := _send(client, chance, "/v1/embeddings", body, leave):
         _expect(np.allclose([item["embedding"] for item in reply["data"]], _vectors()[picked], 0, 2e-5), True)
 
 

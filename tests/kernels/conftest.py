@@ -123,7 +123,7 @@ def sanitized():
 
 @pytest.fixture(scope="session")
 def threaded():
-    """On several threads, under ThreadSanitizer. The VNNI variants are left out: they divide their work as avx2 does."""
+    """On several threads, under ThreadSanitizer. The VNNI variants, which share avx2's code, are left out."""
     sources = [source for source in SOURCES if source.stem not in VNNI]
     driver = built_with_gcc("threaded", sources, ["-fsanitize=thread"], {"variants": [f"-D{n}=avx2" for n in VNNI]})
     return ["env", "TSAN_OPTIONS=atexit_sleep_ms=0", driver]

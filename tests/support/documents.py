@@ -18,11 +18,11 @@ PROSE = "Tides follow the moon, and twice a month the sun pulls the same way. " 
 RED_BOX = "1 0 0 rg 0 0 900 200 re f"
 
 
-def written(text, x=10, y=100, size=12):
+def written(text: str, x=10, y=100, size=12) -> str:
     return f"BT /F {size} Tf {x} {y} Td ({text}) Tj ET"
 
 
-def pdf(*pages, trailer="", typed="", annotation=""):
+def pdf(*pages: str, trailer="", typed="", annotation="") -> bytes:
     """Each page is a content stream. What is `typed` stands in a form's field on the first."""
     field = f"[{3 + 2 * len(pages)} 0 R]" if typed or annotation else "[]"
     form = f"/AcroForm <</Fields {field}>>" if typed else ""
@@ -47,7 +47,7 @@ def scan():
     return file.getvalue()
 
 
-def uri(data, media_type="application/octet-stream"):
+def uri(data: bytes, media_type="application/octet-stream") -> str:
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
