@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import AsyncIterator
 
 from fastapi import FastAPI
@@ -24,6 +25,8 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
                 loaded = await asyncio.to_thread(Engine.load, app.state.settings.options())
             app.state.engine = stack.enter_context(loaded)
             stack.callback(setattr, app.state, "engine", None)
+            gc.freeze()  # Each full collection would walk the modules and the model, and stop the event loop meanwhile.
+            stack.callback(gc.unfreeze)
         app.state.metrics.watch(app.state.engine)
         if server := uvicorn_server():
             stack.enter_context(drain_on_signal(server, app.state.engine))

@@ -41,6 +41,11 @@ def uploading(client, path, length, sent, headers=""):
         yield connection
 
 
+def showing(size):
+    image = uri(saved(picture(), "JPEG") + bytes(size))
+    return {"messages": user([{"type": "image_url", "image_url": image}]), "max_tokens": 1}
+
+
 def test_large_bodies_share_a_budget_that_small_ones_never_wait_for(http, monkeypatch):
     monkeypatch.setattr(body, "ALL_LARGE_BYTES", 0)  # Then it is four times the largest body.
     client, large = http(max_body_mb=1), json.dumps(QUESTION).ljust(MB // 2)
@@ -75,8 +80,7 @@ def test_a_body_that_only_drips_is_given_up(http, monkeypatch, path, headers):
 
 
 def test_a_large_picture_takes_under_three_times_its_body(http):
-    client, image = http(), uri(saved(picture(), "JPEG") + bytes(18 * MB))
-    content = json.dumps({"messages": user([{"type": "image_url", "image_url": image}]), "max_tokens": 1}).encode()
+    client, content = http(), json.dumps(showing(18 * MB)).encode()
     pieces = [content[at : at + MB] for at in range(0, len(content), MB)]
     tracemalloc.start()
     try:
@@ -85,6 +89,33 @@ def test_a_large_picture_takes_under_three_times_its_body(http):
     finally:
         tracemalloc.stop()
     assert response.status_code == 200 and peak < 3 * len(content)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"max_tokens": -1},
+        {"max_completion_tokens": 9999, "max_tokens": None},
+        {"max_tokens": "a"},
+        {"guided_regex": "("},
+        {},
+        None,
+    ],
+    ids=str,
+)
+def test_a_body_is_freed_without_the_garbage_collector(http, logged, fault):
+    """It is refused at each stage, answered, or left."""
+    asked = showing(3 * MB)
+    client, content = http(), json.dumps(asked | ({"max_tokens": 3000, "ignore_eos": True} if fault is None else fault))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        with uploading(client, CHAT, len(content), content.encode()):
+            eventually(logged if fault is not None else lambda: client.get("/health").json()["running"])
+        eventually(lambda: tracemalloc.get_traced_memory()[0] < 3 * MB, 10)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_too_many_log_probabilities_are_refused_before_they_are_computed(server):

@@ -159,6 +159,9 @@ async def _answer(request: Request, error: Exception) -> Response:
         return response
     if isinstance(error, RequestValidationError):
         error = invalid([{**item, "loc": item["loc"][1:]} for item in error.errors()])
+    if isinstance(error, EngineError):
+        # Its frames hold the body and the task that holds the error: a cycle that could stay for long.
+        error.__traceback__ = error.__cause__ = error.__context__ = None
     request.state.reason = _reason(error)
     return error_response(request.scope, *explain(error), error)
 

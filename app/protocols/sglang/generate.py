@@ -3,10 +3,10 @@
 import time
 from collections.abc import AsyncIterator
 from functools import cached_property
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import Response
-from pydantic import BaseModel, Field, RootModel
+from pydantic import BaseModel, Field, PlainSerializer, RootModel
 
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.logprobs import Scored
@@ -29,6 +29,14 @@ _ENTRIES_PER_TOKEN = 4096
 Logprob = tuple[float | None, int, str]
 
 
+def _entry(token: Token) -> Logprob:
+    return None if token.logprob is None else logprob(token), token.id, token.text
+
+
+def _likeliest(token: Token) -> list[Logprob] | None:
+    return [_entry(top) for top in token.top] or None
+
+
 class FinishReason(BaseModel):
     type: Literal["stop", "length", "abort"]
     matched: Omitted[int | str] = None
@@ -47,7 +55,7 @@ class MetaInfo(BaseModel):
     output_token_logprobs: Omitted[list[Logprob]] = Field(description="Each is [logprob, id, text].")
     output_top_logprobs: Omitted[list[list[Logprob]]]
     input_token_logprobs: Omitted[list[Logprob]] = Field(description="From logprob_start_len on. The first is null.")
-    input_top_logprobs: Omitted[list[list[Logprob] | None]]
+    input_top_logprobs: Omitted[list[Annotated[Any, PlainSerializer(_likeliest)]]]
 
 
 class GenerateReply(BaseModel):
@@ -115,9 +123,9 @@ class _Choice:
         return (len(self._ids) - self._sent) * _ENTRIES_PER_TOKEN >= entries
 
     @cached_property
-    def _prompt(self) -> tuple[list[Logprob], list[list[Logprob] | None]]:
+    def _prompt(self) -> tuple[list[Logprob], list[Token]]:
         tokens = self._scored.tokens(self._generation) if self._scored else []
-        return [_entry(token) for token in tokens], [[_entry(top) for top in token.top] or None for token in tokens]
+        return [_entry(token) for token in tokens], tokens
 
     def reply(self, index: int | None) -> GenerateReply:
         self._sent = len(self._ids)
@@ -135,10 +143,6 @@ class _Choice:
             input_top_logprobs=self._prompt[1] if self._scored and self._top else None,
         )
         return GenerateReply.model_construct(text=self._text, output_ids=self._ids, meta_info=meta_info, index=index)
-
-
-def _entry(token: Token) -> Logprob:
-    return None if token.logprob is None else logprob(token), token.id, token.text
 
 
 def _finish_reason(end: Finished) -> FinishReason:
