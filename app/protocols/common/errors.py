@@ -160,10 +160,16 @@ async def _answer(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         error = invalid([{**item, "loc": item["loc"][1:]} for item in error.errors()])
     if isinstance(error, EngineError):
-        # Its frames hold the body and the task that holds the error: a cycle that could stay for long.
-        error.__traceback__ = error.__cause__ = error.__context__ = None
+        _drop_tracebacks(error)
     request.state.reason = _reason(error)
     return error_response(request.scope, *explain(error), error)
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the body, and the task that holds the error: a cycle that could stay for long."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
 
 
 def _reason(error: Exception) -> str:
