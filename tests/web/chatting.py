@@ -14,7 +14,7 @@ CHAT = "**/v1/chat/completions"
 STOP = ({"choices": [{"delta": {}, "finish_reason": "stop"}]}, None)
 
 # Playwright can neither read a body that is a Blob nor answer a little at a time, so the page's fetch does both.
-_SPY = """
+SPY = """
 localStorage["gemma-server.settings"] ??= '{"temperature": 0}';
 window.spy ??= { fetch, bodies: [], hold: false };
 window.fetch = async (path, options) => {
@@ -53,7 +53,6 @@ def notices(page):
 
 def visit(page, url):
     """Open the page and wait until it knows the model. Settings are greedy unless a chat brings its own."""
-    page.add_init_script(_SPY)
     page.goto(url)
     expect(page.locator("#device")).to_be_visible()
 
@@ -75,8 +74,9 @@ def hand_over(page, how, name, type, data):
     script = """([how, name, type, data]) => {
         const transfer = new DataTransfer();
         transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, { type }));
-        const options = { bubbles: true, cancelable: true, clipboardData: transfer, dataTransfer: transfer };
-        document.activeElement.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
+        const event = new Event(how, { bubbles: true, cancelable: true });
+        event.clipboardData = event.dataTransfer = transfer;
+        document.activeElement.dispatchEvent(event);
     }"""
     page.evaluate(script, [how, name, type, base64.b64encode(data).decode()])
 
@@ -136,6 +136,13 @@ def saved_chat(title, *texts, **fields):
         {"role": ("user", "assistant")[at % 2], "text": text, "ending": "stop"} for at, text in enumerate(texts)
     ]
     return {"version": 1, "id": title, "title": title, "updated": 1, "settings": {}, "messages": messages} | fields
+
+
+def open_chat(page, title, *texts, **fields):
+    """Import a chat with these messages."""
+    data = json.dumps(saved_chat(title, *texts, **fields)).encode()
+    page.locator("#import-file").set_input_files({"name": "chat.json", "mimeType": "text/plain", "buffer": data})
+    expect(page.locator(".message")).to_have_count(len(texts))
 
 
 def downloaded(page, click):

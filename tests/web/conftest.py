@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 
@@ -5,8 +6,21 @@ import pytest
 
 from tests.media.makers import MIDDLE, tones, wav
 from tests.support.skips import need
-from tests.web.chatting import stored, visit
+from tests.web.chatting import SPY, stored, visit
 from tests.web.microphone import RIG
+
+_VIEWPORT = {"width": 900, "height": 600}
+_RESET = """() => {
+    localStorage["gemma-server.settings"] = '{"temperature": 0}';
+    for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+    document.getElementById("new-chat").click();
+    const ask = confirm;
+    window.confirm = () => true;
+    for (const button of document.querySelectorAll("[title=Delete], [title=Dismiss]")) button.click();
+    window.confirm = ask;
+    Object.assign(spy, { bodies: [], hold: false });
+    Object.assign(rig, { voices: [], heard: [], tracks: [], on: false });
+}"""
 
 
 # Not for the session: Playwright keeps an event loop running on this thread, which would break asyncio.run elsewhere.
@@ -38,36 +52,57 @@ def browser(playwright, tmp_path_factory):
     return playwright.chromium.launch(executable_path=program, args=arguments)
 
 
-@pytest.fixture
-def page(browser):
-    """A tab with empty storage. An uncaught error or a breach of the content security policy fails the test."""
-    faults = []
-    with browser.new_context(viewport={"width": 900, "height": 600}, reduced_motion="reduce") as context:
+@contextlib.contextmanager
+def _new_page(browser, faults):
+    with browser.new_context(viewport=_VIEWPORT) as context:
         context.on("weberror", lambda fault: faults.append(fault.error))
         context.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        context.add_init_script(f"if (location.pathname === '/') {{ {SPY} if (isSecureContext) {{ {RIG} }} }}")
         yield context.new_page()
+
+
+@pytest.fixture
+def fresh(browser):
+    """An empty tab with empty storage. An uncaught error or a breach of the content security policy fails the test."""
+    faults = []
+    with _new_page(browser, faults) as page:
+        yield page
     assert not faults
 
 
-@pytest.fixture
-def rigged(page):
-    """A tab with the microphone and the voices of microphone.py."""
-    page.add_init_script(RIG)
-    return page
-
-
-@pytest.fixture
-def open_with(page, server):
-    """Opens the page in a browser that holds these records, at the first if it is `opened`."""
-
-    def start(*records, draft="", opened=False):
-        page.goto(f"{server.url}/static/icon.svg")
-        stored(page, *records)
-        values = {"draft": draft, "chat": records[0]["id"] if opened else None}
-        for name, value in values.items():
-            page.evaluate(
-                "([name, text]) => (sessionStorage[`gemma-server.${name}`] = text)", [name, json.dumps(value)]
-            )
+@pytest.fixture(scope="module")
+def shared(browser, server):
+    faults = []
+    with _new_page(browser, faults) as page:
         visit(page, server.url)
+        yield page, faults
+
+
+@pytest.fixture
+def page(shared):
+    """The page, at a new chat and with no other. Loading it takes as long as most tests, so a module's share a tab."""
+    page, faults = shared
+    yield page
+    page.unroute_all()
+    page.set_viewport_size(_VIEWPORT)
+    for other in page.context.pages[1:]:
+        other.close()
+    page.evaluate(_RESET)
+    page.wait_for_function("() => !document.querySelector('#chats li')", polling=20)
+    seen = faults.copy()
+    faults.clear()
+    assert not seen
+
+
+@pytest.fixture
+def open_with(fresh, server):
+    """Opens the page in the `fresh` tab, once its browser holds these records and this tab's values."""
+
+    def start(*records, **values):
+        fresh.goto(f"{server.url}/static/icon.svg")
+        stored(fresh, *records)
+        texts = {f"gemma-server.{name}": json.dumps(value) for name, value in values.items()}
+        fresh.evaluate("(texts) => void Object.assign(sessionStorage, texts)", texts)
+        visit(fresh, server.url)
 
     return start

@@ -8,19 +8,19 @@ from tests.web.chatting import button
 # Headless browsers have no voices.
 RIG = """
 const rig = (window.rig = { voices: [], heard: [], tracks: [] });
-const [send, open] = [WebSocket.prototype.send, navigator.mediaDevices.getUserMedia];
+const [send, open, Worklet] = [WebSocket.prototype.send, navigator.mediaDevices.getUserMedia, AudioWorkletNode];
 WebSocket.prototype.send = function (text) {
     rig.socket = this;
     if (!rig.hung) send.call(this, text);
 };
 navigator.mediaDevices.getUserMedia = async (wanted) => {
     if (rig.denied) throw new DOMException("Permission denied", "NotAllowedError");
-    rig.port = null;
     const stream = await open.call(navigator.mediaDevices, wanted);
     rig.tracks.push(...stream.getTracks());
     return stream;
 };
-window.AudioWorkletNode = function (context) {
+window.AudioWorkletNode = function (context, ...more) {
+    if (!rig.on) return new Worklet(context, ...more);
     return Object.assign(new GainNode(context), { port: (rig.port = {}) });
 };
 rig.play = (pitch, seconds) => {
@@ -44,8 +44,8 @@ def play(page, *pitches):
 
 
 def turn_on(page, name):
-    """Press the button with this name, and wait until the microphone is open."""
-    page.evaluate("rig.port = null")
+    """Press the button with this name, and wait until it has this microphone in place of the browser's."""
+    page.evaluate("Object.assign(rig, { on: true, port: null })")
     button(page, name).click()
     page.wait_for_function("() => rig.port", polling=20)
 

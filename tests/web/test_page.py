@@ -33,7 +33,6 @@ MEDIA = POCKET / "media"
 def test_a_chat_with_settings_a_thought_and_a_reload(page, server):
     requests = []
     page.on("request", lambda request: requests.append(request))
-    visit(page, server.url)
     expect(say(page, "My name is Ada.").locator(".answer")).to_have_text("Hello, Ada.")
     field(page).fill("A draft")
     page.reload()
@@ -65,8 +64,7 @@ def test_a_chat_with_settings_a_thought_and_a_reload(page, server):
     assert all(request.url.startswith(server.url) for request in requests)
 
 
-def test_stop_regenerate_and_edit_by_keyboard(page, server):
-    visit(page, server.url)
+def test_stop_regenerate_and_edit_by_keyboard(page):
     hold_reply(page, lambda: page.keyboard.type("Count to 50.\n"))("1 2 3")
     expect(page.locator("[aria-busy=true] .answer")).to_contain_text("1 2 3")
     page.keyboard.press("Escape")
@@ -86,13 +84,12 @@ def test_stop_regenerate_and_edit_by_keyboard(page, server):
     expect(field(page)).to_have_value("one\n")
 
 
-def test_media_by_button_paste_drop_and_microphone(page, server, tmp_path):
+def test_media_by_button_paste_drop_and_microphone(page, tmp_path):
     with av.open(tmp_path / "clip.webm", "w") as clip:
         stream = clip.add_stream("libvpx", rate=1, width=96, height=96)
         for color in ((220, 30, 30), (30, 30, 220)):
             clip.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((96, 96, 3), color, np.uint8))))
         clip.mux(stream.encode())
-    visit(page, server.url)
 
     with page.expect_file_chooser() as chooser:
         button(page, "Attach a file").click()
@@ -117,7 +114,8 @@ def test_media_by_button_paste_drop_and_microphone(page, server, tmp_path):
     expect(page.locator(".user audio")).to_have_count(1)
 
 
-def test_only_modalities_that_are_on_are_offered(page, host, pocket, monkeypatch):
+def test_only_modalities_that_are_on_are_offered(fresh, host, pocket, monkeypatch):
+    page = fresh
     monkeypatch.setattr(pocket, "info", replace(pocket.info, modalities=frozenset({"image"}), thinking=False))
     visit(page, host(max_body_mb=0.01))
     for name in ("Record audio", "Talk hands-free", "Think"):
@@ -128,12 +126,11 @@ def test_only_modalities_that_are_on_are_offered(page, host, pocket, monkeypatch
     expect(page.locator("#pending li")).to_have_count(0)
 
 
-def test_documents(page, server):
+def test_documents(page):
     pdf = io.BytesIO()
     Image.open(MEDIA / "red-top.png").save(pdf, "PDF")
     files = {"scan.pdf": pdf.getvalue(), "sum.ts": b"let sum = 7;\r\n", "Makefile": "all: café".encode("utf-16")}
     files |= {"a.docx": docx(paragraph("Moored")), "stock.csv": (SAMPLES / "from-excel.csv").read_bytes()}
-    visit(page, server.url)
     for name, data in files.items():
         attach(page, name, data, "video/mp2t" if name == "sum.ts" else "")
     expect(say(page, "What is this?").locator(".stats")).to_be_visible()
@@ -148,7 +145,8 @@ def test_documents(page, server):
     expect(page.locator("#notices")).to_contain_text("cut.pdf was refused")
 
 
-def test_the_page_asks_for_the_key(page, host):
+def test_the_page_asks_for_the_key(fresh, host):
+    page = fresh
     page.goto(host(api_key="hunter2"))
     page.get_by_label("API key", exact=True).fill("wrong")
     page.keyboard.press("Enter")
@@ -161,7 +159,8 @@ def test_the_page_asks_for_the_key(page, host):
     assert "hunter2" not in page.evaluate("JSON.stringify(localStorage)")
 
 
-def test_a_real_browser_meets_the_origin_guard(page, host, logged):
+def test_a_real_browser_meets_the_origin_guard(fresh, host, logged):
+    page = fresh
     url = host(allowed_hosts="box.test")
     page.goto(url.replace("127.0.0.1", "rebound.test"))
     expect(page.locator("#notices")).to_contain_text("GEMMA_ALLOWED_HOSTS")
@@ -180,9 +179,8 @@ def test_a_real_browser_meets_the_origin_guard(page, host, logged):
     expect(page.locator("#notices")).to_contain_text(re.compile("Hands-free mode has ended.*over HTTPS"))
 
 
-def test_replies_stay_text_and_fit_a_phone(page, server):
+def test_replies_stay_text_and_fit_a_phone(page):
     page.set_viewport_size({"width": 340, "height": 640})
-    visit(page, server.url)
     markup = "<img src=x onerror=alert(1)><script>alert(1)</script>"
     links = "![picture](http://pictures.test/a.png) [run](javascript:alert(1)) [see](data:text/html,x)"
     wide = f"{'w' * 300}\n\n```\n{'x' * 300}\n```\n\n{'|column' * 30}|\n{'|-' * 30}|"
@@ -220,8 +218,7 @@ MARKDOWN = {
 }
 
 
-def test_markdown_comes_out_the_same_whole_and_letter_by_letter(page, server):
-    visit(page, server.url)
+def test_markdown_comes_out_the_same_whole_and_letter_by_letter(page):
     render = """async (pieces) => {
         const { renderMarkdown } = await import("./static/markdown.js");
         const box = document.createElement("div");
@@ -236,9 +233,8 @@ def test_markdown_comes_out_the_same_whole_and_letter_by_letter(page, server):
     assert page.evaluate(render, ["**" * 5000 + "end" + "**" * 5000]).count("<strong>") < 100
 
 
-def test_code_is_copied_as_written_and_columns_are_aligned(page, server):
+def test_code_is_copied_as_written_and_columns_are_aligned(page):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    visit(page, server.url)
     script_reply(page, "Run:\n\n    if a:\n", "        b()\n\n```py\nc = 1\n```\n\n", "d|e\n:-:|-:\n1|2", *STOP)
     reply = say(page, "Hi")
     expect(reply.locator(".code header")).to_have_text(["", "py"])
@@ -249,8 +245,7 @@ def test_code_is_copied_as_written_and_columns_are_aligned(page, server):
     expect(reply.locator("td").last).to_have_css("text-align", "end")
 
 
-def test_a_video_whose_sound_does_not_fit_can_be_sent_without_it(page, server):
-    visit(page, server.url)
+def test_a_video_whose_sound_does_not_fit_can_be_sent_without_it(page):
     sound = makers.tones(makers.LOW, seconds=200, rate=8000)
     attach(page, "long.mp4", makers.video([makers.picture()], sound=sound, rate=8000), "video/mp4")
     say(page, "What color is this?")

@@ -14,6 +14,7 @@ from tests.web.chatting import (
     hold_reply,
     listed,
     notices,
+    open_chat,
     reload,
     saved_chat,
     stored,
@@ -26,9 +27,10 @@ PHONE = {"width": 360, "height": 640}
 NOON, DAY = 1_700_049_600_000, 86_400_000  # November 15, 2023.
 
 
-def test_fifty_chats_can_be_told_apart_searched_renamed_and_skipped(page, open_with):
+def test_fifty_chats_can_be_told_apart_searched_renamed_and_skipped(fresh, open_with):
+    page = fresh
     chats = [saved_chat("Hello", "Hello", f"Reply {n}.", id=str(n), updated=NOON + n * DAY) for n in range(50)]
-    open_with(*chats, opened=True)
+    open_with(*chats, chat="0")
     expect(page.locator("#chats [aria-current]")).to_be_in_viewport()
     assert len(set(page.locator("#chats time").all_text_contents())) == 50
     expect(page.locator("#chats time").last).to_have_text(re.compile(r"Nov 1\d, 2023"))
@@ -60,8 +62,8 @@ def test_fifty_chats_can_be_told_apart_searched_renamed_and_skipped(page, open_w
     expect(page.locator("#chats .open").nth(7)).to_be_focused()
 
 
-def test_typing_and_saving_leave_a_long_chats_messages_alone(page, open_with):
-    open_with(saved_chat("Long", *SUM * 200), opened=True)
+def test_typing_and_saving_leave_a_long_chats_messages_alone(page):
+    open_chat(page, "Long", *SUM * 200)
     expect(page.locator(".message")).to_have_count(400)
     page.evaluate("""() => {
         spy.changes = 0;
@@ -75,8 +77,8 @@ def test_typing_and_saving_leave_a_long_chats_messages_alone(page, open_with):
     assert page.evaluate("new Promise(requestAnimationFrame).then(() => spy.changes)") == 0
 
 
-def test_a_reply_in_another_chat_keeps_the_focus_and_marks_its_failure(page, open_with):
-    open_with(saved_chat("Old", *SUM), opened=True)
+def test_a_reply_in_another_chat_keeps_the_focus_and_marks_its_failure(page):
+    open_chat(page, "Old", *SUM)
     answer = hold_reply(page, lambda: page.keyboard.type("Go\n"))
     answer("Half")
     button(page, "New chat").click()
@@ -101,8 +103,8 @@ def test_a_reply_in_another_chat_keeps_the_focus_and_marks_its_failure(page, ope
     expect(notices(page)).to_contain_text("failed with status 502")
 
 
-def test_a_hung_server_and_a_denied_microphone_are_explained(rigged, server):
-    page = rigged
+def test_a_hung_server_and_a_denied_microphone_are_explained(fresh, server):
+    page = fresh
     page.clock.install()
     visit(page, server.url)
     answer = hold_reply(page, lambda: page.keyboard.type("Go\n"))
@@ -128,7 +130,8 @@ def test_a_hung_server_and_a_denied_microphone_are_explained(rigged, server):
     expect(field(page)).to_have_value("Again")
 
 
-def test_a_phone_without_the_key_can_read_its_chats(page, host):
+def test_a_phone_without_the_key_can_read_its_chats(fresh, host):
+    page = fresh
     url = host(api_key="hunter2")
     page.set_viewport_size(PHONE)
     page.goto(f"{url}/static/icon.svg")

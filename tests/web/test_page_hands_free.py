@@ -22,8 +22,8 @@ from tests.web.chatting import (
     last_reply,
     listed,
     notices,
+    open_chat,
     reload,
-    saved_chat,
     say,
     script_reply,
     sent,
@@ -49,7 +49,8 @@ def pitch(samples, rate):
     return round(np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples), -2)
 
 
-def test_the_microphones_sound_arrives_whole_and_with_the_key(page, host):
+def test_the_microphones_sound_arrives_whole_and_with_the_key(fresh, host):
+    page = fresh
     page.add_init_script("""sessionStorage["gemma-server.key"] = '"a key, with ??? and >>>"'""")
     visit(page, host(api_key="a key, with ??? and >>>"))
     button(page, "Talk hands-free").click()
@@ -61,9 +62,8 @@ def test_the_microphones_sound_arrives_whole_and_with_the_key(page, host):
     assert abs(np.abs(samples).max() - 0.3) < 0.05  # The browser's gain control would have the server hear noise.
 
 
-def test_a_spoken_chat_has_the_history_and_the_files_and_is_read_aloud(rigged, open_with):
-    page = rigged
-    open_with(saved_chat("Old", *SUM, settings={"system": "Be brief.", "temperature": 0, "top_k": 3}), opened=True)
+def test_a_spoken_chat_has_the_history_and_the_files_and_is_read_aloud(page):
+    open_chat(page, "Old", *SUM, settings={"system": "Be brief.", "temperature": 0, "top_k": 3})
     page.evaluate("(voices) => (rig.voices = voices)", [REMOTE, *LOCAL])
     attach(page, "red.png", RED)
     turn_on(page, "Talk hands-free")
@@ -96,9 +96,7 @@ def test_a_spoken_chat_has_the_history_and_the_files_and_is_read_aloud(rigged, o
     assert contents(page)[5::2] == [second, third, "And now?"]
 
 
-def test_turns_without_an_answer_and_ways_out(rigged, server):
-    page = rigged
-    visit(page, server.url)
+def test_turns_without_an_answer_and_ways_out(page):
     page.evaluate("(voices) => (rig.voices = voices)", [REMOTE])
     turn_on(page, "Talk hands-free")
     expect(page.get_by_text("no on-device voice")).to_be_visible()
@@ -133,9 +131,8 @@ def test_turns_without_an_answer_and_ways_out(rigged, server):
         assert page.evaluate("rig.tracks.filter((track) => track.readyState === 'live').length") == 1
 
 
-def test_a_spoken_turn_follows_another_tab_and_fills_the_context_as_a_typed_one_does(rigged, open_with, server):
-    page = rigged
-    open_with(saved_chat("Old", *SUM), opened=True)
+def test_a_spoken_turn_follows_another_tab_and_fills_the_context_as_a_typed_one_does(page, server):
+    open_chat(page, "Old", *SUM)
     turn_on(page, "Talk hands-free")
     other = page.context.new_page()
     visit(other, server.url)

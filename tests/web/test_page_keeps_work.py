@@ -23,8 +23,8 @@ from tests.web.chatting import (
     last_reply,
     listed,
     notices,
+    open_chat,
     reload,
-    saved_chat,
     say,
     script_reply,
     sent,
@@ -35,8 +35,7 @@ from tests.web.chatting import (
 from tests.web.microphone import play, turn_on
 
 
-def test_refused_files_and_failed_replies(page, server):
-    visit(page, server.url)
+def test_refused_files_and_failed_replies(page):
     attach(page, "broken.png", RED[:60])
     say(page, "What color is this?")
     expect(page.locator("#notices")).to_contain_text("broken.png was refused: ")
@@ -63,8 +62,7 @@ def test_refused_files_and_failed_replies(page, server):
     expect(say(page, "More.").locator(".failure")).to_contain_text("connection was lost")
 
 
-def test_answers_and_edits_are_versions(page, server):
-    visit(page, server.url)
+def test_answers_and_edits_are_versions(page):
     say(page, SUM[0])
     for leave in (button(page, "Stop").click, lambda: reload(page)):
         hold_reply(page, button(page, "Regenerate").click)
@@ -102,9 +100,7 @@ def test_answers_and_edits_are_versions(page, server):
     expect(talk(page)).to_have_text(whole)
 
 
-def test_drafts_replies_and_recordings_stay_with_their_chat(rigged, server):
-    page = rigged
-    visit(page, server.url)
+def test_drafts_replies_and_recordings_stay_with_their_chat(page):
     field(page).fill("First")
     answer = hold_reply(page, button(page, "Send").dblclick)
     answer("One")
@@ -140,14 +136,13 @@ def test_drafts_replies_and_recordings_stay_with_their_chat(rigged, server):
     assert sent(page)["messages"] == [{"role": "user", "content": SUM[0]}]
 
 
-def test_only_valid_changes_of_settings_pass_to_new_chats(page, server):
+def test_only_valid_changes_of_settings_pass_to_new_chats(page):
     def first_request():
         button(page, "New chat").click()
         script_reply(page, "Yes.", *STOP)
         say(page, "New")
         return sent(page)
 
-    visit(page, server.url)
     configure(page, "System prompt", "The old one.")
     say(page, "Old")
     button(page, "New chat").click()
@@ -177,7 +172,8 @@ def test_only_valid_changes_of_settings_pass_to_new_chats(page, server):
     assert (len(request["messages"]), "top_k" in request) == (1, False)
 
 
-def test_a_chat_goes_on_past_the_body_limit_the_context_and_a_restart(page, host, pocket, monkeypatch):
+def test_a_chat_goes_on_past_the_body_limit_the_context_and_a_restart(fresh, host, pocket, monkeypatch):
+    page = fresh
     visit(page, host(max_body_mb=0.05))
     for name in ("first.png", "second.png"):
         attach(page, name, RED + bytes(25_000))
@@ -208,7 +204,8 @@ def test_a_chat_goes_on_past_the_body_limit_the_context_and_a_restart(page, host
     expect(field(page)).to_have_value("word " * 5000)
 
 
-def test_large_videos_are_written_once_and_never_become_strings(page, host):
+def test_large_videos_are_written_once_and_never_become_strings(fresh, host):
+    page = fresh
     visit(page, host(max_body_mb=10))
     # Long strings freeze a page and repeated writes fill a disk, so those are measured, not time.
     page.evaluate("""() => {
@@ -240,8 +237,7 @@ def test_large_videos_are_written_once_and_never_become_strings(page, host):
     expect(page.locator(".user [data-src]")).to_have_text(["first.mp4", "second.mp4"])
 
 
-def test_files_that_the_browser_cannot_show_or_tell_apart(page, server):
-    visit(page, server.url)
+def test_files_that_the_browser_cannot_show_or_tell_apart(page):
     attach(page, "photo.heic", heic(np.full((96, 96, 3), (220, 30, 30), np.uint8)), "image/heic")
     expect(say(page, "What color is this?").locator(".answer")).to_have_text("red")
     expect(page.locator(".user .attachments")).to_have_text("photo.heic")
@@ -261,8 +257,9 @@ def test_files_that_the_browser_cannot_show_or_tell_apart(page, server):
         expect(page.locator(".user audio")).to_have_count(1)
 
 
-def test_a_system_prompt_is_kept_as_it_is_typed(page, open_with):
-    open_with(saved_chat("Old", *SUM))
+def test_a_system_prompt_is_kept_as_it_is_typed(page):
+    open_chat(page, "Old", *SUM)
+    button(page, "New chat").click()
     configure(page, "System prompt", "Left by Esc.")
     button(page, "Old").click()
     button(page, "Settings").click()
@@ -278,14 +275,19 @@ def test_a_system_prompt_is_kept_as_it_is_typed(page, open_with):
     expect(listed(page)).to_have_text(["Left by Esc.", "Old"])
 
 
-def test_a_recording_outlasts_a_reload_and_an_edit(rigged, open_with):
-    page, warnings = rigged, []
-    page.on("dialog", lambda dialog: (warnings.append(dialog.type), dialog.accept()))
-    open_with(saved_chat("Old", *SUM), opened=True)
+def test_a_recording_outlasts_a_reload_and_an_edit(page):
+    warnings = []
+
+    def accept(dialog):
+        warnings.append(dialog.type)
+        dialog.accept()
+
+    open_chat(page, "Old", *SUM)
     turn_on(page, "Record audio")
     play(page, 900, 900)
     expect(button(page, "Record audio")).to_have_text("0:02")
     eventually(lambda: stored(page)["Old"].get("draft", {}).get("attachments"), 20)
+    page.once("dialog", accept)
     reload(page)
     assert warnings == ["beforeunload"]
     expect(page.locator("#pending audio")).to_have_js_property("duration", 2)
@@ -301,11 +303,13 @@ def test_a_recording_outlasts_a_reload_and_an_edit(rigged, open_with):
 
     button(page, "Edit").click()
     field(page).fill("Changed")
+    page.once("dialog", accept)
     button(page, "Cancel").click()
     assert warnings == ["beforeunload", "confirm"]
 
 
-def test_settings_and_the_key_are_shared_by_tabs(page, host):
+def test_settings_and_the_key_are_shared_by_tabs(fresh, host):
+    page = fresh
     url = host(api_key="hunter2")
     other = page.context.new_page()
     for tab in (page, other):

@@ -20,7 +20,7 @@ from tests.web.chatting import (
     hold_reply,
     last_reply,
     notices,
-    saved_chat,
+    open_chat,
     say,
     script_reply,
     talk,
@@ -37,8 +37,8 @@ def scan(pages):
     return file.getvalue()
 
 
-def test_a_question_whose_reply_ended_in_its_thought_is_marked(page, open_with):
-    open_with(saved_chat("Old", *SUM), opened=True)
+def test_a_question_whose_reply_ended_in_its_thought_is_marked(page):
+    open_chat(page, "Old", *SUM)
     hold_reply(page, lambda: page.keyboard.type("A\n"))(THOUGHT)
     expect(page.get_by_text("Thinking…")).to_be_visible()
     expect(page.locator(".left-out")).to_have_count(0)
@@ -50,9 +50,9 @@ def test_a_question_whose_reply_ended_in_its_thought_is_marked(page, open_with):
     assert contents(page) == [*SUM, "D"]
 
 
-def test_old_messages_come_back_once_there_is_room(page, open_with):
+def test_old_messages_come_back_once_there_is_room(page):
     long = "7 " * 1000
-    open_with(saved_chat("Old", "Hi", long), opened=True)
+    open_chat(page, "Old", "Hi", long)
     configure(page, "System prompt", long + long[:400])
     configure(page, "Max tokens", "1")
     say(page, "One")
@@ -75,8 +75,7 @@ def test_old_messages_come_back_once_there_is_room(page, open_with):
     assert contents(page)[:2] == ["Hi", long]
 
 
-def test_a_file_that_overflows_is_named_and_the_rest_can_go(page, server):
-    visit(page, server.url)
+def test_a_file_that_overflows_is_named_and_the_rest_can_go(page):
     configure(page, "Max tokens", "1")
     attach(page, "large.pdf", scan(14))
     attach(page, "small.pdf", scan(3))
@@ -90,7 +89,8 @@ def test_a_file_that_overflows_is_named_and_the_rest_can_go(page, server):
     assert contents(page) == [["file", "What is this?"]]
 
 
-def test_refusals_give_advice_that_anyone_can_follow(page, host, pocket, monkeypatch):
+def test_refusals_give_advice_that_anyone_can_follow(fresh, host, pocket, monkeypatch):
+    page = fresh
     visit(page, host())
     long = makers.wav(makers.tones(makers.LOW, seconds=200, rate=8000), 8000)
     video = makers.video([makers.picture()], sound=makers.tones(makers.LOW))
@@ -111,12 +111,12 @@ def test_refusals_give_advice_that_anyone_can_follow(page, host, pocket, monkeyp
         button(page, f"Remove {name}").click()
 
 
-def test_enter_waits_for_files_and_sends_nothing_if_one_is_refused(page, server):
-    visit(page, server.url)
+def test_enter_waits_for_files_and_sends_nothing_if_one_is_refused(page):
     page.evaluate("""() => {
-        const stream = File.prototype.stream;
+        const { stream } = File.prototype;
         const held = new Promise((resolve) => (spy.finishReading = resolve));
         File.prototype.stream = function () {
+            File.prototype.stream = stream;
             return stream.call(this).pipeThrough(new TransformStream({ flush: () => held }));
         };
     }""")
@@ -144,8 +144,7 @@ def test_enter_waits_for_files_and_sends_nothing_if_one_is_refused(page, server)
     expect(page.locator("#hint")).to_contain_text("There is nothing to send")
 
 
-def test_the_server_tells_a_files_kind(page, server):
-    visit(page, server.url)
+def test_the_server_tells_a_files_kind(page):
     for name, data, question, answer in [
         ("photo", makers.saved(makers.picture(), "JPEG"), "What color is this?", "red"),
         ("00001.MTS", makers.video([makers.picture("blue")] * 2, format="mpegts"), "What colors are these?", "blue"),
@@ -156,8 +155,8 @@ def test_the_server_tells_a_files_kind(page, server):
         expect(say(page, question).locator(".answer")).to_contain_text(answer)
 
 
-def test_an_edit_goes_to_the_branch_that_is_shown(page, open_with):
-    open_with(saved_chat("Old", "A1", "a1", "A2", "a2"), opened=True)
+def test_an_edit_goes_to_the_branch_that_is_shown(page):
+    open_chat(page, "Old", "A1", "a1", "A2", "a2")
     button(page, "Edit").first.click()
     for question in ("B1", "B2", "B3"):
         script_reply(page, question.lower(), *STOP)

@@ -53,7 +53,8 @@ def as_version_1(message):
     return kept | ({"attachments": list(map(as_version_1, kept["attachments"]))} if "attachments" in kept else {})
 
 
-def test_version_1_opens_goes_on_and_is_upgraded_whole(page, open_with):
+def test_version_1_opens_goes_on_and_is_upgraded_whole(fresh, open_with):
+    page = fresh
     open_with(V1 | {"pinned": True}, draft="Unsent")
     expect(field(page)).to_have_value("Unsent")
     field(page).clear()
@@ -75,7 +76,8 @@ def test_version_1_opens_goes_on_and_is_upgraded_whole(page, open_with):
     assert stored(page)[V1["title"]]["version"] == 3
 
 
-def test_chats_that_cannot_be_read_are_listed_and_left_alone(page, open_with):
+def test_chats_that_cannot_be_read_are_listed_and_left_alone(fresh, open_with):
+    page = fresh
     newer = {"id": "a", "version": 4, "title": "Newer", "turns": ["kept"]}
     damaged = V1 | {"title": "Damaged", "messages": [None]}
     open_with(newer, damaged)
@@ -91,7 +93,8 @@ def test_chats_that_cannot_be_read_are_listed_and_left_alone(page, open_with):
     assert (records["Newer"], records["Damaged"], len(records)) == (newer, damaged, 3)
 
 
-def test_two_tabs_agree(page, open_with, server):
+def test_two_tabs_agree(fresh, open_with, server):
+    page = fresh
     open_with(V1)
     button(page, V1["title"]).click()
     expect(talk(page)).to_have_count(4)
@@ -119,7 +122,8 @@ def test_two_tabs_agree(page, open_with, server):
     assert stored(page) == {}
 
 
-def test_a_full_disk_is_reported_and_the_chat_can_be_rescued(page, server):
+def test_a_full_disk_is_reported_and_the_chat_can_be_rescued(fresh, server):
+    page = fresh
     disk = page.context.new_cdp_session(page)
     disk.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 1})
     visit(page, server.url)
@@ -137,7 +141,8 @@ def test_a_full_disk_is_reported_and_the_chat_can_be_rescued(page, server):
     assert len(stored(page)["Hello."]["messages"]) == 4
 
 
-def test_import_never_replaces_and_delete_asks_first(page, open_with):
+def test_import_never_replaces_and_delete_asks_first(fresh, open_with):
+    page = fresh
     open_with(V1 | {"title": "Here first"})
     remote = json.loads(json.dumps(V1).replace("data:image", "http://pictures.test/"))
     for name, text in {"remote.json": json.dumps(remote), "notes.json": "not JSON"}.items():
@@ -155,7 +160,8 @@ def test_import_never_replaces_and_delete_asks_first(page, open_with):
     assert stored(page).keys() == {"Here first"}
 
 
-def test_versions_2_and_3_open_whole(page, server):
+def test_versions_2_and_3_open_whole(fresh, server):
+    page = fresh
     path = V1_PATH.with_name("chat-v2.json")
     record = json.loads(path.read_text())
     page.goto(f"{server.url}/static/icon.svg")
