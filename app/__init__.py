@@ -1,7 +1,8 @@
-"""The HTTP server: `uvicorn app:app`. Importing it reads no setting and loads no model; start-up does both."""
+"""The HTTP server: `uvicorn app:app`. Importing it reads no setting and loads no model; start-up does both.
 
-from app.factory import create_app
+__init__.pyi lists the public names. Each is imported at its first use, since the command line often needs no server.
+"""
 
-app = create_app()
+import lazy_loader
 
-__all__ = ["app", "create_app"]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,6 +1,5 @@
 """Puts the application together."""
 
-from importlib import metadata
 from typing import Any
 
 from fastapi import FastAPI
@@ -16,6 +15,7 @@ from app.server.logs import RequestLog, take_over_from_uvicorn
 from app.server.middleware import guarded
 from app.server.middleware.stalls import StallGuard
 from app.settings import Settings
+from app.version import version as version
 from engine import Engine
 
 
@@ -63,10 +63,3 @@ def create_app(settings: Settings | None = None, engine: Engine | None = None) -
     for router in (health.router, metrics.router, web.router):
         app.include_router(router)
     return app
-
-
-def version() -> str:
-    try:
-        return metadata.version("gemma-server")
-    except metadata.PackageNotFoundError:  # Run from a checkout that was never installed.
-        return "0+unknown"

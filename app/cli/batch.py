@@ -14,11 +14,12 @@ import httpx
 from pydantic import BaseModel, Field, ValidationError, field_validator
 from tqdm import tqdm
 
-from app.cli.connection import CommandError, Connection
+from app.cli.connection import Connection
 from app.cli.files import read
 from app.cli.results import ID_PREFIX, Answer, keep_only, locked, read_answers
+from app.cli.terminal import CommandError
 from app.protocols.common.errors import RETRY_SECONDS, invalid
-from app.protocols.common.exchange import NOTICE_HEADER
+from app.protocols.common.headers import NOTICE_HEADER
 from app.protocols.common.wire import parse_json
 
 ATTEMPTS = 120
@@ -124,26 +125,13 @@ def run_batch(
         answers = read_answers(target, asked)
         if asked:  # No model is loaded only to report bad lines.
             connection = stack.enter_context(connecting)
-            models = _served_models(connection)
+            models = connection.models()
             _check_models(answers.values(), models, target)
         keep_only(answers.values(), target)
         batch = Batch(lines, answers, stack.enter_context(target.open("ab")))
         if batch.pending:
             batch.send(connection, models, concurrency)
     return batch
-
-
-def _served_models(connection: Connection) -> dict[str, str]:
-    """Their fingerprints by name. Models that share a name count as one."""
-    with httpx.Client(**connection.client_options) as http, connection.reaching():
-        reply = http.get("/v1/models")
-    models: dict[str, str] = {}
-    try:
-        for card in reply.json()["data"]:
-            models[card["id"]] = models.get(card["id"], "") + card.get("fingerprint", "")
-    except (ValueError, LookupError, TypeError):
-        raise connection.refusal(reply) from None
-    return models
 
 
 def _check_models(answers: Iterable[Answer], models: Mapping[str, str], target: Path) -> None:
@@ -190,7 +178,7 @@ def _lines(source: Path) -> Iterator[_Line]:
 async def _post(connection: Connection, http: httpx.AsyncClient, request: _Request) -> httpx.Response:
     """Raises for a fault that every other line would meet too."""
     for _ in range(ATTEMPTS):
-        reply = await http.post(request.url, content=json.dumps(request.body))
+        reply = await http.post(request.url, content=json.dumps(connection.with_model(request.body)))
         if reply.status_code in (401, 403, 405) or reply.is_redirect:
             raise connection.refusal(reply)
         if (reply.status_code == 404 or reply.is_server_error) and not (await http.get("/health")).is_success:

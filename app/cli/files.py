@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from app.cli.connection import CommandError
+from app.cli.terminal import CommandError
 from engine import InvalidRequest, decode_text, file_kind
 
 MOST_BYTES = 2 << 30

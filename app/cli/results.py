@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from app.cli.connection import CommandError
+from app.cli.terminal import CommandError
 
 ID_PREFIX = "batch_req_"
 _OPENING = b'{"id": "' + ID_PREFIX.encode()

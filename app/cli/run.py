@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from app.cli.connection import CommandError, Connection, printable, remark
+from app.cli.connection import Connection
 from app.cli.files import InputPart, attached_file, text_part
+from app.cli.terminal import CommandError, printable, remark, show
 
 _FENCE = '"""'
 _HELP = f"""/file PATH  attach a file to the next message
@@ -19,17 +20,10 @@ _HELP = f"""/file PATH  attach a file to the next message
 Ctrl+C stops a reply."""
 
 
-def show(text: str) -> None:
-    """A pipe gets the text exactly, in UTF-8 whatever the locale."""
-    data = printable(text).encode(sys.stdout.encoding, "replace") if sys.stdout.isatty() else text.encode()
-    sys.stdout.buffer.write(data)
-    sys.stdout.buffer.flush()
-
-
 class ChatClient:
     def __init__(self, connection: Connection, options: dict[str, Any]) -> None:
         """`options` are fields of the Responses API."""
-        self._connection, self._options = connection, options
+        self._connection, self._options = connection, connection.with_model(options)
         self.turns: list[tuple[Sequence[InputPart], str]] = []
 
     def ask(self, parts: Sequence[InputPart]) -> None:

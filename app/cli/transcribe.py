@@ -10,8 +10,9 @@ from typing import IO
 import av
 from tqdm import tqdm
 
-from app.cli.connection import CommandError, Connection, remark
+from app.cli.connection import Connection
 from app.cli.files import opened, read
+from app.cli.terminal import CommandError, remark
 
 
 @contextlib.contextmanager
@@ -34,7 +35,7 @@ def transcribe(connection: Connection, name: str, file: IO[bytes], fields: dict[
     """`fields` are those of the route's form."""
     total = _seconds(file)
     file.seek(0)
-    request = {"data": fields | {"progress": "true"}, "files": {"file": ("recording", file)}}
+    request = {"data": connection.with_model(fields | {"progress": "true"}), "files": {"file": ("recording", file)}}
     end = None
     with tqdm(total=total or None, unit="s", desc=name, disable=None) as bar:
         try:

@@ -117,6 +117,11 @@ class Settings(BaseSettings):
     adapter: _Model | None = None
     draft_model: _Model | None = None
 
+    url: str | None = Field(None, repr=False)  # It may hold a password.
+    """The server that the command line uses. A server itself does not read it."""
+
+    _config: EngineConfig | None = None
+
     @classmethod
     def settings_customise_sources(
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
@@ -126,9 +131,19 @@ class Settings(BaseSettings):
 
     @classmethod
     def read(
-        cls, environment: Mapping[str, str] = os.environ, env_file: Path = Path(".env"), *, serving: bool = True
+        cls,
+        environment: Mapping[str, str] = os.environ,
+        env_file: Path = Path(".env"),
+        *,
+        serving: bool = True,
+        flags: Mapping[str, object] = {},
     ) -> "Settings":
-        """The environment outranks the file. An empty value counts as none, except for the key of a server."""
+        """`flags`, by field, outrank the environment, which outranks the file.
+
+        None or an empty value counts as unset, except for the key of a server.
+        """
+        given_flags = {f"GEMMA_{name.upper()}": str(value) for name, value in flags.items() if value is not None}
+        environment = {**environment, **given_flags}
         names, file = [str(field.alias) for field in cls.model_fields.values()], read_env_file(env_file)
         given = [*file.values.items(), *environment.items()]
         values = {name: text for name, value in given if _is_set(name, text := _unquoted(value))}
@@ -150,15 +165,24 @@ class Settings(BaseSettings):
 
     def options(self) -> Options:
         """What the engine needs of these settings, with engine_config.json read."""
-        path = self.engine_config or Path("engine_config.json")
         return Options(
             **self.model_dump(include={field.name for field in fields(Options)}, exclude_none=True),
             vision=self.enable_vision,
             audio=self.enable_audio,
             thinking=self.enable_thinking,
             hub_token=self.hf_token or self.access_token,
-            config=EngineConfig.read(path) if self.engine_config or path.exists() else EngineConfig(),
+            config=self._config or self._read_config(),
         )
+
+    def with_config(self, config: EngineConfig) -> "Settings":
+        """The same, with this in place of engine_config.json."""
+        settings = self.model_copy()
+        settings._config = config
+        return settings
+
+    def _read_config(self) -> EngineConfig:
+        path = self.engine_config or Path("engine_config.json")
+        return EngineConfig.read(path) if self.engine_config or path.exists() else EngineConfig()
 
 
 def as_variables(message: str) -> str:

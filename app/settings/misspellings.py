@@ -8,7 +8,7 @@ _OTHER_PROGRAMS = re.compile(
     r"""
       GEMMA\w*_SERVICE_(HOST|PORT\w*)                       # Kubernetes, for a service such as gemma or gemma-api.
     | GEMMA\w*_PORT(_\d+_(TCP|UDP|SCTP)\w*)?                # The same.
-    | GEMMA_(API_|SERVER_)?(URL|BASE_URL|HOST|ENDPOINT)     # Where a client finds the server.
+    | GEMMA\d*_(API_|SERVER_)?(URL|BASE_URL|HOST|ENDPOINT)  # Where a client finds the server.
     | GEMMA_API_BASE
     | GAMMA_\w+                                             # A word of its own, not a slip.
     """,

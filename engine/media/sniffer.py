@@ -4,20 +4,13 @@ import codecs
 import io
 from typing import IO, Literal
 
-import av
-from av.stream import Disposition
-
 from engine.errors import InvalidRequest
-from engine.media.containers import has_signature, open_part
-from engine.media.images import open_image
-from engine.media.lease import Lease
-from engine.request import Modality
 
 _OFFICE = (b"PK\3\4", b"\xd0\xcf\x11\xe0")  # ZIP, and the older container, which also holds files with a password.
 _MAY_LACK_ZEROS = (b"P4\n", b"P5\n", b"P6\n", b"#!AMR")
 
 
-def file_kind(file: IO[bytes]) -> Modality | Literal["pdf", "office", "text"] | None:
+def file_kind(file: IO[bytes]) -> Literal["image", "audio", "video", "pdf", "office", "text"] | None:
     """None for anything else. Media are recognized by the readers that will decode them."""
     size = file.seek(0, io.SEEK_END)
     file.seek(max(0, size - 64))
@@ -31,6 +24,15 @@ def file_kind(file: IO[bytes]) -> Modality | Literal["pdf", "office", "text"] | 
     is_binary = b"\0" in head or head.startswith(_MAY_LACK_ZEROS)
     if not is_binary or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "text"
+
+    # These are slow to import, and text that is piped into the command line does not need them.
+    import av
+    from av.stream import Disposition
+
+    from engine.media.containers import has_signature, open_part
+    from engine.media.images import open_image
+    from engine.media.lease import Lease
+
     try:
         if open_image(file, Lease()):
             return "image"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from engine.config import DEFAULT_MODEL
 from engine.errors import StartupError
 from engine.model_config import Config
+from engine.weights.ollama_names import refuse_ollama_name
 from engine.weights.stamps import Contents
 
 if TYPE_CHECKING:
@@ -167,6 +168,7 @@ class ModelFiles:
 
         from engine.weights.hub import HubRepository
 
+        refuse_ollama_name(self.name)
         try:
             validate_repo_id(self.name)
         except ValueError as error:

@@ -24,7 +24,8 @@ from typer.testing import CliRunner
 
 from app.cli import batch, doctor_probes
 from app.cli.connection import Connection
-from app.cli.run import ChatClient, chat, show
+from app.cli.run import ChatClient, chat
+from app.cli.terminal import show
 from engine import Engine, GenerationFailed, Overloaded
 from engine.runner.draft_runner import DraftRunner
 from tests.media import makers
@@ -188,7 +189,7 @@ def test_the_gpu_report_is_written_to_a_file_or_its_failure_is_one_message(run, 
     )
     result = run("doctor", "--gpu-report")
     assert (result.exit_code, result.stderr) == (1, "There is no GPU to report on: no driver.\n")
-    monkeypatch.setattr(sys.modules["app.cli"], "write_gpu_report", Path.touch)
+    monkeypatch.setattr("engine.write_gpu_report", Path.touch)
     assert Path(run("doctor", "--gpu-report").stdout.strip()).samefile(clean_folder / "gpu-report.json")
 
 
@@ -261,7 +262,7 @@ def test_run_names_the_cause_of_a_failure(run, ask, host):
         (ask("-f", "missing.png", "Hi"), "Cannot read missing.png"),
         (ask(input=""), "nothing to answer"),
         (ask(input=b"caf\xe9 noir" * 1000 + b"\0"), "Standard input: it is not"),
-        (ask("--model", MODEL, "Hi"), "--model does not go with --url"),
+        (ask("--model", MODEL, "Hi"), "Give --model one of: model."),
         (run("run", "--url", "ftp://localhost", "Hi"), "Give the server's address"),
         (run("run", "--url", locked, "Hi"), "Set GEMMA_API_KEY"),
     ]:

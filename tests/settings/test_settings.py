@@ -276,7 +276,7 @@ def test_what_kubernetes_sets_for_a_service_is_passed_over(service):
 
 
 def test_clients_variables_and_other_products_are_passed_over():
-    names = "GEMMA_URL GEMMA_BASE_URL GEMMA_API_URL GEMMA_HOST GAMMA_API_KEY GEMINI_EMBEDDING_MODEL GEM_HOME GPT_MODEL"
+    names = "GEMMA4_URL GEMMA_BASE_URL GEMMA_API_URL GEMMA_HOST GAMMA_API_KEY GEMINI_EMBEDDING_MODEL GEM_HOME GPT_MODEL"
     assert Settings.read(dict.fromkeys(names.split(), "theirs")) == Settings()
 
 

@@ -15,6 +15,7 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from app.protocols.common.errors import error_body, explain, with_field_names
+from app.protocols.common.headers import NOTICE_HEADER
 from app.protocols.common.memory import Holding, off_loop
 from app.protocols.common.streaming import SSE_WITH_DONE, Framing, Stream
 from app.settings import as_variables
@@ -32,7 +33,6 @@ from engine import (
     TooLarge,
 )
 
-NOTICE_HEADER = "X-Gemma-Notice"
 _NOTICE_CHARACTERS = 2000  # Proxies refuse a response whose headers pass 4 KB.
 MAX_LOGPROBS = 1 << 20
 """In one response: each token's own, and its alternatives'."""

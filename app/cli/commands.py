@@ -1,0 +1,207 @@
+"""The commands and their options. Each imports what it needs when it runs, so that the others start at once."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from app.cli.terminal import CommandError, remark, show
+from app.settings import Settings, as_variables
+from app.version import version
+from engine import Precision, StartupError
+
+cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+GPU_REPORT = Path("gpu-report.json")
+_NO_POOLING = {"embedding_model": None, "rerank_model": None}
+
+Model = Annotated[str | None, typer.Option(help="A hub id or a folder. It outranks GEMMA_MODEL.")]
+ModelOrName = Annotated[
+    str | None, typer.Option(help="A hub id or a folder to load here. With --url, one of that server's models.")
+]
+Url = Annotated[
+    str | None,
+    typer.Option(help="Use this running server, with the key in GEMMA_API_KEY. Without --model, GEMMA_URL sets it."),
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"gemma-server {version()}")
+        raise typer.Exit
+
+
+@cli.callback()
+def main(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Serve Gemma 4 on ONNX Runtime. Settings come from GEMMA_ variables, .env and engine_config.json."""
+
+
+@cli.command("serve")
+def serve_command(
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8000,
+    model: Model = None,
+    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter for the model: a hub id or a folder.")] = None,
+    embedding_model: Annotated[str | None, typer.Option(help="A second model, for embeddings.")] = None,
+    rerank_model: Annotated[str | None, typer.Option(help="A second model, for reranking.")] = None,
+    context: Annotated[int | None, typer.Option(min=16, help="The most tokens in a prompt and its reply.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="By default, the physical cores.")] = None,
+    precision: Annotated[Precision | None, typer.Option(case_sensitive=False, help="Of the model's weights.")] = None,
+    vision: Annotated[bool | None, typer.Option(help="Load the vision encoder.")] = None,
+    audio: Annotated[bool | None, typer.Option(help="Load the audio encoder.")] = None,
+    think: Annotated[bool | None, typer.Option(help="Think first, in requests that do not say.")] = None,
+) -> None:
+    """Start the server, with its chat page at /. Options outrank variables and engine_config.json."""
+    from app.cli.serve import serve, with_flags
+
+    with _plain_errors():
+        settings = _settings(
+            model=model,
+            adapter=adapter,
+            embedding_model=embedding_model,
+            rerank_model=rerank_model,
+            precision=precision,
+            enable_vision=vision,
+            enable_audio=audio,
+            enable_thinking=think,
+        )
+        config = with_flags(settings.options().config, context, threads, precision)
+        serve(settings.with_config(config), host, port)
+
+
+@cli.command("run")
+def run_command(
+    prompt: Annotated[list[str] | None, typer.Argument(help="It follows any piped text.", show_default=False)] = None,
+    file: Annotated[
+        list[Path] | None,
+        typer.Option("--file", "-f", help="An image, audio, video, PDF, Word or text file. Repeat it."),
+    ] = None,
+    system: Annotated[str | None, typer.Option("--system", "-s", help="The system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(min=0, max=2, help="0 always takes the likeliest token.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply, thought included.")] = None,
+    think: Annotated[bool | None, typer.Option(help="Think first. The thought goes to standard error.")] = None,
+    soundtrack: Annotated[bool, typer.Option(help="Whether a video's sound is heard.")] = True,
+    model: ModelOrName = None,
+    url: Url = None,
+) -> None:
+    """Answer a prompt on standard output. With no prompt, chat in the terminal."""
+    from app.cli.connect import connect
+    from app.cli.files import STDIN, attached_file, piped_part, read, text_part
+    from app.cli.run import ChatClient, chat
+
+    with _plain_errors():
+        parts = [attached_file(path) for path in file or ()]
+        text, chatting = " ".join(prompt or ()), not prompt and sys.stdin.isatty()
+        if not sys.stdin.isatty() and (piped := read(STDIN)).strip():
+            parts.append(piped_part(piped))
+        if text:
+            parts.append(text_part(f"\n\n{text}" if parts and "text" in parts[-1].body else text))
+        if not (parts or chatting):
+            raise CommandError("There is nothing to answer. Give a prompt, or run this in a terminal to chat.")
+        only_text = not chatting and all("text" in part.body for part in parts)
+        encoders = {"enable_vision": False, "enable_audio": False} if only_text else {}
+        options = {"instructions": system, "temperature": temperature, "max_output_tokens": max_tokens, "think": think}
+        options["use_audio_in_video"] = None if soundtrack else False
+        with connect(model, url, **_NO_POOLING, **encoders) as connection:
+            if chatting:
+                chat(ChatClient(connection, options), parts)
+            else:
+                ChatClient(connection, options).ask(parts)
+
+
+@cli.command("transcribe")
+def transcribe_command(
+    file: Annotated[Path, typer.Argument(help="Audio or video; - reads standard input.", show_default=False)],
+    format: Annotated[Literal["text", "srt", "vtt", "json", "verbose_json"], typer.Option()] = "text",
+    language: Annotated[str, typer.Option(help="The spoken language, as a code or an English name.")] = "",
+    to_language: Annotated[str, typer.Option(help="Translate into this language.")] = "",
+    prompt: Annotated[str, typer.Option(help="Names and spellings to expect.")] = "",
+    model: ModelOrName = None,
+    url: Url = None,
+) -> None:
+    """Write a recording's speech on standard output, as text or subtitles."""
+    from app.cli.connect import connect
+    from app.cli.transcribe import recording, transcribe
+
+    fields = {"response_format": format, "language": language, "to_language": to_language, "prompt": prompt}
+    with (
+        _plain_errors(),
+        recording(file) as sound,
+        connect(model, url, **_NO_POOLING, enable_vision=False) as connection,
+    ):
+        text = transcribe(connection, file.name, sound, fields)
+    show(text if text.endswith("\n") else f"{text}\n")
+
+
+@cli.command("batch")
+def batch_command(
+    requests: Annotated[Path, typer.Argument(help="JSON lines in OpenAI's batch format.", show_default=False)],
+    results: Annotated[Path, typer.Argument(help="If it exists, the batch resumes.", show_default=False)],
+    concurrency: Annotated[int, typer.Option(min=1, max=512, help="Requests in flight at once.")] = 32,
+    model: ModelOrName = None,
+    url: Url = None,
+) -> None:
+    """Answer a file of requests. Run it again to resume, and to retry failures. Exits with 1 if a line fails."""
+    from app.cli.batch import run_batch
+    from app.cli.connect import connect
+
+    with _plain_errors():
+        work = run_batch(requests, results, connect(model, url), concurrency)
+    remark(f"{results}: {work.total - work.failed} answered, {work.failed} failed.")
+    if work.first_fault:
+        remark("The first was line {}: {}".format(*work.first_fault))
+        raise typer.Exit(1)
+
+
+@cli.command()
+def download(model: Model = None) -> None:
+    """Fetch the files that these settings need and print their folder, so that the server can start offline."""
+    from engine import Engine
+
+    with _plain_errors():
+        typer.echo(Engine.download(_settings(model=model, serving=False).options()))
+
+
+@cli.command("doctor")
+def doctor_command(
+    model: Model = None,
+    gpu_report: Annotated[
+        bool, typer.Option("--gpu-report", help=f"Only try the GPU, with no model, and write {GPU_REPORT}.")
+    ] = False,
+) -> None:
+    """Check this machine and the model, and print a report fit for a bug tracker. Exits with 1 if a step fails."""
+    from app.cli.doctor import examine
+    from app.server.logs import show_logs
+    from engine import write_gpu_report
+
+    show_logs()
+    if gpu_report:
+        with _plain_errors():
+            write_gpu_report(GPU_REPORT)
+        typer.echo(GPU_REPORT.resolve())
+    elif not examine(lambda: _settings(model=model), typer.echo):
+        raise typer.Exit(1)
+
+
+def _settings(serving: bool = True, **flags: object) -> Settings:
+    """For a command that works on a model in this process, and shows its log."""
+    from app.server.logs import show_logs
+
+    show_logs()
+    return Settings.read(serving=serving, flags=flags)
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, CommandError) as error:
+        remark(as_variables(str(error)))
+        raise typer.Exit(1) from error

@@ -1,0 +1,23 @@
+"""What a command writes: results on standard output, and all else on standard error."""
+
+import sys
+
+
+class CommandError(Exception):
+    """Its message is all that the user needs to see."""
+
+
+def show(text: str) -> None:
+    """A pipe gets the text exactly, in UTF-8 whatever the locale."""
+    data = printable(text).encode(sys.stdout.encoding, "replace") if sys.stdout.isatty() else text.encode()
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def remark(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """A terminal obeys control characters. A file's name may hold them, and a model repeats what a file tells it to."""
+    return text.translate({code: "\ufffd" for code in (*range(32), *range(127, 160)) if code not in (9, 10)} | {13: ""})
