@@ -1,4 +1,5 @@
 from .config import DEFAULT_MODEL, Component, DeviceType, EngineConfig, Options, Precision
+from .diagnostics.comparison import compare_devices
 from .diagnostics.gpu_report import write_gpu_report
 from .diagnostics.hardware import hardware
 from .engine import Engine
@@ -94,6 +95,7 @@ __all__ = [
     "Truncation",
     "Utterance",
     "VoiceDetection",
+    "compare_devices",
     "decode_text",
     "file_kind",
     "hardware",

@@ -1,6 +1,7 @@
 """`gemma-server doctor`: a Markdown report on the machine, the settings and the model."""
 
 import contextlib
+import json
 import logging
 import tempfile
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 from app.cli.doctor_probes import Outcome, probes
 from app.factory import version
 from app.settings import Settings, as_variables
-from engine import Engine, EngineError, hardware
+from engine import Engine, EngineError, Options, compare_devices, hardware
 
 Write = Callable[[str], None]
 
@@ -47,18 +48,41 @@ def _examine_model(settings: Settings, say: Write) -> bool:
     rows += options.config.model_dump(exclude_defaults=True).items()
     say(_table(("Setting", "Value"), rows) if rows else "Every setting is at its default.\n")
 
-    started = time.perf_counter()
     # An empty cache folder holds no remembered verdict, so the first-start check really runs.
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
-        Engine.load(replace(options, cache_dir=Path(folder))) as engine,
-    ):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        return _examine_engine(_compare_devices(replace(options, cache_dir=Path(folder)), say), say)
+
+
+def _compare_devices(options: Options, say: Write) -> Options:
+    """The options to go on with."""
+    if not (comparison := compare_devices(options)) or not comparison.seconds:
+        return options
+    backends = list(next(iter(comparison.seconds.values())))
+    rows = [
+        (key, comparison.work[key], *(each if isinstance(each, str) else f"{each:.3g} s" for each in times.values()))
+        for key, times in comparison.seconds.items()
+    ]
+    say("### Devices\n\n" + _table(("Key", "Work", *backends), rows))
+    fastest = options.config.model_dump(exclude_defaults=True, exclude={"gpu_backend"}) | comparison.fastest()
+    say(f"The fastest engine_config.json:\n\n```json\n{json.dumps(fastest)}\n```\n")
+    if options.config.gpu_backend not in comparison.given_up:
+        return options
+    say("The GPU is too slow to use, so the rest of this report is of the CPU.\n")
+    return replace(options, config=options.config.on_cpu())
+
+
+def _examine_engine(options: Options, say: Write) -> bool:
+    started = time.perf_counter()
+    with Engine.load(options) as engine:
         info = engine.info
         say(f"### Model\n\n{info.name} ({info.architecture}), {info.context:,} tokens of context.")
         say(f"Started on the {info.decoder} decoder in {time.perf_counter() - started:.1f} s.\n")
         say(f"kernels: {info.kernels}\n")
-        placed = [(name, at.device, at.precision, f"{at.bytes / 1e6:,.1f} MB") for name, at in info.components.items()]
-        say(_table(("Component", "Device", "Precision", "Size"), placed))
+        placed = [
+            (name, at.device, at.backend, at.precision, f"{at.bytes / 1e6:,.1f} MB")
+            for name, at in info.components.items()
+        ]
+        say(_table(("Component", "Device", "Back end", "Precision", "Size"), placed))
         notes = info.notes or ("Nothing was compared: this model or these settings leave one decoder.",)
         say("### First-start check\n\n" + "".join(f"- {note}\n" for note in notes))
 

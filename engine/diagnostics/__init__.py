@@ -1,1 +1,1 @@
-"""Measurements of the machine that need no model."""
+"""Measurements of the machine."""

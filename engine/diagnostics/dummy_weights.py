@@ -1,13 +1,14 @@
 """Gemma 4's decoder with random weights. Its answers are noise, but its shapes, and so its time, are E2B's."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from engine.layers.builder import FLOAT, INT64, Builder
+from engine.layers.chain import chain_kernels
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.runner.model_runner import TunedDecoder
 from engine.runtime.devices.base import Target
@@ -71,8 +72,9 @@ class DummyWeights:
     def decoder(self, target: Target, folder: Path) -> TunedDecoder:
         """Its weights are written to `folder`."""
         written = build(self.config, self, target)
-        label = f"dummy-{target.precision}{'-small' if self.small else ''}"
-        graph = Store(folder, label, [], Contents(folder)).graph(written.model)
+        chain_kernels(written.model.graph)
+        label = f"dummy-{target.precision}{'-small' if self.small else ''}{'-packed' if target.kernels else ''}"
+        graph = replace(Store(folder, label, [], Contents(folder)).graph(written.model), kernels=target.kernels)
         return TunedDecoder("decoder", graph, target, self.config.vocab_size, written.spec)
 
     def vector(self, name: str) -> Tensor:

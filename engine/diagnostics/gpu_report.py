@@ -1,114 +1,95 @@
-"""What a GPU makes of our decoders, in one file. It needs no model: it runs Gemma 4 on dummy weights."""
+"""What each GPU back end makes of our decoders, beside the CPU. It needs no model: it runs Gemma 4 on dummy weights."""
 
 import json
 import logging
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from engine.arrays import Floats
-from engine.core.batch import Row
 from engine.diagnostics.dummy_weights import TOKENS, DummyWeights
 from engine.diagnostics.hardware import hardware
+from engine.diagnostics.timing import decoder_rates
 from engine.errors import EngineError, StartupError
-from engine.kv_cache.config import CacheLimits
+from engine.kernels import choose
 from engine.loading import isolation
-from engine.loading.check import ROUNDED
+from engine.loading.check import limit
 from engine.loading.decoder_probe import DecoderProbe
 from engine.loading.probes import distance
-from engine.models.family import exact
-from engine.request import Sampling
-from engine.runner.decoder import Decoder
-from engine.runner.dummy_run import DummyRun
+from engine.models.family import Candidate, exact
 from engine.runtime import host
-from engine.runtime.devices import registry
-from engine.runtime.devices.base import Target
-from engine.runtime.session import Executable
-from engine.sampling.sampler import Sampler
-from engine.sampling.scores import Scores
+from engine.runtime.devices.base import Device, Target
+from engine.runtime.devices.cpu import CPU
+from engine.runtime.devices.registry import GPUS
 from engine.weights.converted import PRECISIONS
 
 log = logging.getLogger(__name__)
 
-_PRECISIONS = "q4f16", "q4"
-_PROMPT, _STEPS, _STREAMS = 512, 64, (1, 8, 32)
-_SECONDS = 30  # For each of eight trials, so that the whole takes under five minutes.
+_PROMPT, _STREAMS = 512, (1, 8, 32)
+_SECONDS = 60
+"""For each trial."""
+Trials = Iterator[tuple[str, Target, Callable[[], object]]]
+"""Each with the heading that its finding goes under."""
 
 
 def write_gpu_report(path: Path) -> None:
     """Raises StartupError if there is no GPU to report on. A trial that fails is a finding."""
-    gpu = registry.DEVICES["cuda"]
-    if not (found := gpu.detect()).works:
-        raise StartupError(f"There is no GPU to report on: {found.detail}.")
-    distances: dict[str, object] = {}
-    speeds: dict[str, object] = {}
-    report = {
-        "hardware": hardware(),
-        f"distance from the CPU on a small random model (the check allows {ROUNDED})": distances,
-        f"tokens a second at E2B's size, after prompts of {_PROMPT}, without HTTP": speeds,
-    }
-
-    def record(findings: dict[str, object], target: Target, trial: Callable[[], object]) -> None:
-        log.info("Trying the decoder %s", target)
-        try:
-            findings[str(target)] = trial()
-        except EngineError as error:
-            findings[str(target)] = f"failed: {error}"
-        path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")  # An interrupted run leaves its part.
-
+    found = {gpu: gpu.detect() for gpu in GPUS}
+    if not (working := [gpu for gpu in GPUS if found[gpu].works]):
+        raise StartupError(f"There is no GPU to report on: {'; '.join(each.detail for each in found.values())}.")
+    sections: dict[str, dict[str, dict[str, object]]] = {}
+    machine = {"hardware": hardware()}
     try:
-        with tempfile.TemporaryDirectory() as name:
-            folder, ids = Path(name), np.random.default_rng(0).integers(TOKENS, size=_PROMPT + 128).tolist()
-            for precision in _PRECISIONS:
-                model, best = DummyWeights(PRECISIONS[precision][0], small=True), Target(gpu, precision)
-                probe = DecoderProbe(ids, model.embedder(), bidirectional=False)
-                expected = probe.run_reference(model.decoder(exact(best), folder), host.cores())
-                for target in gpu.decoder_targets(best, bidirectional=False):
-                    record(distances, target, partial(_distance, probe, model.decoder(target, folder), expected))
-            model = DummyWeights(PRECISIONS[_PRECISIONS[0]][0])
-            for target in gpu.decoder_targets(Target(gpu, _PRECISIONS[0]), bidirectional=False)[:2]:
-                record(speeds, target, partial(_speeds, model.decoder(target, folder), model.embedder()))
+        with tempfile.TemporaryDirectory() as folder:
+            for device in (*working, CPU):
+                for heading, target, trial in _trials(device, Path(folder)):
+                    log.info("Trying the decoder with %s, %s", device.backend, target)
+                    findings = sections.setdefault(device.backend, {}).setdefault(heading, {})
+                    try:
+                        findings[str(target)] = trial()
+                    except EngineError as error:
+                        findings[str(target)] = f"failed: {error}"
+                    # An interrupted run leaves its part.
+                    path.write_text(json.dumps(machine | sections, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise StartupError(f"Cannot write {error.filename or path}: {error.strerror}. Name another file.") from error
 
 
-def _distance(probe: DecoderProbe, decoder: Decoder, expected: Floats) -> float:
-    found = isolation.run_apart(partial(probe.run, decoder, 1), decoder.target.device, _SECONDS)
-    return float(f"{distance(found, expected):.2g}")
+def _trials(device: Device, folder: Path) -> Trials:
+    precisions = ["q4f16", "q4"] if device.prefers_half else ["q4", "q4f16"]
+    ids = np.random.default_rng(0).integers(TOKENS, size=_PROMPT + 128).tolist()
+    for precision in precisions[: 1 if device == CPU else None]:
+        model = DummyWeights(PRECISIONS[precision][0], small=True)
+        probe, reference = DecoderProbe(ids, model.embedder(), bidirectional=False), Target(CPU, precision)
+        expected = probe.run_reference(model.decoder(reference, folder), host.cores())
+        for target in _targets(device, precision):
+            trial = partial(_distance, probe, model, target, folder, expected)
+            yield "distance from the CPU's stock kernels, on a small random model", target, trial
+    for target in _targets(device, precisions[0])[:3]:
+        trial = partial(_speeds, DummyWeights(PRECISIONS[precisions[0]][0]), target, folder)
+        yield f"tokens a second at E2B's size, after prompts of {_PROMPT}, without HTTP", target, trial
 
 
-def _speeds(decoder: Decoder, embedder: Executable) -> dict[str, int]:
-    rates = isolation.run_apart(partial(_time, decoder, embedder), decoder.target.device, 2 * _SECONDS)
+def _targets(device: Device, precision: str) -> list[Target]:
+    if device == CPU:
+        return [Target(CPU, precision, int8=True, kernels=choose("auto"))]
+    return device.decoder_targets(Target(device, precision), bidirectional=False)
+
+
+def _distance(
+    probe: DecoderProbe, model: DummyWeights, target: Target, folder: Path, expected: Floats
+) -> dict[str, float]:
+    run = partial(probe.run, model.decoder(target, folder), host.cores())
+    found = distance(isolation.run_apart(run, target.device, _SECONDS), expected)
+    allowed = limit(Candidate("decoder", target, "tuned"), Candidate("decoder", exact(target), "tuned"))
+    return {"found": float(f"{found:.2g}"), "limit": allowed}
+
+
+def _speeds(model: DummyWeights, target: Target, folder: Path) -> dict[str, float]:
+    run = partial(decoder_rates, model.decoder(target, folder), model.embedder(), host.cores(), _PROMPT, _STREAMS)
     names = ["prefill", *(f"decode, {streams} at once" for streams in _STREAMS)]
-    return {name: round(float(rate)) for name, rate in zip(names, rates, strict=True)}
-
-
-def _time(decoder: Decoder, embedder: Executable) -> Floats:
-    """With the host's share of a step: the lookup, the inputs, and sampling as Gemma does by default."""
-    limits = CacheLimits(2**62, _PROMPT + _STEPS * len(_STREAMS), _PROMPT, max(_STREAMS))
-    runner = decoder.runner({"decoder": decoder.open(1), "embed_tokens": embedder.open(1)}, limits)
-    runner.capture()
-    dummy_run, sampler = DummyRun(runner), Sampler(Sampling(temperature=1, top_k=64, top_p=0.95), [], 0, 0)
-    ends = {dummy_run.table(): 0 for _ in range(max(_STREAMS))}
-
-    def rate(steps: list[list[Row]]) -> float:
-        seconds = []
-        for rows in steps:
-            start = time.perf_counter()
-            for result in dummy_run.step(rows):
-                sampler.draw(Scores(result.at(0), decoder.vocab_size).leading(sampler.reach)[0])
-            seconds.append(time.perf_counter() - start)
-        return sum(len(row.ids) for row in steps[0]) / float(np.median(seconds))
-
-    def rows(count: int, streams: slice) -> list[Row]:
-        made = [Row(table, ends[table], [n % TOKENS for n in range(count)], 1) for table in list(ends)[streams]]
-        ends.update((row.table, row.end) for row in made)
-        return made
-
-    rates = [rate([rows(_PROMPT, slice(n, n + 1)) for n in range(len(ends))])]
-    rates += [rate([rows(1, slice(streams)) for _ in range(_STEPS)]) for streams in _STREAMS]
-    return np.array(rates, np.float32)
+    rates = isolation.run_apart(run, target.device, _SECONDS)
+    return {name: round(float(rate), 1) for name, rate in zip(names, rates, strict=False)}

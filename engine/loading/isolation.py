@@ -24,6 +24,10 @@ class Inconclusive(GenerationFailed):
     """The probe's end says nothing about the candidate."""
 
 
+class TimedOut(Inconclusive):
+    """The probe was ended for taking too long."""
+
+
 def try_out(probe: Callable[[], Floats], executable: Executable) -> Floats:
     """Raises GenerationFailed. Weights that no disk would take cannot be handed to a child either."""
     graph, device = executable.graph, executable.target.device
@@ -45,7 +49,7 @@ def run_apart(probe: Callable[[], Floats], device: Device, seconds: float = _SEC
             raise result
         return result
     if status is None:
-        raise Inconclusive(f"its trial took over {seconds} s")
+        raise TimedOut(f"its trial took over {seconds} s")
     if status == _KILLED:
         raise OutOfMemory("its trial was killed, most likely for lack of memory")
     if status in _INTERRUPTED:

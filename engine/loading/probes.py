@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from engine.arrays import Feed, Floats
 from engine.config import Component
 from engine.errors import GenerationFailed
+from engine.inputs.multimodal import MultiModalProcessor
 from engine.layers.builder import FLOAT16
 from engine.loading import attention_probe, isolation
 from engine.models.chat_family import ChatFamily
@@ -94,13 +95,19 @@ class EncoderProbe(Probe[Executable]):
 
     @classmethod
     def record(
-        cls, family: ChatFamily, tokenizer: Tokenizer, component: Component, reference: Executable, threads: int
+        cls,
+        family: ChatFamily,
+        tokenizer: Tokenizer,
+        component: Component,
+        reference: Executable,
+        threads: int,
+        exercise: Callable[[MultiModalProcessor], None] = lambda processor: processor.warm_up(),
     ) -> "EncoderProbe":
         """Which inputs a warm-up makes depends on what the encoder answers, so they are recorded from a real run."""
         recorder = _Recorder(reference.open(threads))
         processor = family.multimodal(tokenizer, {component: recorder})
         assert processor
-        processor.warm_up()
+        exercise(processor)
         return cls(recorder.feeds, _one_row(recorder.outputs))
 
     def run_reference(self, executable: Executable, threads: int) -> Floats:

@@ -94,7 +94,7 @@ class ModelRunner(Runner):
         return self._run_in_parts(batch.rows, batch.on_launch)
 
     def _run_in_parts(self, rows: Sequence[Row], on_launch: Callable[[], None]) -> list[RowResult]:
-        if (scratch := self._scratch_bytes(rows)) <= MOST_SCRATCH:
+        if (scratch := self._scratch_bytes(rows)) <= MOST_SCRATCH and self._logits_fit(rows):
             return self._run(rows, on_launch)
         if len(rows) > 1:
             half = len(rows) // 2
@@ -109,6 +109,10 @@ class ModelRunner(Runner):
         hidden = [half.hidden for half in halves if half.hidden is not None]
         logits = np.concatenate([half.all_logits() for half in halves])
         return [RowResult(logits, hidden=np.concatenate(hidden) if hidden else None)]
+
+    def _logits_fit(self, rows: Sequence[Row]) -> bool:
+        largest = self._session.device.largest_tensor
+        return not largest or 4 * self._vocab_size * sum(row.wanted for row in rows) <= largest
 
     def _scratch_bytes(self, rows: Sequence[Row]) -> int:
         return max(self._spec.backend.scratch_bytes(kind, _spans(rows, kind, "all")) for kind in self._kinds)

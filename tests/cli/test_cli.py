@@ -184,11 +184,11 @@ def test_serve_listens_on_loopback_and_a_second_ctrl_c_does_not_wait(clean_folde
 
 
 def test_the_gpu_report_is_written_to_a_file_or_its_failure_is_one_message(run, monkeypatch, clean_folder):
-    monkeypatch.setattr(
-        "engine.runtime.devices.cuda.Cuda.detect", lambda _: SimpleNamespace(works=False, detail="no driver")
-    )
+    for device, lack in (("cuda.Cuda", "no driver"), ("webgpu.WebGpu", "no adapter")):
+        found = SimpleNamespace(works=False, detail=lack)
+        monkeypatch.setattr(f"engine.runtime.devices.{device}.detect", lambda _, found=found: found)
     result = run("doctor", "--gpu-report")
-    assert (result.exit_code, result.stderr) == (1, "There is no GPU to report on: no driver.\n")
+    assert (result.exit_code, result.stderr) == (1, "There is no GPU to report on: no driver; no adapter.\n")
     monkeypatch.setattr("engine.write_gpu_report", Path.touch)
     assert Path(run("doctor", "--gpu-report").stdout.strip()).samefile(clean_folder / "gpu-report.json")
 
