@@ -30,10 +30,13 @@ from engine.sampling.sampler import Logits
 from engine.text.prompt import TokenizedPrompt
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"]
-VARIANTS: Sequence[tuple[Precision, bool]] = [
-    ("fp16", False),
-    *((name, int8) for name in ("quantized", "q4", "q4f16") for int8 in (False, True)),
+VARIANTS: Sequence[tuple[Precision, bool, bool]] = [
+    ("fp16", False, False),
+    ("q8f16", False, False),
+    ("q8f16", False, True),
+    *((name, int8, False) for name in ("quantized", "q4", "q4f16") for int8 in (False, True)),
 ]
+"""A precision, whether with int8 activations, and whether with no zero points, as on CUDA."""
 PHOTOS = Path(__file__).parents[1] / "tests" / "models" / "photos"
 QUESTIONS = [
     "Explain why the sky is blue.",
@@ -89,31 +92,35 @@ def log_softmax(logits: Logits) -> Logits:
 def measure(base: Options) -> None:
     replies: list[list[int]] = []
 
-    def run(precision: Precision, int8: bool) -> tuple[Logits, Logits]:
+    def run(precision: Precision, int8: bool, symmetric: bool = False) -> tuple[Logits, Logits]:
         """Log-probabilities along the replies, and the logits of the start-up check's probe."""
         config = base.config.model_copy(update={"int8_activations": int8, "prefill_chunk_size": 512})
         options = dataclasses.replace(base, precision=precision, config=config)
         model, family = load_chat_model(options), open_family(options)
         if not replies:
             replies.extend(answer(model, prompt, encode(prompt)) for prompt in prompts(model))
+        best, embedder = (family.candidates(name, CPU)[0] for name in ("decoder", "embed_tokens"))
+        target = dataclasses.replace(best.target, symmetric=symmetric)
+        decoder = family.decoder(dataclasses.replace(best, target=target))
+        if symmetric:
+            model.runner = decoder.runner(model.sessions | {"decoder": decoder.open(0)}, model.runner.cache.limits)
         logits = np.concatenate([read(model, *pair) for pair in zip(prompts(model), replies, strict=True)])
-        decoder, embedder = (family.candidates(name, CPU)[0] for name in ("decoder", "embed_tokens"))
         probe = DecoderProbe.of(family, model.input_processor.tokenizer, family.build(embedder))
-        return log_softmax(logits), probe.run(family.decoder(decoder), 0)
+        return log_softmax(logits), probe.run(decoder, 0)
 
     expected, exact = run("fp32", False)
     probes = {"fp32": exact}
     print(f"\n{base.model}, {len(expected)} positions\n")
     print("| Precision | int8 activations | Mean KL | Same top token | Distance from fp32 | Distance from exact |")
     print("|---|---|---|---|---|---|")
-    for precision, int8 in VARIANTS:
-        got, probed = run(precision, int8)
+    for precision, int8, symmetric in VARIANTS:
+        got, probed = run(precision, int8, symmetric)
         divergence = (np.exp(expected) * (expected - got)).sum(axis=1).mean()
         same = (expected.argmax(axis=1) == got.argmax(axis=1)).mean()
         unrounded = probes.setdefault(precision, probed)  # The variant without int8 comes first.
         own = f"{distance(probed, unrounded):.3f}" if int8 else ""
         cells = [
-            precision,
+            f"{precision}, no zero points" if symmetric else precision,
             "yes" if int8 else "no",
             f"{divergence:.2g}",
             f"{same:.1%}",

@@ -42,6 +42,12 @@ class Capabilities:
 
     many_logits: bool = True
     """Whether a row may want the logits of more than its last position, as drafts do."""
+    edges: tuple[int, ...] = ()
+    """Numbers of tokens past which a step costs far more. Drafts never take a step over one."""
+
+    def room(self, tokens: int, most: int) -> int:
+        """How many drafted tokens may join so many others, in a step of at most `most`."""
+        return max(0, min([most, *(edge for edge in self.edges if edge >= tokens)]) - tokens)
 
 
 class Runner(Protocol):

@@ -118,9 +118,9 @@ class Scheduler:
         if not (self._config.draft_tokens and self._capabilities.many_logits):
             return
         sequences = [each for each in self.running.values() if each.status is Status.DECODING and each.generated]
-        streams = []
+        streams, room = [], self._capabilities.room(len(sequences), self._chunk)
         for each in sequences:
-            most = min(self._config.draft_tokens, each.job.max_tokens - each.generated - 1)
+            most = min(self._config.draft_tokens, room, each.job.max_tokens - each.generated - 1)
             streams.append(Stream(each, each.ids, most, each.table.blocks, each.hidden))
         for sequence, draft in zip(sequences, self._proposer.propose(streams), strict=True):
             sequence.draft = draft
@@ -230,9 +230,9 @@ class Scheduler:
 
     def _add_drafts(self, rows: dict[BlockTable, Row]) -> None:
         """They take only tokens and blocks that are left over."""
-        budget = self._chunk - sum(len(row.ids) for row in rows.values())
+        budget = self._capabilities.room(sum(len(row.ids) for row in rows.values()), self._chunk)
         for row in list(rows.values()):
-            draft = self.running[row.table].draft[: max(budget, 0)]
+            draft = self.running[row.table].draft[:budget]
             if draft and self.cache.extend(row.table, row.start, row.end + len(draft)):
                 rows[row.table] = Row(row.table, row.start, [*row.ids, *draft], 1 + len(draft), row.embeddings)
                 budget -= len(draft)

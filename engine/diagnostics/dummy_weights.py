@@ -14,6 +14,7 @@ from engine.runner.model_runner import TunedDecoder
 from engine.runtime.devices.base import Target
 from engine.runtime.devices.cpu import CPU_FP32
 from engine.runtime.session import Executable
+from engine.weights.converted import PRECISIONS
 from engine.weights.matrix import Matrix, Operands, Quantized, Tensor
 from engine.weights.quantize import BLOCK
 from engine.weights.stamps import Contents
@@ -47,7 +48,7 @@ _SMALL = {
     "layer_types": ["sliding_attention", "full_attention"] * 2,
     "num_kv_shared_layers": 2,
 }
-_SPREAD = 4.6  # Of a random 4-bit code.
+_SPREAD = 0.29  # Of a random code, as a share of its range.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,14 @@ class DummyWeights:
 
     dtype: ir.DataType
     small: bool = False
+    symmetric: bool = False
+    bits: int = 4
+
+    @classmethod
+    def of(cls, target: Target, small: bool = False) -> "DummyWeights":
+        dtype, bits = PRECISIONS[target.precision]
+        assert bits
+        return cls(dtype, small, target.symmetric, bits)
 
     @property
     def config(self) -> Gemma4TextConfig:
@@ -73,7 +82,8 @@ class DummyWeights:
         """Its weights are written to `folder`."""
         written = build(self.config, self, target)
         chain_kernels(written.model.graph)
-        label = f"dummy-{target.precision}{'-small' if self.small else ''}{'-packed' if target.kernels else ''}"
+        kinds = {"small": self.small, "symmetric": self.symmetric, "packed": target.kernels}
+        label = "-".join(["dummy", target.precision, *(name for name, used in kinds.items() if used)])
         graph = replace(Store(folder, label, [], Contents(folder)).graph(written.model), kernels=target.kernels)
         return TunedDecoder("decoder", graph, target, self.config.vocab_size, written.spec)
 
@@ -109,11 +119,12 @@ class DummyWeights:
 
         def read(some: range) -> Operands:
             random = np.random.default_rng([zlib.crc32(key.encode()), some.start])
-            codes = np.frombuffer(random.bytes(len(some) * inputs // 2), np.uint8).reshape(len(some), -1)
-            zeros = np.full((len(some), (blocks + 1) // 2), 0x87, np.uint8)
-            return codes, np.full((len(some), blocks), inputs**-0.5 / _SPREAD, np.float16), zeros
+            codes = np.frombuffer(random.bytes(len(some) * inputs * self.bits // 8), np.uint8).reshape(len(some), -1)
+            zeros = np.full((len(some), (blocks * self.bits + 7) // 8), 0x87, np.uint8)
+            scales = np.full((len(some), blocks), inputs**-0.5 / (_SPREAD * 2**self.bits), np.float16)
+            return codes, scales, None if self.symmetric else zeros
 
-        return Quantized(key, inputs, outputs, 4, BLOCK, self.dtype, read)
+        return Quantized(key, inputs, outputs, self.bits, BLOCK, self.dtype, read, symmetric=self.symmetric)
 
     def _layer(self, name: str) -> tuple[int, int]:
         """The head size and the MLP's width in the layer that `name` belongs to."""

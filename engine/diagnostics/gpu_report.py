@@ -24,7 +24,6 @@ from engine.runtime import host
 from engine.runtime.devices.base import Device, Target
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.devices.registry import GPUS
-from engine.weights.converted import PRECISIONS
 
 log = logging.getLogger(__name__)
 
@@ -59,24 +58,29 @@ def write_gpu_report(path: Path) -> None:
 
 
 def _trials(device: Device, folder: Path) -> Trials:
-    precisions = ["q4f16", "q4"] if device.prefers_half else ["q4", "q4f16"]
-    ids = np.random.default_rng(0).integers(TOKENS, size=_PROMPT + 128).tolist()
-    for precision in precisions[: 1 if device == CPU else None]:
-        model = DummyWeights(PRECISIONS[precision][0], small=True)
-        probe, reference = DecoderProbe(ids, model.embedder(), bidirectional=False), Target(CPU, precision)
-        expected = probe.run_reference(model.decoder(reference, folder), host.cores())
-        for target in _targets(device, precision):
+    ids, bests = np.random.default_rng(0).integers(TOKENS, size=_PROMPT + 128).tolist(), _best_targets(device)
+    for best in bests:
+        model = DummyWeights.of(best, small=True)
+        probe = DecoderProbe(ids, model.embedder(), bidirectional=False)
+        expected = probe.run_reference(model.decoder(exact(best), folder), host.cores())
+        for target in _ways(best):
             trial = partial(_distance, probe, model, target, folder, expected)
             yield "distance from the CPU's stock kernels, on a small random model", target, trial
-    for target in _targets(device, precisions[0])[:3]:
-        trial = partial(_speeds, DummyWeights(PRECISIONS[precisions[0]][0]), target, folder)
+    for target in [*_ways(bests[0])[:3], *(_ways(best)[0] for best in bests if best.symmetric)]:
+        trial = partial(_speeds, DummyWeights.of(target), target, folder)
         yield f"tokens a second at E2B's size, after prompts of {_PROMPT}, without HTTP", target, trial
 
 
-def _targets(device: Device, precision: str) -> list[Target]:
+def _best_targets(device: Device) -> list[Target]:
+    """The default comes first."""
     if device == CPU:
-        return [Target(CPU, precision, int8=True, kernels=choose("auto"))]
-    return device.decoder_targets(Target(device, precision), bidirectional=False)
+        return [Target(CPU, "q4", int8=True, kernels=choose("auto"))]
+    bests = [Target(device, precision) for precision in (("q4f16", "q4") if device.prefers_half else ("q4", "q4f16"))]
+    return [*bests, Target(device, "q4f16", symmetric=True)] if device.prefers_symmetric else bests
+
+
+def _ways(best: Target) -> list[Target]:
+    return [best] if best.device == CPU else best.device.decoder_targets(best, bidirectional=False)
 
 
 def _distance(

@@ -27,6 +27,7 @@ LIMITS = {FLOAT: 0.0005, FLOAT16: 0.005, ir.DataType.BFLOAT16: 0.04}
 """On `distance`, by the cache's type. docs/architecture.md has the measurements behind them."""
 ROWS = 251
 """Distinct queries, keys and values. A prime, so that they do not repeat with the blocks."""
+_EPSILON = 1e-6
 _SCORE_DEVIATION = 3
 """A few keys then get most of the weight, so one that is missed or misplaced shows."""
 
@@ -50,17 +51,18 @@ def embedder(kinds: Sequence[Attention]) -> Executable:
 
 def decoder(kinds: Sequence[Attention], target: Target, dtype: ir.DataType) -> TunedDecoder:
     """Its logits are attention's results: of a layer that writes each cache, and one that shares it."""
-    b = DecoderBuilder(target, NoWeights(dtype), "", 0, kinds)
+    b = DecoderBuilder(target, NoWeights(dtype), "", _EPSILON, kinds)
     x = b.activations("inputs_embeds", total_width(kinds))
-    queries, results = [], []
+    queries, gains, results = [], [], []
     for kind in kinds:
         q_end, kv_width = kind.heads * kind.head_size, kind.kv_heads * kind.head_size
-        q = b.mul(b.slice(x, range(q_end), 2), _query_factor(kind))
         k, v = (b.slice(x, range(start, start + kv_width), 2) for start in (q_end, q_end + kv_width))
-        queries.append(q)
-        results.append(b.attend(kind, [q, k, v]))
+        q_gain, k_gain = (b.constant(gain.tolist()) for gain in _gains(kind))
+        queries.append(b.slice(x, range(q_end), 2))
+        gains.append(q_gain)
+        results.append(b.attend(kind, [queries[-1], k, v], [q_gain, k_gain, None]))
     results = b.narrow(*results)
-    results += [b.attend(kind, [q]) for kind, q in zip(kinds, b.narrow(*queries), strict=True)]
+    results += [b.attend(kind, [q], [gain]) for kind, q, gain in zip(kinds, b.narrow(*queries), gains, strict=True)]
     width = 2 * sum(kind.heads * kind.head_size for kind in kinds)
     b.output_logits(b.op("Concat", *results, axis=2), width)
     return TunedDecoder("attention", b.finish(), target, width, b.spec)
@@ -73,7 +75,8 @@ def expected(kinds: Sequence[Attention], ids: Sequence[int], positions: Sequence
     for kind in kinds:
         heads = x[:, : (kind.heads + 2 * kind.kv_heads) * kind.head_size].reshape(len(x), -1, kind.head_size)
         q, k, v = np.split(heads.swapaxes(0, 1), [kind.heads, kind.heads + kind.kv_heads])
-        q, k = _rotated(q[:, at], at, kind) * _query_factor(kind), _rotated(k, keys, kind)
+        q_gain, k_gain = _gains(kind)
+        q, k = _rotated(_normed(q[:, at]) * q_gain, at, kind), _rotated(_normed(k) * k_gain, keys, kind)
         visible = (keys < np.array(seen)[:, None]) & (at[:, None] - keys < (kind.window or len(ids)))
         q = q.reshape(kind.kv_heads, -1, *q.shape[1:])
         y = _attention(q, k[:, None], v[:, None], kind.scale, np.where(visible, 0, -np.inf))
@@ -101,8 +104,14 @@ def _table(kinds: Sequence[Attention]) -> Floats:
     return np.random.default_rng(0).standard_normal((ROWS, total_width(kinds)), np.float32)
 
 
-def _query_factor(kind: Attention) -> float:
-    return float(_SCORE_DEVIATION / kind.scale / kind.head_size**0.5)
+def _gains(kind: Attention) -> tuple[NDArray[Any], NDArray[Any]]:
+    """For the norms of q and k. They vary along a head, and their product does not."""
+    varied = 2.0 ** (np.arange(kind.head_size) % 2)
+    return _SCORE_DEVIATION / kind.scale / kind.head_size**0.5 * varied, 1 / varied
+
+
+def _normed(x: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(x / np.sqrt((x**2).mean(axis=-1, keepdims=True) + _EPSILON))
 
 
 def _rotated(x: NDArray[Any], positions: NDArray[Any], kind: Attention) -> NDArray[Any]:

@@ -28,7 +28,7 @@ SAME_FLOAT32 = 0.002
 SAME_FLOAT16 = 0.05
 ROUNDED = 0.25
 """For int8 and bfloat16 activations."""
-_HALF = 0.1
+HALF = 0.1
 """For float16 on a GPU: ten times what honest rounding is known to give on Gemma 4's weights."""
 _LOOKUP = 0.02
 _FAITHFUL = 0.1
@@ -147,5 +147,5 @@ def limit(candidate: Candidate, reference: Candidate) -> float:
         return ROUNDED
     half_cache = candidate.decoder and not target.device.plain_attention and target.precision != "fp32"
     if "16" in target.precision or half_cache or (candidate.component == "drafter" and target.device.prefers_half):
-        return _HALF
+        return HALF
     return SAME_FLOAT32

@@ -132,7 +132,8 @@ class Fallbacks(Generic[E]):
             except GenerationFailed as error:
                 session = None
                 self._pass_over(str(error).rstrip("."))
-                if isinstance(error, OutOfMemory):  # The later ones on that device are no smaller.
+                # The later ones on that device are no smaller. Only fused matmuls take more, as they repack.
+                if isinstance(error, OutOfMemory) and not self.chosen.target.fused:
                     self._left = deque(each for each in self._left if each.target.device != self.chosen.target.device)
             self._choose()
 

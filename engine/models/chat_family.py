@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,10 @@ class ChatFamily(Family):
         asked = (self.options.config.precision.get(component, "auto"), self.options.precision)
         return next((name for name in asked if name != "auto"), None) or self.default_precision(component, device)
 
+    def can_be_symmetric(self, precision: str) -> bool:
+        """Whether the decoder is quantized here for float16, and loses next to nothing without zero points."""
+        return False
+
     def candidates(self, component: Component, device: Device) -> list[Candidate]:
         if component == "embed_tokens":
             return [Candidate(component, Target(device, self.precision(component, device)))]
@@ -93,6 +98,8 @@ class ChatFamily(Family):
                 f"The published decoder has fused attention, which is wrong on {device.backend}. Unset "
                 'Options.decoder, or set `"text": "cpu"` in engine_config.json.'
             )
+        if device.prefers_symmetric:
+            bests = [replace(best, symmetric=self.can_be_symmetric(best.precision)) for best in bests]
         candidates = [
             Candidate(component, target, "tuned")
             for best in bests

@@ -124,11 +124,14 @@ class CheckpointFamily(ChatFamily):
             return "fp16"
         return "q4" if component == "decoder" and self.quantization_aware else "quantized"
 
+    def can_be_symmetric(self, precision: str) -> bool:
+        return precision == "q8f16" or (precision == "q4f16" and self.quantization_aware)
+
     def sources(self, component: Component, target: Target) -> list[Path]:
         return list(self.checkpoint.files)
 
     def weights(self, target: Target) -> Converted:
-        return Converted(self.checkpoint, target.precision)
+        return Converted(self.checkpoint, target.precision, target.symmetric)
 
     def model(self, component: Component, target: Target) -> ir.Model:
         if component == "embed_tokens":

@@ -50,7 +50,7 @@ class DrafterFamily(Family):
         return repr(self.decoder_spec)
 
     def candidates(self, component: Component, device: Device) -> list[Candidate]:
-        beside = self.decoder.target
+        beside = replace(self.decoder.target, fused=False, symmetric=False)
         if device != beside.device:
             return []
         if device.captures_on_demand:  # Only the decoder's runner does that.

@@ -44,7 +44,8 @@ class Candidate:
 
 def exact(target: Target) -> Target:
     """The same weights on the CPU's stock kernels, with no int8: what a check compares with."""
-    return Target(CPU, FOR_GPU_ONLY if target.precision == GPU_ONLY else target.precision)
+    precision = FOR_GPU_ONLY if target.precision == GPU_ONLY else target.precision
+    return Target(CPU, precision, symmetric=target.symmetric)
 
 
 class Family(ABC):
@@ -108,6 +109,8 @@ class Family(ABC):
         kernels = target.kernels if DOMAIN in model.opset_imports else None
         chain_kernels(model.graph)
         label = f"{component}-{target.precision}{'-packed' if kernels else ''}"
+        if target.symmetric:
+            label += "-symmetric"
         sources = self.sources(component, target)
         store = Store(self.options.cache_dir, label, sources, self.files.contents, self.identity)
         return replace(store.graph(model), kernels=kernels, half_attention=model.meta.get(HALF_ATTENTION))

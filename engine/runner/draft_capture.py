@@ -11,7 +11,7 @@ from engine.kv_cache.config import CacheConfig
 from engine.layers.attention.paged import HOST_INPUTS
 from engine.layers.builder import FLOAT, INT32
 from engine.layers.drafter import DrafterSpec
-from engine.runner.graph_capture import Packed, context_ranges
+from engine.runner.graph_capture import Packed, context_ranges, with_fast_rows
 from engine.runtime.devices.buffer import Shape
 from engine.runtime.devices.cuda import CUDA
 from engine.runtime.session import Binding, Session
@@ -53,7 +53,7 @@ class CapturedDrafts:
         self._feed = feed
         self._graphs: list[_Graph] = []
         stream = Stream(None, [0, 0], 1, {window: [0] for window in cache.blocks})
-        for size in (size for size in _SIZES if size < 2 * cache.limits.running):
+        for size in (size for size in with_fast_rows(_SIZES, session.target) if size < 2 * cache.limits.running):
             for lengths in context_ranges(cache.context):
                 self._graphs.append(self._planned(bind_cache(), [stream] * size, lengths))
         allocate = CUDA.allocate

@@ -25,6 +25,7 @@ from engine.kv_cache.storage import Storage
 from engine.layers.attention.paged import HOST_INPUTS
 from engine.layers.builder import FLOAT
 from engine.layers.shortlist import shortlist_shapes
+from engine.runtime.devices.base import Target
 from engine.runtime.devices.buffer import RawBuffer, Shape, size_in_bytes
 from engine.runtime.devices.cuda import CUDA
 from engine.runtime.session import Binding, Session
@@ -36,6 +37,17 @@ _LEAST_LARGEST = 16  # One stream's longest draft fits.
 _REACHES = 512, 4096, 32768
 """FlashAttention divides a sequence among its threads by the longest that a graph allows, not by its own length."""
 _ALIGNMENT = 256
+
+
+def with_fast_rows(sizes: Sequence[int], target: Target) -> list[int]:
+    """So that padding never takes a step past the fast kernels' rows."""
+    return sorted({*sizes, target.device.fast_rows(target) or sizes[0]})
+
+
+def step_sizes(target: Target, running: int) -> list[int]:
+    """Those that have graphs."""
+    most = max(_LEAST_LARGEST, running)
+    return [size for before, size in pairwise((0, *with_fast_rows(_SIZES, target))) if before < most]
 
 
 def context_ranges(context: int) -> list[range]:
@@ -113,8 +125,7 @@ class CapturedGraphs:
         """It overwrites the cache's first block. `feed` gives the inputs of one shape for a range of lengths."""
         self._session, self._storage, self._feed, self._vocab_size = session, storage, feed, vocab_size
         self._hidden_size = hidden_size
-        most = max(_LEAST_LARGEST, cache.limits.running)
-        sizes = [size for before, size in pairwise((0, *_SIZES)) if before < most]
+        sizes = step_sizes(session.target, cache.limits.running)
         row = Row(BlockTable({window: [0] for window in cache.blocks}), 0, [0], 1)
         kinds = [(size, lengths) for size in sizes for lengths in context_ranges(cache.context)]
         self._graphs = [self._planned(id, [row] * size, lengths) for id, (size, lengths) in enumerate(kinds, 1)]

@@ -11,7 +11,7 @@ import numpy as np
 from engine.arrays import Feed
 from engine.config import Component
 from engine.core.batch import Batch, Row
-from engine.core.runner import RowResult, Runner
+from engine.core.runner import Capabilities, RowResult, Runner
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.storage import Storage
 from engine.layers.attention.backend import Attention, AttentionBackend, Queries, Span, slots
@@ -19,8 +19,9 @@ from engine.layers.decoder import DecoderSpec
 from engine.layers.shortlist import shortlist_shapes
 from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
-from engine.runner.graph_capture import CapturedGraphs
-from engine.runner.webgpu_capture import WebGpuGraphs
+from engine.runner.graph_capture import CapturedGraphs, step_sizes
+from engine.runner.webgpu_capture import MOST_TOKENS, WebGpuGraphs
+from engine.runtime.devices.base import Target
 from engine.runtime.devices.buffer import Buffer
 from engine.runtime.session import Session
 from engine.sampling.scores import Shortlist
@@ -58,6 +59,7 @@ class ModelRunner(Runner):
             widths |= dict.fromkeys(("top.ids", "top.logits"), shortlist_shapes(vocab_size)["top.ids"])
         self._outputs = {name: (width, session.outputs[name].dtype.numpy()) for name, width in widths.items()}
         self.cache = self.fit(spec, limits)
+        self.capabilities = Capabilities(edges=_edges(session.target, limits.running))
         self._storage = Storage(session, spec.caches, self.cache)
         self._binding = self._storage.binding()
         self._graphs: CapturedGraphs | WebGpuGraphs | None = None
@@ -144,6 +146,14 @@ class ModelRunner(Runner):
         for kind, queries in self._spec.attention:
             feed |= backend.reading(kind, queries, _spans(rows, kind, queries))
         return embed(self._embedder, rows) | {name: x for name, x in feed.items() if name in self._session.inputs}
+
+
+def _edges(target: Target, running: int) -> tuple[int, ...]:
+    """The fast kernels' rows, and the largest captured graph."""
+    edges = [rows] if (rows := target.device.fast_rows(target)) else []
+    if target.graph_capture:
+        edges.append(MOST_TOKENS if target.device.captures_on_demand else step_sizes(target, running)[-1])
+    return tuple(edges)
 
 
 def _result(outputs: Feed, wanted: range) -> RowResult:

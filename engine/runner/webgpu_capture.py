@@ -23,7 +23,7 @@ from engine.runtime.devices.buffer import Shape
 from engine.runtime.devices.webgpu import OpaqueBuffer
 from engine.runtime.session import Binding, Session
 
-_MOST_TOKENS = 64
+MOST_TOKENS = 64
 _MOST_GRAPHS = 32
 _MOST_BYTES = 512e6
 """For the graphs' activations together."""
@@ -66,7 +66,7 @@ class WebGpuGraphs:
     def replay(self, rows: Sequence[Row], on_launch: Callable[[], None]) -> list[RowResult] | None:
         """None for a step with a prompt in it, and for one that is too large."""
         tokens = sum(len(row.ids) for row in rows)
-        if tokens > _MOST_TOKENS or any(row.wanted < len(row.ids) for row in rows):
+        if tokens > MOST_TOKENS or any(row.wanted < len(row.ids) for row in rows):
             return None
         if (scratch := self._scratch_bytes(rows)) > _MOST_BYTES / 2:
             return None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from engine.runtime.devices.base import Target
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.matrix import Dense, Derived, Matrix, Operands, Quantized, Tensor, row_ranges
-from engine.weights.quantize import BLOCK, quantize
+from engine.weights.quantize import BLOCK, quantize, quantize_symmetric
 
 PRECISIONS: dict[str, tuple[ir.DataType, int | None]] = {
     "fp32": (ir.DataType.FLOAT, None),
@@ -30,8 +30,9 @@ Change = Callable[[NDArray[Any]], NDArray[Any]]
 class Converted:
     """Nothing is read until a Store asks for it."""
 
-    def __init__(self, checkpoint: Checkpoint, precision: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, precision: str, symmetric: bool = False) -> None:
         self.checkpoint = checkpoint
+        self._symmetric = symmetric
         self.dtype, self._bits = PRECISIONS[precision]
 
     @classmethod
@@ -67,9 +68,9 @@ class Converted:
 
         def read(some: range) -> Operands:
             read = self.checkpoint.read
-            return quantize(
-                (change(read(name))[some.start : some.stop] if change else read(name, some)).astype(np.float32), bits
-            )
+            rows = (change(read(name))[some.start : some.stop] if change else read(name, some)).astype(np.float32)
+            return (*quantize_symmetric(rows, bits), None) if self._symmetric else quantize(rows, bits)
 
         outputs, inputs = self.checkpoint.shape(name)
-        return Quantized(name, inputs, outputs, bits, BLOCK, self.dtype, read)
+        key = f"{name}:symmetric" if self._symmetric else name
+        return Quantized(key, inputs, outputs, bits, BLOCK, self.dtype, read, symmetric=self._symmetric)

@@ -65,6 +65,8 @@ class Quantized:
     """Some outputs' operands. None if they are of a kind that only ONNX Runtime reads."""
     stored: tuple[Tensor, ...] = ()
     """The operands, if a file holds them already."""
+    symmetric: bool = False
+    """Whether `read` gives no zero points."""
 
     @classmethod
     def of(cls, key: str, stored: Sequence[Tensor], inputs: int, outputs: int, bits: int, block: int) -> "Quantized":
@@ -99,11 +101,12 @@ class Quantized:
                 yield piece[0]
 
         zeros = self.outputs, math.ceil(blocks * self.bits / 8)
-        return (
+        operands = (
             Derived(f"{self.key}:codes", (self.outputs, blocks, self.block * self.bits // 8), byte, codes),
             Derived(f"{self.key}:scales", (self.outputs, blocks), self.dtype, lambda: (both[0] for both in rest)),
             Derived(f"{self.key}:zeros", zeros, byte, lambda: (rest.pop(0)[1] for _ in range(len(rest)))),
         )
+        return operands[:2] if self.symmetric else operands
 
 
 Matrix = Dense | Quantized

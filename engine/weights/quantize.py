@@ -1,6 +1,6 @@
 """Round a matrix to MatMulNBits' blocks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -26,13 +26,15 @@ _LEAST_GAP = 1 / 8 - 2 * _ON_GRID
 
 def quantize(rows: Floats, bits: int) -> tuple[NDArray[np.uint8], Floats, NDArray[np.uint8]]:
     """[outputs, inputs] to codes, scales and zero points. 7 bits are stored as 8."""
-    blocks = _blocks(rows)
-    parts = np.array_split(blocks, -(-len(blocks) // _AT_ONCE))
-    with ThreadPoolExecutor(min(host.cores(), len(parts))) as pool:
-        rounded = pool.map(partial(_round, bits=bits, grid=bits == 4 and on_grid(rows[:16])), parts)
-    codes, scales, zeros = (np.concatenate(each) for each in zip(*rounded, strict=True))
+    codes, scales, zeros = _in_parts(rows, partial(_round, bits=bits, grid=bits == 4 and on_grid(rows[:16])))
     shape = len(rows), -1
     return _packed(codes.reshape(*shape, BLOCK), bits), scales.reshape(shape), _packed(zeros.reshape(shape), bits)
+
+
+def quantize_symmetric(rows: Floats, bits: int) -> tuple[NDArray[np.uint8], Floats]:
+    """Codes and scales for a zero point in the middle. It is for 8 bits, or for 4 if the rows lie on a grid."""
+    codes, scales = _in_parts(rows, _round_to_signed_grid if bits == 4 else _round_to_signed_byte)
+    return _packed(codes.reshape(len(rows), -1, BLOCK), bits), scales.reshape(len(rows), -1)
 
 
 def on_grid(rows: Floats) -> bool:
@@ -54,6 +56,25 @@ def exactly_on_grid(rows: Floats) -> bool:
 
 def _blocks(rows: Floats) -> Floats:
     return np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(-1, BLOCK)
+
+
+def _in_parts(rows: Floats, round_blocks: Callable[[Floats], tuple[NDArray[Any], ...]]) -> list[NDArray[Any]]:
+    blocks = _blocks(rows)
+    parts = np.array_split(blocks, -(-len(blocks) // _AT_ONCE))
+    with ThreadPoolExecutor(min(host.cores(), len(parts))) as pool:
+        return [np.concatenate(each) for each in zip(*pool.map(round_blocks, parts), strict=True)]
+
+
+def _round_to_signed_grid(blocks: Floats) -> tuple[NDArray[np.uint8], Floats]:
+    """The same values as with zero points: where that is 7, a negative scale mirrors the codes."""
+    codes, scales, zeros = _round(blocks, 4, grid=True)
+    mirrored = zeros == 7
+    return np.where(mirrored[:, None], 15 - codes, codes), np.where(mirrored, -scales, scales)
+
+
+def _round_to_signed_byte(blocks: Floats) -> tuple[NDArray[np.uint8], Floats]:
+    scales = np.maximum(np.abs(blocks).max(axis=1) / 127, _LEAST_SCALE).astype(np.float16).astype(np.float32)
+    return (np.rint(blocks / scales[:, None]).clip(-128, 127) + 128).astype(np.uint8), scales
 
 
 def _round(blocks: Floats, bits: int, grid: bool) -> tuple[NDArray[np.uint8], Floats, NDArray[np.uint8]]:

@@ -12,6 +12,7 @@ from engine import EngineConfig, GenerationFailed, OutOfMemory
 from engine.core import scheduler as scheduling
 from engine.core.engine_core import step
 from engine.core.outbox import deliver
+from engine.core.runner import Capabilities
 from engine.core.scheduler import Scheduler
 from engine.kv_cache.block_pool import shared_length
 from engine.kv_cache.manager import PASSED
@@ -272,6 +273,18 @@ def test_a_steps_events_go_out_as_the_next_one_launches(monkeypatch):
     while step(core.scheduler, core.runner, partial(deliver, on_end=lambda job: None)):
         pass
     assert seen == [(0, 0), (0, 1), (1, 2)] and tokens(stream) == [lone_reply([1], 3)]
+
+
+@pytest.mark.parametrize(("streams", "largest"), [(1, 5), (2, 5), (5, 5), (6, 16), (17, 64)])
+def test_drafts_never_take_a_step_over_an_edge(monkeypatch, streams, largest):
+    monkeypatch.setattr(Speculator, "propose", lambda self, streams: [[0] * each.most for each in streams])
+    monkeypatch.setattr(ScriptedRunner, "capabilities", Capabilities(edges=(5, 16)))
+    core = Core(chunk=64, running=streams)
+    for n in range(streams):
+        core.add(job([n], 20))
+    core.step()
+    core.step()
+    assert sum(len(row.ids) for row in core.runner.runs[1]) == largest
 
 
 def test_decodes_drafts_and_several_prompts_share_a_step(monkeypatch):

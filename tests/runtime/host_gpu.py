@@ -7,6 +7,7 @@ host inputs that it had at its capture. `python -m tests.runtime.host_gpu MODEL 
 import ctypes
 import sys
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,11 +19,9 @@ from onnx.reference.op_run import OpRun
 from engine import Options
 from engine.layers.builder import MICROSOFT
 from engine.loading.probes import distance
-from engine.models.family import Candidate
 from engine.models.registry import open_family
 from engine.runtime import session
 from engine.runtime.devices import cuda
-from engine.runtime.devices.base import Target
 from engine.runtime.devices.cuda import CUDA
 from engine.runtime.devices.cuda_driver import NO_MEMORY
 from tests.support.decoders import probe_of
@@ -102,6 +101,13 @@ class RotaryEmbedding(Contrib):
         a, b = np.split(x.reshape(*x.shape[:2], -1, 2 * cos.shape[1]), 2, axis=-1)
         cos, sin = cos[rows][:, :, None], sin[rows][:, :, None]
         return (np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).reshape(x.shape),)
+
+
+class RMSNormRotary(Contrib):
+    def compute(self, x, gain, rows, cos, sin, *, epsilon, rotary_embedding_dim, output_fp16):
+        assert output_fp16 and rotary_embedding_dim == x.shape[-1] and gain.dtype == cos.dtype == np.float32
+        (normed,) = SimplifiedLayerNormalization._run(self, wide(x), gain, epsilon)
+        return RotaryEmbedding.compute(self, normed.reshape(*x.shape[:2], -1), rows, cos, sin)
 
 
 class MatMulNBits(Contrib):
@@ -210,9 +216,10 @@ def install(patch):
     return sessions
 
 
-def rounding(family, precision):
+def rounding(family):
     """How far an honest GPU lies from the check's reference."""
-    candidate, probe = Candidate("decoder", Target(CUDA, precision, paged_attention=True), "tuned"), probe_of(family)
+    candidate, probe = family.candidates("decoder", CUDA)[0], probe_of(family)
+    candidate = replace(candidate, target=replace(candidate.target, graph_capture=False))
     return distance(*(probe.run(family.decoder(each), 2) for each in (candidate, family.reference(candidate))))
 
 
@@ -220,4 +227,4 @@ if __name__ == "__main__":
     cuda.Driver = Driver
     run_cuda_on_the_cpu(setattr)
     install(setattr)
-    print(rounding(open_family(Options(sys.argv[1])), sys.argv[2]))
+    print(rounding(open_family(Options(sys.argv[1], precision=sys.argv[2]))))

@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 
 from engine import Chat, Guide, Message, Options, Request, StartupError
-from engine.diagnostics import dummy_weights, gpu_report
+from engine.diagnostics import dummy_weights, gpu_report, timing
 from engine.kv_cache.config import CacheLimits
 from engine.layers.builder import FLOAT, Builder
 from engine.layers.shortlist import write_shortlist
 from engine.loading import isolation
-from engine.loading.check import ROUNDED
+from engine.loading.check import HALF
 from engine.models.gemma4.decoder import build
 from engine.models.registry import open_family
-from engine.runner import graph_capture
+from engine.runner import graph_capture, model_runner
 from engine.runner.model_runner import ModelRunner
-from engine.runtime.devices.base import Target
+from engine.runtime.devices.base import Detection, Target
 from engine.runtime.devices.cuda import CUDA
+from engine.runtime.devices.webgpu import WebGpu
 from engine.runtime.session import Session
 from engine.sampling.scores import Shortlist
 from tests.models.cases import RECORDED
@@ -42,7 +43,7 @@ def test_replayed_graphs_give_the_reference(sessions, tmp_path, reference, monke
     monkeypatch.setattr(graph_capture, "_REACHES", (24,))
     with load(tmp_path, vision=True, config=FEW) as engine:
         assert engine.info.notes[0].startswith(
-            "Chose the tuned decoder on the GPU (q4f16, PagedAttention, graph capture)"
+            "Chose the tuned decoder on the GPU (q4f16, PagedAttention, graph capture, fused kernels)"
         )
         cases = {name: reference[name] for name in ("history", "image, budget 70")}
         assert worst_logprob_error(engine, cases) < FLOAT16
@@ -53,6 +54,20 @@ def test_replayed_graphs_give_the_reference(sessions, tmp_path, reference, monke
         guided = Request(Chat((Message("user", "What is 3 plus 4?"),)), guide=Guide("choice", ("never", "always")))
         assert engine.submit(guided).result()[0].text in ("never", "always")
         assert sessions[-1].replays > engine.stats().steps / 2
+
+
+@pytest.mark.parametrize(
+    ("target", "edges"),
+    [
+        (Target(CUDA, "q4f16", graph_capture=True, fused=True), (16, 32)),
+        (Target(CUDA, "q8f16", graph_capture=True, symmetric=True), (5, 32)),
+        (Target(CUDA, "q8f16", graph_capture=True, symmetric=True, fused=True), (32,)),
+        (Target(CUDA, "fp16"), ()),
+    ],
+)
+def test_neither_drafts_nor_padding_pass_the_fast_kernels_rows(target, edges):
+    assert model_runner._edges(target, running=32) == edges
+    assert set(edges) <= set(graph_capture.step_sizes(target, running=32))
 
 
 def test_a_card_too_small_for_the_context_still_holds_many_streams():
@@ -93,8 +108,8 @@ def pick_wrongly(self, binding, options, real=host_gpu.InferenceSession.run_with
 def test_faulty_graphs_cost_only_the_graphs(sessions, tmp_path, monkeypatch, fault, words):
     monkeypatch.setattr(host_gpu.InferenceSession, "run_with_iobinding", fault)
     with load(tmp_path, config=FEW) as engine:
-        assert words in engine.info.notes[0] and "graph capture" in engine.info.notes[0]
-        assert engine.info.notes[1].startswith("Chose the tuned decoder on the GPU (q4f16, PagedAttention):")
+        assert all(words in note and "graph capture" in note for note in engine.info.notes[:2])
+        assert engine.info.notes[2].startswith("Chose the tuned decoder on the GPU (q4f16, PagedAttention):")
         assert answer(engine) == "The sum is 7."
 
 
@@ -119,6 +134,17 @@ def test_a_device_that_is_lost_during_the_capture_leaves_the_cpu(sessions, tmp_p
         assert (engine.info.components["decoder"].device, answer(engine)) == ("cpu", "The sum is 7.")
 
 
+def test_a_fused_kernel_that_is_slightly_wrong_costs_only_the_fused_kernels(sessions, tmp_path, monkeypatch):
+    def a_little_large(self, *inputs, real=host_gpu.RMSNormRotary.compute, **attributes):
+        return (1.01 * real(self, *inputs, **attributes)[0],)
+
+    monkeypatch.setattr(host_gpu.RMSNormRotary, "compute", a_little_large)
+    with load(tmp_path, config=FEW) as engine:
+        passed_over, chosen = engine.info.notes
+    assert "fused kernels): with its attention tried alone, its results differ" in passed_over
+    assert chosen.startswith("Chose the tuned decoder on the GPU (q4f16, PagedAttention, graph capture):")
+
+
 def test_attention_that_is_slightly_wrong_is_caught_alone(sessions, tmp_path, monkeypatch):
     def a_little_flat(self, *inputs, scale, real=host_gpu.PagedAttention.compute, **attributes):
         return real(self, *inputs, scale=0.97 * scale, **attributes)
@@ -126,18 +152,19 @@ def test_attention_that_is_slightly_wrong_is_caught_alone(sessions, tmp_path, mo
     monkeypatch.setattr(host_gpu.PagedAttention, "compute", a_little_flat)
     with load(tmp_path, config=FEW) as engine:
         *passed_over, chosen = engine.info.notes
-    assert len(passed_over) == 2 and all("attention tried alone, its results differ" in note for note in passed_over)
+    assert len(passed_over) == 3 and all("attention tried alone, its results differ" in note for note in passed_over)
     assert chosen.startswith("Chose the tuned decoder on the GPU (q4f16):")
 
 
 @pytest.mark.parametrize(("model", "precision"), [(POCKET / "model", "q4f16"), (RECORDED / "llama-tied", "fp16")])
 def test_an_honest_gpu_passes_with_room_to_spare(sessions, cache_dir, model, precision):
-    assert 0 < host_gpu.rounding(open_family(Options(str(model), cache_dir=cache_dir)), precision) < ROUNDED / 10
+    assert 0 < host_gpu.rounding(open_family(Options(str(model), cache_dir=cache_dir, precision=precision))) < HALF / 10
 
 
 def test_so_does_a_checkpoint_in_its_default_precision(sessions, tmp_path):
     family = open_family(Options(str(gemma4_folder("gemma4-e4b", tmp_path)), cache_dir=tmp_path))
-    assert 0 < host_gpu.rounding(family, family.precision("decoder", CUDA)) < ROUNDED / 10
+    assert family.candidates("decoder", CUDA)[0].target.symmetric
+    assert 0 < host_gpu.rounding(family) < HALF / 10
 
 
 @pytest.mark.parametrize(
@@ -177,11 +204,15 @@ def test_the_report_has_a_distance_for_each_candidate_and_speeds(sessions, tmp_p
     tiny = dummy_weights._SMALL | {"vocab_size": 512, "hidden_size": 64, "head_dim": 32, "global_head_dim": 64}
     monkeypatch.setattr(dummy_weights, "_SMALL", tiny)
     monkeypatch.setattr(dummy_weights, "_E2B", dummy_weights._E2B | tiny)
-    for name, value in {"_PROMPT": 32, "_STEPS": 2, "_STREAMS": (1, 2)}.items():
-        monkeypatch.setattr(gpu_report, name, value)
+    monkeypatch.setattr(gpu_report, "_PROMPT", 32)
+    monkeypatch.setattr(gpu_report, "_STREAMS", (1, 2))
+    monkeypatch.setattr(timing, "_STEPS", 3)
+    monkeypatch.setattr(WebGpu, "detect", lambda _: Detection(False, False, "no adapter"))
     gpu_report.write_gpu_report(tmp_path / "report.json")
-    hardware, distances, speeds = json.loads((tmp_path / "report.json").read_text()).values()
-    assert "NumPy" in hardware["CUDA"]
-    assert len(distances) == 6 and all(0 <= found < ROUNDED / 10 for found in distances.values())
-    assert ["graph capture" in name for name in speeds] == [True, False]
-    assert all(len(rates) == 3 and min(rates.values()) > 0 for rates in speeds.values())
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert list(report) == ["hardware", "cuda", "cpu"] and "NumPy" in report["hardware"]["CUDA"]
+    for backend, counts in {"cuda": (12, 4), "cpu": (1, 1)}.items():
+        distances, speeds = report[backend].values()
+        assert (len(distances), len(speeds)) == counts
+        assert all(0 <= each["found"] < each["limit"] / 2 for each in distances.values()), distances
+        assert all(len(rates) == 3 and min(rates.values()) > 0 for rates in speeds.values())

@@ -15,7 +15,7 @@ from tests.support.paths import POCKET, ROOT
 from tests.support.skips import need, on_x86_linux
 
 pytestmark = pytest.mark.mock_gpu
-ALL = ["graph capture", "PagedAttention", "StandardAttention"]
+ALL = ["fused kernels", "graph capture", "PagedAttention", "StandardAttention"]
 
 
 @pytest.fixture(scope="module")
@@ -51,10 +51,11 @@ def test_every_family_loads_and_runs_wholly_on_the_gpu(exercise, tmp_path, sm):
         (POCKET / "model", "q4"): ALL,
         (tmp_path, "q4f16-blind"): ALL,
         **{(RECORDED / "llama-tied", precision): ALL for precision in ("fp16", "q4f16", "quantized")},
-        **{(checkpoint, precision): ALL for precision in ("q8f16", "quantized")},
-        (RECORDED / "llama-tied", "fp32"): ALL[2:],
-        (RECORDED / "gemma3", "q4"): ALL[2:],
-        **({(RECORDED / "gemma3", "bf16"): ALL[2:], (RECORDED / "gemma3", "bf16-blind"): ALL} if sm >= 80 else {}),
+        (checkpoint, "q8f16"): ALL[1:],
+        (checkpoint, "quantized"): ALL,
+        (RECORDED / "llama-tied", "fp32"): ALL[-1:],
+        (RECORDED / "gemma3", "q4"): ALL[-1:],
+        **({(RECORDED / "gemma3", "bf16"): ALL[-1:], (RECORDED / "gemma3", "bf16-blind"): ALL} if sm >= 80 else {}),
     }
     results = exercise(sm, *expected)
     assert [list(result["backends"]) for result in results] == list(expected.values())
@@ -76,11 +77,13 @@ def test_so_does_smolvlm(exercise, smolvlm):
     assert list(result["backends"]) == ALL and not result["faults"]
 
 
-@pytest.mark.parametrize(("sm", "gigabytes"), [(75, 4), (86, 8), (90, 24)])
-def test_at_full_size_it_fits_or_says_so_and_a_token_is_one_graph_launch(exercise, sm, gigabytes):
-    (result,) = exercise(sm, ("E2B", "q4f16"), gigabytes=gigabytes)
-    step = result["backends"]["graph capture"]
+@pytest.mark.parametrize(("sm", "gigabytes", "precision"), [(75, 4, "q4f16"), (86, 8, "q4f16"), (90, 24, "q8f16")])
+def test_at_full_size_it_fits_beside_the_largest_picture_and_a_token_is_one_launch(exercise, sm, gigabytes, precision):
+    (result,) = exercise(sm, ("E2B", precision), gigabytes=gigabytes)
+    step = result["backends"]["fused kernels"]
     assert (step["graph_launches"], step["launches"]) == (1, 0) and step["copied"] <= 64_000
-    assert step["in_graph"] <= (1021 if sm == 75 else 993)  # Turing has no FlashAttention.
+    # Turing has no FlashAttention. At 8 bits, the largest graph's 64 rows unpack no matrix.
+    assert step["in_graph"] == step["in_graph_at_the_edge"] <= (901 if sm == 75 else 873)
+    assert step["picture"] == 1120
     assert step["context"] >= 16384 and (step["context"] == 131072) == (gigabytes == 24)
     assert (f"hold {step['context']} tokens" in result["log"]) == (gigabytes < 24)

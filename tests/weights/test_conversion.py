@@ -23,7 +23,7 @@ from engine.runtime.session import Session
 from engine.weights import matrix, store
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.converted import Converted
-from engine.weights.quantize import quantize
+from engine.weights.quantize import quantize, quantize_symmetric
 from engine.weights.stamps import Contents
 from engine.weights.store import Store
 from tests.models.cases import RECORDED
@@ -147,8 +147,9 @@ def test_a_truncated_checkpoint_is_named(source):
         Checkpoint([path])
 
 
-def restored(weights, bits):
-    codes, scales, zeros = quantize(weights, bits)
+def restored(weights, bits, symmetric=False):
+    codes, scales, *zeros = (quantize_symmetric if symmetric else quantize)(weights, bits)
+    zeros = zeros[0] if zeros else np.full(scales.shape, 0x88 if bits == 4 else 0x80, np.uint8)
     if bits == 4:
         codes, zeros = (np.stack([x & 15, x >> 4], -1).reshape(*x.shape[:-1], -1) for x in (codes, zeros))
     levels = codes.astype(np.float32) - zeros[:, : scales.shape[1], None]
@@ -167,6 +168,14 @@ def trained_on_a_grid(rows, width):
 def test_a_grid_is_recovered_to_within_bfloat16s_rounding():
     weights = trained_on_a_grid(40, 512).astype(np.float32)
     np.testing.assert_allclose(restored(weights, 4), weights, rtol=2**-7)
+    np.testing.assert_array_equal(restored(weights, 4, symmetric=True), restored(weights, 4))
+
+
+def test_without_zero_points_8_bits_are_within_half_a_step():
+    weights = np.random.default_rng(0).standard_normal((40, 32), np.float32)
+    weights[0] = 0
+    steps = np.abs(weights).max(axis=1, keepdims=True) / 127
+    assert (np.abs(restored(weights, 8, symmetric=True) - weights) <= 0.501 * steps).all()
 
 
 def test_the_search_beats_rounding_each_block_over_its_range():
@@ -214,6 +223,7 @@ def test_only_a_checkpoint_that_is_still_on_its_grid_defaults_to_4_bits(tmp_path
         family = open_family(Options(str(folder), cache_dir=tmp_path))
         assert family.precision("decoder", CPU) == ("quantized" if name else "q4")
         assert family.precision("decoder", CUDA) == ("q8f16" if name else "q4f16")
+        assert family.candidates("decoder", CUDA)[0].target.symmetric and family.can_be_symmetric("q4f16") != bool(name)
 
     adapter = shutil.copytree(RECORDED / "adapter-text-only", tmp_path / "adapter")
     factors = load_file(file := adapter / "adapter_model.safetensors")

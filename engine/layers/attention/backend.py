@@ -44,10 +44,10 @@ class Layer(NamedTuple):
     gains: Sequence[Value | None]
     """For the RMS norm of each one's heads."""
 
-    def angles(self, b: ModelBuilder) -> list[Value]:
+    def angles(self, b: ModelBuilder, dtype: ir.DataType | None = None) -> list[Value]:
         """The cosines and sines that rotate q and k, with a row for each of the step's tokens."""
         return [
-            b.input(f"{name}.{self.kind.name}", b.dtype, ["tokens", self.kind.head_size // 2])
+            b.input(f"{name}.{self.kind.name}", dtype or b.dtype, ["tokens", self.kind.head_size // 2])
             for name in ("cos", "sin")
         ]
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from engine.arrays import Feed
 from engine.kv_cache.config import CacheTensor
 from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries, Span, slots
-from engine.layers.builder import FLOAT, INT64, MICROSOFT, Builder, Value
+from engine.layers.builder import FLOAT, FLOAT16, INT64, MICROSOFT, Builder, Value
 from engine.layers.model import ModelBuilder
 
 _GATHER_COST = 8
@@ -102,11 +102,16 @@ def layer_input(b: ModelBuilder, layer: Layer, name: str, dtype: ir.DataType, *s
 
 def prepared(b: ModelBuilder, layer: Layer, which: int) -> Value:
     """q, k or v, normed and rotated."""
-    x, gain, queries = layer.qkv[which], layer.gains[which], "all" if which else layer.queries
-    x = x if gain is None else b.norm(x, gain, heads=layer.kind.kv_heads if which else layer.kind.heads)
+    x, gain, size = layer.qkv[which], layer.gains[which], layer.kind.head_size
+    queries, heads = ("all", layer.kind.kv_heads) if which else (layer.queries, layer.kind.heads)
     if which == 2:
-        return x
+        return x if gain is None else b.norm(x, gain, heads=heads)
     rows = b.reshape(b.input(f"rows.{queries}", INT64, [queries]), 1, -1)
+    if gain is not None and b.target.fused and b.dtype == FLOAT16:
+        operands = b.reshape(x, 0, 0, heads, size), b.cast(gain, FLOAT16, FLOAT), rows, *layer.angles(b, FLOAT)
+        settings = {"rotary_embedding_dim": size, "epsilon": b.epsilon, "output_fp16": 1}
+        return b.op("RMSNormRotary", *operands, domain=MICROSOFT, **settings)
+    x = x if gain is None else b.norm(x, gain, heads=heads)
     return b.op("RotaryEmbedding", x, rows, *layer.angles(b), domain=MICROSOFT, interleaved=0)
 
 

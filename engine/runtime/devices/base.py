@@ -45,11 +45,15 @@ class Target:
     """Use ONNX Runtime's operator of that name."""
     graph_capture: bool = False
     """Replay small steps as captured graphs, which also pick the likeliest tokens. CUDA's need `paged_attention`."""
+    fused: bool = False
+    """Use CUDA's newer kernels: matmuls over `symmetric` weights, and fewer launches around attention."""
+    symmetric: bool = False
+    """Quantize with no zero points."""
 
     @property
     def plain(self) -> "Target":
         """The same device and weights, with no fast path."""
-        return Target(self.device, self.precision)
+        return Target(self.device, self.precision, symmetric=self.symmetric)
 
     def fallbacks(self) -> list["Target"]:
         """Itself, then on the stock kernels, and then with no fast path at all."""
@@ -57,10 +61,12 @@ class Target:
 
     def __str__(self) -> str:
         features = {
+            "no zero points": self.symmetric,
             "int8 activations": self.int8,
             f"{self.kernels and self.kernels.variant} kernels": self.kernels,
             "PagedAttention": self.paged_attention,
             "graph capture": self.graph_capture,
+            "fused kernels": self.fused,
         }
         details = [self.precision, *(name for name, used in features.items() if used)]
         return f"on the {self.device.type.upper()} ({', '.join(details)})"
@@ -81,6 +87,8 @@ class Device(ABC):
     """The default number of tokens in a step."""
     pooling_batch: ClassVar[int]
     """Enough of an embedding model's tokens to keep the device busy."""
+    prefers_symmetric: ClassVar[bool] = False
+    """Whether it has faster float16 matmuls for weights with no zero points."""
     plain_attention: ClassVar[bool] = False
     """Whether its fused attention operators are not to be trusted. It then has no FusedMatMul either."""
     captures_on_demand: ClassVar[bool] = False
@@ -115,6 +123,10 @@ class Device(ABC):
     def decoder_targets(self, best: Target, bidirectional: bool) -> list[Target]:
         """The ways to run the tuned decoder in one precision, fastest first."""
         return best.fallbacks()
+
+    def fast_rows(self, target: Target) -> int | None:
+        """The most tokens in a step, if its matmuls are far slower with one more."""
+        return None
 
     def report(self) -> dict[str, str]:
         """Lines for a bug report."""

@@ -22,6 +22,7 @@ from engine.runtime.session import Session, wheels
 
 _ATTENTION_KERNELS = 1 | 2 | 16 | 512
 """Flash, memory-efficient, plain and decode. From Hopper on cuDNN's would come first, and no test can reach it."""
+_FAST_ROWS = {"q4": 16, "q4f16": 16, "quantized": 5, "q8f16": 5}
 _FATAL = re.compile(r"illegal (memory access|instruction)|launch failure|misaligned address|device-side assert|ECC err")
 _TRIAL = """
 <ir_version: 10, opset_import: ["": 21]>
@@ -38,6 +39,7 @@ class Cuda(Device):
     provider = "CUDAExecutionProvider"
     memory = "cuda"
     prefers_half = True
+    prefers_symmetric = True
     prefill_chunk = 1024
     pooling_batch = 4096
 
@@ -74,6 +76,10 @@ class Cuda(Device):
         # The arena doubles as it grows, so the weights stay out of it. It must double: it never joins or frees its
         # pieces, so growing by exact sizes would take a new piece for each longer context and each larger batch.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        if target.fused:
+            options.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")  # Ignored for weights with zero points.
+            # Two launches a layer, which only clamp the lengths and block tables that the scheduler made.
+            options.add_session_config_entry("session.paged_attention.skip_input_sanitizer", "1")
         settings: dict[str, object] = {
             "sdpa_kernel": _ATTENTION_KERNELS,
             "use_tf32": 0,  # It keeps only float16's 10 bits, and the check holds float32 to more.
@@ -88,7 +94,12 @@ class Cuda(Device):
         if best.precision == "fp32" or bidirectional:
             return [best]
         paged = replace(best, paged_attention=True)
-        return [replace(paged, graph_capture=True), paged, best]
+        captured = replace(paged, graph_capture=True)
+        return [replace(captured, fused=True), captured, paged, best]
+
+    def fast_rows(self, target: Target) -> int | None:
+        """Past them, MatMulNBits unpacks each whole matrix first. The fused matmuls have no such edge."""
+        return None if target.fused and target.symmetric else _FAST_ROWS.get(target.precision)
 
     def report(self) -> dict[str, str]:
         found = self.detect()

@@ -180,6 +180,7 @@ int cudaStreamEndCapture(void *stream, long **graph) { return *graph = captured,
 int cudaStreamIsCapturing(void *stream, int *status) { return *status = captured != NULL, cudaSuccess; }
 int cudaGraphInstantiate(long **executable, long *graph) { return *executable = graph, cudaSuccess; }
 int cudaGraphLaunch(long *graph) { return mock.graph_launches++, mock.launches_in_graph = *graph, cudaSuccess; }
+int cudaEventElapsedTime(float *milliseconds) { return *milliseconds = 1, cudaSuccess; }
 int cudaPeekAtLastError(void) { return last_error; }
 int cudaGetLastError(void) {
     int error = last_error;
