@@ -4,6 +4,7 @@ import os
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -38,6 +39,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(map(item.get_closest_marker, ("hub", "gemma", "gpu", "mock_gpu"))) or "browser" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Every load and close of an engine collects garbage, and would walk all the modules that the tests import."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
