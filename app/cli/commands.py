@@ -173,7 +173,7 @@ def download(model: Model = None) -> None:
 def doctor_command(
     model: Model = None,
     gpu_report: Annotated[
-        bool, typer.Option("--gpu-report", help=f"Only try the GPUs and the CPU, with no model, and write {GPU_REPORT}.")
+        bool, typer.Option("--gpu-report", help=f"Only try each device, with no model, and write {GPU_REPORT}.")
     ] = False,
 ) -> None:
     """Check this machine and the model, and print a report fit for a bug tracker. Exits with 1 if a step fails."""

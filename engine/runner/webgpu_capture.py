@@ -68,12 +68,14 @@ class WebGpuGraphs:
         tokens = sum(len(row.ids) for row in rows)
         if tokens > MOST_TOKENS or any(row.wanted < len(row.ids) for row in rows):
             return None
-        if (scratch := self._scratch_bytes(rows)) > _MOST_BYTES / 2:
+        scratch = self._scratch_bytes(rows)
+        size = scratch + _LOGITS_COPIES * 4 * tokens * self._vocab_size
+        if scratch > _MOST_BYTES / 2 or size > _MOST_BYTES:
             return None
         feed = self._feed(rows)
         on_launch()
         with self._session.device.calling(self._session.name):
-            graph = self._graph(feed, tokens, scratch)
+            graph = self._graph(feed, tokens, size)
             for name, array in feed.items():
                 if name not in graph.sent or not np.array_equal(array, graph.sent[name]):
                     graph.inputs[name].write(array)
@@ -83,14 +85,13 @@ class WebGpuGraphs:
         logits = cache(graph.logits.read)
         return shortlisted(rows, *read_summary(summary, self._vocab_size), lambda n: logits()[0, n].copy())
 
-    def _graph(self, feed: Feed, tokens: int, scratch: int) -> _Graph:
+    def _graph(self, feed: Feed, tokens: int, size: int) -> _Graph:
         shapes = tuple(array.shape for array in feed.values())
         if graph := self._graphs.get(shapes):
             self._graphs.move_to_end(shapes)
             if graph.id == _UNCAPTURED:
                 graph.id = next(self._ids)
             return graph
-        size = scratch + _LOGITS_COPIES * 4 * tokens * self._vocab_size
         self._make_room(size)
         graph = self._graphs[shapes] = _Graph(
             size,

@@ -17,10 +17,11 @@ from tests.support.loading import answer, load
 from tests.support.paths import POCKET_DRAFTER, ROOT
 
 CYCLES = """
-import sys, psutil
+import gc, sys, psutil
 from pathlib import Path
 from tests.support.loading import answer, load
 
+gc.freeze()
 kept = []
 for _ in range(20):
     with load(Path(sys.argv[1]), media=True, embedding_model=sys.argv[2]) as engine:
