@@ -213,3 +213,4 @@ def test_progress_ends_with_the_whole_file(server):
     *steps, last = (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
     assert [round(step["seconds"]) for step in steps] == [2, 5, 66]
     assert last == {"type": "transcript.file", "content": transcribed(server, response_format="srt").text}
+    assert "".join(step["delta"] for step in steps) == last["content"]

@@ -14,7 +14,7 @@ from app.protocols.common.memory import off_loop
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, logprob
 from app.protocols.openai.audio.request import SpeechForm
-from app.protocols.openai.audio.subtitles import srt, vtt
+from app.protocols.openai.audio.subtitles import VTT_HEADER, srt, vtt
 from app.server.logs import TokenCounts
 from engine import Segment, Speech, Token, Transcription
 
@@ -79,6 +79,7 @@ class TextDone(Transcript):
 class Progress(BaseModel):
     type: Literal["transcript.progress"] = "transcript.progress"
     seconds: float
+    delta: str = Field("", description="What the segment adds to the file's content, in text, srt and vtt.")
 
 
 class File(BaseModel):
@@ -120,10 +121,13 @@ class _Job:
         yield TextDone(**dict(transcript(self.segments, self.speech.logprobs)), notice=self.notice())
 
     async def progress(self) -> AsyncIterator[Progress | File]:
+        cues = 0
         async for event in self.transcription:
             if isinstance(event, Segment):
                 self._keep(event)
-                yield Progress(seconds=event.end)
+                delta = self._delta(event, cues + 1)
+                cues += bool(delta)  # A segment with no words has no cue.
+                yield Progress(seconds=event.end, delta=delta)
         yield File(content=await off_loop(len(self.segments) * _SEGMENT_BYTES, self._content), notice=self.notice())
 
     async def file(self) -> File:
@@ -136,6 +140,13 @@ class _Job:
     def _keep(self, segment: Segment) -> None:
         self.segments.append(segment)
         self.token_counts.add(segment.prompt_tokens, 0, len(segment.tokens))
+
+    def _delta(self, segment: Segment, cue_number: int) -> str:
+        if self.format == "srt":
+            return srt([segment], cue_number)
+        if self.format == "vtt":
+            return vtt([segment]) if cue_number == 1 else vtt([segment]).removeprefix(VTT_HEADER)
+        return segment.separator + segment.text if self.format == "text" else ""
 
     def _content(self) -> str:
         if self.format == "srt":

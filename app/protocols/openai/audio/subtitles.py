@@ -7,18 +7,19 @@ from collections.abc import Iterable, Iterator
 
 from engine import Segment
 
+VTT_HEADER = "WEBVTT\n\n"
 _COLUMNS = 42
 
 
-def srt(segments: Iterable[Segment]) -> str:
+def srt(segments: Iterable[Segment], first_number: int = 1) -> str:
     # SubRip has no escapes. An invisible word joiner keeps players from reading a tag, a style or a time line.
     cues = (f"{times}\n" + re.sub(r"[<{\\]|--(?=>)", "\\g<0>\u2060", text) for times, text in _cues(segments, ","))
-    return "".join(f"{number}\n{cue}\n\n" for number, cue in enumerate(cues, 1))
+    return "".join(f"{number}\n{cue}\n\n" for number, cue in enumerate(cues, first_number))
 
 
 def vtt(segments: Iterable[Segment]) -> str:
     cues = (f"{times}\n{html.escape(text, quote=False)}\n\n" for times, text in _cues(segments, "."))
-    return "WEBVTT\n\n" + "".join(cues)
+    return VTT_HEADER + "".join(cues)
 
 
 def _cues(segments: Iterable[Segment], point: str) -> Iterator[tuple[str, str]]:
