@@ -116,7 +116,7 @@ def _complaint(item: Any) -> str:
 
 @dataclass(frozen=True)
 class Options:
-    """Each field matches one of the server's GEMMA_ variables."""
+    """Each field but `allow_any_path` matches one of the server's GEMMA_ variables."""
 
     model: str = DEFAULT_MODEL
     vision: bool = True
@@ -137,3 +137,5 @@ class Options:
     embedding_truncate: bool = False
     draft_model: str | None = None
     """None takes the model's own drafter, if it has one. "none" takes no drafter."""
+    allow_any_path: bool = False
+    """Without a `media_dir`, a request may name any file. It is for the user's own requests."""

@@ -1,94 +1,90 @@
-"""`gemma-server batch`: a file of requests to a file of results, both in OpenAI's batch format."""
+"""Sends many requests at once and writes each one's result: the machinery of `batch` and of `run --each`."""
 
 import asyncio
-import codecs
 import contextlib
-import hashlib
 import json
-from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Generic
 
 import httpx
-from pydantic import BaseModel, Field, ValidationError, field_validator
 from tqdm import tqdm
 
-from app.cli.connection import Connection
-from app.cli.files import read
-from app.cli.results import ID_PREFIX, Answer, keep_only, locked, read_answers
-from app.cli.terminal import CommandError
-from app.protocols.common.errors import RETRY_SECONDS, invalid
+from app.cli.connection import Connection, ServerError
+from app.cli.job import Answer, Fault, Item, ItemT, Job
+from app.cli.results import appending, keep_only, locked, printing, read_answers
+from app.cli.terminal import CommandError, remark
+from app.protocols.common.errors import RETRY_SECONDS
 from app.protocols.common.headers import NOTICE_HEADER
-from app.protocols.common.wire import parse_json
 
 ATTEMPTS = 120
 """For one request, while the server says that it is full."""
 _BUSY = (429, 503)
+_LARGE_BYTES = 16 << 20  # Larger items are sent one at a time, since each is in memory several times over.
+_MOST_NAMED = 10
 
 
-class _Request(BaseModel):
-    custom_id: str = Field(min_length=1)
-    method: Literal["POST"] = "POST"
-    url: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank"]
-    body: dict[str, Any]
+class Batch(Generic[ItemT]):
+    """Faulty items get their results at once. `send` gets those of the pending ones."""
 
-    @field_validator("body")
-    @classmethod
-    def _whole(cls, body: dict[str, Any]) -> dict[str, Any]:
-        if body.get("stream"):
-            raise ValueError("a batch cannot stream. Leave stream out")
-        return body
-
-
-@dataclass(frozen=True, slots=True)
-class _Line:
-    number: int
-    id: str
-    custom_id: str | None
-    text: bytes
-    """It is parsed again when its turn comes, since objects take many times the memory."""
-    fault: str | None = None
-
-
-class Batch:
-    """Bad lines get their results at once. `send` gets those of the pending ones."""
-
-    def __init__(self, lines: list[_Line], done: Container[str], results: IO[bytes]) -> None:
-        self._results, self.total, self.failed = results, len(lines), 0
-        self.first_fault: tuple[int, str] | None = None
-        """A line's number, and what is wrong with it."""
-        self.pending = [line for line in lines if not line.fault and line.id not in done]
-        for line in lines:
-            if line.fault:
-                self._write(line, None, ("invalid_request", line.fault))
+    def __init__(self, job: Job[ItemT], answers: Mapping[str, Answer], write: Callable[[Item, str], None]) -> None:
+        self._job, self._write = job, write
+        self.faults: dict[int, str] = {}
+        """By the item's number."""
+        self.cut_off = [item for item in job.items if item.id in answers and answers[item.id].cut_off_at]
+        self.pending = [item for item in job.items if not item.fault and item.id not in answers]
+        for item in job.items:
+            if item.fault:
+                self._finish(item, None, Fault("invalid_request", item.fault))
 
     def send(self, connection: Connection, models: Mapping[str, str], concurrency: int) -> None:
         """`models` has the server's fingerprints by name."""
-        with tqdm(total=self.total, initial=self.total - len(self.pending), unit="line", disable=None) as bar:
+        total = len(self._job.items)
+        with tqdm(total=total, initial=total - len(self.pending), unit=self._job.unit, disable=None) as bar:
             try:
                 asyncio.run(self._send(connection, models, concurrency, bar))
-            except* CommandError as errors:
-                raise CommandError(f"{errors.exceptions[0]} Then run this command again, and it resumes.") from None
+            except* (CommandError, OSError) as errors:
+                raise errors.exceptions[0] from None
+
+    def report(self, title: object) -> None:
+        answered = len(self._job.items) - len(self.faults) - len(self.cut_off)
+        cut_off = f"{len(self.cut_off)} cut off, " if self.cut_off else ""
+        remark(f"{title}: {answered} answered, {cut_off}{len(self.faults)} failed.")
+        if self.faults:
+            remark(f"The first was {self.faults[min(self.faults)]}")
+        if self.cut_off:
+            names = [str(item.name) for item in sorted(self.cut_off, key=lambda item: item.number)]
+            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            limit = self._job.limit_name
+            remark(f"Cut off by {limit} or by the end of the context: {', '.join(names[:_MOST_NAMED])}{more}.")
+            remark(f"To replace them, raise {limit} and run this again.")
 
     async def _send(
         self, connection: Connection, models: Mapping[str, str], concurrency: int, bar: "tqdm[Any]"
     ) -> None:
-        lines = iter(self.pending)
+        items, large = iter(self.pending), asyncio.Lock()
 
         async def work() -> None:
-            for line in lines:
-                with connection.reaching():
-                    reply = await _post(connection, http, _Request.model_validate(parse_json(line.text)))
-                self._record(connection, models, line, reply)
-                bar.set_postfix(failed=self.failed, refresh=False)
+            for item in items:
+                async with large if item.size > _LARGE_BYTES else contextlib.nullcontext():
+                    await self._ask(connection, http, models, item)
+                bar.set_postfix(failed=len(self.faults), refresh=False)
                 bar.update()
 
         async with httpx.AsyncClient(**connection.client_options) as http, asyncio.TaskGroup() as tasks:
             for _ in range(concurrency):
                 tasks.create_task(work())
 
-    def _record(self, connection: Connection, models: Mapping[str, str], line: _Line, reply: httpx.Response) -> None:
+    async def _ask(
+        self, connection: Connection, http: httpx.AsyncClient, models: Mapping[str, str], item: ItemT
+    ) -> None:
+        try:
+            path, request = self._job.request(item)
+        except CommandError as error:
+            self._finish(item, None, Fault("invalid_request", str(error)))
+            return
+        with connection.reaching():
+            reply = await _post(connection, http, path, json.dumps(connection.with_model(request)))
         try:
             body = reply.json()
         except ValueError:  # A proxy's page.
@@ -97,92 +93,76 @@ class Batch:
         if notice := reply.headers.get(NOTICE_HEADER):
             response["notice"] = notice
         if not (reply.is_success and isinstance(body, dict)):
-            self._write(line, response, ("request_failed", str(connection.refusal(reply))))
+            self._finish(item, response, Fault("request_failed", str(connection.refusal(reply))))
         elif (model := str(body.get("model"))) in models:
-            self._write(line, response | {"fingerprint": models[model]}, None)
+            self._finish(item, response | {"fingerprint": models[model]}, None)
         else:
-            raise CommandError(f"{connection.url} now answers with another model, {model}. Serve the first one again.")
+            raise ServerError(f"{connection.url} now answers with another model, {model}. Serve the first one again.")
 
-    def _write(self, line: _Line, response: dict[str, Any] | None, fault: tuple[str, str] | None) -> None:
-        error = fault and {"code": fault[0], "message": fault[1], "line": line.number}
-        result = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
-        self._results.write(json.dumps(result).encode() + b"\n")
-        self._results.flush()
-        if fault:
-            self.failed += 1
-            self.first_fault = min(filter(None, [self.first_fault, (line.number, fault[1])]))
+    def _finish(self, item: ItemT, response: dict[str, Any] | None, fault: Fault | None) -> None:
+        result = self._job.result(item, response, fault)
+        self._write(item, result.line)
+        if result.failure:
+            self.faults[item.number] = result.failure
+        if result.cut_off:
+            self.cut_off.append(item)
 
 
 def run_batch(
-    source: Path, target: Path, connecting: contextlib.AbstractContextManager[Connection], concurrency: int
-) -> Batch:
-    """The results are not touched until it is known that they belong to these requests and this model."""
-    lines = list(_lines(source))
-    if not lines:
-        raise CommandError(f"{source} holds no requests.")
-    asked = {line.id for line in lines if not line.fault}
-    with locked(target) as target, contextlib.ExitStack() as stack:
-        answers = read_answers(target, asked)
-        if asked:  # No model is loaded only to report bad lines.
+    job: Job[ItemT], target: Path | None, connecting: contextlib.AbstractContextManager[Connection], concurrency: int
+) -> Batch[ItemT]:
+    """The results go to `target`, or else to standard output.
+
+    A file is not touched until it is known that it belongs to these requests and this model.
+    """
+    asked = {item.id: item for item in job.items if not item.fault}
+    with contextlib.ExitStack() as stack:
+        target = target and stack.enter_context(locked(target))
+        answers = read_answers(target, job, asked) if target else {}
+        if asked:  # No model is loaded only to report faulty items.
             connection = stack.enter_context(connecting)
             models = connection.models()
-            _check_models(answers.values(), models, target)
-        keep_only(answers.values(), target)
-        batch = Batch(lines, answers, stack.enter_context(target.open("ab")))
-        if batch.pending:
-            batch.send(connection, models, concurrency)
+            for answer in answers.values():
+                _check_model(answer, _answering(asked[answer.id], connection.model, models), target)
+        if target:
+            keep_only(answers.values(), target)
+        batch = Batch(job, answers, stack.enter_context(appending(target) if target else printing()))
+        try:
+            if batch.pending:
+                batch.send(connection, models, concurrency)
+        except ServerError as error:
+            resuming = " Then run this command again, and it resumes." if target else ""
+            raise CommandError(f"{error}{resuming}") from None
     return batch
 
 
-def _check_models(answers: Iterable[Answer], models: Mapping[str, str], target: Path) -> None:
-    for answer in answers:
-        # The first release's results have only the name.
-        same = answer.fingerprint in models.values() if answer.fingerprint else answer.model in models
-        if not same:
-            now = "other weights or another adapter under that name" if answer.model in models else ", ".join(models)
-            raise CommandError(
-                f"Line {answer.number} of {target} was answered by {answer.model}, but this run has {now}. "
-                "Resume with the same model, or name another file."
-            )
+def _answering(item: Item, chosen: str | None, models: Mapping[str, str]) -> Mapping[str, str]:
+    """Those of the server's models that would answer this item now."""
+    if item.pooled:
+        return models
+    name = chosen or item.model
+    return {name: models[name]} if name in models else dict(list(models.items())[:1])
 
 
-def _lines(source: Path) -> Iterator[_Line]:
-    data = read(source)
-    try:
-        if (encoding := json.detect_encoding(data)) not in ("utf-8", "utf-8-sig"):
-            data = data.decode(encoding).encode()
-    except UnicodeError as error:
-        raise CommandError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8. ({error})") from error
-    first_use: dict[str, int] = {}
-    for number, raw in enumerate(data.splitlines(), 1):
-        if not (text := raw.removeprefix(codecs.BOM_UTF8).strip()):
-            continue
-        value, fault = None, None
-        try:
-            request = _Request.model_validate(value := parse_json(text.decode()))
-            if (first := first_use.setdefault(request.custom_id, number)) != number:
-                fault = f"Line {first} has the same custom_id. Give each request its own."
-        except ValidationError as error:
-            fault = str(invalid(error.errors())).replace("The body:", "The line:")
-        except UnicodeError:
-            fault = "The line is not UTF-8. Save the file as UTF-8."
-        except ValueError as error:
-            cause = str(error).replace("line 1 column", "column")
-            fault = f"The line is {cause}. Write each request as one object on one line."
-        # What is hashed is the meaning, so that a file may be saved again with other spacing, or with more lines.
-        id = ID_PREFIX + hashlib.sha256(json.dumps(number if fault else value).encode()).hexdigest()[:32]
-        custom_id = value.get("custom_id") if isinstance(value, dict) else None
-        yield _Line(number, id, custom_id if isinstance(custom_id, str) else None, text, fault)
+def _check_model(answer: Answer, models: Mapping[str, str], target: Path | None) -> None:
+    # The first release's results have only the name.
+    same = answer.fingerprint in models.values() if answer.fingerprint else answer.model in models
+    if not same:
+        now = "other weights or another adapter under that name" if answer.model in models else ", ".join(models)
+        raise CommandError(
+            f"Line {answer.number} of {target} was answered by {answer.model}, but this run has {now}. "
+            "Resume with the same model, or name another file."
+        )
 
 
-async def _post(connection: Connection, http: httpx.AsyncClient, request: _Request) -> httpx.Response:
-    """Raises for a fault that every other line would meet too."""
+async def _post(connection: Connection, http: httpx.AsyncClient, path: str, content: str) -> httpx.Response:
+    """Raises for a fault that every other request would meet too."""
     for _ in range(ATTEMPTS):
-        reply = await http.post(request.url, content=json.dumps(connection.with_model(request.body)))
+        reply = await http.post(path, content=content)
         if reply.status_code in (401, 403, 405) or reply.is_redirect:
-            raise connection.refusal(reply)
+            raise ServerError(str(connection.refusal(reply)))
         if (reply.status_code == 404 or reply.is_server_error) and not (await http.get("/health")).is_success:
-            raise CommandError(f"{connection.url} is not a working server. Check --url, or restart it.")
+            raise ServerError(f"{connection.url} is not a working server. Check {connection.setting}, or restart it.")
         if reply.status_code not in _BUSY:
             break
         await asyncio.sleep(RETRY_SECONDS)

@@ -4,19 +4,25 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from app.cli.terminal import CommandError, remark, show
-from app.settings import Settings, as_variables
-from app.version import version
-from engine import Precision, StartupError
+from app.cli.terminal import CommandError, remark
+from engine import StartupError
+
+if TYPE_CHECKING:
+    from app.settings import Settings
+
+# httpx would import its own command line, with rich and pygments: an eighth of the time that `run` takes to start.
+sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 GPU_REPORT = Path("gpu-report.json")
-_NO_POOLING = {"embedding_model": None, "rerank_model": None}
+_EACH_CONCURRENCY = 16
+_NO_POOLING: dict[str, Any] = {"embedding_model": None, "rerank_model": None}
+_NO_ENCODERS: dict[str, Any] = {"enable_vision": False, "enable_audio": False}
 
 Model = Annotated[str | None, typer.Option(help="A hub id or a folder. It outranks GEMMA_MODEL.")]
 ModelOrName = Annotated[
@@ -30,6 +36,8 @@ Url = Annotated[
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from app.version import version
+
         typer.echo(f"gemma-server {version()}")
         raise typer.Exit
 
@@ -53,7 +61,7 @@ def serve_command(
     rerank_model: Annotated[str | None, typer.Option(help="A second model, for reranking.")] = None,
     context: Annotated[int | None, typer.Option(min=16, help="The most tokens in a prompt and its reply.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, max=1024, help="By default, the physical cores.")] = None,
-    precision: Annotated[Precision | None, typer.Option(case_sensitive=False, help="Of the model's weights.")] = None,
+    precision: Annotated[str | None, typer.Option(help="Such as q4, quantized, fp16 or fp32.")] = None,
     vision: Annotated[bool | None, typer.Option(help="Load the vision encoder.")] = None,
     audio: Annotated[bool | None, typer.Option(help="Load the audio encoder.")] = None,
     think: Annotated[bool | None, typer.Option(help="Think first, in requests that do not say.")] = None,
@@ -88,56 +96,73 @@ def run_command(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply, thought included.")] = None,
     think: Annotated[bool | None, typer.Option(help="Think first. The thought goes to standard error.")] = None,
     soundtrack: Annotated[bool, typer.Option(help="Whether a video's sound is heard.")] = True,
+    schema: Annotated[Path | None, typer.Option(help="A file with a JSON Schema that the answer must fit.")] = None,
+    each: Annotated[Path | None, typer.Option(help="Ask about every file in this folder. Prints JSON lines.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A file for those lines. If it exists, --each resumes.")] = None,
     model: ModelOrName = None,
     url: Url = None,
 ) -> None:
     """Answer a prompt on standard output. With no prompt, chat in the terminal."""
     from app.cli.connect import connect
-    from app.cli.files import STDIN, attached_file, piped_part, read, text_part
-    from app.cli.run import ChatClient, chat
+    from app.cli.files import read_schema
+    from app.cli.run import ChatClient, Question, chat
 
     with _plain_errors():
-        parts = [attached_file(path) for path in file or ()]
-        text, chatting = " ".join(prompt or ()), not prompt and sys.stdin.isatty()
-        if not sys.stdin.isatty() and (piped := read(STDIN)).strip():
-            parts.append(piped_part(piped))
-        if text:
-            parts.append(text_part(f"\n\n{text}" if parts and "text" in parts[-1].body else text))
-        if not (parts or chatting):
-            raise CommandError("There is nothing to answer. Give a prompt, or run this in a terminal to chat.")
-        only_text = not chatting and all("text" in part.body for part in parts)
-        encoders = {"enable_vision": False, "enable_audio": False} if only_text else {}
-        options = {"instructions": system, "temperature": temperature, "max_output_tokens": max_tokens, "think": think}
-        options["use_audio_in_video"] = None if soundtrack else False
-        with connect(model, url, **_NO_POOLING, **encoders) as connection:
-            if chatting:
+        if output and not each:
+            raise CommandError("--output is for --each. To save one answer, add > FILE.")
+        options: dict[str, Any] = {
+            "instructions": system,
+            "temperature": temperature,
+            "max_output_tokens": max_tokens,
+            "think": think,
+            "use_audio_in_video": None if soundtrack else False,
+        }
+        if schema:
+            options["text"] = {"format": {"type": "json_schema", "schema": read_schema(schema), "strict": True}}
+        question = Question.read(file or (), " ".join(prompt or ()), options)
+        parts = [*question.files, *question.texts]
+        if each:
+            from app.cli.batch import run_batch
+            from app.cli.each import Folder
+
+            if not (parts or system or schema):
+                raise CommandError("--each needs a prompt: say what to do with each file.")
+            folder = Folder(each, question, output, ignored=[schema] if schema else [])
+            batch = run_batch(folder, output, connect(model, url, **_NO_POOLING), _EACH_CONCURRENCY)
+            batch.report(output or each)
+            raise typer.Exit(1 if batch.faults else 0)
+        if not prompt and sys.stdin.isatty():
+            with connect(model, url, **_NO_POOLING) as connection:
                 chat(ChatClient(connection, options), parts)
-            else:
+        elif parts:
+            unused = _NO_ENCODERS if all("text" in part.body for part in parts) else {}
+            with connect(model, url, **_NO_POOLING, **unused) as connection:
                 ChatClient(connection, options).ask(parts)
+        else:
+            raise CommandError("There is nothing to answer. Give a prompt, or run this in a terminal to chat.")
 
 
 @cli.command("transcribe")
 def transcribe_command(
-    file: Annotated[Path, typer.Argument(help="Audio or video; - reads standard input.", show_default=False)],
+    files: Annotated[list[Path], typer.Argument(help="Audio or video; - reads standard input.", readable=False)],
     format: Annotated[Literal["text", "srt", "vtt", "json", "verbose_json"], typer.Option()] = "text",
     language: Annotated[str, typer.Option(help="The spoken language, as a code or an English name.")] = "",
     to_language: Annotated[str, typer.Option(help="Translate into this language.")] = "",
     prompt: Annotated[str, typer.Option(help="Names and spellings to expect.")] = "",
+    output: Annotated[Path | None, typer.Option(help="A folder that gets a file for each recording.")] = None,
     model: ModelOrName = None,
     url: Url = None,
 ) -> None:
-    """Write a recording's speech on standard output, as text or subtitles."""
+    """Write a recording's speech on standard output, as text or subtitles. Several give JSON lines, or files."""
     from app.cli.connect import connect
-    from app.cli.transcribe import recording, transcribe
+    from app.cli.transcribe import Transcriber
 
     fields = {"response_format": format, "language": language, "to_language": to_language, "prompt": prompt}
-    with (
-        _plain_errors(),
-        recording(file) as sound,
-        connect(model, url, **_NO_POOLING, enable_vision=False) as connection,
-    ):
-        text = transcribe(connection, file.name, sound, fields)
-    show(text if text.endswith("\n") else f"{text}\n")
+    connecting = connect(model, url, **_NO_POOLING, enable_vision=False)
+    with _plain_errors(), contextlib.ExitStack() as stack:
+        passed = Transcriber(lambda: stack.enter_context(connecting), fields).run(files, output)
+    if not passed:
+        raise typer.Exit(1)
 
 
 @cli.command("batch")
@@ -150,13 +175,13 @@ def batch_command(
 ) -> None:
     """Answer a file of requests. Run it again to resume, and to retry failures. Exits with 1 if a line fails."""
     from app.cli.batch import run_batch
+    from app.cli.batch_file import RequestFile
     from app.cli.connect import connect
 
     with _plain_errors():
-        work = run_batch(requests, results, connect(model, url), concurrency)
-    remark(f"{results}: {work.total - work.failed} answered, {work.failed} failed.")
-    if work.first_fault:
-        remark("The first was line {}: {}".format(*work.first_fault))
+        batch = run_batch(RequestFile(requests), results, connect(model, url, any_path=True), concurrency)
+    batch.report(results)
+    if batch.faults:
         raise typer.Exit(1)
 
 
@@ -190,9 +215,10 @@ def doctor_command(
         raise typer.Exit(1)
 
 
-def _settings(serving: bool = True, **flags: object) -> Settings:
+def _settings(serving: bool = True, **flags: object) -> "Settings":
     """For a command that works on a model in this process, and shows its log."""
     from app.server.logs import show_logs
+    from app.settings import Settings
 
     show_logs()
     return Settings.read(serving=serving, flags=flags)
@@ -203,5 +229,7 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (StartupError, CommandError) as error:
+        from app.settings import as_variables
+
         remark(as_variables(str(error)))
         raise typer.Exit(1) from error

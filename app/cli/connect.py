@@ -11,8 +11,8 @@ from app.settings import Settings
 
 
 @contextlib.contextmanager
-def connect(model: str | None, url: str | None, **changes: object) -> Iterator[Connection]:
-    """The command line outranks GEMMA_URL. `changes` are to the settings of a model that is loaded here."""
+def connect(model: str | None, url: str | None, *, any_path: bool = False, **changes: object) -> Iterator[Connection]:
+    """The command line outranks GEMMA_URL. `any_path` and the `changes` to the settings are for a server made here."""
     settings, setting = Settings.read(serving=False, flags={"model": model}), "--url"
     if url is None and not model:
         url, setting = settings.url, "GEMMA_URL"
@@ -30,5 +30,5 @@ def connect(model: str | None, url: str | None, **changes: object) -> Iterator[C
     from app.server.logs import show_logs
 
     show_logs(logging.WARNING)
-    with own_server(settings.model_copy(update=changes)) as (address, key):
+    with own_server(settings.model_copy(update=changes), any_path) as (address, key):
         yield Connection(address, key)

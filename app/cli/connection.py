@@ -28,6 +28,7 @@ class Connection:
             "headers": {"authorization": f"Bearer {key}"} if key else {},
             "timeout": httpx.Timeout(None, connect=10),  # A reply may take any time.
             "limits": httpx.Limits(max_connections=None, keepalive_expiry=2),  # uvicorn may close after 5 s.
+            "verify": url.scheme == "https",  # Certificates take long to load, and no redirect is followed.
             "trust_env": url.host not in LOOPBACK,  # A proxy cannot reach this machine's own ports.
         }
 
@@ -40,13 +41,13 @@ class Connection:
             for card in reply.json()["data"]:
                 models[card["id"]] = models.get(card["id"], "") + card.get("fingerprint", "")
         except (ValueError, LookupError, TypeError):
-            raise self.refusal(reply) from None
+            raise ServerError(str(self.refusal(reply))) from None
         return models
 
     def choose(self, model: str) -> None:
         """The server would give a name that it does not know to its main model."""
         if model not in (served := self.models()):
-            raise CommandError(f"{self.url} has no model named {model}. Give --model one of: {', '.join(served)}.")
+            raise ServerError(f"{self.url} has no model named {model}. Give --model one of: {', '.join(served)}.")
         self.model = model
 
     def with_model(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -104,4 +105,4 @@ def server_root(text: str, setting: str) -> httpx.URL:
         url = httpx.URL((text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1"))
         if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16:
             return url
-    raise CommandError(f"{setting} is {text!r}. Give the server's address, such as http://localhost:8000.")
+    raise ServerError(f"{setting} is {text!r}. Give the server's address, such as http://localhost:8000.")

@@ -1,31 +1,17 @@
-"""A batch's file of results, which is its only state.
-
-Each result's id is the hash of its request, which is how a later run knows what is left.
-"""
+"""Where a batch's results go. A file of them is the batch's only state."""
 
 import contextlib
 import json
 import os
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
+from tqdm import tqdm
 
-from app.cli.terminal import CommandError
-
-ID_PREFIX = "batch_req_"
-_OPENING = b'{"id": "' + ID_PREFIX.encode()
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    """A result that is no failure."""
-
-    number: int
-    """Of its line."""
-    model: str
-    fingerprint: str
+from app.cli.job import Answer, Item, Job
+from app.cli.terminal import CommandError, show
 
 
 @contextlib.contextmanager
@@ -46,31 +32,29 @@ def locked(target: Path) -> Iterator[Path]:
         raise CommandError(f"Cannot write {target}: {error.strerror}.") from error
 
 
-def read_answers(target: Path, asked: Container[str]) -> dict[str, Answer]:
-    """By id. Failures are left out, to be tried again, and so is a line that a kill cut short."""
+def read_answers(target: Path, job: Job[Any], asked: Container[str]) -> dict[str, Answer]:
+    """By id. Left out, to be asked again, are failures, a line that a kill cut short, and what the job replaces."""
     answers: dict[str, Answer] = {}
     if not target.exists():
         return answers
     with target.open("rb") as file:
         for number, text in enumerate(file, 1):
             try:
-                result = json.loads(text)
-                id, custom_id = str(result["id"]), result["custom_id"]
-                if result["error"]:
-                    continue
-                response = result["response"]
-                answer = Answer(number, str(response["body"]["model"]), str(response.get("fingerprint", "")))
-            except (ValueError, LookupError, TypeError):
-                torn = not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)])
+                answer = job.answer(number, json.loads(text))
+            except (ValueError, LookupError, TypeError) as error:
+                ours = job.opening.startswith(text[: len(job.opening)])
+                torn = ours and isinstance(error, ValueError) and not text.endswith(b"\n")
                 if torn or not text.strip():
                     continue
                 raise CommandError(f"Line {number} of {target} is not a result. Name another file.") from None
-            if id not in asked:
+            if answer is None or job.replaces(answer):
+                continue
+            if answer.id not in asked:
                 raise CommandError(
-                    f"Line {number} of {target} answers a request, {custom_id!r}, that has since changed or gone. "
+                    f"Line {number} of {target} answers a request, {answer.name!r}, that has since changed or gone. "
                     "Delete that line, or name another file."
                 )
-            answers.setdefault(id, answer)
+            answers.setdefault(answer.id, answer)
     return answers
 
 
@@ -87,3 +71,35 @@ def keep_only(answers: Iterable[Answer], target: Path) -> None:
         kept.replace(target)
     finally:
         kept.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def appending(target: Path) -> Iterator[Callable[[Item, str], None]]:
+    """Each result is written at once, so that a kill loses none."""
+
+    def write(_: Item, line: str) -> None:
+        file.write(line.encode())
+        file.flush()
+
+    with target.open("ab") as file:
+        yield write
+
+
+@contextlib.contextmanager
+def printing() -> Iterator[Callable[[Item, str], None]]:
+    """To standard output, in the order of the items."""
+    held: dict[int, str] = {}
+    due = 1
+
+    def write(item: Item, line: str) -> None:
+        nonlocal due
+        held[item.number] = line
+        with tqdm.external_write_mode():
+            while due in held:
+                show(held.pop(due))
+                due += 1
+
+    try:
+        yield write
+    finally:
+        show("".join(held[number] for number in sorted(held)))

@@ -5,19 +5,43 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from app.cli.connection import Connection
-from app.cli.files import InputPart, attached_file, text_part
+from app.cli.files import STDIN, InputPart, attached_file, piped_part, read, text_part
 from app.cli.terminal import CommandError, printable, remark, show
 
+CUT_JSON = "The reply was cut off in the middle of its JSON. Raise --max-tokens, or the context."
 _FENCE = '"""'
 _HELP = f"""/file PATH  attach a file to the next message
 /clear      start again
 /bye        leave, as Ctrl+D does
 {_FENCE}         begin and end a message of several lines
 Ctrl+C stops a reply."""
+
+
+@dataclass(frozen=True)
+class Question:
+    files: list[InputPart]
+    texts: list[InputPart]
+    """What was piped in, and then the prompt."""
+    options: dict[str, Any]
+    """Fields of the Responses API."""
+
+    @classmethod
+    def read(cls, files: Sequence[Path], prompt: str, options: dict[str, Any]) -> "Question":
+        attached, texts = [attached_file(path) for path in files], []
+        if not sys.stdin.isatty() and (piped := read(STDIN)).strip():
+            texts.append(piped_part(piped))
+        if prompt:
+            texts.append(text_part(f"\n\n{prompt}" if texts and "text" in texts[0].body else prompt))
+        return cls(attached, texts, options)
+
+    @property
+    def has_schema(self) -> bool:
+        return "text" in self.options
 
 
 class ChatClient:
@@ -42,13 +66,15 @@ class ChatClient:
                 elif event["type"] in ("response.completed", "response.incomplete"):
                     end = event["response"]["status"]
         except CommandError as error:
-            raise CommandError(self._with_names(str(error), parts)) from error
+            raise CommandError(in_users_words(str(error), parts, len(self.turns))) from error
         finally:
             if thinking:
                 remark("")
             if answer:
                 self.turns.append((parts, answer))
                 show("" if answer.endswith("\n") else "\n")
+        if end == "incomplete" and "text" in self._options:
+            raise CommandError(CUT_JSON)
         if end == "incomplete":
             remark("The reply was cut short by --max-tokens or by the end of the context.")
         elif end != "completed":
@@ -62,12 +88,13 @@ class ChatClient:
         truncation = "auto" if self.turns else "disabled"
         return {**self._options, "input": items, "stream": True, "store": False, "truncation": truncation}
 
-    def _with_names(self, message: str, parts: Sequence[InputPart]) -> str:
-        """The server names a part by its place in the request."""
-        place = rf"input\[{2 * len(self.turns)}\]\.content\[(\d+)\][\w.]*"
-        message = re.sub(place, lambda found: parts[int(found[1])].name, message)
-        message = message.replace("Set use_audio_in_video to false", "Add --no-soundtrack")
-        return message.replace("max_output_tokens", "--max-tokens")
+
+def in_users_words(message: str, parts: Sequence[InputPart], turn: int = 0) -> str:
+    """The server names a part by its place in the request, and an option by its field."""
+    place = rf"input\[{2 * turn}\]\.content\[(\d+)\][\w.]*"
+    message = message.replace("Set use_audio_in_video to false", "Add --no-soundtrack")
+    message = message.replace("max_output_tokens", "--max-tokens").replace("text.format.schema", "--schema")
+    return re.sub(place, lambda found: parts[int(found[1])].name, message)
 
 
 def chat(client: ChatClient, attached: list[InputPart]) -> None:

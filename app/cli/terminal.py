@@ -1,5 +1,7 @@
 """What a command writes: results on standard output, and all else on standard error."""
 
+import json
+import re
 import sys
 
 
@@ -12,6 +14,12 @@ def show(text: str) -> None:
     data = printable(text).encode(sys.stdout.encoding, "replace") if sys.stdout.isatty() else text.encode()
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
+
+
+def json_line(value: object) -> str:
+    """Any script stays legible. What is escaped would drive a terminal, end a line, or is a name's non-UTF-8 byte."""
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
 
 def remark(text: str) -> None:

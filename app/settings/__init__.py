@@ -160,7 +160,7 @@ class Settings(BaseSettings):
         try:
             return cls(**_Variables(cls, {name: values[name] for name in names if name in values})())
         except ValidationError as error:
-            complaints = (_complaint(item, environment, env_file) for item in error.errors())
+            complaints = (_complaint(item, given_flags, environment, env_file) for item in error.errors())
             raise StartupError(" ".join(complaints)) from None
 
     def options(self) -> Options:
@@ -227,9 +227,11 @@ def _check_names(variables: Mapping[str, str], settings: list[str], where: str) 
         raise StartupError(" ".join([*complaints, "Correct or remove it. docs/configuration.md lists the settings."]))
 
 
-def _complaint(item: Any, environment: Mapping[str, str], env_file: Path) -> str:
+def _complaint(item: Any, flags: Mapping[str, str], environment: Mapping[str, str], env_file: Path) -> str:
     name = item["loc"][0]
     where = name if environment.get(name, "").strip() else f"{name} in {env_file}"
+    if name in flags:
+        where = "--" + name.removeprefix("GEMMA_").lower().replace("_", "-")
     value = "wrong" if name in _SECRETS else repr(str(item["input"]))
     reason = "it should be true or false" if item["type"] == "bool_parsing" else item["msg"]
     return f"{where} is {value}: {reason.removeprefix('Value error, ').replace('Input should', 'it should')}."

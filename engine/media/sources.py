@@ -30,8 +30,11 @@ _FORMS = "Send a data URI, base64, an http(s) URL, or a path inside Options.medi
 
 
 class Sources:
-    def __init__(self, media_dir: Path | None, allow_private_urls: bool) -> None:
+    def __init__(self, media_dir: Path | None, allow_private_urls: bool, allow_any_path: bool = False) -> None:
         self._folder = media_dir.resolve() if media_dir else None
+        self._confined = bool(media_dir) or not allow_any_path
+        if not self._confined:
+            self._folder = Path.cwd()
         self.fetcher = Fetcher(lambda address: allow_private_urls or is_public(address))
 
     @contextlib.contextmanager
@@ -92,6 +95,8 @@ class Sources:
             return None
         try:
             path = self._folder / name
+            if not self._confined:
+                return path if path.is_file() else None
             if path.drive != self._folder.drive:  # Resolving \\host\share would make Windows contact that host.
                 return None
             path = path.resolve(strict=True)
@@ -105,8 +110,10 @@ class Sources:
                 "it is not a URL or a file's base64, and paths are refused because Options.media_dir is not set. "
                 + _FORMS
             )
-        # One message for missing and for outside, so that nobody can learn what exists outside.
         if (path := self._find(name)) is None:
+            if not self._confined:
+                raise InvalidRequest(f"it is not a URL or a file's base64, and there is no file {self._folder / name}.")
+            # One message for missing and for outside, so that nobody can learn what exists outside.
             raise InvalidRequest(f"it is not a URL or a file's base64, nor a file inside Options.media_dir. {_FORMS}")
         try:
             return path.open("rb")

@@ -1,7 +1,6 @@
 import contextlib
 import io
 import json
-import logging
 import os
 import re
 import shutil
@@ -20,7 +19,6 @@ import httpx
 import pytest
 from openai.types.chat import ChatCompletion
 from PIL import Image
-from typer.testing import CliRunner
 
 from app.cli import batch, doctor_probes
 from app.cli.connection import Connection
@@ -38,19 +36,6 @@ from tests.support.paths import CACHE, POCKET, ROOT
 from tests.support.server import free_port
 
 MODEL, MEDIA = str(POCKET / "model"), POCKET / "media"
-
-
-@pytest.fixture
-def run(clean_folder, monkeypatch):
-    """Runs the command that the package installs, in this process."""
-    for name in ("app", "engine"):  # The command sets logging up; other tests must not inherit that.
-        monkeypatch.setattr(logging.getLogger(name), "handlers", [logging.NullHandler()])
-    (script,) = metadata.entry_points(group="console_scripts", name="gemma-server")
-
-    def invoke(*arguments, input=None, **env):
-        return CliRunner().invoke(script.load(), list(map(str, arguments)), input, env, catch_exceptions=False)
-
-    return invoke
 
 
 def test_version(run):
@@ -129,18 +114,20 @@ def test_doctor_goes_on_after_a_failed_probe(run, pocket, monkeypatch):
     assert [rows(result.stdout)[name][0] for name in ("color", "speech")] == ["FAILED", "WRONG"]
 
 
-@pytest.mark.parametrize(("change", "outcome"), [(None, "ok"), ("prompt_ids", "WRONG"), ("reply_ids", "WRONG")])
 @pytest.mark.slow
-def test_doctor_compares_the_default_model_with_its_record(run, reference, monkeypatch, change, outcome):
+def test_doctor_compares_the_default_model_with_its_record(run, pocket, reference, monkeypatch):
     """The pocket model and transformers' answer stand in for them."""
     case = next(case for case in reference.values() if case["messages"][0]["content"] == "What is 3 plus 4?")
-    ids = {name: case[name][::-1] if name == change else case[name] for name in ("prompt_ids", "reply_ids")}
     monkeypatch.setattr(doctor_probes, "DEFAULT_MODEL", MODEL)
     monkeypatch.setattr(doctor_probes, "RECORDED_MESSAGE", "What is 3 plus 4?")
-    monkeypatch.setattr(doctor_probes, "RECORDED_PROMPT", ids["prompt_ids"])
-    monkeypatch.setattr(doctor_probes, "RECORDED_REPLY", ids["reply_ids"])
+    monkeypatch.setattr(doctor_probes, "RECORDED_PROMPT", case["prompt_ids"])
+    monkeypatch.setattr(doctor_probes, "RECORDED_REPLY", case["reply_ids"])
     result = run("doctor", "--model", MODEL, GEMMA_ENABLE_VISION="0", GEMMA_ENABLE_AUDIO="0")
-    assert (rows(result.stdout)["recorded ids"][0], result.exit_code) == (outcome, int(outcome == "WRONG"))
+    assert (rows(result.stdout)["recorded ids"][0], result.exit_code) == ("ok", 0)
+    for name in ("RECORDED_PROMPT", "RECORDED_REPLY"):
+        with monkeypatch.context() as patch:
+            patch.setattr(doctor_probes, name, getattr(doctor_probes, name)[::-1])
+            assert doctor_probes.probes(pocket)["recorded ids"]().result == "WRONG"
 
 
 @pytest.mark.hub
@@ -161,16 +148,19 @@ def test_doctor_still_describes_the_machine_when_start_up_fails(run):
 @pytest.mark.slow
 def test_serve_listens_on_loopback_and_a_second_ctrl_c_does_not_wait(clean_folder):
     (clean_folder / ".env").write_text("GEMMA_ENABLE_AUDIO=False\r\nGEMMA_CACHE_DIR=cache\r\n", encoding="utf-16")
-    (clean_folder / "engine_config.json").write_text('{"shutdown_seconds": 3600}')
+    (clean_folder / "engine_config.json").write_text('{"shutdown_seconds": 3600, "max_context": 64}')
     port = free_port()
     command = [sys.executable, "-c", "from app.cli import cli; cli()", "serve", "--port", str(port), "--model", MODEL]
+    command += ["--context", "500", "--no-vision"]
     process = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, stderr=subprocess.PIPE, text=True)
     try:
         assert any(f"running on http://127.0.0.1:{port}" in line for line in process.stderr)
         with socket.create_connection(("127.0.0.1", port)) as unfinished:
             unfinished.sendall(b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
             health = httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).json()
-            assert health["components"].keys() == {"embed_tokens", "decoder", "vision_encoder"}
+            assert health["components"].keys() == {"embed_tokens", "decoder"}
+            (card,) = httpx.get(f"http://127.0.0.1:{port}/v1/models", trust_env=False).json()["data"]
+            assert card["max_model_len"] == 500
             process.send_signal(signal.SIGINT)
             assert any("Press Ctrl+C again" in line for line in process.stderr)
             time.sleep(0.5)
@@ -193,14 +183,9 @@ def test_the_gpu_report_is_written_to_a_file_or_its_failure_is_one_message(run, 
     assert Path(run("doctor", "--gpu-report").stdout.strip()).samefile(clean_folder / "gpu-report.json")
 
 
-@pytest.fixture
-def ask(run, server):
-    return lambda *arguments, **more: run("run", "--url", f"{server.url}/v1/", "--temperature", 0, *arguments, **more)
-
-
-def test_run_loads_the_model_and_writes_only_the_answer(run):
+def test_run_loads_the_model_that_is_named_and_writes_only_the_answer(run):
     arguments = "run", "--model", MODEL, "--temperature", 0, "--think", "Say hello", "in Japanese."
-    result = run(*arguments, GEMMA_CACHE_DIR=str(CACHE))
+    result = run(*arguments, GEMMA_CACHE_DIR=str(CACHE), GEMMA_URL="outranked://")
     assert (result.exit_code, result.stdout, result.stderr.strip()[-9:]) == (0, "こんにちは 🙂\n", "Use kana.")
 
 
@@ -231,21 +216,19 @@ def test_a_piped_picture_needs_no_name(ask, format):
     assert ask("What color is this?", input=picture).stdout == "blue\n"
 
 
-def test_files_piped_text_and_the_prompt_reach_the_model_in_that_order(run, host, pocket, monkeypatch):
-    prompts, submit = [], pocket.asubmit
-    monkeypatch.setattr(pocket, "asubmit", lambda request: prompts.append(request.prompt) or submit(request))
+def test_files_piped_text_and_the_prompt_reach_the_model_in_that_order(run, host, pocket, submitted):
     Path("code.ts").write_text("let filed;", encoding="utf-16")
     result = run("run", "--url", host(), "--max-tokens", 1, "-s", "Be brief.", "-f", "code.ts", "Why?", input="piped\n")
-    assert re.search(r"Be brief\..*let filed;.*piped\n\nWhy\?", pocket.detokenize(pocket.tokenize(prompts[0])), re.S)
+    prompt = pocket.detokenize(pocket.tokenize(submitted[0].prompt))
+    assert re.search(r"Be brief\..*let filed;.*piped\n\nWhy\?", prompt, re.S)
     assert "cut short" in result.stderr
 
 
-def test_run_reads_word_files_and_legacy_text(run, host, pocket, monkeypatch):
-    prompts, submit = [], pocket.asubmit
-    monkeypatch.setattr(pocket, "asubmit", lambda request: prompts.append(request.prompt) or submit(request))
+def test_run_reads_word_files_and_legacy_text(run, host, pocket, submitted):
     Path("a.docx").write_bytes(docx(paragraph("Moored")))
     run("run", "--url", host(), "--max-tokens", 1, "-f", "a.docx", input=(SAMPLES / "from-excel.csv").read_bytes())
-    assert re.search(r"Moored.*Möbelpolitur;Köln;12 €", pocket.detokenize(pocket.tokenize(prompts[0])), re.S)
+    prompt = pocket.detokenize(pocket.tokenize(submitted[0].prompt))
+    assert re.search(r"Moored.*Möbelpolitur;Köln;12 €", prompt, re.S)
 
 
 def test_run_names_the_cause_of_a_failure(run, ask, host):
@@ -304,21 +287,6 @@ def test_a_reply_cannot_drive_the_terminal_and_a_pipe_gets_it_exactly(terminal, 
     monkeypatch.setattr(sys.stdout, "isatty", lambda: terminal)
     show(text := "a\x1b[2J\x9b\tb\r\n")
     assert capsysbinary.readouterr().out.decode() == ("a\ufffd[2J\ufffd\tb\n" if terminal else text)
-
-
-@pytest.mark.parametrize("format", ["text", "srt", "vtt", "verbose_json"])
-def test_transcribe_writes_what_the_route_does(run, server, format):
-    sound = (MEDIA / "low-high.wav").read_bytes()
-    reply = server.http.post("/v1/audio/transcriptions", files={"file": sound}, data={"response_format": format})
-    source = "-" if format == "text" else MEDIA / "low-high.wav"
-    result = run("transcribe", source, "--format", format, "--url", server.url, input=sound)
-    assert result.stdout.strip() == reply.text.strip()
-    assert "low high" in result.stdout
-
-
-def test_transcribe_names_a_file_that_it_cannot_hear(run, server):
-    result = run("transcribe", MEDIA / "red-top.png", "--url", server.url)
-    assert (result.exit_code, result.stdout, result.stderr[:13]) == (1, "", "red-top.png: ")
 
 
 def line(name, question, **more):
@@ -415,13 +383,57 @@ def test_a_batch_does_not_resume_with_another_adapter(run):
     assert len(results()) == 2
 
 
-@pytest.mark.slow
-def test_a_finished_batch_is_not_passed_off_as_another_models(run, server):
+def test_a_finished_batch_is_not_passed_off_as_another_models(run, host, pocket, monkeypatch):
     Path("in").write_text(sums(1))
-    run("batch", "in", "out", "--url", server.url)
-    other = "--model", RECORDED / "llama-tied"
-    assert "answered by model, but this run has llama-tied" in refusal_to_resume(run, *other, GEMMA_PRECISION="fp32")
-    assert "other weights" in refusal_to_resume(run, *other, GEMMA_PRECISION="fp32", GEMMA_SERVED_NAME="model")
+    run("batch", "in", "out", "--url", url := host())
+    monkeypatch.setattr(pocket, "info", replace(pocket.info, fingerprint="another"))
+    assert "other weights" in refusal_to_resume(run, "--url", url)
+    monkeypatch.setattr(pocket, "info", replace(pocket.info, name="another"))
+    assert "answered by model, but this run has another" in refusal_to_resume(run, "--url", url)
+
+
+def test_a_batch_resumes_only_with_the_one_of_several_models_that_began_it(run, server, monkeypatch):
+    monkeypatch.setattr(Connection, "models", lambda self: {"base": "1", "model": "2"})
+    Path("in").write_text(sums(1))
+    assert run("batch", "in", "out", "--url", server.url, "--model", "model").exit_code == 0
+    for other in (["--model", "base"], []):
+        assert "answered by model, but this run has base" in refusal_to_resume(run, "--url", server.url, *other)
+    assert run("batch", "in", "out", "--url", server.url, "--model", "model").exit_code == 0
+
+
+def test_cut_off_replies_are_named_and_replaced_only_under_a_higher_limit(run, server):
+    def write(limit, question="What is 1 plus 0?"):
+        body = {"input": question, "temperature": 0, "max_output_tokens": limit}
+        response = json.dumps({"custom_id": "r", "url": "/v1/responses", "body": body})
+        Path("in").write_text(f"{sums(1)}{line('1', question, max_tokens=limit)}\n{response}")
+
+    write(2)
+    summary = "out: 1 answered, 2 cut off, 0 failed.\nCut off by max_tokens or by the end of the context: 1, r.\n"
+    assert run("batch", "in", "out", "--url", server.url).stderr.startswith(summary)
+    before = results()
+    again = run("batch", "in", "out", "--url", server.url)
+    assert (again.exit_code, again.stderr[: len(summary)], results()) == (0, summary, before)
+    write(2, "Another question")
+    assert "has since changed" in refusal_to_resume(run, "--url", server.url)
+    write(20)
+    assert run("batch", "in", "out", "--url", server.url).stderr == "out: 3 answered, 0 failed.\n"
+    kept, *replaced = results()
+    assert kept in before and len(replaced) == 2
+    assert all("The sum is 1." in json.dumps(result) for result in replaced)
+
+
+@pytest.mark.slow
+def test_a_batch_reads_the_users_paths_but_a_server_does_not(run, server):
+    def about(path):
+        return [{"type": "image_url", "image_url": {"url": str(path)}}, {"type": "text", "text": "What color is this?"}]
+
+    shutil.copy(MEDIA / "blue-left.png", "a.png")
+    paths = ["a.png", MEDIA / "red-top.png", "missing.png"]
+    Path("in").write_text("\n".join(line(str(number), about(path)) for number, path in enumerate(paths)))
+    assert "0 answered, 3 failed" in run("batch", "in", "out", "--url", server.url).stderr
+    result = run("batch", "in", "out", "--model", MODEL, GEMMA_CACHE_DIR=str(CACHE), GEMMA_ENABLE_AUDIO="0")
+    assert answers() == [(0, "blue"), (1, "red")]
+    assert f"there is no file {Path.cwd() / 'missing.png'}" in result.stderr
 
 
 def test_the_first_releases_results_resume_on_their_model(run, server):

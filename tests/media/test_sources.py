@@ -277,3 +277,14 @@ def test_dead_hosts():
         fetch("http://a.test/photo", nowhere)
     with pytest.raises(InvalidRequest, match=r"cannot fetch from a\.test"):
         fetch(f"http://a.test:{free_port()}/photo")
+
+
+def test_a_media_folder_still_confines_a_user_who_may_name_any_path(tmp_path):
+    (tmp_path / "inside").mkdir()
+    (tmp_path / "photo.jpg").write_bytes(PHOTO)
+    media = Media("image", str(tmp_path / "photo.jpg"), "part 2")
+    with Sources(None, False, allow_any_path=True).open(media, Lease()) as file:
+        assert file.read() == PHOTO
+    confined = Sources(tmp_path / "inside", False, allow_any_path=True)
+    with pytest.raises(InvalidRequest, match="nor a file inside"), confined.open(media, Lease()):
+        pass

@@ -182,7 +182,8 @@ def test_settings_that_are_given_take_nothing_from_around_them(monkeypatch):
 
 def test_every_option_that_the_engine_names_is_shown_as_its_variable():
     assert as_variables("Set Options.audio or Options.hub_token.") == "Set GEMMA_ENABLE_AUDIO or HF_TOKEN."
-    assert "Options" not in as_variables(" ".join(f"Options.{field.name}" for field in fields(Options)))
+    names = {field.name for field in fields(Options)} - {"allow_any_path"}  # No server may be given that one.
+    assert "Options" not in as_variables(" ".join(f"Options.{name}" for name in names))
 
 
 def test_a_folder_named_env_is_not_read():

@@ -35,7 +35,7 @@ class Gemma4(ChatFamily):
             self.files.folder,
             self._config,
             tokenizer,
-            Sources(options.media_dir, options.allow_private_urls),
+            Sources(options.media_dir, options.allow_private_urls, options.allow_any_path),
             encoders.get("vision_encoder"),
             encoders.get("audio_encoder"),
             options.config.image_tokens,
