@@ -55,7 +55,7 @@ def create_app(settings: Settings | None = None, engine: Engine | None = None) -
     )
     app.state.settings, app.state.engine, app.state.metrics = settings, engine, metrics.Metrics()
     app.state.sockets = set()
-    app.state.protocol_at = registry.protocol_at
+    app.state.protocol_at, app.state.advice_for = registry.protocol_at, registry.advice_for
     errors.install(app)
     for protocol in registry.PROTOCOLS:
         for router in protocol.routers:

@@ -1,4 +1,4 @@
-from .config import DEFAULT_MODEL, Component, DeviceType, EngineConfig, Options, Precision
+from .config import DEFAULT_MODEL, Component, DeviceType, EngineConfig, Options, Precision, plain_name
 from .diagnostics.comparison import compare_devices
 from .diagnostics.gpu_report import write_gpu_report
 from .diagnostics.hardware import hardware
@@ -17,8 +17,10 @@ from .errors import (
 from .events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from .generation import Generation
 from .inputs.documents.text_files import decode_text
+from .loading.survey import describe, estimate_footprint, prepare_listed
 from .media.sniffer import file_kind
 from .pooling.service import Embeddings, Ranked, Ranking
+from .pooling_engine import PoolingEngine
 from .request import (
     Chat,
     Document,
@@ -35,11 +37,14 @@ from .request import (
     Tool,
     ToolCall,
 )
+from .runtime.host import host_memory
 from .speech.pcm import PcmStream
 from .speech.transcription import Segment, Speech, Transcription
 from .speech.voice_activity import Listener, Utterance, VoiceDetection
-from .status import ModelInfo, Placement, PoolingInfo, Report, Stats
+from .status import Footprint, ModelInfo, ModelTraits, Placement, PoolingInfo, Report, Stats, public_name
 from .text.history import Truncation
+from .weights.claims import source_of
+from .weights.inventory import StoredModel, delete_stored, stored_models
 
 __all__ = [
     "DEFAULT_MODEL",
@@ -56,6 +61,7 @@ __all__ = [
     "Event",
     "FinishReason",
     "Finished",
+    "Footprint",
     "Generation",
     "GenerationFailed",
     "Guide",
@@ -66,6 +72,7 @@ __all__ = [
     "Message",
     "Modality",
     "ModelInfo",
+    "ModelTraits",
     "NoTemporarySpace",
     "Options",
     "OutOfMemory",
@@ -73,6 +80,7 @@ __all__ = [
     "Part",
     "PcmStream",
     "Placement",
+    "PoolingEngine",
     "PoolingInfo",
     "Precision",
     "Ranked",
@@ -87,6 +95,7 @@ __all__ = [
     "Speech",
     "StartupError",
     "Stats",
+    "StoredModel",
     "Token",
     "TooLarge",
     "Tool",
@@ -97,8 +106,17 @@ __all__ = [
     "VoiceDetection",
     "compare_devices",
     "decode_text",
+    "delete_stored",
+    "describe",
+    "estimate_footprint",
     "file_kind",
     "hardware",
+    "host_memory",
+    "plain_name",
+    "prepare_listed",
+    "public_name",
     "replies",
+    "source_of",
+    "stored_models",
     "write_gpu_report",
 ]

@@ -1,12 +1,23 @@
 """The engine's settings: `Options` says what to serve, and `EngineConfig` (engine_config.json) says where and how."""
 
 import json
-from dataclasses import dataclass, field
+import os
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from engine.errors import StartupError
 
@@ -23,6 +34,10 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _stripped(value: object) -> object:
+    return value.strip() if isinstance(value, str) else value
+
+
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
@@ -32,6 +47,28 @@ def _not_boolean(value: object) -> object:
 _Device = Annotated[DeviceType, BeforeValidator(_lowered)]
 _Count = Annotated[int, BeforeValidator(_not_boolean)]
 _Amount = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+def _beside_the_file(name: str, info: ValidationInfo) -> str:
+    """A folder is relative to the engine_config.json that names it. Anything else is a hub id."""
+    folder = Path(info.context or ".", os.path.expanduser(name))  # noqa: PTH111 (It raises for an unknown user.)
+    is_folder = name.startswith((".", "~")) or os.path.isdir(folder)  # noqa: PTH112 (It raises for a long name.)
+    return os.path.normpath(folder.absolute()) if is_folder else name
+
+
+_Source = Annotated[str, BeforeValidator(_stripped), Field(min_length=1), AfterValidator(_beside_the_file)]
+
+
+class ListedModel(BaseModel):
+    """A chat model beside the main one. A switch that is left out is as for that one."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: _Source
+    adapter: _Source | None = None
+    precision: Annotated[Precision, BeforeValidator(_lowered)] = "auto"
+    vision: bool | None = None
+    audio: bool | None = None
 
 
 class EngineConfig(BaseModel):
@@ -68,6 +105,21 @@ class EngineConfig(BaseModel):
     kernels: Annotated[Literal["auto", KernelVariant], BeforeValidator(_lowered)] = "auto"
     image_tokens: _Count | None = Field(default=None, ge=1)
 
+    models: dict[str, ListedModel] = {}
+    models_memory_gb: _Amount | None = Field(default=None, gt=0, le=1e6)
+    idle_unload_seconds: _Amount | None = Field(default=None, ge=0, le=1e9)
+
+    @field_validator("models")
+    @classmethod
+    def _distinct_names(cls, models: dict[str, ListedModel]) -> dict[str, ListedModel]:
+        seen: dict[str, str] = {}
+        for name in models:
+            if not re.fullmatch(r"\w[\w.:/@+-]{0,127}", name):
+                raise ValueError(f"{name!r} cannot be a name. Use up to 128 letters, digits and any of _ - . : / @ +")
+            if (other := seen.setdefault(plain_name(name), name)) != name:
+                raise ValueError(f"{other!r} and {name!r} are one name to clients. Rename one")
+        return models
+
     def device(self, component: Component) -> DeviceType | None:
         """Where the user put a component; None leaves it to us."""
         return {
@@ -88,7 +140,8 @@ class EngineConfig(BaseModel):
     def read(cls, path: Path) -> "EngineConfig":
         try:
             # Given bytes, json tells UTF-8 from UTF-16 (PowerShell's default) and skips a byte order mark.
-            return cls.model_validate(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
+            data = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+            return cls.model_validate(data, context=path.parent)
         except OSError as error:
             raise StartupError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         except ValidationError as error:
@@ -96,6 +149,11 @@ class EngineConfig(BaseModel):
         except (ValueError, RecursionError) as error:
             fix = 'It may have no comments or trailing commas. A minimal file is {"text": "cpu"}.'
             raise StartupError(f"{path} is not valid JSON: {error}. {fix}") from error
+
+
+def plain_name(name: str) -> str:
+    """As in Ollama, case means nothing in a model's name, and neither does the tag `latest`."""
+    return name.strip().casefold().removesuffix(":latest")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -110,7 +168,14 @@ def _complaint(item: Any) -> str:
     if not key:
         return 'it must hold a JSON object, such as {"text": "cpu"}.'
     if item["type"] == "extra_forbidden":
-        return f"unknown key {key!r}. The keys are {', '.join(EngineConfig.model_fields)}."
+        known = ListedModel.model_fields if len(item["loc"]) > 1 else EngineConfig.model_fields
+        return f"unknown key {key!r}. The keys are {', '.join(known)}."
+    if item["type"] == "missing":
+        return f"{key} is missing. Give a hub id or a folder."
+    if item["type"] == "model_type":
+        return f'{key} must be an object, such as {{"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}}.'
+    if key == "models":
+        return f"models: {item['msg'].removeprefix('Value error, ')}."
     return f"{key} is {item['input']!r}: {item['msg']}."
 
 
@@ -139,3 +204,21 @@ class Options:
     """None takes the model's own drafter, if it has one. "none" takes no drafter."""
     allow_any_path: bool = False
     """Without a `media_dir`, a request may name any file. It is for the user's own requests."""
+
+    def of_listed(self, name: str) -> "Options":
+        """For a model of `config.models`. It takes the settings that are not about the main model's own files."""
+        listed = self.config.models[name]
+        return replace(
+            self,
+            model=listed.model,
+            adapter=listed.adapter,
+            precision=listed.precision,
+            vision=self.vision if listed.vision is None else listed.vision,
+            audio=self.audio if listed.audio is None else listed.audio,
+            served_name=name,
+            decoder="auto",
+            draft_model="none" if (self.draft_model or "").lower() == "none" else None,
+            embedding_model=None,
+            rerank_model=None,
+            config=self.config.model_copy(update={"precision": {}, "models": {}}),
+        )

@@ -22,15 +22,14 @@ from engine.events import Reply
 from engine.generation import Generation
 from engine.loading.chat_model import ChatModel, download_chat_model, load_chat_model
 from engine.loading.loader import GpuLost, LoadedModel, as_startup_errors
-from engine.loading.pooling_model import PoolingModel, download_pooling_model, load_pooling_model, pooling_models
+from engine.loading.pooling_model import PoolingModel, download_pooling_model, load_pooling_models, pooling_models
 from engine.media.lease import Lease, MediaBudget
-from engine.models.bert.family import EXAMPLES
-from engine.pooling.service import Embeddings, PoolingService, Ranking
-from engine.pooling.tokenizer import PoolingTokenizer
+from engine.pooling.batcher import NO_CAPTURE
+from engine.pooling_engine import PoolingEngine
 from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
 from engine.runtime import host
 from engine.spec_decode.speculator import Speculator
-from engine.status import Report, Stats, public_name
+from engine.status import Footprint, Report, Stats, public_name
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -39,19 +38,19 @@ RequestLike = Request | str | Sequence[Message | Mapping[str, Any]] | Chat | Raw
 MOST_CHOICES = 16
 
 
-class Engine:
+class Engine(PoolingEngine):
     """Make one with `Engine.load`, and close it, or use it in a `with` block."""
 
     def __init__(self, model: ChatModel, options: Options, pooling: Mapping[Component, PoolingModel]) -> None:
-        self.options = options
+        super().__init__(options, pooling)
         self._chat_model: ChatModel | None = model
-        models = model, model.drafter, *pooling.values()
-        self._loaded = [LoadedModel(each.loan, each.sessions) for each in models if each]
+        self._loaded[:0] = [LoadedModel(each.loan, each.sessions) for each in (model, model.drafter) if each]
+        self.footprint = Footprint.of(model.info.components)
         self.info = replace(
             model.info,
             name=options.served_name or public_name(options.model),
             components={name: placed for each in self._loaded for name, placed in each.placements.items()},
-            pooling={name: each.info for name, each in pooling.items()},
+            pooling=self.pooling_info,
         )
         config = options.config
         self._intake = Intake(config.max_running + config.max_waiting)
@@ -68,39 +67,43 @@ class Engine:
                     self._core.call(partial(_capture, model.draft_runner.capture))
         except StartupError:
             self._core.stop()
+            super().close()
             raise
         self._encoder_queue = EncoderQueue(int(config.encoder_cache_mb * 1e6), self._core.wake, self._core.crash)
         # A thread for each request that the intake lets in. Their leases say how many of them work at once.
         self._preparers = ThreadPoolExecutor(config.max_running + config.max_waiting, "engine-prepare")
-        self._pooling = {
-            name: PoolingService(each.runner, each.tokenizer, each.info, options, self._core.crash)
-            for name, each in pooling.items()
-        }
-        self._intakes = self._intake, *(service.intake for service in self._pooling.values())
 
     @classmethod
-    def load(cls, options: Options | None = None) -> "Engine":
-        """Fetch, check, load and warm up a model. Raises StartupError."""
-        options = options or Options()
-        try:
-            return cls._load(options)
-        except GpuLost as error:
-            if options.require_gpu or options.decoder != "auto":
-                raise
-            log.warning("Running on the CPU. %s", str(error))
-        return cls._load(replace(options, config=options.config.on_cpu()))
+    def load(cls, options: Options | None = None, warm_encoders: bool = True) -> "Engine":
+        """Fetch, check, load and warm up a model. Raises StartupError.
+
+        Without `warm_encoders` a model that is loaded again is ready seconds sooner, and its first picture is slower.
+        """
+
+        def load(options: Options) -> Engine:
+            pooling = load_pooling_models(options)  # First, since the KV cache takes what memory is left.
+            return cls(load_chat_model(options, warm_encoders), options, pooling)
+
+        return _or_on_the_cpu(load, options or Options())
 
     @classmethod
-    def _load(cls, options: Options) -> "Engine":
-        # These come first, since the KV cache takes what memory is left.
-        pooling = {kind: load_pooling_model(kind, name, options) for kind, name in pooling_models(options).items()}
-        return cls(load_chat_model(options), options, pooling)
+    def load_apart(cls, options: Options) -> tuple[PoolingEngine, "Engine"]:
+        """As `load`, but the embedding and reranking models get an engine of their own."""
+
+        def load(options: Options) -> tuple[PoolingEngine, Engine]:
+            pooling = PoolingEngine(options, load_pooling_models(options))
+            options = replace(options, embedding_model=None, rerank_model=None)
+            return pooling, cls(load_chat_model(options), options, {})
+
+        return _or_on_the_cpu(load, options)
 
     @staticmethod
     def download(options: Options) -> Path:
         """Only fetch the files, and return their folder. Raises StartupError."""
         for kind, name in pooling_models(options).items():
             download_pooling_model(kind, name, options)
+        for name in options.config.models:
+            download_chat_model(options.of_listed(name))
         return download_chat_model(options)
 
     def generate(self, request: RequestLike, sampling: Sampling | None = None) -> Reply:
@@ -166,47 +169,6 @@ class Engine:
                 self._off_loop(partial(self._prepare, _request(request), lease, time.monotonic()))
             )
 
-    def embed(
-        self,
-        texts: str | Iterable[str],
-        *,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-        truncate: bool | None = None,
-    ) -> Embeddings:
-        """A vector for each of any number of texts. One that is too long is refused, or with `truncate` cut.
-
-        None leaves that to `Options.embedding_truncate`.
-        """
-        service = self._service("embedding")
-        return service.run(service.embedding(texts, prompt_name, dimensions, truncate))
-
-    async def aembed(
-        self,
-        texts: str | Iterable[str],
-        *,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-        truncate: bool | None = None,
-    ) -> Embeddings:
-        """`embed`, off the event loop. Cancelling the call drops what is left."""
-        service = self._service("embedding")
-        return await service.arun(service.embedding(texts, prompt_name, dimensions, truncate))
-
-    def rerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool = False, max_tokens_per_doc: int | None = None
-    ) -> Ranking:
-        """The documents by their relevance. A pair that is too long is refused, or with `truncate` cut."""
-        service = self._service("rerank")
-        return service.run(service.reranking(query, documents, truncate, max_tokens_per_doc))
-
-    async def arerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool = False, max_tokens_per_doc: int | None = None
-    ) -> Ranking:
-        """`rerank`, off the event loop. Cancelling the call drops what is left."""
-        service = self._service("rerank")
-        return await service.arun(service.reranking(query, documents, truncate, max_tokens_per_doc))
-
     def tokenize(self, prompt: RequestLike, media: MediaOptions | None = None) -> list[int]:
         """The ids that the model would be given."""
         with self._media_budget.lease() as lease:
@@ -233,10 +195,6 @@ class Engine:
     def detokenize(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return self._model.input_processor.detokenize(ids, skip_special_tokens)
 
-    def pooling_tokenizer(self, component: Component) -> PoolingTokenizer:
-        """The tokenizer of the `embedding` or `rerank` model, for its `tokenize` and `detokenize`."""
-        return self._service(component).tokenizer
-
     def abort(self, id: str | None) -> int:
         """Cancel the admitted requests with this id, or all of them, and say how many there were."""
         generations = [job.generation for job in self._jobs.copy() if id in (None, job.generation.id)]
@@ -255,8 +213,7 @@ class Engine:
         self._observers.append(callback)
 
     def stats(self) -> Stats:
-        scheduler = self._scheduler
-        sessions = {name: session for model in self._loaded for name, session in model.sessions.items()}
+        scheduler, use = self._scheduler, self.component_use()
         running = 0 if self._core.crashed else len({sequence.job for sequence in scheduler.running.copy().values()})
         return Stats(
             healthy=not self._core.crashed,
@@ -270,25 +227,23 @@ class Engine:
             preemptions=scheduler.preemptions,
             drafted_tokens=scheduler.drafted,
             accepted_draft_tokens=scheduler.accepted,
-            component_seconds={name: session.seconds for name, session in sessions.items()},
-            component_runs={name: session.runs for name, session in sessions.items()},
+            component_seconds={name: seconds for name, (seconds, _) in use.items()},
+            component_runs={name: runs for name, (_, runs) in use.items()},
             drafter_guesses=self._speculator.guesses,
             drafter_hits=self._speculator.hits,
         )
 
     def drain(self) -> None:
         """Refuse new requests, and give those held `shutdown_seconds` to finish. It returns at once."""
-        for intake in self._intakes:
-            intake.closed = True
+        super().drain()
+        self._intake.closed = True
         self._core.deadline = min(self._core.deadline, time.monotonic() + self.options.config.shutdown_seconds)
 
     def close(self) -> None:
         """Drain, wait for the end, and free the models' memory."""
         self.drain()
-        for intake in self._intakes:
-            intake.wait_until_empty(max(0, self._core.deadline - time.monotonic()))
-        for service in self._pooling.values():
-            service.close()
+        self._intake.wait_until_empty(max(0, self._core.deadline - time.monotonic()))
+        self._stop_pooling(self._core.deadline)
         self._core.stop()
         self._speculator.close()
         self._encoder_queue.close()
@@ -310,13 +265,8 @@ class Engine:
             raise Overloaded(STOPPING)
         return model
 
-    def _service(self, component: Component) -> PoolingService:
-        if component not in self._pooling:
-            raise InvalidRequest(
-                f"No {component} model is loaded. Set Options.{component}_model, for example to "
-                f"{EXAMPLES[component]}, and start again."
-            )
-        return self._pooling[component]
+    def _on_lost(self, error: DeviceLost) -> None:
+        self._core.crash(error)
 
     def _ids(self, request: Request, media: MediaOptions | None, lease: Lease) -> list[int]:
         with lease.turn("text"):
@@ -381,10 +331,21 @@ class Engine:
                 log.exception("An observer failed")
 
 
+def _or_on_the_cpu(load: Callable[[Options], T], options: Options) -> T:
+    try:
+        return load(options)
+    except GpuLost as error:
+        if options.require_gpu or options.decoder != "auto":
+            raise
+        log.warning("Running on the CPU. %s", str(error))
+    return load(replace(options, config=options.config.on_cpu()))
+
+
 def _capture(capture: Callable[[], None]) -> None:
     """Capture a runner's graphs. A failure only makes decoding slower, so it is not fatal."""
     try:
-        capture()
+        with NO_CAPTURE:
+            capture()
     except DeviceLost:
         raise
     except GenerationFailed as error:

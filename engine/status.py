@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from engine.config import Component, DeviceType
 from engine.request import Modality, Sampling
@@ -33,6 +33,19 @@ class Placement:
     """The device's back end, such as `cuda`."""
 
 
+class Footprint(NamedTuple):
+    """What a loaded chat model keeps from others."""
+
+    bytes: int
+    """Its weights in the host's memory. The lookup tables are left out, since a token reads only one row of them."""
+    on_gpu: bool
+
+    @classmethod
+    def of(cls, components: Mapping[Component, Placement]) -> "Footprint":
+        on_host = [each.bytes for name, each in components.items() if each.device == "cpu" and name != "embed_tokens"]
+        return cls(sum(on_host), any(each.device == "gpu" for each in components.values()))
+
+
 @dataclass(frozen=True)
 class PoolingInfo:
     """An embedding or reranking model."""
@@ -47,13 +60,13 @@ class PoolingInfo:
 
 
 @dataclass(frozen=True)
-class ModelInfo:
+class ModelTraits:
+    """What a chat model's small files tell."""
+
     name: str
     """The one that clients see."""
     architecture: str
     """`model_type` in its config.json."""
-    decoder: DecoderKind
-    components: Mapping[Component, Placement]
     context: int
     """The most tokens that one request can hold, prompt and reply together."""
     modalities: frozenset[Modality]
@@ -62,6 +75,12 @@ class ModelInfo:
     thinking: bool
     """Whether it can think."""
     defaults: Sampling
+
+
+@dataclass(frozen=True)
+class ModelInfo(ModelTraits):
+    decoder: DecoderKind
+    components: Mapping[Component, Placement]
     fingerprint: str
     """16 hex digits that stand for the model and its adapter: a hub's commit, or the content of a folder's files."""
     notes: tuple[str, ...] = ()

@@ -110,11 +110,15 @@ def clean_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def host(pocket):
-    """Serves the shared engine with other settings, on a thread, and gives the URL. A process would take seconds."""
+    """Serves the shared engine with other settings, on a thread, and gives the URL. A process would take seconds.
 
-    def start(**settings):
+    `options` are uvicorn's.
+    """
+
+    def start(options=None, /, **settings):
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        server = uvicorn.Server(uvicorn.Config(create_app(Settings(**settings), pocket), log_config=None))
+        app = create_app(Settings(**settings), pocket)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options or {}))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         stack.callback(thread.join)

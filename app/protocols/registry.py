@@ -53,11 +53,30 @@ PROTOCOLS = [
     Protocol("Anthropic", AnthropicError, [messages.router]),
     Protocol("Ollama", OllamaError, [ollama_generate.router, ollama_embed.router, ollama_models.router]),
 ]
+_BASE_URLS = "The base URL ends in /v1 for OpenAI clients, and has no path for Anthropic and Ollama clients."
 
 
 def protocol_at(path: str) -> Protocol:
     """The one with the nearest route, so that a 404 has its caller's shape too. The first listed wins a tie."""
     return max(PROTOCOLS, key=lambda protocol: protocol.shared_segments(path))
+
+
+def advice_for(method: str, path: str) -> str:
+    """For a request that no route takes: the route that it was meant for, if it ends as one does."""
+    routes = [
+        route for each in PROTOCOLS for router in each.routers for route in router.routes if isinstance(route, Route)
+    ]
+    if path.rstrip("/").endswith("/realtime"):
+        return "Open a WebSocket at /v1/realtime."
+
+    def likeness(route: Route) -> tuple[int, bool, int]:
+        """By their ends, and then by what the path begins with."""
+        shared = _shared_segments(route.path[:0:-1], path.rstrip("/")[::-1])
+        return shared, method in (route.methods or ()), _shared_segments(route.path, path)
+
+    if not likeness(meant := max(routes, key=likeness))[0]:
+        return f"{_BASE_URLS} /docs lists the routes."
+    return f"Use {min(meant.methods or ())} {meant.path}. {_BASE_URLS}"
 
 
 def _shared_segments(one: str, other: str) -> int:

@@ -94,7 +94,7 @@ async def _rerank(body: RerankRequest, exchange: Exchange, with_documents: bool)
         notice = cut_notice(ranking.truncated)
         return RerankResponse(
             id=exchange.id,
-            model=exchange.engine.info.pooling["rerank"].name,
+            model=exchange.models.pooling.pooling_info["rerank"].name,
             results=[
                 RerankResult(index=index, relevance_score=score, document=documents[index] if with_documents else None)
                 for index, score in ranking.results[: body.top_n]
@@ -105,7 +105,7 @@ async def _rerank(body: RerankRequest, exchange: Exchange, with_documents: bool)
             ),
         )
 
-    work = exchange.engine.arerank(
+    work = exchange.models.pooling.arerank(
         body.query, body.texts(), truncate=body.truncate, max_tokens_per_doc=body.max_tokens_per_doc
     )
     return await respond(exchange, work, build)

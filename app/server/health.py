@@ -5,6 +5,7 @@ from typing import Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
+from app.manager import ModelManager
 from app.protocols.common.wire import Omitted
 from engine import Component, DeviceType
 
@@ -22,7 +23,8 @@ class ComponentHealth(BaseModel):
 
 class Health(BaseModel):
     status: Literal["ok", "error"]
-    model: str = Field(examples=["onnx-community/gemma-4-E2B-it-ONNX"])
+    model: str = Field(examples=["onnx-community/gemma-4-E2B-it-ONNX"], description="The main one.")
+    loaded: bool = Field(description="If not, the next request loads it, and the rest describes its latest load.")
     decoder: Literal["tuned", "published", "genai"]
     kernels: str = Field(description="The variant of our CPU kernels in use, or `stock`.", examples=["avx2"])
     components: dict[Component, ComponentHealth] = Field(description="One that is switched off is absent.")
@@ -35,21 +37,23 @@ class Health(BaseModel):
 @router.get("/health", responses={503: {"model": Health, "description": "The engine has stopped working."}})
 async def health(request: Request, response: Response) -> Health:
     """What is loaded, where it runs and how busy it is. It needs no key."""
-    info, stats = request.app.state.engine.info, request.app.state.engine.stats()
-    names = {component: model.name for component, model in info.pooling.items()} | {"drafter": info.draft_model}
-    response.status_code = 200 if stats.healthy else 503
+    models: ModelManager = request.app.state.models
+    info, pooling, load = models.main_info, models.pooling, models.load()
+    names = {component: model.name for component, model in pooling.pooling_info.items()} | {"drafter": info.draft_model}
+    response.status_code = 200 if load.healthy else 503
     return Health(
-        status="ok" if stats.healthy else "error",
+        status="ok" if load.healthy else "error",
         model=info.name,
+        loaded=models.main.engine is not None,
         decoder=info.decoder,
         kernels=info.kernels,
         components={
             name: ComponentHealth(
                 device=placed.device, backend=placed.backend, precision=placed.precision, model=names.get(name)
             )
-            for name, placed in info.components.items()
+            for name, placed in {**info.components, **pooling.pooling_placements}.items()
         },
         failed=dict(info.failed) or None,
-        running=stats.running,
-        waiting=stats.waiting,
+        running=load.running,
+        waiting=load.waiting,
     )

@@ -1,6 +1,8 @@
 """GET /metrics, for Prometheus."""
 
+import collections
 from collections.abc import Iterator
+from typing import Any, TypeVar, get_args
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -9,7 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from engine import Engine, Report
+from app.manager import ModelManager
+from engine import Component, Engine, Report
 
 router = APIRouter(tags=["Operations"])
 
@@ -17,25 +20,33 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
 _TOKENS = tuple(4**power for power in range(10))
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+_GAUGES = {
+    "cache_bytes": "All attention caches, the prefix cache included.",
+    "cache_budget_bytes": "The most that attention caches may take.",
+    "prefix_cache_bytes": "Saved prefixes.",
+    "encoder_cache_bytes": "Saved encoder outputs.",
+}
+_COUNTERS = {
+    "steps": "Scheduler steps.",
+    "preemptions": "Requests put back in the queue for lack of memory.",
+    "drafted_tokens": "Tokens guessed ahead.",
+    "accepted_draft_tokens": "Guessed tokens that were right.",
+}
+"""Both by their names in `Stats`."""
+
+M = TypeVar("M", Counter, Histogram)
 
 
-class Metrics(Collector):
-    """One app's figures. Counters and histograms grow as requests end; the rest is read from the engine at a scrape."""
+class _RequestMetrics:
+    """What grows as admitted requests end."""
 
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        self._engine: Engine | None = None
-        self.registry.register(self)
-        ProcessCollector(registry=self.registry)
+    def __init__(self, registry: CollectorRegistry, namespace: str, *labels: str) -> None:
+        def counter(name: str, meaning: str, *more: str) -> Counter:
+            return Counter(name, meaning, (*labels, *more), namespace, registry=registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, "gemma", registry=self.registry)
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(name, meaning, labels, namespace, registry=registry, buckets=buckets)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-            return Histogram(name, meaning, labels, "gemma", registry=self.registry, buckets=buckets)
-
-        self._http = counter("http_requests", "HTTP requests.", "method", "route", "status")
-        self._http_seconds = histogram("http_request_seconds", "Time to a response's last byte.", _SECONDS, "route")
         self._requests = counter("requests", "Admitted requests, by how they ended.", "outcome")
         self._prompt = counter("prompt_tokens", "Prompt tokens, cached ones included.")
         self._cached = counter("cached_tokens", "Prompt tokens taken from the prefix cache.")
@@ -47,63 +58,122 @@ class Metrics(Collector):
         self._prompt_size = histogram("request_prompt_tokens", "The length of a prompt.", _TOKENS)
         self._reply_size = histogram("request_completion_tokens", "The length of a reply.", _TOKENS)
 
-    def watch(self, engine: Engine) -> None:
-        if engine is not self._engine:
-            self._engine = engine
-            engine.observe(self._count_report)
+    def count(self, report: Report, *labels: str) -> None:
+        def of(metric: M) -> M:
+            return metric.labels(*labels) if labels else metric
+
+        self._requests.labels(*labels, report.outcome).inc()
+        of(self._prompt).inc(report.prompt_tokens)
+        of(self._cached).inc(report.cached_tokens)
+        of(self._completion).inc(report.completion_tokens)
+        of(self._prepare).observe(report.prepared)
+        of(self._whole).observe(report.ended)
+        of(self._prompt_size).observe(report.prompt_tokens)
+        of(self._reply_size).observe(report.completion_tokens)
+        if report.first_token is not None:
+            of(self._first).observe(report.first_token)
+            if report.completion_tokens > 1:
+                of(self._next).observe((report.ended - report.first_token) / (report.completion_tokens - 1))
+
+
+class Metrics(Collector):
+    """One app's figures. `gemma_` has the totals over all models, and `gemma_model_` each model's own."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self._models: ModelManager | None = None
+        self._unloaded = collections.Counter[Any]()
+        """The counts of engines that have been closed, so that no total ever falls."""
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self._totals, self._by_model = (
+            _RequestMetrics(registry, "gemma"),
+            _RequestMetrics(registry, "gemma_model", "model"),
+        )
+        self._loads = Counter("gemma_model_loads", "Times that it was loaded.", ["model"], registry=registry)
+        self._http = Counter("gemma_http_requests", "HTTP requests.", ["method", "route", "status"], registry=registry)
+        self._http_seconds = Histogram(
+            "gemma_http_request_seconds",
+            "Time to a response's last byte.",
+            ["route"],
+            registry=registry,
+            buckets=_SECONDS,
+        )
+
+    def watch(self, models: ModelManager) -> None:
+        self._models = models
+
+    def loaded(self, engine: Engine) -> None:
+        self._loads.labels(name := engine.info.name).inc()
+        engine.observe(self._totals.count)
+        engine.observe(lambda report: self._by_model.count(report, name))
+
+    def closing(self, engine: Engine) -> None:
+        self._unloaded.update(_counts(engine))
 
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
         """`route` is the route's pattern, never the path: clients must not be able to mint labels."""
         self._http.labels(method if method in _METHODS else "other", route, status).inc()
         self._http_seconds.labels(route).observe(seconds)
 
-    def _count_report(self, report: Report) -> None:
-        self._requests.labels(report.outcome).inc()
-        self._prompt.inc(report.prompt_tokens)
-        self._cached.inc(report.cached_tokens)
-        self._completion.inc(report.completion_tokens)
-        self._prepare.observe(report.prepared)
-        self._whole.observe(report.ended)
-        self._prompt_size.observe(report.prompt_tokens)
-        self._reply_size.observe(report.completion_tokens)
-        if report.first_token is not None:
-            self._first.observe(report.first_token)
-            if report.completion_tokens > 1:
-                self._next.observe((report.ended - report.first_token) / (report.completion_tokens - 1))
-
     def collect(self) -> Iterator[Metric]:
-        if self._engine is None:
+        if (models := self._models) is None:
             return
-        info, stats = self._engine.info, self._engine.stats()
-        for name, meaning, value in (
-            ("healthy", "1 while the engine works.", stats.healthy),
-            ("requests_running", "Requests in the batch.", stats.running),
-            ("requests_waiting", "Requests in the queue.", stats.waiting),
-            ("cache_bytes", "All attention caches, the prefix cache included.", stats.cache_bytes),
-            ("cache_budget_bytes", "The most that attention caches may take.", stats.cache_budget_bytes),
-            ("prefix_cache_bytes", "Saved prefixes.", stats.prefix_cache_bytes),
-            ("encoder_cache_bytes", "Saved encoder outputs.", stats.encoder_cache_bytes),
-        ):
-            yield GaugeMetricFamily(f"gemma_{name}", meaning, value)
-        for name, meaning, value in (
-            ("steps", "Scheduler steps.", stats.steps),
-            ("preemptions", "Requests put back in the queue for lack of memory.", stats.preemptions),
-            ("drafted_tokens", "Tokens guessed ahead.", stats.drafted_tokens),
-            ("accepted_draft_tokens", "Guessed tokens that were right.", stats.accepted_draft_tokens),
-        ):
-            yield CounterMetricFamily(f"gemma_{name}", meaning, value)
+        load, counts = models.load(), self._unloaded.copy()
+        yield GaugeMetricFamily("gemma_healthy", "1 while the engine works.", load.healthy)
+        yield GaugeMetricFamily("gemma_requests_running", "Requests in the batch.", load.running)
+        yield GaugeMetricFamily("gemma_requests_waiting", "Requests in the queue.", load.waiting)
+        stats = [engine.stats() for engine in models.engines]
+        for name, meaning in _GAUGES.items():
+            yield GaugeMetricFamily(f"gemma_{name}", meaning, sum(getattr(each, name) for each in stats))
+        for engine in models.engines:
+            counts.update(_counts(engine))
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"gemma_{name}", meaning, counts[name])
+        yield from _components(models, counts)
+        yield from _each_model(models)
 
-        model = GaugeMetricFamily("gemma_model_info", "The model served.", labels=["model", "decoder"])
-        model.add_metric([info.name, info.decoder], 1)
-        placement = ["component", "device", "precision"]
-        sizes = GaugeMetricFamily("gemma_component_weight_bytes", "The size of its weights.", labels=placement)
-        seconds = CounterMetricFamily("gemma_component_seconds", "Time inside ONNX Runtime.", labels=["component"])
-        runs = CounterMetricFamily("gemma_component_runs", "Runs of its graph.", labels=["component"])
-        for component, placed in info.components.items():
-            sizes.add_metric([component, placed.device, placed.precision], placed.bytes)
-            seconds.add_metric([component], stats.component_seconds.get(component, 0))
-            runs.add_metric([component], stats.component_runs.get(component, 0))
-        yield from (model, sizes, seconds, runs)
+
+def _counts(engine: Engine) -> dict[Any, Any]:
+    stats = engine.stats()
+    counts: dict[Any, Any] = {name: getattr(stats, name) for name in _COUNTERS}
+    for component, (seconds, runs) in engine.component_use().items():
+        counts |= {(component, "seconds"): seconds, (component, "runs"): runs}
+    return counts
+
+
+def _components(models: ModelManager, counts: collections.Counter[Any]) -> Iterator[Metric]:
+    placement = ["component", "device", "precision"]
+    sizes = GaugeMetricFamily("gemma_component_weight_bytes", "The size of its weights.", labels=placement)
+    for component, placed in {**models.main_info.components, **models.pooling.pooling_placements}.items():
+        sizes.add_metric([component, placed.device, placed.precision], placed.bytes)
+    seconds = CounterMetricFamily("gemma_component_seconds", "Time inside ONNX Runtime.", labels=["component"])
+    runs = CounterMetricFamily("gemma_component_runs", "Runs of its graph.", labels=["component"])
+    use = {
+        name: (counts[name, "seconds"], counts[name, "runs"])
+        for name in get_args(Component)
+        if (name, "runs") in counts
+    }
+    for component, (time, count) in (use | models.pooling.component_use()).items():
+        seconds.add_metric([component], time)
+        runs.add_metric([component], count)
+    yield from (sizes, seconds, runs)
+
+
+def _each_model(models: ModelManager) -> Iterator[Metric]:
+    main = GaugeMetricFamily("gemma_model_info", "The main model.", labels=["model", "decoder"])
+    main.add_metric([models.main.name, models.main_info.decoder], 1)
+    loaded = GaugeMetricFamily("gemma_model_loaded", "1 while it is loaded.", labels=["model"])
+    running = GaugeMetricFamily("gemma_model_requests_running", "Requests in its batch.", labels=["model"])
+    waiting = GaugeMetricFamily("gemma_model_requests_waiting", "Requests that wait for it.", labels=["model"])
+    cache = GaugeMetricFamily("gemma_model_cache_bytes", _GAUGES["cache_bytes"], labels=["model"])
+    for model in models.all:
+        stats = model.engine.stats() if model.engine else None
+        loaded.add_metric([model.name], stats is not None)
+        running.add_metric([model.name], stats.running if stats else 0)
+        waiting.add_metric([model.name], len(model.waiting) + (stats.waiting if stats else 0))
+        cache.add_metric([model.name], stats.cache_bytes if stats else 0)
+    yield from (main, loaded, running, waiting, cache)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

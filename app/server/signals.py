@@ -16,7 +16,7 @@ from types import FrameType
 import uvicorn
 from sse_starlette.sse import AppStatus
 
-from engine import Engine
+from app.manager import ModelManager
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +40,9 @@ def exit_on_signal() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def drain_on_signal(server: uvicorn.Server, engine: Engine) -> Iterator[None]:
+def drain_on_signal(server: uvicorn.Server, models: ModelManager) -> Iterator[None]:
     AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]  # It would cut streams at once.
-    loop, seconds = asyncio.get_running_loop(), engine.options.config.shutdown_seconds
+    loop, seconds = asyncio.get_running_loop(), models.config.shutdown_seconds
 
     def hang_up() -> None:
         """A client that has stopped reading or sending would keep its connection, and so the process, for ever."""
@@ -53,7 +53,7 @@ def drain_on_signal(server: uvicorn.Server, engine: Engine) -> Iterator[None]:
     def stop(number: int) -> None:
         if not server.should_exit:
             server.should_exit = True
-            engine.drain()
+            models.drain()
             logger.info("Running requests have %g s to finish. Press Ctrl+C again to end them now.", seconds)
             loop.call_later(seconds + FAREWELL_SECONDS, hang_up)
             if number == signal.SIGTERM:
@@ -61,7 +61,8 @@ def drain_on_signal(server: uvicorn.Server, engine: Engine) -> Iterator[None]:
                 timer.daemon = True
                 timer.start()
         elif number == signal.SIGINT and loop.time() > arrivals[0] + 0.25:  # A launcher may pass one Ctrl+C on again.
-            engine.abort(None)
+            for engine in models.engines:
+                engine.abort(None)
             hang_up()
 
     arrivals: list[float] = []

@@ -6,6 +6,7 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse
 from starlette.types import Scope
 
+from app.manager import ModelManager
 from app.protocols.common.errors import route_path
 
 router = APIRouter(include_in_schema=False)
@@ -49,17 +50,19 @@ async def static(name: str) -> FileResponse:
 
 
 @router.get("/web/config")
-async def config(request: Request) -> dict[str, object]:
+async def config(request: Request, model: str = "") -> dict[str, object]:
     """What the page may offer. It is behind the key, which is how the page learns that one is needed."""
-    engine = request.app.state.engine
-    info = engine.info
+    models: ModelManager = request.app.state.models
+    served = models.find(model)
+    info = await served.traits()
     return {
         "model": info.name,
-        "device": info.components["decoder"].device,
+        "models": [each.name for each in models.all],
+        "device": served.info.components["decoder"].device if served.info else None,
         "modalities": sorted(info.modalities),
         "context": info.context,
         "can_think": info.thinking,
-        "thinks": info.thinking and engine.options.thinking,
+        "thinks": info.thinking and served.options.thinking,
         "defaults": {name: getattr(info.defaults, name) for name in ("temperature", "top_p", "top_k")},
         "max_body_bytes": int(request.app.state.settings.max_body_mb * 2**20),
     }

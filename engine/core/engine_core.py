@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -17,10 +18,13 @@ from engine.core.runner import RowResult, Runner
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
 from engine.errors import DeviceLost, EngineError, GenerationFailed, Overloaded
+from engine.runtime import host
 
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.25  # How late it may notice that a time limit has passed.
+TRIM_SECONDS = 5.0
+"""After this long without a request, memory that holds nothing goes back to the system."""
 STOPPING = "The server is shutting down. Send the request again once it is back."
 
 
@@ -84,6 +88,14 @@ def _sample(choice: Choice, row: Row, result: RowResult | Exception) -> Sampled 
     return sampled._replace(hidden=result.hidden[len(row.targets) + len(sampled.tokens) - 1])
 
 
+def trim(scheduler: Scheduler, runner: Runner) -> None:
+    free = {window: list(pool.free_runs()) for window, pool in scheduler.cache.pools.items()}
+    for tensor, buffer in runner.buffers().items():
+        for blocks in free[tensor.window]:
+            buffer.discard_rows(range(blocks.start * tensor.shape[0], blocks.stop * tensor.shape[0]))
+    host.trim_heap()
+
+
 class EngineCore:
     def __init__(self, scheduler: Scheduler, runner: Runner, on_end: Callable[[Job], None]) -> None:
         """`on_end` is called exactly once for each job, just before its reader can see the end."""
@@ -95,6 +107,7 @@ class EngineCore:
         self.deadline = float("inf")
         """When it ends, and fails whatever is left."""
         self.crashed = False
+        self._trim_at = math.inf
         self._thread = threading.Thread(target=self._run, args=(runner,), name="engine-core", daemon=True)
         self._thread.start()
 
@@ -159,6 +172,11 @@ class EngineCore:
 
     def _turn(self, runner: Runner) -> None:
         self._woken.clear()
+        if self._inbox or self._scheduler.jobs:
+            self._trim_at = time.monotonic() + TRIM_SECONDS
+        elif time.monotonic() >= self._trim_at:
+            self._trim_at = math.inf
+            trim(self._scheduler, runner)
         while self._inbox:
             if isinstance(item := self._inbox[0], Job):
                 self._scheduler.add(item)

@@ -64,5 +64,5 @@ class Runner(Protocol):
         return
 
     def buffers(self) -> Mapping[CacheTensor, Buffer]:
-        """The KV cache in the order of its layers, if a drafter may read it."""
+        """The KV cache in the order of its layers. Empty if the runtime keeps it."""
         return {}

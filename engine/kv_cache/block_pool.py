@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import groupby
 
 Keys = tuple[int, ...]
 """What fills a block's positions, as far as it is filled."""
@@ -23,6 +25,12 @@ class BlockPool:
     @property
     def available(self) -> int:
         return self.size - len(self.references)
+
+    def free_runs(self) -> Iterator[range]:
+        """Of the blocks that have been used and now hold nothing."""
+        for _, run in groupby(enumerate(sorted(self._free)), lambda pair: pair[1] - pair[0]):
+            blocks = [block for _, block in run]
+            yield range(blocks[0], blocks[-1] + 1)
 
     def allocate(self) -> int:
         if not self._free and self._untouched < self.size:

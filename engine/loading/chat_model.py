@@ -39,7 +39,7 @@ from engine.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_MODALITIES: Mapping[Component, tuple[Modality, ...]] = {
+MODALITIES: Mapping[Component, tuple[Modality, ...]] = {
     "audio_encoder": ("audio",),
     "vision_encoder": ("image", "video"),
 }
@@ -71,12 +71,12 @@ def download_chat_model(options: Options) -> Path:
         return family.files.folder
 
 
-def load_chat_model(options: Options) -> ChatModel:
+def load_chat_model(options: Options, warm_encoders: bool = True) -> ChatModel:
     # Reading the tokenizer takes seconds, and so does opening the decoder, which needs no interpreter.
     with as_startup_errors(options.model), ThreadPoolExecutor(1) as background:
         family = open_family(options)
         with Loader(family) as loader:
-            model = _ChatLoader(family, loader, background.submit(_read_language, family)).load()
+            model = _ChatLoader(family, loader, background.submit(read_language, family)).load(warm_encoders)
     host.give_back_memory()
     info = model.info
     log.info("Serving %s on the %s decoder, with a context of %d tokens", info.name, info.decoder, info.context)
@@ -86,7 +86,7 @@ def load_chat_model(options: Options) -> ChatModel:
     return model
 
 
-def _read_language(family: ChatFamily) -> _Language:
+def read_language(family: ChatFamily) -> _Language:
     tokenizer = Tokenizer(family.tokenizer_folder)
     chat_format = family.chat_format(tokenizer)
     if family.options.thinking and not chat_format.thinking:
@@ -105,14 +105,14 @@ class _ChatLoader:
         self._failed: dict[Component, str] = {}
         self._drafter = DrafterLoader(family)
 
-    def load(self) -> ChatModel:
+    def load(self, warm_encoders: bool) -> ChatModel:
         family, loader = self._family, self._loader
         lookup = LookupProbe(family.text.vocab_size)
         embedder = None
         if "embed_tokens" in family.components:
             embedder = loader.choose("embed_tokens", family.build, lambda _: lookup)
         decoder = loader.choose("decoder", family.decoder, self._decoder_probe)
-        encoders = [name for name in _MODALITIES if name in family.components]
+        encoders = [name for name in MODALITIES if name in family.components]
         for name in encoders:
             with self._optional(name):
                 loader.choose(name, family.build, partial(self._encoder_probe, name))
@@ -122,7 +122,7 @@ class _ChatLoader:
         self._sessions["decoder"], _ = decoder.open(lambda _: None, self._scratch_bytes)
         if embedder:
             self._sessions["embed_tokens"], _ = embedder.open(lambda session: session.run_all(lookup.feed))
-        multimodal = self._open_encoders([name for name in encoders if name not in self._failed])
+        multimodal = self._open_encoders([name for name in encoders if name not in self._failed], warm_encoders)
         drafter = self._drafter.load(decoder.chosen)  # Before the KV cache takes what memory is left.
         if self._drafter.failed:
             self._failed["drafter"] = "the drafter failed at start-up, and the server's log says how"
@@ -144,13 +144,13 @@ class _ChatLoader:
         device = decoder.target.device
         return decoder.scratch_bytes(cache_limits(self._family, device, self._loader.loan.cache_budget(device)))
 
-    def _open_encoders(self, names: list[Component]) -> MultiModalProcessor | None:
+    def _open_encoders(self, names: list[Component], warm: bool) -> MultiModalProcessor | None:
         tokenizer = self._language.result().tokenizer
         working: dict[Component, Session] = {}
 
         def warm_up(name: Component, session: Session) -> MultiModalProcessor | None:
             processor = self._family.multimodal(tokenizer, working | {name: session})
-            if processor:
+            if processor and (warm or session.device != CPU):  # On a GPU the KV cache must not take its memory.
                 processor.warm_up()
             return processor
 
@@ -160,7 +160,7 @@ class _ChatLoader:
                 working[name], multimodal = self._loader.components[name].open(partial(warm_up, name))
         self._sessions |= working
         if multimodal and self._failed:
-            reasons = {kind: reason for name, reason in self._failed.items() for kind in _MODALITIES[name]}
+            reasons = {kind: reason for name, reason in self._failed.items() for kind in MODALITIES[name]}
             return WithFailedEncoders(multimodal, reasons)
         return multimodal
 
@@ -196,7 +196,7 @@ class _ChatLoader:
             decoder=decoder.candidate.decoder,
             components=loaded.placements | (drafter.placements if drafter else {}),
             context=context,
-            modalities=frozenset(kind for name in sessions for kind in _MODALITIES.get(name, ())),
+            modalities=frozenset(kind for name in sessions for kind in MODALITIES.get(name, ())),
             tools=chat_format.tools,
             thinking=chat_format.thinking,
             defaults=decoding.defaults,

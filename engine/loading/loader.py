@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from engine.models.family import Candidate, Family
 from engine.runtime.devices.cpu import CPU
 from engine.runtime.session import BaseSession
 from engine.status import Placement
+from engine.weights.claims import scratch_folder
 from engine.weights.export import UnknownLayout
 
 log = logging.getLogger(__name__)
@@ -67,6 +69,7 @@ class Loader:
         self.passed_over_level = logging.DEBUG if quiet else logging.WARNING
         self.loan = Loan(family.options.config)
         self.plan = Plan(family)
+        self.scratch = scratch_folder(family.options.cache_dir)
         self.components: dict[Component, Fallbacks[Any]] = {}
         self.notes: list[str] = []
         """One for each candidate that was tried."""
@@ -75,6 +78,7 @@ class Loader:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
         if failure:
             self.loan.close()
 
@@ -159,7 +163,13 @@ class Fallbacks(Generic[E]):
         """A candidate that has just been checked is not built again."""
         if self._built and self._built[0] == candidate:
             return self._built[1]
-        executable = self._builder(candidate)
+        family = self._loader.plan.family
+        if candidate != self.candidate:  # A reference, whose weights can be larger than the served ones.
+            family.scratch = self._loader.scratch
+        try:
+            executable = self._builder(candidate)
+        finally:
+            family.scratch = None
         if candidate == self.candidate:
             self._built = candidate, executable
         return executable

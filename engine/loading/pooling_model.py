@@ -30,6 +30,12 @@ def pooling_models(options: Options) -> dict[Component, str]:
     return {component: name for component, name in names.items() if name}
 
 
+def load_pooling_models(options: Options) -> dict[Component, PoolingModel]:
+    return {
+        component: load_pooling_model(component, name, options) for component, name in pooling_models(options).items()
+    }
+
+
 def download_pooling_model(component: Component, name: str, options: Options) -> None:
     """Fetch what loading it would need on this machine."""
     with as_startup_errors(name):

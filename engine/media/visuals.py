@@ -15,7 +15,7 @@ from engine.media.coverage import Coverage
 from engine.media.cut_files import check_whole
 from engine.media.faults import decoding
 from engine.media.images import Resize, open_image, render, render_unterminated
-from engine.media.lease import Lease, Work
+from engine.media.lease import Lease
 from engine.media.timeline import Pace
 from engine.media.video import Frame, Video
 
@@ -23,6 +23,7 @@ _EXPECTED = (
     "an image or a video in a known format. Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, MP4, MOV, WebM or MKV"
 )
 _ANIMATION_PIXELS = limits.DECODED_PIXELS // 50  # Every frame is decoded, twice, and slowly.
+_PAGED = ("TIFF", "HEIF")
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101  # A TIFF's tag, and its bits for what is no page.
 
 
@@ -34,7 +35,7 @@ class Still:
 
     def pages(self, resize: Resize) -> Iterator[Image.Image]:
         """A TIFF or a HEIF may have several. A JPEG's further pictures are gain maps and previews."""
-        if self.image.format not in ("TIFF", "HEIF"):
+        if self.image.format not in _PAGED:
             yield self.render(resize)
             return
         for index in itertools.count():
@@ -51,13 +52,12 @@ class Still:
             yield self.render(resize)
 
     def render(self, resize: Resize) -> Image.Image:
-        with _if_large(self.image.size, self.lease, "large image"):
-            try:
-                return render(self.image, resize)
-            except InvalidRequest:
-                if self.image.format != "JPEG":
-                    raise
-            return render_unterminated(self.file, resize, self.lease)
+        try:
+            return render(self.image, resize)
+        except InvalidRequest:
+            if self.image.format != "JPEG":
+                raise
+        return render_unterminated(self.file, resize, self.lease)
 
 
 class _Animation:
@@ -107,24 +107,25 @@ class Moving:
 @contextlib.contextmanager
 def open_visual(file: IO[bytes], pace: Pace, lease: Lease) -> Iterator[Still | Moving]:
     """No pixels are decoded until they are asked for, except an animation's. A large file first waits its turn."""
-    if (image := open_image(file, lease)) is not None:
-        with decoding():
-            several = getattr(image, "is_animated", False)
-            count = getattr(image, "n_frames", 1) if image.format in ("WEBP", "PNG", "AVIF") else 1
-        if count > 1:
-            with _if_large(image.size, lease, "large video"):
-                yield Moving(_Animation(image, count, pace, lease))
-            return
-        if not (several and image.format == "GIF"):
-            yield Still(image, file, lease)
-            return
-    size = check_whole(file)
-    with open_container(file, size, _EXPECTED) as scout, open_container(file, size, _EXPECTED) as reader:
-        video = Video(scout, reader, Coverage(file, size, scout, lease), pace, lease)
-        with _if_large(video.size, lease, "large video"):
+    with contextlib.ExitStack() as turn:  # It ends last, so that no pixels are held during the wait for the next place.
+        if (image := open_image(file, lease)) is not None:
+            with decoding():
+                several = getattr(image, "is_animated", False)
+                count = getattr(image, "n_frames", 1) if image.format in ("WEBP", "PNG", "AVIF") else 1
+            if not (several and image.format == "GIF"):
+                if _is_large(image.size) or (several and image.format in _PAGED):  # A later page may be large.
+                    turn.enter_context(lease.turn("large video" if count > 1 else "large image"))
+                    turn.callback(image.close)
+                yield Moving(_Animation(image, count, pace, lease)) if count > 1 else Still(image, file, lease)
+                return
+        size = check_whole(file)
+        with open_container(file, size, _EXPECTED) as scout, open_container(file, size, _EXPECTED) as reader:
+            video = Video(scout, reader, Coverage(file, size, scout, lease), pace, lease)
+            if _is_large(video.size):
+                turn.enter_context(lease.turn("large video"))
             yield Moving(video, bool(scout.streams.audio))
 
 
-def _if_large(size: tuple[int, int], lease: Lease, work: Work) -> contextlib.AbstractContextManager[object]:
+def _is_large(size: tuple[int, int]) -> bool:
     """A small file can decode to gigabytes, so large ones take turns. Stills never wait for a long video."""
-    return lease.turn(work) if size[0] * size[1] > limits.SIDE_BY_SIDE_PIXELS else contextlib.nullcontext()
+    return size[0] * size[1] > limits.SIDE_BY_SIDE_PIXELS

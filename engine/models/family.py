@@ -52,6 +52,8 @@ class Family(ABC):
     """One model, known by its small files. Making one loads no weights, and refuses what is not implemented."""
 
     adapter: Adapter | None = None
+    scratch: Path | None = None
+    """While it is set, graphs are only for a check, and their weights are not kept."""
 
     def __init__(self, files: ModelFiles, options: Options, architecture: str) -> None:
         self.files = files
@@ -112,7 +114,7 @@ class Family(ABC):
         if target.symmetric:
             label += "-symmetric"
         sources = self.sources(component, target)
-        store = Store(self.options.cache_dir, label, sources, self.files.contents, self.identity)
+        store = Store(self.options.cache_dir, label, sources, self.files.contents, self.identity, self.scratch)
         return replace(store.graph(model), kernels=kernels, half_attention=model.meta.get(HALF_ATTENTION))
 
     def pin(self) -> None:

@@ -18,6 +18,8 @@ from engine.pooling.tokenizer import Input
 
 _SHORTEST = 0.75
 """In a padded run, each input is at least this share of the longest one's length."""
+NO_CAPTURE = threading.Lock()
+"""Held for a run on a GPU and for a capture of graphs, which admits no other user of the GPU."""
 
 
 class _Job:
@@ -47,7 +49,10 @@ _Run = dict[_Job, list[int]]
 class Batcher:
     """Requests take turns to lead a run, so a query waits for a run of each bulk job and never for its end."""
 
-    def __init__(self, runner: PoolingRunner, run_tokens: int, on_lost: Callable[[DeviceLost], None]) -> None:
+    def __init__(
+        self, runner: PoolingRunner, run_tokens: int, on_lost: Callable[[DeviceLost], None], on_gpu: bool = False
+    ) -> None:
+        self._on_gpu = on_gpu
         self._runner, self._run_tokens, self._on_lost = runner, run_tokens, on_lost
         self._jobs: deque[_Job] = deque()
         self._changed, self._closed = threading.Condition(), False
@@ -80,7 +85,8 @@ class Batcher:
                     return
                 run = self._plan()
             if run:
-                self._execute(run)
+                with NO_CAPTURE if self._on_gpu else contextlib.nullcontext():
+                    self._execute(run)
             with self._changed:
                 self._jobs.rotate(-1)  # Only now, so that whoever came meanwhile is ahead of the leader.
                 self._jobs = deque(job for job in self._jobs if not job.future.done())

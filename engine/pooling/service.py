@@ -74,7 +74,8 @@ class PoolingService:
         self.tokenizer = tokenizer
         self._dimensions = info.dimensions
         self._normalizes = runner.pooler.normalize
-        self._batcher = Batcher(runner, runner.session.device.pooling_batch, on_lost)
+        device = runner.session.device
+        self._batcher = Batcher(runner, device.pooling_batch, on_lost, device.type == "gpu")
         self._tokenizing = ThreadPoolExecutor(1, "engine-pooling-tokenize")
         self._no_rows = np.zeros((0, info.dimensions), np.float32)
 

@@ -15,6 +15,7 @@ from engine.layers.attention.backend import BLOCK_SIZE, slots
 from engine.layers.attention.standard import head_rows
 from engine.runner.decoder import Decoder
 from engine.runner.embedder import embed
+from engine.runtime.devices.buffer import Buffer
 from engine.runtime.session import Session
 from engine.sampling.sampler import Logits
 
@@ -44,6 +45,9 @@ class PublishedRunner(Runner):
     def fit(caches: Sequence[CacheTensor], limits: CacheLimits) -> CacheConfig:
         copied = sum(tensor.block_bytes for tensor in caches) // BLOCK_SIZE
         return CacheConfig.fit(caches, BLOCK_SIZE, limits, scratch=copied)
+
+    def buffers(self) -> Mapping[CacheTensor, Buffer]:
+        return self._storage.buffers
 
     def execute(self, batch: Batch) -> list[RowResult]:
         self._storage.copy(batch.copies)

@@ -4,10 +4,13 @@ import contextlib
 import ctypes
 import gc
 import math
+import mmap
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
@@ -48,11 +51,33 @@ def memory(process: Path = _PROCESS) -> int:
     return min(limits)
 
 
+class Memory(NamedTuple):
+    total: int
+    available: int
+
+
+def host_memory() -> Memory:
+    total = memory()
+    return Memory(total, min(psutil.virtual_memory().available, total))
+
+
 def give_back_memory() -> None:
     """glibc keeps what was freed, which after a first-start check is a gigabyte."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     with contextlib.suppress(AttributeError, OSError, TypeError):  # Another C library.
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def discard_pages(address: int, size: int) -> None:
+    """Give back the whole pages within this memory. What they held is lost. On Windows it does nothing."""
+    start, end = address + -address % mmap.PAGESIZE, address + size - (address + size) % mmap.PAGESIZE
+    if sys.platform != "win32" and start < end:
+        advice = mmap.MADV_DONTNEED if sys.platform == "linux" else mmap.MADV_FREE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
 def _processors() -> int:

@@ -1,6 +1,7 @@
 """Speech to text for a recording of any length: each clip is a request of its own, and a few run at once."""
 
 import asyncio
+import contextlib
 import sys
 import threading
 import time
@@ -130,6 +131,7 @@ class Transcription:
         """How much of the recording has been read: in the end, its length."""
         self._lease = _DECODERS.lease()
         self._thread = ThreadPoolExecutor(1, "engine-transcribe")  # It ends when this is dropped.
+        self._decodes = not isinstance(file, np.ndarray)  # A live session's turn must not wait for uploads.
         self._clips = self._read(file, spoken)
         self._next: Utterance | None = None
         self._retry: tuple[Utterance, float] | None = None  # With its temperature. It comes before all that run.
@@ -235,7 +237,7 @@ class Transcription:
             self._retry = None
             return True
         if self._next is None:
-            with self._lease.turn("audio"):
+            with self._lease.turn("audio") if self._decodes else contextlib.nullcontext():
                 self._next = next(self._clips, None)
         if self._next is None:
             return False

@@ -1,5 +1,6 @@
 """A model's tokenizer.json, with a hard line between text and control tokens."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from engine.errors import InvalidRequest, StartupError
+from engine.lru import LRUCache
 
 CHARACTERS_A_TOKEN = 32
 """The most characters that are read for each token of a model's context."""
@@ -16,6 +18,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # In byte-level BPE, printable bytes stand for themselves, and the others for the characters from U+0100 on, in order.
 _HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173), 256))
 _CHUNK = 16_384
+_PARSED = LRUCache[tokenizers.Tokenizer](100 << 20)  # Of their files: three of Gemma's.
 _GROUPS = ("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens")
 
 
@@ -27,7 +30,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.config = _read_config(folder)
-        self._backend = backend = read_backend(folder / "tokenizer.json")
+        self._backend = backend = _own_copy(parsed_backend(folder / "tokenizer.json"))
         added = backend.get_added_tokens_decoder()
         self.size: int = max([backend.get_vocab_size(with_added_tokens=False) - 1, *added]) + 1
         self.added = frozenset(token.content for token in added.values())
@@ -160,6 +163,23 @@ def read_backend(path: Path) -> tokenizers.Tokenizer:
     backend.no_truncation()
     backend.no_padding()
     return backend
+
+
+def parsed_backend(path: Path) -> tokenizers.Tokenizer:
+    """Shared, so never change it. Parsing Gemma's holds the GIL for a second, which would stop all streams."""
+    data = path.read_bytes()
+    if (backend := _PARSED.get(key := hashlib.sha256(data).digest())) is None:
+        _PARSED.put(key, backend := read_backend(path), len(data))
+    return backend
+
+
+def _own_copy(shared: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """It has added tokens of its own, and shares the vocabulary."""
+    copy = tokenizers.Tokenizer(shared.model)
+    for part in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        setattr(copy, part, getattr(shared, part))
+    copy.add_tokens([token for _, token in sorted(shared.get_added_tokens_decoder().items())])
+    return copy
 
 
 def _for_later_text(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:

@@ -21,6 +21,9 @@ from engine.weights.hub_requests import HubError, NoModel, Offline, commit_with,
 
 log = logging.getLogger(__name__)
 
+OURS = "gemma-server"
+"""Our folder in a repository's, with the manifests and a mark for each file that we downloaded."""
+
 
 class _Manifest(BaseModel):
     commit: str = Field(pattern="^[0-9a-f]{40}$")
@@ -75,7 +78,7 @@ class HubRepository:
         self._offline = offline
         self._root = Path(constants.HF_HUB_CACHE).expanduser().resolve()
         self._root /= repo_folder_name(repo_id=name, repo_type="model")
-        self._manifest_path = self._root / "gemma-server" / f"{quote(revision, safe='')}.json"
+        self._manifest_path = self._root / OURS / f"{quote(revision, safe='')}.json"
         self._hub_serves_commit = False
         self._snapshot = self._cached(revision) or self._resolve(revision)
         self.commit, self.folder = self._snapshot.commit, self._snapshot.folder
@@ -92,6 +95,7 @@ class HubRepository:
         if not self._snapshot.holds(file):
             with self._asking(file):
                 hf_hub_download(self._name, file, revision=self.commit, token=self._token)
+            _save(_mark(self._root, self.folder / file), _made(self.folder / file))
 
     def pin(self) -> None:
         _save(self._manifest_path, self._snapshot.manifest.model_dump_json())
@@ -152,6 +156,21 @@ class HubRepository:
             raise
         except Exception as error:  # The hub's errors share no root: they come from it, its HTTP client and the disk.
             raise HubError(explain(error, self._name, file)) from error
+
+
+def is_our_download(root: Path, file: Path) -> bool:
+    """False too if it has been deleted since, and another program has fetched it again."""
+    with contextlib.suppress(OSError, ValueError):
+        return _mark(root, file).read_text(encoding="ascii") == _made(file)
+    return False
+
+
+def _mark(root: Path, file: Path) -> Path:
+    return root / OURS / "downloads" / file.relative_to(root / "snapshots")
+
+
+def _made(file: Path) -> str:
+    return str(file.lstat().st_mtime_ns)
 
 
 def _save(path: Path, text: str) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from engine.config import DEFAULT_MODEL
 from engine.errors import StartupError
 from engine.model_config import Config
+from engine.weights.claims import claim, source_of
 from engine.weights.ollama_names import refuse_ollama_name
 from engine.weights.stamps import Contents
 
@@ -71,6 +72,8 @@ class ModelFiles:
         self._hub: HubRepository | None = None
         if self.folder.suffix == ".gguf":
             raise StartupError(_GGUF.format(name))
+        claim(contents.cache_dir, source := source_of(name))
+        contents.owner = contents.owner or source
         if not self.folder.is_dir():
             configs = ("config.json",) if only_weights else _CONFIGS
             self._hub = self._open_hub(revision or _REVISIONS.get(name, "main"), token, configs, offline)

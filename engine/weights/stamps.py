@@ -50,6 +50,9 @@ class Contents:
     """What the files of one model hold, from the first look at them until the model is loaded."""
 
     def __init__(self, cache_dir: Path) -> None:
+        self.cache_dir = cache_dir
+        self.owner = ""
+        """The source of the first files that were opened, which are an adapter's if there is one."""
         self._notes = cache_dir / "digests"
         self._states: dict[Path, _State] = {}
         self._digests: dict[Path, str] = {}

@@ -9,13 +9,14 @@ A session never maps a file of the user's own, since writing to that file would 
 import contextlib
 import errno
 import io
+import json
 import logging
 import mmap
 import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -47,6 +48,8 @@ class Store:
     contents: Contents
     identity: str = ""
     """What else the tensors depend on."""
+    scratch: Path | None = None
+    """For a graph that is needed only briefly: what the cache folder lacks is put here."""
 
     def graph(self, model: ir.Model) -> Graph:
         values = [value for graph in model.graphs() for value in graph.initializers.values()]
@@ -76,6 +79,9 @@ class Store:
                 size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
         self._hide_if_private()
         path = self._entry(self.label, "data", self.identity, offsets)
+        if self.scratch and not _is_whole(path, size):
+            return replace(self, cache_dir=self.scratch, scratch=None).graph(model)
+        self._note_use(path)
         for value, tensor in tensors.items():
             place = path.name, offsets.get(tensor.key, 0), tensor.nbytes
             value.const_value = ir.ExternalTensor(
@@ -115,6 +121,9 @@ class Store:
         def lacking() -> list[Path]:
             return [source for source, copy in copies.items() if not self.contents.is_copy(copy, source)]
 
+        if self.scratch and lacking():
+            return replace(self, cache_dir=self.scratch, scratch=None).stable_files()
+        self._note_use(folder)
         if lacking():
             with self._replacing_older(folder):
                 for source in lacking():  # Another process may have made them meanwhile.
@@ -131,6 +140,12 @@ class Store:
     def _entry(self, label: str, suffix: str, *settings: object) -> Path:
         version = stamp(self.sources, _FORMAT, self.contents.digests(self.sources), *settings)
         return self.cache_dir / "weights" / f"{label}-{self._home}.{version[:16]}.{suffix}"
+
+    def _note_use(self, entry: Path) -> None:
+        if self.contents.owner and not self.scratch:
+            note = owner_note(self.cache_dir, entry.name.partition(".")[0])
+            with contextlib.suppress(OSError), write_whole(note, private=True) as file:
+                file.write(json.dumps(self.contents.owner).encode())
 
     def _hide_if_private(self) -> None:
         """The sources may have been open to all when their entries were made."""
@@ -182,6 +197,11 @@ class Store:
                     checksum.update(data)
                     progress.update(file.write(data))
         file.write(checksum.digest())
+
+
+def owner_note(cache_dir: Path, stem: str) -> Path:
+    """It names the model that an entry belongs to, and is written again at each load."""
+    return cache_dir / "owners" / f"{stem}.json"
 
 
 def _copy(tensor: ir.ExternalTensor) -> Derived:

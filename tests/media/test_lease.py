@@ -59,6 +59,16 @@ def test_a_large_file_waits_for_another_of_its_kind_only(other, kind):
         assert waiting.result(30)[0].image.size == LARGE
 
 
+def test_a_large_picture_is_closed_before_the_next_one_is_decoded(other):
+    budget = MediaBudget(1)
+    with open_visual(io.BytesIO(KINDS["still"](LARGE)), Pace(None, 1), budget.lease()) as first:
+        first.render(SAME_SIZE)
+        assert waits(second := other.submit(frames, KINDS["still"](LARGE), lease=budget.lease()))
+    assert second.result(30)
+    with pytest.raises(ValueError, match="closed"):
+        first.image.load()
+
+
 def test_a_damaged_file_gives_up_its_turn(other):
     whole, budget = saved(noise(*LARGE)), MediaBudget(1)
     with pytest.raises(InvalidRequest, match="truncated"):

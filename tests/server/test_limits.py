@@ -5,8 +5,12 @@ import errno
 import gc
 import json
 import os
+import shutil
 import socket
+import ssl
+import subprocess
 import tempfile
+import threading
 import tracemalloc
 from dataclasses import replace
 
@@ -191,6 +195,32 @@ def test_a_client_that_stops_reading_is_hung_up_on_without_an_error(pocket, http
                 received += len(data)
     assert 0 < received < 16 * MB
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="Install openssl.")
+def test_replies_pass_over_tls(host, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    url = host({"ssl_keyfile": key, "ssl_certfile": certificate}).replace("http", "https")
+    with httpx.Client(verify=ssl.create_default_context(cafile=certificate), trust_env=False) as client:
+        assert client.post(url + CHAT, json=QUESTION | {"stream": True}).text.endswith("[DONE]\n\n")
+        long = client.post(f"{url}/v1/responses", json={"input": SUM, "store": False, "metadata": {"a": "b" * MB}})
+        assert len(long.json()["metadata"]["a"]) == MB
+
+
+def test_counting_tokens_holds_up_no_chat_and_stops_with_its_client(pocket, http, monkeypatch, logged):
+    begun, go_on, client = [], threading.Event(), http()
+    monkeypatch.setattr(pocket, "encode", lambda text: begun.append(text) or [go_on.wait(30)])
+    content = json.dumps({"prompt": "a", "add_special_tokens": False}).encode()
+    with contextlib.ExitStack() as stack:
+        for _ in range(10):
+            stack.enter_context(uploading(client, "/tokenize", len(content), content))
+        eventually(lambda: len(begun) == 2)
+        assert client.post(CHAT, json=QUESTION).status_code == 200
+    eventually(lambda: len(logged()) == 11)
+    go_on.set()
+    assert client.post("/detokenize", json={"tokens": []}).status_code == 200 and len(begun) == 2
 
 
 @pytest.mark.slow

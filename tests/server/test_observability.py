@@ -22,7 +22,7 @@ def asking(content, **fields):
 
 def test_health_describes_the_engine(server):
     health = server.http.get("/health").json()
-    assert health.keys() == {"status", "model", "decoder", "kernels", "components", "running", "waiting"}
+    assert health.keys() == {"status", "model", "loaded", "decoder", "kernels", "components", "running", "waiting"}
     assert (health["status"], health["decoder"]) == ("ok", "tuned")
     assert health["components"].keys() == {"embed_tokens", "decoder", "vision_encoder", "audio_encoder"}
     assert health["components"]["decoder"] in (

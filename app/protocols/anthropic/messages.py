@@ -92,6 +92,7 @@ class TokenCount(BaseModel):
 )
 async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Response:
     """Answer a conversation that may hold media, thoughts and tool calls."""
+    await exchange.use(body.model)
     await exchange.submit(await exchange.off_loop(body.translate, exchange.id), fields={"stop": "stop_sequences"})
     writer = _Writer(body, exchange)
     return exchange.stream(writer.events(), NAMED_SSE) if body.stream else await exchange.whole(writer.whole)
@@ -100,6 +101,7 @@ async def create_message(body: MessagesRequest, exchange: CurrentExchange) -> Re
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, exchange: CurrentExchange) -> TokenCount:
     """How many tokens the conversation's prompt holds."""
+    await exchange.use(body.model)
     ids = await exchange.tokenize(await exchange.off_loop(body.chat), body.media(), body.guide(), body.cache_salt)
     return TokenCount(input_tokens=len(ids))
 

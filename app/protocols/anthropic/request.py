@@ -19,6 +19,7 @@ from app.protocols.common.wire import (
     Integer,
     Items,
     JsonObject,
+    ModelName,
     Number,
     prefilled,
     required,
@@ -179,7 +180,7 @@ class CountRequest(MediaFields, ThinkingOptions):
         "mcp_servers": "the server runs no tools itself",
     }
 
-    model: str | None = Field(None, description="Any name is served by the loaded model.")
+    model: ModelName = None
     messages: Items[Turn] = Field(min_length=1, description="A last turn by the assistant is continued.")
     system: str | Items[PlainBlock] = ""
     tools: Items[ToolDefinition] = []

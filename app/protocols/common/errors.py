@@ -152,9 +152,8 @@ async def _answer(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and isinstance(error.__cause__, OSError):  # While an upload was spooled.
         error = NoTemporarySpace(error.__cause__)
     if isinstance(error, HTTPException):
-        lost = f"There is no route {request.method} {route_path(request.scope)[:200]}. /docs lists the routes."
-        generic = error.detail in ("Not Found", "Method Not Allowed")
-        response = error_response(request.scope, error.status_code, lost if generic else error.detail)
+        message = _no_route(request, error) if error.status_code in (404, 405) else error.detail
+        response = error_response(request.scope, error.status_code, message)
         response.headers.update(error.headers or {})
         return response
     if isinstance(error, RequestValidationError):
@@ -163,6 +162,13 @@ async def _answer(request: Request, error: Exception) -> Response:
         _drop_tracebacks(error)
     request.state.reason = _reason(error)
     return error_response(request.scope, *explain(error), error)
+
+
+def _no_route(request: Request, error: HTTPException) -> str:
+    path = route_path(request.scope)[:200]
+    allowed = (error.headers or {}).get("Allow")
+    advice = f"Use {min(allowed.split(', '))}." if allowed else request.app.state.advice_for(request.method, path)
+    return f"There is no route {request.method} {path}. {advice}"
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
+from app.manager import ModelManager
 from app.protocols.common.errors import error_body, explain, with_field_names
 from app.protocols.common.headers import NOTICE_HEADER
 from app.protocols.common.memory import Holding, off_loop
@@ -43,9 +44,12 @@ T = TypeVar("T")
 
 
 class Exchange:
+    engine: Engine
+    """Once `use` has given it."""
+
     def __init__(self, http: fastapi.Request) -> None:
         self.http = http
-        self.engine: Engine = http.app.state.engine
+        self.models: ModelManager = http.app.state.models
         self.id: str = http.state.request_id
         self.holding: Holding = http.state.holding
         self.generations: list[Generation] = []
@@ -58,6 +62,12 @@ class Exchange:
         self._completion_tokens: Counter[int] = Counter()  # By choice.
         self._n = 1
         self._logprobs = self._streamed_logprobs = 0
+
+    async def use(self, name: str | None) -> Engine:
+        """The model that a request names, which stays loaded until the response has been sent."""
+        use = self.cleanup.enter_context(self.models.use(self.models.find(name)))
+        self.engine = use.result() if use.done() else await self.while_connected(use)
+        return self.engine
 
     async def off_loop(self, work: Callable[..., T], *arguments: object) -> T:
         return await off_loop(self.holding.nbytes, work, *arguments)

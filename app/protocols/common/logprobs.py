@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import BaseModel, InstanceOf, PlainSerializer
+from pydantic import BaseModel, PlainSerializer
 
 from app.protocols.common.wire import logprob
 from engine import Engine, Generation, RawPrompt, Token
@@ -60,5 +60,5 @@ def _token_logprob(token: Token) -> TokenLogprob:
     return TokenLogprob(token=token.text, logprob=logprob(token), bytes=list(token.bytes), top_logprobs=top)
 
 
-ScoredToken = Annotated[InstanceOf[Token], PlainSerializer(_token_logprob, TokenLogprob)]
-"""A TokenLogprob that exists only while it is serialized. That spares memory, and lets other threads have the GIL."""
+ScoredToken = Annotated[Any, PlainSerializer(_token_logprob, TokenLogprob)]
+"""A Token that becomes a TokenLogprob only as it is serialized, which spares memory and shares the GIL."""

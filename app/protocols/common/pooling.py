@@ -7,9 +7,10 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Response
 from pydantic import BaseModel, Field, PlainSerializer, WithJsonSchema
 
+from app.manager import ModelManager
 from app.protocols.common.exchange import Exchange
 from app.protocols.common.wire import Body, Integer
-from engine import Component, Embeddings, Engine, Ranking
+from engine import Component, Embeddings, Ranking
 
 Result = TypeVar("Result", Embeddings, Ranking)
 
@@ -28,19 +29,20 @@ class EmbeddingFields(Body):
     truncate: bool | None = Field(True, description="False refuses a text that is too long for the model.")
 
     def embed(self, exchange: Exchange, texts: str | list[str]) -> Awaitable[Embeddings]:
-        engine = exchange.engine
-        if model := engine.info.pooling.get("embedding"):
+        engine = exchange.models.pooling
+        if model := engine.pooling_info.get("embedding"):
             exchange.holding.add((1 if isinstance(texts, str) else len(texts)) * model.dimensions * _NUMBER_BYTES)
         return engine.aembed(texts, prompt_name=self.prompt_name, dimensions=self.dimensions, truncate=self.truncate)
 
 
-def named_component(engine: Engine, name: str | None) -> Component | None:
-    """The pooling model that is served or was loaded under this name. Any other name means the chat model."""
-    if not name or name.removesuffix(":latest") == engine.info.name:
+def named_component(models: ModelManager, name: str | None) -> Component | None:
+    """The pooling model that is served or was loaded under this name. Any other name means a chat model."""
+    engine = models.pooling
+    if not name or name.removesuffix(":latest") == models.main.name:
         return None
     name = os.path.normpath(name.removesuffix(":latest"))
     sources = {"embedding": engine.options.embedding_model, "rerank": engine.options.rerank_model}
-    for component, model in engine.info.pooling.items():
+    for component, model in engine.pooling_info.items():
         if name in (model.name, os.path.normpath(str(sources[component]))):
             return component
     return None

@@ -88,6 +88,7 @@ Arguments = Annotated[JsonObject | str, BeforeValidator(_counted)]
 """A past call's, for ToolCall.parse. As text they need not be valid JSON."""
 GuideSchema = Annotated[JsonObjectOrText | None, BeforeValidator(lambda value: None if value == "" else value)]
 """Clients with a settings form send an empty string for "no guide"."""
+ModelName = Annotated[str | None, Field(description="One that /v1/models lists. Any other means the main model.")]
 CacheSalt = Annotated[
     str, Field(max_length=1024, description="Only requests with the same salt share cached prefixes.")
 ]

@@ -46,7 +46,7 @@ async def ollama_embed(body: OllamaEmbedRequest, exchange: CurrentExchange) -> R
 
     def build(result: Embeddings) -> OllamaEmbedResponse:
         return OllamaEmbedResponse(
-            model=exchange.engine.info.pooling["embedding"].name,
+            model=exchange.models.pooling.pooling_info["embedding"].name,
             embeddings=list(result.vectors / np.linalg.norm(result.vectors, axis=1, keepdims=True).clip(1e-12)),
             total_duration=time.monotonic_ns() - started,
             prompt_eval_count=result.prompt_tokens,

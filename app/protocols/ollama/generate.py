@@ -24,7 +24,7 @@ _FIELDS = {
     "repetition_penalty": "options.repeat_penalty",
     "logprobs": "top_logprobs",
 }
-_STAYS = "the model stays loaded for as long as the server runs"
+_STAYS = "the program that embeds this server keeps the model loaded"
 _STREAMS = streams(
     "Pieces as NDJSON, or as SSE if the Accept header asks for it. With `stream` false: one object.",
     NDJSON.media_type,
@@ -93,15 +93,24 @@ class _Writer:
         self._body, self._exchange = body, exchange
         self._began = time.monotonic()
         self._calls = 0
+        self._model = exchange.models.find(body.model)
+        self._unloads = False
 
     async def answer(self) -> Response:
         exchange = self._exchange
-        if request := await exchange.off_loop(self._body.translate, exchange):
-            await exchange.submit(request, fields=_FIELDS)
-        if self._body.unloads and request is None:
-            raise unsupported("keep_alive", f"{_STAYS}, so stop the server to free its memory")
-        if self._body.unloads:
+        body, models = self._body, exchange.models
+        keep_alive = None if body.keep_alive is None else float(body.keep_alive)
+        self._unloads = body.is_empty and keep_alive == 0
+        if keep_alive == 0 and self._model.fixed:
+            if self._unloads:
+                raise unsupported("keep_alive", _STAYS)
             exchange.notices.append(f"keep_alive has no effect: {_STAYS}.")
+        if not self._unloads:
+            await exchange.use(body.model)
+        if not body.is_empty:
+            await exchange.submit(await exchange.off_loop(body.translate, exchange), fields=_FIELDS)
+        if keep_alive is not None:
+            await models.set_idle_seconds(self._model, keep_alive)
         if not self._body.stream:
             return await exchange.whole(self._whole)
         wants_sse = SSE.media_type in exchange.http.headers.get("accept", "").lower()
@@ -125,7 +134,7 @@ class _Writer:
                 yield self._piece(event)
 
     def _loaded(self) -> OllamaReply:
-        return self._piece(Delta(0), done=True, done_reason="load")
+        return self._piece(Delta(0), done=True, done_reason="unload" if self._unloads else "load")
 
     def _ending(self, end: Finished, text: str) -> dict[str, Any]:
         now = time.monotonic()
@@ -156,7 +165,7 @@ class _Writer:
             for at, call in enumerate(source.tool_calls, self._calls)
         ]
         self._calls += len(calls)
-        fields |= {"model": self._exchange.engine.info.name, "created_at": datetime.now(UTC)}
+        fields |= {"model": self._model.name, "created_at": datetime.now(UTC)}
         if self._body.logprobs and source.tokens:
             fields["logprobs"] = list(source.tokens)
         thinking = source.reasoning or None

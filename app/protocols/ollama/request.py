@@ -1,6 +1,5 @@
 """The bodies of /api/chat and /api/generate."""
 
-import re
 from dataclasses import replace
 from typing import Literal
 
@@ -18,6 +17,7 @@ from app.protocols.common.wire import (
     Integer,
     Items,
     JsonObject,
+    ModelName,
     Number,
     TokenIds,
     first,
@@ -26,6 +26,7 @@ from app.protocols.common.wire import (
     unsupported,
 )
 from app.protocols.ollama.context import digests, recalled
+from app.protocols.ollama.durations import Duration
 from engine import Chat, Guide, InvalidRequest, Message, RawPrompt, Request, Sampling
 
 
@@ -71,21 +72,16 @@ class OllamaRequest(MediaFields, ThinkingOptions):
     foreign = IN_A_REQUEST
     sampling_object = "options"
 
-    model: str | None = Field(None, description="Any name is served by the loaded model.")
+    model: ModelName = None
     stream: bool = True
     options: ModelOptions = ModelOptions.model_validate({})
     format: Literal["", "json"] | JsonObject = Field("", description="`json`, or a JSON schema.")
     system: str = ""
     truncate: bool = Field(True, description="Leave the oldest turns out where the context is too short.")
-    keep_alive: Number | str = Field(-1, description="The model is never unloaded.")
+    keep_alive: Duration | None = Field(None, description="How long the model stays loaded once it is idle.")
     logprobs: bool = False
     top_logprobs: Integer | None = None
     cache_salt: CacheSalt = ""
-
-    @property
-    def unloads(self) -> bool:
-        """A duration of zero, such as 0 or `0s`."""
-        return re.fullmatch(r"[+-]?[0.]+[a-zµ]{0,2}", str(self.keep_alive)) is not None
 
     def request(self, prompt: Chat | RawPrompt, id: str) -> Request:
         schema = ANY_OBJECT if isinstance(self.format, str) else self.format
@@ -103,10 +99,12 @@ class OllamaChatRequest(OllamaRequest, ToolOptions):
 
     messages: Items[OllamaMessage] = Field([], description="A last message by the assistant is continued.")
 
-    def translate(self, exchange: Exchange) -> Request | None:
-        """None for the empty request by which clients ask Ollama to load a model."""
-        if not self.messages:
-            return None
+    @property
+    def is_empty(self) -> bool:
+        """Clients send such a request to load or unload a model."""
+        return not self.messages
+
+    def translate(self, exchange: Exchange) -> Request:
         messages = [Message("system", self.system)] if self.system else []
         messages += [message.translate(f"messages[{index}]") for index, message in enumerate(self.messages)]
         chat = Chat(messages, continue_final_message=prefilled(messages), truncate=self.truncate)
@@ -125,9 +123,11 @@ class OllamaGenerateRequest(Attachments, OllamaRequest):
     context: TokenIds = Field([], description="The last reply's, to go on with that conversation.")
     raw: bool = Field(False, description="No template is applied: control tokens and media placeholders count.")
 
-    def translate(self, exchange: Exchange) -> Request | None:
-        if not (self.prompt or self.attached()):
-            return None
+    @property
+    def is_empty(self) -> bool:
+        return not (self.prompt or self.attached())
+
+    def translate(self, exchange: Exchange) -> Request:
         if self.raw:
             for name, given in (("system", self.system), ("think", self.thinks()), ("context", self.context)):
                 if given:

@@ -99,7 +99,9 @@ async def create_chat_completion(body: ChatRequest, exchange: CurrentExchange) -
     """Answer a conversation that may hold images, audio, video and tool calls."""
     limit = "max_tokens" if body.limit == body.max_tokens else "max_completion_tokens"
     fields = {"max_tokens": limit, "logprobs": "top_logprobs"}
-    await exchange.submit(await exchange.off_loop(body.translate, exchange.id), fields=fields)
+    request = await exchange.off_loop(body.translate, exchange.id)
+    await exchange.use(body.model)
+    await exchange.submit(request, fields=fields)
     writer = _Writer(body, exchange)
     return exchange.stream(writer.chunks()) if body.stream else await exchange.whole(writer.completion)
 

@@ -83,6 +83,7 @@ async def create_completion(body: CompletionRequest, exchange: CurrentExchange) 
     if body.best_of not in (None, body.n):
         raise unsupported("best_of", "ask for n choices with logprobs, and pick among them")
     prompts = raw_prompts(body.prompt, "prompt")
+    await exchange.use(body.model)
     ids = exchange.batch_ids(len(prompts))
     scored = [Scored.of(exchange.engine, prompt) for prompt in prompts]
     await exchange.submit(*map(body.translate, prompts, scored, ids))

@@ -73,7 +73,7 @@ async def create_embeddings(body: EmbeddingRequest, exchange: CurrentExchange) -
             data=[Embedding(index=index, embedding=row) for index, row in rows]
             if body.encoding_format == "float"
             else [Base64Embedding(index=at, embedding=base64.b64encode(row.tobytes()).decode()) for at, row in rows],
-            model=exchange.engine.info.pooling["embedding"].name,
+            model=exchange.models.pooling.pooling_info["embedding"].name,
             usage=EmbeddingUsage(prompt_tokens=tokens, total_tokens=tokens),
         )
 

@@ -4,10 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from app.manager import ServedModel
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.pooling import named_component
 from app.protocols.common.router import protocol_router
-from app.protocols.common.wire import EPOCH
+from app.protocols.common.wire import EPOCH, Omitted
 from engine import ModelInfo, PoolingInfo
 
 router = protocol_router()
@@ -18,8 +19,9 @@ class ModelCard(BaseModel):
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "gemma-server"
-    max_model_len: int = Field(description="The most tokens in one request, prompt and reply together.")
-    fingerprint: str = Field(description="It changes with the weights or the adapter, even under one name.")
+    max_model_len: Omitted[int] = Field(description="The most tokens in one request. Unknown until it is first loaded.")
+    fingerprint: Omitted[str] = Field(description="While it is loaded. It changes with the weights or the adapter.")
+    loaded: bool = True
     type: Literal["model"] = "model"
     display_name: str
     lifecycle: Literal["active"] = "active"
@@ -36,15 +38,23 @@ def _card(model: ModelInfo | PoolingInfo) -> ModelCard:
     return ModelCard(id=model.name, display_name=model.name, max_model_len=model.context, fingerprint=model.fingerprint)
 
 
+def _listed(model: ServedModel) -> ModelCard:
+    if model.engine:
+        return _card(model.engine.info)
+    context = model.info.context if model.info else None
+    return ModelCard(id=model.name, display_name=model.name, max_model_len=context, fingerprint=None, loaded=False)
+
+
 @router.get("/v1/models")
 async def list_models(exchange: CurrentExchange) -> ModelList:
-    """The chat model, and then the embedding and reranking models if they are loaded."""
-    info = exchange.engine.info
-    return ModelList(data=[_card(info), *map(_card, info.pooling.values())])
+    """The main model, the other chat models, and then the embedding and reranking models. It loads none."""
+    models = exchange.models
+    return ModelList(data=[*map(_listed, models.all), *map(_card, models.pooling.pooling_info.values())])
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, exchange: CurrentExchange) -> ModelCard:
-    """The model of this name, or else the chat model, which serves any name."""
-    info, component = exchange.engine.info, named_component(exchange.engine, name)
-    return _card(info.pooling[component] if component else info)
+    """The model of this name, which is loaded for it. Any other name means the main model."""
+    if component := named_component(exchange.models, name):
+        return _card(exchange.models.pooling.pooling_info[component])
+    return _card((await exchange.use(name)).info)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pydantic import Field
 
 from app.protocols.common.options import SamplingFields
-from app.protocols.common.wire import Body, CacheSalt, Integer
+from app.protocols.common.wire import Body, CacheSalt, Integer, ModelName
 from engine import Sampling
 
 
@@ -20,7 +20,7 @@ class StreamOptions(Body):
 class SamplingOptions(SamplingFields):
     """What is left out comes from the model's generation_config.json."""
 
-    model: str | None = Field(None, description="Any name is served by the loaded model.")
+    model: ModelName = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions.model_validate({})
     include_stop_str_in_output: bool = Field(False, description="The same as no_stop_trim.")

@@ -6,15 +6,16 @@ from pathlib import Path
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
+from app.manager import ServedModel
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import Body
-from engine import Chat, Engine, InvalidRequest, Message, Request, Sampling
+from engine import Chat, InvalidRequest, Message, Request, Sampling
 
 router = protocol_router()
 
 
-class ServedModel(BaseModel):
+class MainModel(BaseModel):
     model_path: str = Field(description="The hub id. For a folder, the name that it is served under.")
     served_model_name: str
     tokenizer_path: str
@@ -24,7 +25,7 @@ class ServedModel(BaseModel):
     model_type: str
 
 
-class ServerInfo(ServedModel):
+class ServerInfo(MainModel):
     context_length: int
     max_req_input_len: int
     max_running_requests: int
@@ -49,18 +50,18 @@ class Done(BaseModel):
     success: bool = True
 
 
-def _public_source(engine: Engine) -> str:
+def _public_source(served: ServedModel) -> str:
     """Clients load a tokenizer by a hub id. Where a folder lies is not theirs to know."""
-    model = engine.options.model
-    return model if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not Path(model).exists() else engine.info.name
+    model = served.options.model
+    return model if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not Path(model).exists() else served.name
 
 
 @router.get("/get_model_info", include_in_schema=False)
 @router.get("/model_info")
-async def model_info(exchange: CurrentExchange) -> ServedModel:
-    """The loaded model. Also at /get_model_info."""
-    info, source = exchange.engine.info, _public_source(exchange.engine)
-    return ServedModel(
+async def model_info(exchange: CurrentExchange) -> MainModel:
+    """The main model. Also at /get_model_info."""
+    info, source = exchange.models.main_info, _public_source(exchange.models.main)
+    return MainModel(
         model_path=source,
         served_model_name=info.name,
         tokenizer_path=source,
@@ -74,7 +75,7 @@ async def model_info(exchange: CurrentExchange) -> ServedModel:
 @router.get("/server_info")
 async def server_info(exchange: CurrentExchange) -> ServerInfo:
     """The server's limits. Also at /get_server_info."""
-    info, config = exchange.engine.info, exchange.engine.options.config
+    info, config = exchange.models.main_info, exchange.models.config
     return ServerInfo(
         **vars(await model_info(exchange)),
         context_length=info.context,
@@ -89,21 +90,25 @@ async def server_info(exchange: CurrentExchange) -> ServerInfo:
 async def health_generate(exchange: CurrentExchange) -> Response:
     """Generate one token, which proves more than /health does."""
     chat = Chat((Message("user", "Hi"),), thinking=False)
+    await exchange.use(None)
     await exchange.submit(Request(chat, Sampling(max_tokens=1, temperature=0), id=exchange.id))
     return await exchange.whole(lambda _: Done())
 
 
 @router.post("/abort_request")
-def abort_request(body: AbortRequest, exchange: CurrentExchange) -> Aborted:
+async def abort_request(body: AbortRequest, exchange: CurrentExchange) -> Aborted:
     """End one request, or all. Each gets what it has so far, with the finish reason `abort`."""
     if not (body.rid or body.abort_all):
         raise InvalidRequest("Send rid, or abort_all as true.", "rid")
-    return Aborted(aborted=exchange.engine.abort(None if body.abort_all else body.rid))
+    return Aborted(
+        aborted=sum(engine.abort(None if body.abort_all else body.rid) for engine in exchange.models.engines)
+    )
 
 
 @router.get("/flush_cache", include_in_schema=False)
 @router.post("/flush_cache")
-def flush_cache(exchange: CurrentExchange) -> Done:
+async def flush_cache(exchange: CurrentExchange) -> Done:
     """Empty the prefix and encoder caches. Running requests go on."""
-    exchange.engine.flush_cache()
+    for engine in exchange.models.engines:
+        engine.flush_cache()
     return Done()

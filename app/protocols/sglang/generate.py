@@ -74,6 +74,7 @@ class GenerateReply(BaseModel):
 async def generate(body: GenerateRequest, exchange: CurrentExchange) -> Response:
     """Continue finished prompts. The caller has applied the template, so control tokens count."""
     began, prompts = time.monotonic(), body.prompts()
+    await exchange.use(body.model)
     ids = exchange.batch_ids(len(prompts))
     scored = body.scored(exchange.engine, prompts)
     requests = await exchange.off_loop(body.translate, prompts, ids, scored)

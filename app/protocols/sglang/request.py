@@ -15,6 +15,7 @@ from app.protocols.common.wire import (
     GuideSchema,
     Integer,
     Items,
+    ModelName,
     Number,
     TokenIds,
     first,
@@ -72,6 +73,7 @@ class GenerateRequest(MediaFields):
         "session_params": "send the whole prompt, and its prefix is taken from the cache",
     }
 
+    model: ModelName = None
     text: str | Items[str] | None = Field(None, description="A finished prompt, with a placeholder per media file.")
     input_ids: TokenIds | Items[TokenIds] | None = None
     image_data: MediaData | None = Field(None, description="URLs, data URIs, bare base64 or paths in GEMMA_MEDIA_DIR.")

@@ -21,8 +21,9 @@ class StallGuard:
         transport = getattr(getattr(send, "__self__", None), "transport", None)
         if transport is None:
             return await self._app(scope, receive, send)
-        seconds = scope["app"].state.engine.options.config.stalled_client_seconds
-        transport.set_write_buffer_limits(0)  # Each send then waits until the one before it has left the process.
+        seconds = scope["app"].state.models.config.stalled_client_seconds
+        # Each send then waits until the one before it has left the process. With 0, TLS would wait forever.
+        transport.set_write_buffer_limits(high=1, low=0)
 
         async def send_or_hang_up(message: Message) -> None:
             for piece in _pieces(message):

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from engine.runtime import host
+
 Shape = tuple[int, ...]
 
 
@@ -24,6 +26,9 @@ class Buffer(Protocol):
 
     def copy_rows(self, destination: int, source: int, count: int) -> None:
         """Along the first dimension."""
+
+    def discard_rows(self, rows: range) -> None:
+        """They hold nothing, so their memory may go back to the system."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,11 @@ class RawBuffer:
     def copy_rows(self, destination: int, source: int, count: int) -> None:
         row = size_in_bytes(self.shape[1:], self.dtype)
         self.copy(self.address + destination * row, self.address + source * row, count * row)
+
+    def discard_rows(self, rows: range) -> None:
+        if self.memory == "cpu":
+            row = size_in_bytes(self.shape[1:], self.dtype)
+            host.discard_pages(self.address + rows.start * row, len(rows) * row)
 
     def write(self, array: NDArray[Any]) -> None:
         """Copy a contiguous array to the buffer's start."""

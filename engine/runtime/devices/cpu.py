@@ -2,7 +2,6 @@ import ctypes
 
 import numpy as np
 import onnx_ir as ir
-import psutil
 
 from engine.runtime import host
 from engine.runtime.devices.base import Detection, Device, Target
@@ -23,7 +22,7 @@ class Cpu(Device):
         return Detection(works=True, has_driver=True, detail=f"{host.cores()} usable cores")
 
     def free_bytes(self) -> int:
-        return min(psutil.virtual_memory().available, host.memory())
+        return host.host_memory().available
 
     def allocate(self, shape: Shape, dtype: ir.DataType) -> RawBuffer:
         """The system provides a page only once it is written."""

@@ -131,6 +131,9 @@ class OpaqueBuffer:
             session.run_bound(binding)
             del binding  # Its buffers are freed under the lock.
 
+    def discard_rows(self, rows: range) -> None:
+        """A buffer is freed only as a whole."""
+
     def write(self, array: NDArray[Any]) -> None:
         """It does not wait for the GPU."""
         host = onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array, self.dtype.numpy()))

@@ -212,7 +212,7 @@ def test_a_conversation_that_cannot_be_stored_is_refused(monkeypatch):
     def thread(**fields):
         return ResponsesRequest.model_validate({"input": SUM, **fields}).full_input(ResponseStore())
 
-    monkeypatch.setattr("app.protocols.openai.responses.request.MAX_BYTES", 10)
+    monkeypatch.setattr("app.protocols.openai.responses.request.MAX_CONVERSATION_BYTES", 10)
     assert thread(store=False).history is None
     with pytest.raises(TooLarge, match="store: false"):
         thread()

@@ -123,8 +123,33 @@ def test_an_error_never_repeats_the_input(server):
     assert (response.status_code, "secret" in response.text) == (400, False)
 
 
+@pytest.mark.parametrize(
+    ("asked", "advice"),
+    [
+        ("POST /chat/completions", "Use POST /v1/chat/completions. The base URL ends in /v1"),
+        ("POST /completions", "Use POST /v1/completions."),
+        ("POST /v1/v1/messages", "Use POST /v1/messages."),
+        ("POST /api/v1/chat/completions", "Use POST /v1/chat/completions."),
+        ("POST /v1/chat/completions/chat/completions", "Use POST /v1/chat/completions."),
+        ("POST /embeddings", "Use POST /v1/embeddings."),
+        ("GET /models", "Use GET /v1/models."),
+        ("GET /v1/api/tags", "Use GET /api/tags."),
+        ("POST /v1/api/generate", "Use POST /api/generate."),
+        ("GET /v1", "The base URL ends in /v1"),
+        ("GET /v1/messages", "Use POST."),
+        ("POST /health", "Use GET"),
+        ("GET /v1/realtime", "Open a WebSocket"),
+        ("POST /api/pull", "gemma-server download"),
+        ("DELETE /api/delete", "gemma-server models remove NAME"),
+    ],
+)
+def test_a_wrong_base_url_or_method_is_told_the_right_one(server, asked, advice):
+    response = server.http.request(*asked.split())
+    assert response.is_client_error and advice in response.text
+
+
 def test_unknown_routes_answer_in_their_protocols_shape(server):
-    assert "/docs" in server.http.post("/api/pull").json()["error"]
+    assert "/docs" in server.http.post("/api/copy").json()["error"]
     assert server.http.post("/v1/messages/batches").json()["error"]["type"] == "not_found_error"
     wrong_method = server.http.get("/v1/chat/completions")
     assert (wrong_method.status_code, wrong_method.headers["allow"]) == (405, "POST")

@@ -6,7 +6,6 @@ import json
 import queue
 import socket
 import threading
-from dataclasses import replace
 
 import anthropic
 import httpx
@@ -54,7 +53,8 @@ def running(pocket):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         engine.address = listener.getsockname()
         engine.url = "http://{}:{}".format(*engine.address)
-        server = uvicorn.Server(uvicorn.Config(create_app(Settings(), engine), log_config=None))
+        engine.app = create_app(Settings(), engine)
+        server = uvicorn.Server(uvicorn.Config(engine.app, log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         eventually(lambda: server.started)
@@ -180,8 +180,7 @@ def test_an_aborted_reply_never_passes_for_a_whole_one(puppet):
 
 
 def test_a_client_that_stops_reading_is_dropped(puppet, monkeypatch):
-    impatient = replace(puppet.options, config=EngineConfig(stalled_client_seconds=0.1))
-    monkeypatch.setattr(puppet, "options", impatient)
+    monkeypatch.setattr(puppet.app.state.models, "config", EngineConfig(stalled_client_seconds=0.1))
     puppet.script = emitting(*[Delta(0, "x" * 100_000)] * 1000)
     with visit(puppet.address, "/api/chat", BODIES["/api/chat"]):
         generation = puppet.generations.get(timeout=20)
@@ -200,7 +199,7 @@ def test_a_silent_stream_gets_keep_alives(puppet, monkeypatch):
 def test_the_real_engine_stops_for_a_client_that_leaves(server, stream):
     def aborted():
         lines = server.http.get("/metrics").text.splitlines()
-        return sum(float(line.split()[-1]) for line in lines if "_total{" in line and '"abort"' in line)
+        return sum(float(line.split()[-1]) for line in lines if 'gemma_requests_total{outcome="abort"' in line)
 
     before, address = aborted(), ("127.0.0.1", httpx.URL(server.url).port)
     with visit(address, "/v1/chat/completions", {"messages": user(SUM), "ignore_eos": True, "stream": stream}):

@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import ollama
@@ -6,6 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from app import create_app
+from app.protocols.ollama.durations import seconds
 from app.settings import Settings
 from engine import Sampling
 from tests.media.makers import recording, tones, uri
@@ -104,11 +106,12 @@ def test_a_penalty_counts_only_its_window(ollama_client):
 
 
 @pytest.mark.parametrize("keep_alive", [0, "0s"])
-def test_unloading_is_never_claimed(server, keep_alive):
-    refused = server.http.post("/api/generate", json={"keep_alive": keep_alive})
-    assert (refused.status_code, "stays loaded" in refused.text) == (400, True)
-    answered = server.http.post("/api/generate", json={**GREEDY, "prompt": SUM, "keep_alive": keep_alive})
-    assert (answered.status_code, "stays loaded" in answered.headers["x-gemma-notice"]) == (200, True)
+def test_an_engine_that_the_app_was_given_is_never_said_to_unload(pocket, keep_alive):
+    with TestClient(create_app(Settings(), pocket)) as client:
+        refused = client.post("/api/generate", json={"keep_alive": keep_alive})
+        answered = client.post("/api/generate", json={**GREEDY, "prompt": SUM, "keep_alive": keep_alive})
+    assert (refused.status_code, "keeps the model loaded" in refused.text) == (400, True)
+    assert (answered.status_code, "keeps the model loaded" in answered.headers["x-gemma-notice"]) == (200, True)
 
 
 @pytest.mark.parametrize(("accept", "media_type"), [("*/*", "application/x-ndjson"), ("text/event-stream",) * 2])
@@ -127,6 +130,28 @@ def test_the_model_is_listed_and_shown(ollama_client, server):
     assert set(shown.capabilities) == {"completion", "vision", "audio", "tools", "thinking"}
     assert shown.modelinfo[f"{shown.details.family}.context_length"] == 4096
     assert all(part.isdigit() for part in server.http.get("/api/version").json()["version"].split("."))
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (90, 90),
+        ("90", 90),
+        ("1h30m", 5400),
+        ("1.5s", 1.5),
+        ("300ms", 0.3),
+        ("0s", 0),
+        (-1, math.inf),
+        ("-1m", math.inf),
+    ],
+)
+def test_a_duration_is_read_as_ollama_reads_it(given, expected):
+    assert seconds(given) == expected
+
+
+def test_a_duration_that_is_none_is_refused(server):
+    for given in ("", "soon", "5 m", "1d", "m", True):
+        assert server.http.post("/api/generate", json={"keep_alive": given}).json()["error"].startswith("keep_alive")
 
 
 def test_the_digest_changes_with_whatever_a_client_keeps_under_it(pocket, monkeypatch):

@@ -121,7 +121,7 @@ def test_the_store_keeps_its_bounds_and_counts_a_shared_history_once(monkeypatch
 def test_huge_responses_give_way_before_many_small_ones(monkeypatch):
     monkeypatch.setattr("app.protocols.openai.responses.store.MAX_BYTES", 10_000)
     store, small = ResponseStore(), [str(number) for number in range(100)]
-    for id, size in [*((id, 10) for id in small), ("huge", 6000), ("newer", 6000), ("too large", 9500)]:
+    for id, size in [*((id, 10) for id in small), *((f"huge {number}", 2500) for number in range(20))]:
         store.put(id, Stored(Blob(bytes(size)), ()))
-        assert store.get(id) or id == "too large"
-    assert all(map(store.get, small)) and not store.get("huge")
+        assert store.get(id)
+    assert all(map(store.get, small)) and not store.get("huge 0")

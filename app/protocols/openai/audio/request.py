@@ -31,7 +31,7 @@ class ServerVad(Body):
 
 class SpeechForm(Body):
     file: UploadFile
-    model: str = Field("", description="Any name is served.")
+    model: str = Field("", description="One that /v1/models lists. Any other means the main model.")
     language: str = Field("", description="The spoken language, as an ISO 639-1 code or an English name.")
     to_language: str = Field("", description="Translate into this. /translations defaults to English.")
     prompt: str = ""

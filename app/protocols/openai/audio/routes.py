@@ -201,7 +201,7 @@ async def translations(form: _Form, exchange: CurrentExchange) -> Response:
 
 async def _answer(form: SpeechForm, to_language: str, exchange: Exchange) -> Response:
     speech = form.speech(to_language, await exchange.http.form())
-    transcription = Transcription(exchange.engine, form.file.file, speech, exchange.id)
+    transcription = Transcription(await exchange.use(form.model), form.file.file, speech, exchange.id)
     exchange.cleanup.enter_context(transcription)
     await exchange.while_connected(transcription.astart())
     job = _Job(transcription, speech, form.response_format, exchange.http.state.token_counts)

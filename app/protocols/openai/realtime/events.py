@@ -208,6 +208,7 @@ class Retention(Body):
 
 class SessionOptions(ReplyOptions):
     type: Literal["realtime", "transcription"] = "realtime"
+    model: str | None = None
     audio: Audio = Field(default_factory=Audio)
     include: Items[Literal["item.input_audio_transcription.logprobs"]] = []
     truncation: Literal["auto", "disabled"] | Retention = "auto"

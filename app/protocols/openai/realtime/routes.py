@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sized
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from starlette.exceptions import HTTPException
 
+from app.manager import ModelManager
 from app.protocols.common.errors import CodedError, error_response, validated
 from app.protocols.common.memory import INLINE_BYTES, off_loop
 from app.protocols.common.wire import parse_json
 from app.protocols.openai.realtime.events import ClientEvent, EventQueue, error_fields, event_json
 from app.protocols.openai.realtime.session import RealtimeSession
 from app.server.middleware.body import check_shape
-from engine import InvalidRequest, TooLarge
+from engine import Engine, EngineError, InvalidRequest, TooLarge
 
 MAX_SESSIONS = 32
 MAX_EVENT_BYTES = 15 << 20  # At 16 MiB uvicorn closes the socket.
@@ -31,12 +33,24 @@ async def realtime(socket: WebSocket) -> None:
         message = f"The server already has {MAX_SESSIONS} realtime sessions. Retry when one has closed."
         return await socket.send_denial_response(error_response(socket.scope, 503, message))
     state.sockets.add(id(socket))
+    refusal: EngineError | None
     try:
         # Never the subprotocol that carries the key.
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
-        await _serve(socket, min(MAX_EVENT_BYTES, int(state.settings.max_body_mb * 2**20)))
+        models: ModelManager = state.models
+        with models.use(models.find(socket.query_params.get("model")), lasting=True) as engine:
+            refusal = await _serve(socket, engine, min(MAX_EVENT_BYTES, int(state.settings.max_body_mb * 2**20)))
+    except EngineError as error:
+        refusal = error
     finally:
         state.sockets.remove(id(socket))
+    if refusal:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
+            async with asyncio.timeout(1):
+                fields = error_fields(refusal)
+                await socket.send_text(event_json("error", error=fields))
+                await socket.close(_POLICY_VIOLATION, fields["code"])
+    return None
 
 
 class _Inbox:
@@ -45,7 +59,9 @@ class _Inbox:
     def __init__(self) -> None:
         self._queue: asyncio.Queue[bytes] = asyncio.Queue(_MOST_UNHANDLED)
         self._size, self._shrunk = 0, asyncio.Event()
-        self.handling = False
+        self.handling = True
+        self.responses: Sized = ()
+        """A session that is at work, on an event or on these, does not expire."""
 
     async def put(self, raw: bytes) -> None:
         while self._size > MAX_EVENT_BYTES:
@@ -63,24 +79,37 @@ class _Inbox:
         return raw
 
 
-async def _serve(socket: WebSocket, most_bytes: int) -> None:
-    inbox, events, transcribing = _Inbox(), EventQueue(), socket.query_params.get("intent") == "transcription"
-    session = RealtimeSession(socket.app.state.engine, events, socket.state.token_counts, transcribing)
-    reader = asyncio.create_task(_read(socket, session, inbox))
-    handler = asyncio.create_task(_handle_all(session, inbox, events, most_bytes))
-    tasks = reader, handler, asyncio.create_task(_write(socket, events)), asyncio.create_task(session.transcribe())
+async def _serve(socket: WebSocket, engine: asyncio.Future[Engine], most_bytes: int) -> CodedError | None:
+    """Events that come while the model loads wait in the inbox."""
+    inbox = _Inbox()
+    reader = asyncio.create_task(_read(socket, inbox))
+    session = asyncio.create_task(_run_session(socket, engine, inbox, most_bytes))
     try:
-        await asyncio.wait((reader, handler), return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait((reader, session), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        reader.cancel()
+        session.cancel()
+    if reader.done():
+        await asyncio.wait([session])  # So that its responses are counted in the log's line.
+        return reader.result()
+    return session.result()
+
+
+async def _run_session(socket: WebSocket, engine: asyncio.Future[Engine], inbox: _Inbox, most_bytes: int) -> CodedError:
+    events, transcribing = EventQueue(), socket.query_params.get("intent") == "transcription"
+    models, token_counts = socket.app.state.models, socket.state.token_counts
+    session = RealtimeSession(await engine, models, events, token_counts, transcribing)
+    inbox.responses = session.responses
+    tasks = asyncio.create_task(_write(socket, events)), asyncio.create_task(session.transcribe())
+    try:
+        while events.size <= MAX_UNSENT_BYTES:
+            await _handle(session, await inbox.next(), events, most_bytes)
+            await asyncio.sleep(0)  # A burst of events would otherwise keep the loop from everybody else.
+        return CodedError("client_too_slow", "The client has stopped reading its events.")
     finally:
         session.close()
         for task in tasks:
             task.cancel()
-    refusal = reader.result() if reader.done() else handler.result()
-    if refusal:
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError, TimeoutError):
-            async with asyncio.timeout(1):
-                await socket.send_text(event_json("error", error=error_fields(refusal)))
-                await socket.close(_POLICY_VIOLATION, refusal.code)
 
 
 async def _write(socket: WebSocket, events: EventQueue) -> None:
@@ -89,27 +118,20 @@ async def _write(socket: WebSocket, events: EventQueue) -> None:
             await socket.send_text(await events.next())
 
 
-async def _read(socket: WebSocket, session: RealtimeSession, inbox: _Inbox) -> CodedError | None:
+async def _read(socket: WebSocket, inbox: _Inbox) -> CodedError | None:
     """Until the client leaves, or has been idle too long."""
     while True:
         try:
             async with asyncio.timeout(IDLE_SECONDS):
                 message = await socket.receive()
         except TimeoutError:
-            if session.responses or inbox.handling:
+            if inbox.handling or inbox.responses:
                 continue
             return CodedError("session_expired", f"No event came for {IDLE_SECONDS:g} s. Connect again.")
         if message["type"] == "websocket.disconnect":
             return None
         await inbox.put(message.get("bytes") or (message.get("text") or "").encode())
         del message  # An idle session would keep its last event.
-
-
-async def _handle_all(session: RealtimeSession, inbox: _Inbox, events: EventQueue, most_bytes: int) -> CodedError:
-    while events.size <= MAX_UNSENT_BYTES:
-        await _handle(session, await inbox.next(), events, most_bytes)
-        await asyncio.sleep(0)  # A burst of events would otherwise keep the loop from everybody else.
-    return CodedError("client_too_slow", "The client has stopped reading its events.")
 
 
 async def _handle(session: RealtimeSession, raw: bytes, events: EventQueue, most_bytes: int) -> None:

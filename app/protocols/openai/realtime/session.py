@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from app.manager import ModelManager
 from app.protocols.common.errors import CodedError, validated
 from app.protocols.common.logprobs import logprobs
 from app.protocols.common.media_fields import MediaFields
@@ -58,8 +59,11 @@ T = TypeVar("T")
 class RealtimeSession:
     """Events are handled one at a time. Responses and `transcribe` run beside them."""
 
-    def __init__(self, engine: Engine, events: EventQueue, token_counts: TokenCounts, transcribing: bool) -> None:
+    def __init__(
+        self, engine: Engine, models: ModelManager, events: EventQueue, token_counts: TokenCounts, transcribing: bool
+    ) -> None:
         self._id, self._engine, self._send = new_id("sess"), engine, events.send
+        self._models = models
         self._conversation = RealtimeConversation(events)
         self._state = SessionState(engine, events, self._conversation, token_counts)
         kind = "transcription" if transcribing else "realtime"
@@ -107,13 +111,14 @@ class RealtimeSession:
         own = {"id": self._id, "object": "realtime.session", "model": self._engine.info.name}
         fields = {"type", "audio", "include"} if self._options.type == "transcription" else None
         unused = _EXTENSIONS - self._options.model_fields_set
-        self._send(type, session=own | self._options.model_dump(include=fields, exclude=unused))
+        self._send(type, session=self._options.model_dump(include=fields, exclude=unused) | own)
 
     async def _update(self, event: ClientEvent) -> None:
         before = self._options
         fields = await self._off_loop(before.changed, required(event.session, "session"))
         size = await self._off_loop(check_settings, fields)
         options = await self._off_loop(validated, SessionOptions, fields, "session")
+        self._check_models(options)
         defaults = await self._off_loop(options.for_response, {})
         # A bad value would fail every later response.
         await self._engine.acheck(await self._off_loop(options.request, [Message("user", "Hi")], self._id))
@@ -128,6 +133,15 @@ class RealtimeSession:
         if (options.type, options.audio.input.turn_detection) != (before.type, before.audio.input.turn_detection):
             self._detect_turns()
         self._show("session.updated")
+
+    def _check_models(self, options: SessionOptions) -> None:
+        """Clients send names of their own, such as `gpt-realtime`. One of ours that is not this session's is meant."""
+        transcription = options.audio.input.transcription
+        for name in (options.model, transcription.model if transcription else None):
+            named = self._models.named(name)
+            if named and named.name != self._engine.info.name:
+                message = f"A session keeps its model. For {named.name}, connect to /v1/realtime?model={named.name}."
+                raise InvalidRequest(message, "model")
 
     def _detect_turns(self) -> None:
         wanted = self._options.audio.input.turn_detection

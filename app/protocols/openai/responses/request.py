@@ -16,7 +16,7 @@ from app.protocols.common.wire import Allowance, Body, Integer, Items, required
 from app.protocols.openai.guides import GuideOptions, ResponseFormat
 from app.protocols.openai.options import SamplingOptions
 from app.protocols.openai.responses.items import InputItem, joined
-from app.protocols.openai.responses.store import MAX_BYTES, WHY_NOT_FOUND, Blob, ResponseStore
+from app.protocols.openai.responses.store import MAX_CONVERSATION_BYTES, WHY_NOT_FOUND, Blob, ResponseStore
 from engine import Chat, Guide, Message, Request, TooLarge
 
 _ITEMS = TypeAdapter(list[InputItem])
@@ -80,9 +80,10 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
         if not self.store:
             return FullInput(chat, None)
         history = (*earlier, Blob(_ITEMS.dump_json(given, exclude_unset=True)))
-        if sum(len(blob.json) for blob in history) >= MAX_BYTES:
+        if sum(len(blob.json) for blob in history) >= MAX_CONVERSATION_BYTES:
             raise TooLarge(
-                f"The conversation is over {MAX_BYTES:,} bytes, too much to store. Send store: false.", "store"
+                f"The conversation is over {MAX_CONVERSATION_BYTES:,} bytes, too much to store. Send store: false.",
+                "store",
             )
         return FullInput(chat, history)
 
@@ -115,8 +116,8 @@ class ResponsesRequest(GuideOptions, MediaFields, ThinkingOptions, ToolOptions, 
             id = required(item.id, f"input[{index}].id")
             stored = store.get("resp_" + id.partition("_")[2].partition("_")[0])
             output = stored.history[-1].json if stored else b"[]"
-            if (read := read + len(output)) > MAX_BYTES:
-                raise TooLarge(f"The item references stand for over {MAX_BYTES:,} bytes. Send fewer.")
+            if (read := read + len(output)) > MAX_CONVERSATION_BYTES:
+                raise TooLarge(f"The item references stand for over {MAX_CONVERSATION_BYTES:,} bytes. Send fewer.")
             if (found := next((each for each in from_json(output) if each["id"] == id), None)) is None:
                 message = f"Item with id '{id[:256]}' not found. {WHY_NOT_FOUND} Send the item itself."
                 raise CodedError(None, message, "input", 404)

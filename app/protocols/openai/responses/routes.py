@@ -67,6 +67,7 @@ CurrentStore = Annotated[ResponseStore, Depends(_store)]
 async def create_response(body: ResponsesRequest, exchange: CurrentExchange, store: CurrentStore) -> Response:
     """Answer a conversation that is sent whole, or that goes on from a stored response."""
     full = await _full_input(body, exchange, store)
+    await exchange.use(body.model)
     await exchange.submit(body.translate(full.chat, exchange.id), fields=_FIELDS)
     exchange.notices += body.tool_notices
     writer = _Writer(body, exchange, store, full.history)
@@ -79,6 +80,7 @@ async def create_response(body: ResponsesRequest, exchange: CurrentExchange, sto
 async def count_input_tokens(body: ResponsesRequest, exchange: CurrentExchange, store: CurrentStore) -> InputTokens:
     """How many tokens the request's prompt holds, before any truncation."""
     full = await _full_input(body, exchange, store)
+    await exchange.use(body.model)
     ids = await exchange.tokenize(full.chat, body.media(), body.guide(), body.cache_salt)
     return InputTokens(input_tokens=len(ids))
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 MAX_RESPONSES = 1000
 MAX_BYTES = 256 << 20
+MAX_CONVERSATION_BYTES = MAX_BYTES // 4
 WHY_NOT_FOUND = "It was not stored, or was deleted, or gave way to newer ones, or the server has restarted."
 
 
@@ -61,8 +62,8 @@ class ResponseStore:
             return stored is not None
 
     def _costliest(self) -> str:
-        """By its size times the responses used since, so that a huge one cannot push many small ones out."""
-        newest_first = enumerate(reversed(self._entries.items()), 1)
+        """By its size times the responses used since, so that large ones mostly push each other out."""
+        newest_first = enumerate(reversed(self._entries.items()))
         return max((age * stored.nbytes, id) for age, (id, stored) in newest_first)[1]
 
     def _release(self, stored: Stored) -> None:

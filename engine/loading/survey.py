@@ -1,0 +1,48 @@
+"""What can be known of a chat model without loading it."""
+
+import contextlib
+from dataclasses import replace
+
+from engine.config import Options
+from engine.errors import EngineError
+from engine.loading.chat_model import MODALITIES, read_language
+from engine.loading.loader import as_startup_errors
+from engine.loading.plan import Plan
+from engine.models.registry import open_family
+from engine.status import Footprint, ModelTraits, public_name
+from engine.text.tokenizer import parsed_backend
+from engine.weights.manifest import ModelFiles
+from engine.weights.stamps import Contents
+
+
+def describe(options: Options) -> ModelTraits:
+    """It fetches only the model's small files. Raises StartupError."""
+    with as_startup_errors(options.model):
+        family = open_family(replace(options, thinking=False))
+        _, chat_format, decoding = read_language(family)
+        longest = family.text.max_position_embeddings
+        return ModelTraits(
+            name=options.served_name or public_name(options.model),
+            architecture=family.architecture,
+            context=min(longest, options.config.max_context or longest),
+            modalities=frozenset(kind for name in family.components for kind in MODALITIES.get(name, ())),
+            tools=chat_format.tools,
+            thinking=chat_format.thinking,
+            defaults=decoding.defaults,
+        )
+
+
+def estimate_footprint(options: Options) -> Footprint:
+    """It fetches the weights. Their files' size is more than quantized weights take, and about what converting does."""
+    with as_startup_errors(options.model):
+        plan = Plan(family := open_family(options))
+        files = {file for name, (first, *_) in plan.candidates.items() for file in family.sources(name, first.target)}
+        return Footprint(sum(file.stat().st_size for file in files), on_gpu=bool(plan.gpu_name))
+
+
+def prepare_listed(options: Options) -> None:
+    """Claim its files, and parse its tokenizer if that is on this machine, which later would stop other streams."""
+    for name in filter(None, (options.adapter, options.model)):
+        with contextlib.suppress(EngineError, OSError):  # Loading meets it again, and reports it.
+            (path,) = ModelFiles(name, Contents(options.cache_dir), offline=True).fetch(["tokenizer.json"])
+            parsed_backend(path)
