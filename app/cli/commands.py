@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+cli.add_typer(models := typer.Typer(), name="models")
 
 GPU_REPORT = Path("gpu-report.json")
 _EACH_CONCURRENCY = 16
@@ -28,6 +29,7 @@ Model = Annotated[str | None, typer.Option(help="A hub id or a folder. It outran
 ModelOrName = Annotated[
     str | None, typer.Option(help="A hub id or a folder to load here. With --url, one of that server's models.")
 ]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Url = Annotated[
     str | None,
     typer.Option(help="Use this running server, with the key in GEMMA_API_KEY. Without --model, GEMMA_URL sets it."),
@@ -192,6 +194,40 @@ def download(model: Model = None) -> None:
 
     with _plain_errors():
         typer.echo(Engine.download(_settings(model=model, serving=False).options()))
+
+
+@models.callback(invoke_without_command=True)
+def list_models_command(context: typer.Context) -> None:
+    """List the models that are downloaded or converted, and free their disk space."""
+    from app.cli.models import list_models
+
+    if context.invoked_subcommand is None:
+        with _plain_errors():
+            list_models(Settings.read(serving=False).options())
+
+
+@models.command("remove")
+def remove_command(
+    name: Annotated[str, typer.Argument(help="As `gemma-server models` lists it.", show_default=False)],
+    yes: Yes = False,
+) -> None:
+    """Delete a model's download and its converted weights. Your own folders are never touched."""
+    from app.cli.models import remove
+
+    with _plain_errors():
+        remove(Settings.read(serving=False).options(), name, yes)
+
+
+@models.command("prune")
+def prune_command(
+    days: Annotated[float, typer.Option(min=0, help="Keep what was loaded within this many days.")] = 30,
+    yes: Yes = False,
+) -> None:
+    """Delete converted weights that are left over or long unused. Downloads stay."""
+    from app.cli.models import prune
+
+    with _plain_errors():
+        prune(Settings.read(serving=False).options(), days, yes)
 
 
 @cli.command("doctor")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from app.cli.connection import CommandError, printable, remark
+from app.cli.terminal import CommandError, printable, remark
 from engine import EngineError, Options, StoredModel, delete_stored, plain_name, source_of, stored_models
 
 

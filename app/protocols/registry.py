@@ -69,10 +69,10 @@ def advice_for(method: str, path: str) -> str:
     if path.rstrip("/").endswith("/realtime"):
         return "Open a WebSocket at /v1/realtime."
 
-    def likeness(route: Route) -> tuple[int, bool, int]:
-        """By their ends, and then by what the path begins with."""
+    def likeness(route: Route) -> tuple[int, bool, int, int]:
+        """By their ends, then by their beginnings, and then the shortest."""
         shared = _shared_segments(route.path[:0:-1], path.rstrip("/")[::-1])
-        return shared, method in (route.methods or ()), _shared_segments(route.path, path)
+        return shared, method in (route.methods or ()), _shared_segments(route.path, path), -route.path.count("/")
 
     if not likeness(meant := max(routes, key=likeness))[0]:
         return f"{_BASE_URLS} /docs lists the routes."

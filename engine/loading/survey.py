@@ -8,9 +8,11 @@ from engine.errors import EngineError
 from engine.loading.chat_model import MODALITIES, read_language
 from engine.loading.loader import as_startup_errors
 from engine.loading.plan import Plan
+from engine.models.family import Candidate, Family
 from engine.models.registry import open_family
-from engine.status import Footprint, ModelTraits, public_name
+from engine.status import Footprint, ModelTraits, Placement, public_name
 from engine.text.tokenizer import parsed_backend
+from engine.weights.export import UnknownLayout
 from engine.weights.manifest import ModelFiles
 from engine.weights.stamps import Contents
 
@@ -33,11 +35,18 @@ def describe(options: Options) -> ModelTraits:
 
 
 def estimate_footprint(options: Options) -> Footprint:
-    """It fetches the weights. Their files' size is more than quantized weights take, and about what converting does."""
+    """If each component's first choice works. It fetches and converts the weights, and loads none."""
     with as_startup_errors(options.model):
-        plan = Plan(family := open_family(options))
-        files = {file for name, (first, *_) in plan.candidates.items() for file in family.sources(name, first.target)}
-        return Footprint(sum(file.stat().st_size for file in files), on_gpu=bool(plan.gpu_name))
+        family = open_family(options)
+        return Footprint.of({name: _placement(family, each) for name, each in Plan(family).candidates.items()})
+
+
+def _placement(family: Family, candidates: list[Candidate]) -> Placement:
+    for candidate in candidates:
+        with contextlib.suppress(UnknownLayout):
+            target, nbytes = candidate.target, family.build(candidate).graph.weight_bytes
+            return Placement(target.device.type, target.precision, nbytes, target.device.backend)
+    return Placement("cpu", "", 0, "cpu")  # Loading says what is wrong.
 
 
 def prepare_listed(options: Options) -> None:

@@ -219,6 +219,7 @@ def test_counting_tokens_holds_up_no_chat_and_stops_with_its_client(pocket, http
         eventually(lambda: len(begun) == 2)
         assert client.post(CHAT, json=QUESTION).status_code == 200
     eventually(lambda: len(logged()) == 11)
+    client.get("/health")  # The loop has then passed the cancellations on.
     go_on.set()
     assert client.post("/detokenize", json={"tokens": []}).status_code == 200 and len(begun) == 2
 

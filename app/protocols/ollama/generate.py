@@ -57,7 +57,7 @@ class OllamaReply(BaseModel):
     created_at: datetime
     logprobs: Omitted[list[ScoredToken]] = None
     done: bool = False
-    done_reason: Omitted[Literal["stop", "length", "abort", "load"]] = None
+    done_reason: Omitted[Literal["stop", "length", "abort", "load", "unload"]] = None
     total_duration: Omitted[int] = None
     load_duration: Omitted[int] = None
     prompt_eval_count: Omitted[int] = None
