@@ -14,7 +14,7 @@ from engine import StartupError
 if TYPE_CHECKING:
     from app.settings import Settings
 
-# httpx would import its own command line, with rich and pygments: an eighth of the time that `run` takes to start.
+# httpx would import its own command line, with rich and pygments that `run` has no use for.
 sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -2,33 +2,39 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Iterator
 
-from app.cli.connection import Connection, server_root
+from app.cli.connection import Connection, ServerError, server_root
 from app.cli.terminal import remark
-from app.settings import Settings
+from app.variables import ENV_FILE, read_env_file, set_variables
 
 
 @contextlib.contextmanager
 def connect(model: str | None, url: str | None, *, any_path: bool = False, **changes: object) -> Iterator[Connection]:
     """The command line outranks GEMMA_URL. `any_path` and the `changes` to the settings are for a server made here."""
-    settings, setting = Settings.read(serving=False, flags={"model": model}), "--url"
+    variables, setting = set_variables(read_env_file(ENV_FILE), os.environ), "--url"
     if url is None and not model:
-        url, setting = settings.url, "GEMMA_URL"
+        url, setting = variables.get("GEMMA_URL"), "GEMMA_URL"
     if url is not None:
-        connection = Connection(server_root(url, setting), settings.api_key, setting)
+        key = variables.get("GEMMA_API_KEY", "")
+        if not (key.isascii() and key.isprintable()):
+            raise ServerError("GEMMA_API_KEY travels in an HTTP header, so it must be printable ASCII.")
+        connection = Connection(server_root(url, setting), key, setting)
         if model:
             connection.choose(model)
         yield connection
         return
 
-    if sys.stderr.isatty():
-        remark(f"Loading {settings.model} ...")
     # These take seconds to import.
     from app.cli.own_server import own_server
     from app.server.logs import show_logs
+    from app.settings import Settings
 
     show_logs(logging.WARNING)
+    settings = Settings.read(serving=False, flags={"model": model})
+    if sys.stderr.isatty():
+        remark(f"Loading {settings.model} ...")
     with own_server(settings.model_copy(update=changes), any_path) as (address, key):
         yield Connection(address, key)

@@ -11,15 +11,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
 
-from app.settings.envfile import read_env_file
 from app.settings.misspellings import misspelled
+from app.variables import ENV_FILE, read_env_file, set_variables
 from engine import DEFAULT_MODEL, EngineConfig, Options, Precision, StartupError
 
 logger = logging.getLogger(__name__)
 
 _KEY = "GEMMA_API_KEY"
 _SECRETS = (_KEY, "HF_TOKEN", "ACCESS_TOKEN")
-_HUB_TOKEN = re.compile(r"hf_[\w.-]+", re.ASCII)
 _FIELDS = {  # Those of `Options` whose setting has another name.
     "vision": "enable_vision",
     "audio": "enable_audio",
@@ -133,7 +132,7 @@ class Settings(BaseSettings):
     def read(
         cls,
         environment: Mapping[str, str] = os.environ,
-        env_file: Path = Path(".env"),
+        env_file: Path = ENV_FILE,
         *,
         serving: bool = True,
         flags: Mapping[str, object] = {},
@@ -145,8 +144,7 @@ class Settings(BaseSettings):
         given_flags = {f"GEMMA_{name.upper()}": str(value) for name, value in flags.items() if value is not None}
         environment = {**environment, **given_flags}
         names, file = [str(field.alias) for field in cls.model_fields.values()], read_env_file(env_file)
-        given = [*file.values.items(), *environment.items()]
-        values = {name: text for name, value in given if _is_set(name, text := _unquoted(value))}
+        values = set_variables(file, environment)
         _check_names(environment, names, "the environment")
         _check_names(file.values, names, str(env_file))
         if serving and _KEY not in values and (_KEY in environment or file.names_key):
@@ -204,18 +202,6 @@ def _legible(name: str, value: str) -> str:
             "write a Windows path without the quotes, or with forward slashes."
         )
     return value
-
-
-def _unquoted(value: str) -> str:
-    """cmd's `set` and Docker's --env-file leave the quotes in the value."""
-    quoted = re.fullmatch(r"""(["'])(.*)\1""", value.strip())
-    return (quoted[2] if quoted else value).strip()
-
-
-def _is_set(name: str, value: str) -> bool:
-    if name == "ACCESS_TOKEN":  # Many programs use this name, and their secrets must not go to the hub.
-        return _HUB_TOKEN.fullmatch(value) is not None
-    return value != ""
 
 
 def _check_names(variables: Mapping[str, str], settings: list[str], where: str) -> None:

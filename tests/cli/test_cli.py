@@ -247,6 +247,7 @@ def test_run_names_the_cause_of_a_failure(run, ask, host):
         (ask(input=b"caf\xe9 noir" * 1000 + b"\0"), "Standard input: it is not"),
         (ask("--model", MODEL, "Hi"), "Give --model one of: model."),
         (run("run", "--url", "ftp://localhost", "Hi"), "Give the server's address"),
+        (run("run", "--url", locked, "Hi", GEMMA_API_KEY="prüne"), "printable ASCII"),
         (run("run", "--url", locked, "Hi"), "Set GEMMA_API_KEY"),
     ]:
         assert (result.exit_code, result.stdout) == (1, "")

@@ -14,7 +14,7 @@ from app.cli.connection import Connection
 from engine import DEFAULT_MODEL, EngineConfig
 from tests.support.paths import POCKET, ROOT
 
-SLOW_IMPORTS = {"av", "fastapi", "httpx._main", "numpy", "onnxruntime", "PIL", "uvicorn"}
+SLOW_IMPORTS = {"av", "fastapi", "httpx._main", "numpy", "onnxruntime", "PIL", "pydantic_settings", "uvicorn"}
 
 
 def python(code, *arguments, input="", **env):

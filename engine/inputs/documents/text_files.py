@@ -41,6 +41,8 @@ def decode_text(data: bytes, charset: str | None = None, *, whole: bool = True) 
 
 
 def _sure_encoding(data: bytes) -> str | None:
+    if data.isascii() and b"\0" not in data and b"\x1b" not in data:  # Those two could mean UTF-16 or ISO 2022.
+        return "ascii"  # chardet's first call takes a tenth of a second.
     found = chardet.detect(data, max_bytes=len(data) + 1, prefer_superset=True, exclude_encodings=_NEVER_GUESSED)
     if found["confidence"] >= _CERTAIN:
         return found["encoding"]

@@ -1,9 +1,13 @@
-"""Reads a .env file, which other programs may share."""
+"""Variables as text, from the environment and from a .env file, which other programs may share.
+
+A command that only calls a server reads them here, since app.settings is slow to import.
+"""
 
 import io
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +16,8 @@ from dotenv.parser import Binding, parse_stream
 
 from engine import StartupError
 
+ENV_FILE = Path(".env")
+_HUB_TOKEN = re.compile(r"hf_[\w.-]+", re.ASCII)
 _COMMENT = re.compile(r"(^|\s)#.*")
 _LONGER_NAME = re.compile(r"^\s*(export\s+)?[\w.]+_GEMMA_API_KEY\s*=", re.IGNORECASE | re.MULTILINE)
 _OURS = re.compile(r"(?<![\w.])GEMMA_\w+", re.IGNORECASE)
@@ -35,6 +41,24 @@ def read_env_file(path: Path) -> EnvFile:
         {name.upper(): value or "" for name, value in values.items()},
         "GEMMA_API_KEY" in _LONGER_NAME.sub("", _COMMENT.sub("", text)).upper(),
     )
+
+
+def set_variables(file: EnvFile, environment: Mapping[str, str]) -> dict[str, str]:
+    """Those that have a value. The environment outranks the file."""
+    given = [*file.values.items(), *environment.items()]
+    return {name: text for name, value in given if _is_set(name, text := _unquoted(value))}
+
+
+def _unquoted(value: str) -> str:
+    """cmd's `set` and Docker's --env-file leave the quotes in the value."""
+    quoted = re.fullmatch(r"""(["'])(.*)\1""", value.strip())
+    return (quoted[2] if quoted else value).strip()
+
+
+def _is_set(name: str, value: str) -> bool:
+    if name == "ACCESS_TOKEN":  # Many programs use this name, and their secrets must not go to the hub.
+        return _HUB_TOKEN.fullmatch(value) is not None
+    return value != ""
 
 
 def _check_ours(path: Path, statement: Binding, defined: set[str]) -> None:
