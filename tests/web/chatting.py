@@ -135,7 +135,8 @@ def saved_chat(title, *texts, **fields):
     messages = [
         {"role": ("user", "assistant")[at % 2], "text": text, "ending": "stop"} for at, text in enumerate(texts)
     ]
-    return {"version": 1, "id": title, "title": title, "updated": 1, "settings": {}, "messages": messages} | fields
+    record = {"version": 1, "id": title, "title": title, "updated": 1, "settings": {"temperature": 0}}
+    return record | {"messages": messages} | fields
 
 
 def open_chat(page, title, *texts, **fields):

@@ -4,6 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
+from tests.support.waiting import eventually
 from tests.web.chatting import (
     CHAT,
     STOP,
@@ -73,7 +74,7 @@ def test_typing_and_saving_leave_a_long_chats_messages_alone(page):
     }""")
     page.keyboard.type("Hello")
     page.evaluate("dispatchEvent(new Event('blur'))")
-    assert stored(page)["Long"]["draft"]["text"] == "Hello"
+    eventually(lambda: stored(page)["Long"]["draft"]["text"] == "Hello", 20)
     assert page.evaluate("new Promise(requestAnimationFrame).then(() => spy.changes)") == 0
 
 
@@ -115,6 +116,11 @@ def test_a_hung_server_and_a_denied_microphone_are_explained(fresh, server):
 
     turn_on(page, "Talk hands-free")
     expect(page.locator("#voice-state")).to_contain_text("Listening")
+    page.evaluate("rig.socket.addEventListener('message', () => (rig.answers = (rig.answers ?? 0) + 1))")
+    for count in (1, 2):  # A quiet room is no hung server.
+        page.clock.fast_forward(21_000)
+        page.wait_for_function("(count) => rig.answers >= count", arg=count, polling=20)
+    expect(notices(page)).to_be_empty()
     page.evaluate("rig.hung = rig.denied = true")
     for _ in range(2):
         page.clock.fast_forward(21_000)

@@ -288,6 +288,9 @@ def test_a_recording_outlasts_a_reload_and_an_edit(page):
     expect(button(page, "Record audio")).to_have_text("0:02")
     eventually(lambda: stored(page)["Old"].get("draft", {}).get("attachments"), 20)
     page.once("dialog", accept)
+    # A save that the reload cuts off must not take the place of the last whole one.
+    page.evaluate("IDBDatabase.prototype.transaction = null")
+    play(page, 900)
     reload(page)
     assert warnings == ["beforeunload"]
     expect(page.locator("#pending audio")).to_have_js_property("duration", 2)

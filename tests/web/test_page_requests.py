@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.media import makers
 from tests.web.chatting import (
+    CHAT,
     RED,
     STOP,
     SUM,
@@ -87,6 +88,17 @@ def test_a_file_that_overflows_is_named_and_the_rest_can_go(page):
     expect(page.locator("#pending")).to_have_text("small.pdf")
     expect(say(page, "What is this?").locator(".stats")).to_be_visible()
     assert contents(page) == [["file", "What is this?"]]
+
+
+def test_an_earlier_file_that_the_server_refuses_or_trims_is_named(page):
+    attach(page, "report.pdf", b"%PDF-1.4 Cut short.")
+    notice = {"x-gemma-notice": "messages[0].content[0]: pictures were left out (page 3): they do not fit."}
+    body = 'data: {"choices": [{"delta": {"content": "Read."}}]}\n\ndata: [DONE]\n\n'
+    page.route(CHAT, lambda route: route.fulfill(body=body, headers=notice), times=1)
+    expect(say(page, "Hi")).to_contain_text("report.pdf: pictures were left out (page 3)")
+    expect(say(page, SUM[0])).to_contain_text("report.pdf was left out: the file is truncated or damaged")
+    expect(page.locator(".user small")).to_contain_text("Left out: the file is truncated or damaged")
+    assert contents(page) == ["Hi", "Read.", SUM[0]]
 
 
 def test_refusals_give_advice_that_anyone_can_follow(fresh, host, pocket, monkeypatch):

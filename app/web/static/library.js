@@ -46,8 +46,7 @@ export class Library {
     });
     // A page that is closing cannot wait for the database, so the next one in this tab finishes saving its text.
     addEventListener("pagehide", () => {
-      const notes = this.#unsaved.map(({ record, stored, unsaved }) => ({ record: withoutBytes(record), stored, keys: [...unsaved.keys()] }));
-      thisTab.set("unsaved", notes);
+      thisTab.set("unsaved", this.#unsaved.map(noteOf).filter(({ keys }) => keys.length));
     });
   }
 
@@ -174,8 +173,8 @@ export class Library {
     try {
       chat = this.add({ ...withBlobs(readChat(JSON.parse(await file.text()))), id: newId() });
     } catch (error) {
-      const reason = error instanceof SyntaxError ? "It is not JSON" : error.message;
-      return notify(`import ${file.name}`, `${file.name} was not imported. ${reason}.`);
+      const reason = error instanceof SyntaxError ? "It is not a saved chat" : error.message;
+      return notify(`import ${file.name}`, `${file.name} was not imported. ${reason}. Choose a file that was downloaded from the list of chats, unchanged.`);
     }
     chat.change({ title: chat.record.title });
     await this.#actions.open(chat.id);
@@ -229,6 +228,11 @@ export class Library {
     if (live) return { ...entry, state: "Answering…", trouble: null };
     return failure ? { ...entry, trouble: "No reply" } : entry;
   }
+}
+
+/** A note holds no files, so of a box with a recording it would keep the name and lose the sound that is stored. */
+function noteOf({ record, stored, unsaved, recording }) {
+  return { record: withoutBytes(record), stored, keys: [...unsaved.keys()].filter((key) => key !== recording?.box) };
 }
 
 function describe(record) {

@@ -8,15 +8,16 @@ const PIECES_A_SECOND = 1000 / PIECE_MS;
 export class Recording {
   /** Of the attachment that holds what has been saved. A stored file never changes, so each save has a new one. */
   id = null;
+  /** The chat's field that it goes to. */
+  box;
   #chat;
-  #box;
   #name;
   #pieces;
   #nextSave = PIECES_A_SECOND;
 
   constructor(chat, name, pieces = []) {
     this.#chat = chat;
-    this.#box = chat.box;
+    this.box = chat.box;
     this.#name = name;
     this.#pieces = pieces;
     chat.recording = this;
@@ -43,6 +44,6 @@ export class Recording {
   #save(pieces) {
     const replaced = this.id;
     this.id = newId();
-    this.#chat.attach({ id: this.id, kind: "audio", name: this.#name, blob: wav(pieces) }, this.#box, replaced);
+    this.#chat.attach({ id: this.id, kind: "audio", name: this.#name, blob: wav(pieces) }, this.box, replaced);
   }
 }
