@@ -15,7 +15,7 @@ from app.server.logs import RequestLog, take_over_from_uvicorn
 from app.server.middleware import guarded
 from app.server.middleware.stalls import StallGuard
 from app.settings import Settings
-from app.version import version as version
+from app.version import version
 from engine import Engine
 
 

@@ -21,6 +21,7 @@ from engine import (
     EngineError,
     Footprint,
     GenerationFailed,
+    Memo,
     ModelInfo,
     ModelTraits,
     Options,
@@ -82,6 +83,7 @@ class ServedModel:
         self.engine: Engine | None = None
         self.last_info: ModelInfo | None = None
         self.footprint: Footprint | None = None
+        self.memo = Memo()
         self.fixed = False
         """It was loaded by whoever embeds the app, and is theirs to close."""
         self.idle_seconds = self.default_idle_seconds = idle_seconds
@@ -129,17 +131,17 @@ class ServedModel:
 
 
 class ModelManager:
-    """`main` is loaded already. `pooling` has the embedding and reranking models, which stay loaded."""
+    """`main` is loaded already, with `memo`, or else by whoever embeds the app. `pooling`'s models stay loaded."""
 
-    def __init__(self, main: Engine, pooling: PoolingEngine, observer: Observer, fixed: bool) -> None:
+    def __init__(self, main: Engine, pooling: PoolingEngine, observer: Observer, memo: Memo | None) -> None:
         self.config = config = main.options.config
         taken = {plain_name(main.info.name), *(plain_name(each.name) for each in pooling.pooling_info.values())}
         if clash := next((name for name in config.models if plain_name(name) in taken), None):
             raise StartupError(f"models in engine_config.json has {clash!r}, which another model is named. Rename it.")
         self.pooling, self._observer = pooling, observer
         idle = config.idle_unload_seconds
-        self.main = ServedModel(main.options, math.inf if idle is None or fixed else idle, listed=False)
-        self.main.fixed = fixed
+        self.main = ServedModel(main.options, math.inf if idle is None or memo is None else idle, listed=False)
+        self.main.fixed, self.main.memo = memo is None, memo or Memo()
         listed = (main.options.of_listed(name) for name in config.models)
         self.all = [self.main, *(ServedModel(each, IDLE_SECONDS if idle is None else idle, True) for each in listed)]
         self._budget = host_memory().total / 2 if config.models_memory_gb is None else config.models_memory_gb * 1e9
@@ -249,12 +251,12 @@ class ModelManager:
     async def _load(self, model: ServedModel) -> None:
         try:
             options = await _on_a_thread(_fitted, model)
-            model.footprint = model.footprint or await _on_a_thread(estimate_footprint, options)
+            model.footprint = model.footprint or await _on_a_thread(estimate_footprint, options, model.memo)
             async with self._making_room:
                 await self._make_room(model)
             if model.state is State.LOADING:
                 logger.info("Loading %s", model.name)
-                self._adopt(model, await _on_a_thread(Engine.load, options, model.info is None))
+                self._adopt(model, await _on_a_thread(Engine.load, options, model.memo))
         except Overloaded as error:
             self._refuse(model, error)
         except Exception as error:

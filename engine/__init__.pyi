@@ -17,6 +17,7 @@ from .errors import (
 from .events import Delta, Event, Finished, FinishReason, Reply, Token, replies
 from .generation import Generation
 from .inputs.documents.text_files import decode_text
+from .loading.memo import Memo
 from .loading.survey import describe, estimate_footprint, prepare_listed
 from .media.sniffer import file_kind
 from .pooling.service import Embeddings, Ranked, Ranking
@@ -69,6 +70,7 @@ __all__ = [
     "Listener",
     "Media",
     "MediaOptions",
+    "Memo",
     "Message",
     "Modality",
     "ModelInfo",

@@ -22,6 +22,7 @@ from engine.events import Reply
 from engine.generation import Generation
 from engine.loading.chat_model import ChatModel, download_chat_model, load_chat_model
 from engine.loading.loader import GpuLost, LoadedModel, as_startup_errors
+from engine.loading.memo import Memo
 from engine.loading.pooling_model import PoolingModel, download_pooling_model, load_pooling_models, pooling_models
 from engine.media.lease import Lease, MediaBudget
 from engine.pooling.batcher import NO_CAPTURE
@@ -74,26 +75,23 @@ class Engine(PoolingEngine):
         self._preparers = ThreadPoolExecutor(config.max_running + config.max_waiting, "engine-prepare")
 
     @classmethod
-    def load(cls, options: Options | None = None, warm_encoders: bool = True) -> "Engine":
-        """Fetch, check, load and warm up a model. Raises StartupError.
-
-        Without `warm_encoders` a model that is loaded again is ready seconds sooner, and its first picture is slower.
-        """
+    def load(cls, options: Options | None = None, memo: Memo | None = None) -> "Engine":
+        """Fetch, check, load and warm up a model. Raises StartupError. Loads that share a `memo` are quicker."""
 
         def load(options: Options) -> Engine:
             pooling = load_pooling_models(options)  # First, since the KV cache takes what memory is left.
-            return cls(load_chat_model(options, warm_encoders), options, pooling)
+            return cls(load_chat_model(options, memo), options, pooling)
 
         return _or_on_the_cpu(load, options or Options())
 
     @classmethod
-    def load_apart(cls, options: Options) -> tuple[PoolingEngine, "Engine"]:
+    def load_apart(cls, options: Options, memo: Memo) -> tuple[PoolingEngine, "Engine"]:
         """As `load`, but the embedding and reranking models get an engine of their own."""
 
         def load(options: Options) -> tuple[PoolingEngine, Engine]:
             pooling = PoolingEngine(options, load_pooling_models(options))
             options = replace(options, embedding_model=None, rerank_model=None)
-            return pooling, cls(load_chat_model(options), options, {})
+            return pooling, cls(load_chat_model(options, memo), options, {})
 
         return _or_on_the_cpu(load, options)
 

@@ -16,6 +16,7 @@ from app.cli.results import appending, keep_only, locked, printing, read_answers
 from app.cli.terminal import CommandError, remark
 from app.protocols.common.errors import RETRY_SECONDS
 from app.protocols.common.headers import NOTICE_HEADER
+from engine import plain_name
 
 ATTEMPTS = 120
 """For one request, while the server says that it is full."""
@@ -122,6 +123,9 @@ def run_batch(
         if asked:  # No model is loaded only to report faulty items.
             connection = stack.enter_context(connecting)
             models = connection.models()
+            chats = (item for item in asked.values() if not item.pooled)
+            for name in {name for item in chats for name in _answering(item, connection.model, models)}:
+                models[name] = models[name] or connection.loaded_fingerprint(name)
             for answer in answers.values():
                 _check_model(answer, _answering(asked[answer.id], connection.model, models), target)
         if target:
@@ -140,8 +144,9 @@ def _answering(item: Item, chosen: str | None, models: Mapping[str, str]) -> Map
     """Those of the server's models that would answer this item now."""
     if item.pooled:
         return models
-    name = chosen or item.model
-    return {name: models[name]} if name in models else dict(list(models.items())[:1])
+    wanted = plain_name(chosen or item.model or "")
+    name = next((name for name in models if plain_name(name) == wanted), next(iter(models)))
+    return {name: models[name]}
 
 
 def _check_model(answer: Answer, models: Mapping[str, str], target: Path | None) -> None:

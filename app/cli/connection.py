@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 from httpx_sse import EventSource, SSEError
 
 from app.cli.terminal import CommandError, remark
 from app.protocols.common.headers import NOTICE_HEADER
+from engine import plain_name
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -33,7 +35,10 @@ class Connection:
         }
 
     def models(self) -> dict[str, str]:
-        """Their fingerprints by name, with the main one first. Models that share a name count as one."""
+        """Their fingerprints by name, with the main one first. Models that share a name count as one.
+
+        One that is not loaded has none.
+        """
         with httpx.Client(**self.client_options) as http, self.reaching():
             reply = http.get("/v1/models")
         models: dict[str, str] = {}
@@ -44,9 +49,15 @@ class Connection:
             raise ServerError(str(self.refusal(reply))) from None
         return models
 
+    def loaded_fingerprint(self, model: str) -> str:
+        """It loads the model. Empty if that fails, as the model's requests then do, each with the reason."""
+        with httpx.Client(**self.client_options) as http, self.reaching():
+            reply = http.get(f"/v1/models/{quote(model)}")
+        return str(reply.json().get("fingerprint", "")) if reply.is_success else ""
+
     def choose(self, model: str) -> None:
         """The server would give a name that it does not know to its main model."""
-        if model not in (served := self.models()):
+        if plain_name(model) not in map(plain_name, served := self.models()):
             raise ServerError(f"{self.url} has no model named {model}. Give --model one of: {', '.join(served)}.")
         self.model = model
 

@@ -12,8 +12,8 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from app.cli.doctor_probes import Outcome, probes
-from app.factory import version
 from app.settings import Settings, as_variables
+from app.version import version
 from engine import Engine, EngineError, Options, compare_devices, hardware
 
 Write = Callable[[str], None]

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.manager import ModelManager
 from app.server.signals import drain_on_signal, exit_on_signal, uvicorn_server
 from app.settings import as_variables
-from engine import Engine, Options, PoolingEngine, StartupError, prepare_listed
+from engine import Engine, Memo, Options, PoolingEngine, StartupError, prepare_listed
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ _UVICORNS_KEEP_ALIVE_SECONDS = 5
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         if given := app.state.engine:
-            pooling, main = given, given
+            pooling, main, memo = given, given, None
         else:
             gc.freeze()  # Each full collection would walk all modules, and stop the event loop meanwhile.
             stack.callback(gc.unfreeze)
             with exit_on_signal():
-                pooling, main = await asyncio.to_thread(_load, app.state.settings.options())
+                pooling, main = await asyncio.to_thread(_load, app.state.settings.options(), memo := Memo())
             stack.callback(pooling.close)
-        models = app.state.models = ModelManager(main, pooling, app.state.metrics, fixed=given is not None)
+        models = app.state.models = ModelManager(main, pooling, app.state.metrics, memo)
         del main  # It may be unloaded.
         stack.push_async_callback(models.close)
         app.state.metrics.watch(models)
@@ -46,8 +46,8 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
 
 
-def _load(options: Options) -> tuple[PoolingEngine, Engine]:
-    engines = Engine.load_apart(options)
+def _load(options: Options, memo: Memo) -> tuple[PoolingEngine, Engine]:
+    engines = Engine.load_apart(options, memo)
     for name in options.config.models:
         prepare_listed(options.of_listed(name))
     return engines

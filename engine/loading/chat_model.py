@@ -21,6 +21,7 @@ from engine.loading.decoder_probe import DecoderProbe
 from engine.loading.drafter import DrafterLoader, LoadedDrafter, download_drafter
 from engine.loading.kv_cache import cache_limits, make_runner
 from engine.loading.loader import Fallbacks, LoadedModel, Loader, NoCandidate, as_startup_errors
+from engine.loading.memo import Memo
 from engine.loading.plan import Plan
 from engine.loading.prefetch import prefetch
 from engine.loading.probes import EncoderProbe, LookupProbe
@@ -71,12 +72,13 @@ def download_chat_model(options: Options) -> Path:
         return family.files.folder
 
 
-def load_chat_model(options: Options, warm_encoders: bool = True) -> ChatModel:
+def load_chat_model(options: Options, memo: Memo | None = None) -> ChatModel:
     # Reading the tokenizer takes seconds, and so does opening the decoder, which needs no interpreter.
     with as_startup_errors(options.model), ThreadPoolExecutor(1) as background:
         family = open_family(options)
-        with Loader(family) as loader:
-            model = _ChatLoader(family, loader, background.submit(read_language, family)).load(warm_encoders)
+        with Loader(family, memo=memo) as loader:
+            model = _ChatLoader(family, loader, background.submit(read_language, family)).load()
+            loader.memo.warm = True
     host.give_back_memory()
     info = model.info
     log.info("Serving %s on the %s decoder, with a context of %d tokens", info.name, info.decoder, info.context)
@@ -105,7 +107,7 @@ class _ChatLoader:
         self._failed: dict[Component, str] = {}
         self._drafter = DrafterLoader(family)
 
-    def load(self, warm_encoders: bool) -> ChatModel:
+    def load(self) -> ChatModel:
         family, loader = self._family, self._loader
         lookup = LookupProbe(family.text.vocab_size)
         embedder = None
@@ -122,7 +124,7 @@ class _ChatLoader:
         self._sessions["decoder"], _ = decoder.open(lambda _: None, self._scratch_bytes)
         if embedder:
             self._sessions["embed_tokens"], _ = embedder.open(lambda session: session.run_all(lookup.feed))
-        multimodal = self._open_encoders([name for name in encoders if name not in self._failed], warm_encoders)
+        multimodal = self._open_encoders([name for name in encoders if name not in self._failed])
         drafter = self._drafter.load(decoder.chosen)  # Before the KV cache takes what memory is left.
         if self._drafter.failed:
             self._failed["drafter"] = "the drafter failed at start-up, and the server's log says how"
@@ -144,13 +146,14 @@ class _ChatLoader:
         device = decoder.target.device
         return decoder.scratch_bytes(cache_limits(self._family, device, self._loader.loan.cache_budget(device)))
 
-    def _open_encoders(self, names: list[Component], warm: bool) -> MultiModalProcessor | None:
+    def _open_encoders(self, names: list[Component]) -> MultiModalProcessor | None:
         tokenizer = self._language.result().tokenizer
         working: dict[Component, Session] = {}
 
         def warm_up(name: Component, session: Session) -> MultiModalProcessor | None:
             processor = self._family.multimodal(tokenizer, working | {name: session})
-            if processor and (warm or session.device != CPU):  # On a GPU the KV cache must not take its memory.
+            # On a GPU the warm-up also takes the encoder's memory before the KV cache can.
+            if processor and (session.device != CPU or not self._loader.memo.warm):
                 processor.warm_up()
             return processor
 

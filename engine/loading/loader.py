@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from engine.config import Component
 from engine.errors import DeviceLost, EngineError, GenerationFailed, OutOfMemory, StartupError
 from engine.loading.check import Check
+from engine.loading.memo import Memo
 from engine.loading.plan import Plan
 from engine.loading.probes import E, Probe
 from engine.loading.resources import Loan
@@ -64,11 +65,12 @@ class LoadedModel:
 class Loader:
     """For one model. Choose all its components before opening any: a check needs memory of its own."""
 
-    def __init__(self, family: Family, quiet: bool = False) -> None:
+    def __init__(self, family: Family, quiet: bool = False, memo: Memo | None = None) -> None:
         """If `quiet`, candidates that are passed over stay out of the log, though not out of the notes or errors."""
         self.passed_over_level = logging.DEBUG if quiet else logging.WARNING
         self.loan = Loan(family.options.config)
         self.plan = Plan(family)
+        self.memo = memo or Memo()
         self.scratch = scratch_folder(family.options.cache_dir)
         self.components: dict[Component, Fallbacks[Any]] = {}
         self.notes: list[str] = []
@@ -164,15 +166,14 @@ class Fallbacks(Generic[E]):
         if self._built and self._built[0] == candidate:
             return self._built[1]
         family = self._loader.plan.family
-        if candidate != self.candidate:  # A reference, whose weights can be larger than the served ones.
-            family.scratch = self._loader.scratch
+        if candidate == self.candidate:
+            self._built = candidate, self._loader.memo.build(family, candidate, self._builder)
+            return self._built[1]
+        family.scratch = self._loader.scratch  # It is a reference, whose weights can be larger than the served ones.
         try:
-            executable = self._builder(candidate)
+            return self._builder(candidate)
         finally:
             family.scratch = None
-        if candidate == self.candidate:
-            self._built = candidate, executable
-        return executable
 
     def _pass_over(self, reason: str) -> None:
         self._failures.append(f"Passed over the {self._left.popleft()}: {reason}.")

@@ -7,6 +7,7 @@ from engine.config import Options
 from engine.errors import EngineError
 from engine.loading.chat_model import MODALITIES, read_language
 from engine.loading.loader import as_startup_errors
+from engine.loading.memo import Memo
 from engine.loading.plan import Plan
 from engine.models.family import Candidate, Family
 from engine.models.registry import open_family
@@ -34,17 +35,17 @@ def describe(options: Options) -> ModelTraits:
         )
 
 
-def estimate_footprint(options: Options) -> Footprint:
+def estimate_footprint(options: Options, memo: Memo) -> Footprint:
     """If each component's first choice works. It fetches and converts the weights, and loads none."""
     with as_startup_errors(options.model):
         family = open_family(options)
-        return Footprint.of({name: _placement(family, each) for name, each in Plan(family).candidates.items()})
+        return Footprint.of({name: _placement(family, each, memo) for name, each in Plan(family).candidates.items()})
 
 
-def _placement(family: Family, candidates: list[Candidate]) -> Placement:
+def _placement(family: Family, candidates: list[Candidate], memo: Memo) -> Placement:
     for candidate in candidates:
         with contextlib.suppress(UnknownLayout):
-            target, nbytes = candidate.target, family.build(candidate).graph.weight_bytes
+            target, nbytes = candidate.target, memo.build(family, candidate, family.build).graph.weight_bytes
             return Placement(target.device.type, target.precision, nbytes, target.device.backend)
     return Placement("cpu", "", 0, "cpu")  # Loading says what is wrong.
 

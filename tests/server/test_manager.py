@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from app import manager
-from engine import EngineConfig, Footprint, Options, Overloaded, StartupError
+from engine import EngineConfig, Footprint, Memo, Options, Overloaded, StartupError
 
 
 class Empty:
@@ -29,7 +29,7 @@ def scenario(monkeypatch):
     def run(play, on_gpu=False, available=10**12, names="ab", **config):
         footprint = Footprint(10**9, on_gpu)
         monkeypatch.setattr(manager.Engine, "load", lambda options, _: Empty(options, footprint))
-        monkeypatch.setattr(manager, "estimate_footprint", lambda _: footprint)
+        monkeypatch.setattr(manager, "estimate_footprint", lambda *_: footprint)
         monkeypatch.setattr(manager, "host_memory", lambda: SimpleNamespace(total=10**12, available=available))
         config = EngineConfig(models={name: {"model": f"owner/{name}"} for name in names}, **config)
         main = Empty(Options(served_name="main", config=config), footprint)
@@ -38,7 +38,7 @@ def scenario(monkeypatch):
 
         async def managed():
             async with asyncio.timeout(30):
-                await play(manager.ModelManager(main, pooling, observer, fixed=False))
+                await play(manager.ModelManager(main, pooling, observer, Memo()))
 
         asyncio.run(managed())
 

@@ -13,7 +13,9 @@ import ollama
 import openai
 import psutil
 import pytest
+from typer.testing import CliRunner
 
+from app.cli import cli
 from tests.media.makers import tones, wav
 from tests.pooling.cases import RECORDED
 from tests.protocols.openai.realtime.talking import said, talking
@@ -154,6 +156,21 @@ def test_keep_alive_sets_when_a_model_goes_and_each_load_reads_its_files_again(s
         assert ask(several, "brief") == "The" and "The files of brief have changed" in several.log
         ending_at(folder / "a", "is")
         client.generate("brief", keep_alive=0)
+
+
+def test_a_batch_records_and_checks_the_weights_of_a_model_that_is_not_loaded(several, folder):
+    def batch():
+        several.http.post("/api/generate", json={"model": "brief", "keep_alive": 0})
+        return CliRunner().invoke(cli, ["batch", str(requests), str(results), "--url", several.url])
+
+    requests, results = folder / "requests.jsonl", folder / "results.jsonl"
+    requests.write_text(json.dumps({"custom_id": "a", "url": CHAT, "body": {"model": "Brief", "messages": user(SUM)}}))
+    assert batch().exit_code == 0
+    assert json.loads(results.read_text())["response"]["fingerprint"] in several.http.get("/v1/models/brief").text
+    ending_at(folder / "a", "sum")
+    assert "other weights" in batch().stderr
+    ending_at(folder / "a", "is")
+    assert batch().exit_code == 0
 
 
 def test_three_models_in_the_room_for_two_under_load(several):
