@@ -58,7 +58,7 @@ async def config(request: Request, model: str = "") -> dict[str, object]:
     return {
         "model": info.name,
         "models": [each.name for each in models.all],
-        "device": served.info.components["decoder"].device if served.info else None,
+        "device": served.info.components["decoder"].device if served.engine and served.info else None,
         "modalities": sorted(info.modalities),
         "context": info.context,
         "can_think": info.thinking,

@@ -40,7 +40,7 @@ class DummyRun:
 def _verify(shortlist: Shortlist) -> None:
     row, ids, normalizer = shortlist.fetch(), shortlist.ids, shortlist.normalizer
     if not (
-        np.array_equal(np.intersect1d(ids, np.arange(len(row))), ids)
+        (np.diff([-1, *ids, len(row)]) > 0).all()
         and np.array_equal(row[ids], shortlist.logits)
         and np.array_equal(np.sort(row)[-len(ids) :], np.sort(shortlist.logits))
         and (normalizer is None or abs(np.logaddexp.reduce(row, dtype=np.float64) - normalizer) < 1e-3)

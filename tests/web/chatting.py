@@ -90,7 +90,7 @@ def configure(page, label, value):
 def say(page, text):
     """Send a message, wait until its reply has ended, and give the last reply's element."""
     field(page).fill(text)
-    with page.expect_request("**/web/config"):
+    with page.expect_request("**/web/config*"):
         page.keyboard.press("Enter")
     return last_reply(page)
 

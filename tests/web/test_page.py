@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
+from engine import EngineConfig
 from tests.media import makers
 from tests.support.documents import SAMPLES, docx, paragraph
 from tests.support.paths import POCKET
@@ -255,3 +256,21 @@ def test_a_video_whose_sound_does_not_fit_can_be_sent_without_it(page):
     page.get_by_label("Send videos without sound").check()
     button(page, "Done").click()
     expect(say(page, "What color is this?").locator(".answer")).to_have_text("red")
+
+
+def test_the_picked_model_answers_and_is_named(fresh, host, pocket, monkeypatch, tmp_path):
+    blind = {"model": str(POCKET / "model"), "vision": False, "audio": False}
+    config = EngineConfig(models={"blind": blind, "broken": {"model": str(tmp_path)}})
+    monkeypatch.setattr(pocket, "options", replace(pocket.options, config=config))
+    visit(fresh, host())
+    picker = fresh.get_by_role("combobox", name="Model")
+    expect(picker.locator("option")).to_have_text(["model", "blind", "broken"])
+    picker.select_option("blind")
+    expect(fresh.locator("#record")).to_be_hidden()
+    fresh.reload()
+    expect(picker).to_have_value("blind")
+    expect(say(fresh, "Say hello in Japanese.").locator(".stats")).to_contain_text("blind · ")
+    assert sent(fresh)["model"] == "blind"
+    picker.select_option("broken")
+    expect(fresh.locator("#notices")).to_contain_text("The model broken cannot be loaded")
+    expect(picker).to_have_value("model")

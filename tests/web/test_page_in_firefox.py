@@ -1,10 +1,10 @@
 """The page's main tests again, in Firefox, which Playwright drives over WebDriver BiDi."""
 
 import shutil
-from importlib.metadata import version
 
 import pytest
 
+from tests.support.skips import need
 from tests.web.test_page import (  # noqa: F401
     test_a_chat_with_settings_a_thought_and_a_reload,
     test_media_by_button_paste_drop_and_microphone,
@@ -16,10 +16,7 @@ from tests.web.test_page_keeps_work import test_a_recording_outlasts_a_reload_an
 @pytest.fixture(scope="module")
 def browser(playwright):
     program = shutil.which("firefox-esr") or shutil.which("firefox")
-    if not program:
-        pytest.skip("Install firefox-esr.")
-    if tuple(map(int, version("playwright").split(".")[:2])) >= (1, 65):
-        pytest.skip("Install Playwright 1.64. Later ones send a command that Firefox ESR 153 lacks.")
+    need(program, "firefox-esr")
     preferences = {
         "media.navigator.streams.fake": True,
         "media.navigator.permission.disabled": True,

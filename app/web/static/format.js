@@ -118,7 +118,7 @@ function isMessage(message) {
   return (
     ["user", "assistant"].includes(message?.role) &&
     isText(message.text) &&
-    ["reasoning", "ending", "error", "notice"].every((name) => absentOr(message[name], isText)) &&
+    ["reasoning", "ending", "error", "notice", "model"].every((name) => absentOr(message[name], isText)) &&
     absentOr(message.stats, isObject) &&
     absentOr(message.attachments, (attachments) => isListOf(attachments, isAttachment))
   );

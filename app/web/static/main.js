@@ -54,6 +54,10 @@ class Page {
 
   #listen() {
     byId("new-chat").onclick = () => this.#open(null);
+    byId("models").onchange = (event) => {
+      this.#stopListening();
+      this.#connect(this.#server.pick(event.target.value));
+    };
     byId("stop").onclick = () => this.#chat.live?.stop();
     byId("think").onclick = () => configure(this.#chat, "thinking", !this.#thinks);
     byId("record").onclick = () => {
@@ -84,9 +88,9 @@ class Page {
     if (chat.record.edit && !chat.editHasWork) chat.change({ edit: null });
   }
 
-  async #connect() {
+  async #connect(connecting = this.#server.connect()) {
     try {
-      await this.#server.connect();
+      await connecting;
     } catch (error) {
       const label = error.status === 401 ? "Enter the key" : "Try again";
       notify("server", error.message, { action: { label, run: () => this.#connect() } });
@@ -95,11 +99,14 @@ class Page {
 
   #connected(config) {
     dismiss("server");
-    const { model, device, modalities, can_think } = config;
+    const { model, models, device, modalities, can_think } = config;
     const names = [...modalities.map((kind) => (kind === "image" ? "images" : kind)), "PDFs", "Word files", "text files"];
     byId("offer").textContent = `Write a message, and attach, paste or drop ${new Intl.ListFormat("en", { type: "disjunction" }).format(names)}.`;
-    Object.assign(byId("model"), { textContent: model.split(/[\\/]/).findLast(Boolean), title: model });
-    Object.assign(byId("device"), { textContent: device, hidden: false });
+    Object.assign(byId("model"), { textContent: model.split(/[\\/]/).findLast(Boolean), title: model, hidden: models.length > 1 });
+    const picker = Object.assign(byId("models"), { hidden: models.length === 1 });
+    if (String([...picker.options].map((option) => option.value)) !== String(models)) picker.replaceChildren(...models.map((name) => new Option(name, name)));
+    picker.value = model;
+    Object.assign(byId("device"), { textContent: device ?? "not loaded", hidden: false });
     byId("docs-link").hidden = Boolean(this.#server.key.value); // A link cannot carry the key.
     byId("think").hidden = !can_think;
     for (const part of [this.#composer, this.#recorder, this.#handsFree]) part.configure(config);

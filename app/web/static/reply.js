@@ -52,6 +52,7 @@ export class Reply {
     this.#watchForSilence();
     const config = await server.connect();
     signal.throwIfAborted();
+    if (config.models.length > 1) this.message = { ...this.message, model: config.model };
     const request = new ChatRequest(this.#chat, question, config);
     const { notice, chunks } = await request.send(server, signal);
     signal.throwIfAborted();

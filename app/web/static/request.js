@@ -48,6 +48,7 @@ export class ChatRequest {
   /** With Blobs for files. */
   #body() {
     return {
+      model: this.#config.model,
       messages: this.#turns().map(({ role, parts }) => ({ role, content: contentOf(parts) })),
       ...Object.fromEntries(Object.keys(SAMPLING).map((name) => [name, this.#settings[name]])),
       enable_thinking: this.#config.can_think ? this.#settings.thinking : undefined,

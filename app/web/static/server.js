@@ -1,6 +1,7 @@
 // The page's requests. URLs are relative, so that it works under a proxy's prefix.
 
 import { ApiKey } from "./key.js";
+import { allTabs, thisTab } from "./preferences.js";
 
 /** How long the server may take over something that costs it no work. */
 export const TIMEOUT_MS = 20_000;
@@ -11,6 +12,8 @@ export class Server {
   config = null;
   key = new ApiKey();
   #connected;
+  /** The name that was picked, or null for the main model. */
+  #model = thisTab.get("model") ?? allTabs.get("model");
 
   /** `connected` is given each config. */
   constructor(connected) {
@@ -21,15 +24,27 @@ export class Server {
   async connect({ askForKey = true } = {}) {
     for (;;) {
       try {
-        const response = await this.#fetch("web/config", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+        const response = await this.#fetch(`web/config${this.#query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
         this.config = await response.json();
         break;
       } catch (error) {
+        if (error.status === 500 && this.#model) await this.pick(null); // The picker must not show one that cannot be used.
         if (error.status !== 401 || !askForKey || !(await this.key.ask())) throw error;
       }
     }
     this.#connected(this.config);
     return this.config;
+  }
+
+  /** Another of `config.models`, for this tab and for new ones. */
+  pick(name) {
+    this.#model = name;
+    for (const storage of [thisTab, allTabs]) storage.set("model", name);
+    return this.connect();
+  }
+
+  get #query() {
+    return this.#model ? `?${new URLSearchParams({ model: this.#model })}` : "";
   }
 
   /** Once the server has taken the request: its `notice`, if it has one, and the `chunks` of its answer. */
@@ -41,13 +56,14 @@ export class Server {
   async transcribe(sound) {
     const body = new FormData();
     body.set("file", sound);
+    body.set("model", this.config.model);
     const response = await this.#fetch("v1/audio/transcriptions", { method: "POST", body });
     return (await response.json()).text;
   }
 
   /** A socket can have no headers, so a subprotocol carries the key. */
   realtime() {
-    const url = new URL("v1/realtime", location.href);
+    const url = new URL(`v1/realtime${this.#query}`, location.href);
     url.protocol = url.protocol.replace("http", "ws");
     const key = this.key.value && btoa(this.key.value).replaceAll("+", "-").replaceAll("/", "_").replaceAll("=", "");
     return new WebSocket(url, key ? ["realtime", `api-key-base64url.${key}`] : ["realtime"]);

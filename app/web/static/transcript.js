@@ -160,7 +160,7 @@ export class Transcript {
       say(summary, live && !message.text ? "Thinking…" : "Thought");
       say(remark, [message.notice, live ? status : ENDINGS.get(message.ending), mark].filter(Boolean).join(" "));
       say(failure, message.error ?? "");
-      say(stats, describe(message.stats ?? {}));
+      say(stats, [message.model, describe(message.stats ?? {})].filter(Boolean).join(" · "));
     };
     return { article, update };
   }

@@ -11,6 +11,7 @@ from engine.errors import StartupError
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.published import swap_matmuls
 from engine.layers.split_attention import split_attention
+from engine.lru import LRUCache
 from engine.model_config import Unimplemented
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.models.gemma4.family import Gemma4
@@ -19,6 +20,9 @@ from engine.runtime.devices.base import Device, Target
 from engine.weights.export import Export, UnknownLayout
 from engine.weights.manifest import ModelFiles
 from engine.weights.matrix import Matrix, Tensor
+
+_SOURCES = LRUCache[list[str]](256)
+"""The files of so many graphs. Parsing one to learn them would take most of the time that waking a model does."""
 
 
 class Gemma4Export(Gemma4):
@@ -34,7 +38,12 @@ class Gemma4Export(Gemma4):
         return "q4f16" if device.prefers_half else "q4"
 
     def sources(self, component: Component, target: Target) -> list[Path]:
-        return self._export(component, target.precision).files
+        path = self._graph_file(component, target.precision)
+        key = path, *self.files.contents.digests([path])
+        if (names := _SOURCES.get(key)) is None:
+            files = self._export(component, target.precision).files
+            _SOURCES.put(key, names := [file.relative_to(self.files.folder).as_posix() for file in files], 1)
+        return self.files.fetch(names)
 
     def model(self, component: Component, target: Target) -> ir.Model:
         model = self._export(component, target.precision).model(target, all_ones_mask=component == "decoder")
@@ -62,9 +71,13 @@ class Gemma4Export(Gemma4):
         except (StartupError, KeyError, TypeError, ValueError) as error:
             raise UnknownLayout(f"a weight or a key of config.json is not as expected ({error!r})") from error
 
-    def _export(self, component: Component, precision: str) -> Export:
+    def _graph_file(self, component: Component, precision: str) -> Path:
         stem = "decoder_model_merged" if component == "decoder" else component
         (path,) = self.files.fetch([f"onnx/{stem}{'' if precision == 'fp32' else '_' + precision}.onnx"])
+        return path
+
+    def _export(self, component: Component, precision: str) -> Export:
+        path = self._graph_file(component, precision)
         if path not in self._exports:
             self._exports[path] = Export(path)
             self.files.fetch([f"onnx/{name}" for name in self._exports[path].weight_files])
