@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import re
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -43,6 +44,10 @@ RETRY_SECONDS = 5.0
 SESSION_SECONDS = 30.0
 """How long a model waits for room that only the end of a live session can make."""
 
+_STOPPING = "The server is shutting down. Send the request again once it is back."
+_FOLDERS = re.compile(r"(?<![^\s'\"(])(~|[A-Z]:)?[/\\]\S*[/\\]")
+"""All of a full path but its last part."""
+
 T = TypeVar("T")
 
 
@@ -77,7 +82,7 @@ class Observer(Protocol):
 
 class ServedModel:
     def __init__(self, options: Options, idle_seconds: float, listed: bool) -> None:
-        self.options, self.listed = options, listed
+        self.options, self.listed = _with_full_paths(options), listed
         self.name = options.served_name or public_name(options.model)
         self.state = State.UNLOADED
         self.engine: Engine | None = None
@@ -122,9 +127,9 @@ class ServedModel:
         """For clients, who must not learn where a folder lies."""
         text = str(error) if isinstance(error, EngineError) else "The server's log has the cause."
         for folder in (Path(self.options.adapter or ""), Path(self.options.model), self.options.cache_dir):
-            if folder.is_absolute():
+            if folder.is_absolute():  # These may have spaces.
                 text = text.replace(str(folder), folder.name)
-        text = text.replace(str(Path.home()), "~")
+        text = _FOLDERS.sub("", text.replace(str(Path.home()), "~"))
         for field in ("model", "adapter", "precision", "vision", "audio") if self.listed else ():
             text = text.replace(f"Options.{field}", f"models.{self.name}.{field} in engine_config.json")
         return f"The model {self.name} cannot be loaded. {text}"
@@ -252,8 +257,7 @@ class ModelManager:
         try:
             options = await _on_a_thread(_fitted, model)
             model.footprint = model.footprint or await _on_a_thread(estimate_footprint, options, model.memo)
-            async with self._making_room:
-                await self._make_room(model)
+            await self._wait_for_room(model)
             if model.state is State.LOADING:
                 logger.info("Loading %s", model.name)
                 self._adopt(model, await _on_a_thread(Engine.load, options, model.memo))
@@ -282,24 +286,37 @@ class ModelManager:
                 user.granted.set_exception(type(error)(str(error)))
         model.waiting.clear()
 
-    async def _make_room(self, model: ServedModel) -> None:
+    async def _wait_for_room(self, model: ServedModel) -> None:
         """It ends with the model LOADING, unless nobody waits for it any more."""
         deadline = time.monotonic() + SESSION_SECONDS
-        try:
-            while model.waiting and (victims := self._in_the_way(model)):
-                held = next((victim for victim in victims if victim.held), None)
-                if held and time.monotonic() > deadline:
-                    raise Overloaded(
-                        f"There is no room for {model.name} while {held.name} has a live session. Retry when that has "
-                        "closed. On the CPU, models_memory_gb in engine_config.json makes more room."
-                    )
-                self._ask_to_leave([] if held else victims, model)
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), 1)
-        finally:
-            self._ask_to_leave([], model)
-        if model.waiting:
-            model.state = State.LOADING
+        while held := await self._make_room(model):
+            if time.monotonic() > deadline:
+                raise Overloaded(
+                    f"There is no room for {model.name} while {held.name} has a live session. Retry when that has "
+                    "closed. On the CPU, models_memory_gb in engine_config.json makes more room."
+                )
+            await self._next_change()
+
+    async def _make_room(self, model: ServedModel) -> ServedModel | None:
+        """Loads take turns at this. If a held model is in the way, the turn ends, and that model is returned."""
+        async with self._making_room:
+            try:
+                while model.waiting and (victims := self._in_the_way(model)):
+                    if held := next((victim for victim in victims if victim.held), None):
+                        return held
+                    self._ask_to_leave(victims, model)
+                    await self._next_change()
+            finally:
+                self._ask_to_leave([], model)
+            if model.waiting:
+                model.state = State.LOADING
+            return None
+
+    async def _next_change(self) -> None:
+        """Or a second, since the free memory changes unannounced."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self._changed.wait()
 
     def _in_the_way(self, model: ServedModel) -> list[ServedModel]:
         """Idle models go before busy ones, and the least recently used first. One model alone always fits."""
@@ -307,12 +324,12 @@ class ModelManager:
         needed, on_gpu = model.footprint
         others = {other: other.footprint for other in self.all if other.footprint and other.state is not State.UNLOADED}
         victims = [other for other, footprint in others.items() if on_gpu and footprint.on_gpu]
-        # Other programs may have taken the memory too. That is no reason to wait, but is one to unload what is idle.
-        pressed = host_memory().available < needed
-        for other in sorted(others, key=_order_of_leaving):
-            kept = sum(footprint.bytes for each, footprint in others.items() if each not in victims)
-            idle = other.state is State.LOADED and not (other.users or other.fixed)
-            if other not in victims and (kept + needed > self._budget or (pressed and idle)):
+        held, available = sum(footprint.bytes for footprint in others.values()), host_memory().available
+        for other in sorted(others.keys() - victims, key=_order_of_leaving):
+            freed = sum(others[victim].bytes for victim in victims)
+            # Other programs may have taken the memory. That is no reason to wait, but is one to unload what is idle.
+            pressed = available + freed < needed and not (other.users or other.fixed or other.state is State.LOADING)
+            if pressed or held - freed + needed > self._budget:
                 victims.append(other)
         return victims
 
@@ -338,7 +355,10 @@ class ModelManager:
 
     async def _close(self, model: ServedModel) -> None:
         assert model.engine
-        await _on_a_thread(model.engine.close)
+        try:
+            await _on_a_thread(model.engine.close)
+        except Exception:
+            logger.exception("Cannot close %s", model.name)
         model.engine, model.state = None, State.UNLOADED
         self._advance(model)
 
@@ -348,12 +368,18 @@ class ModelManager:
         return task
 
 
-_STOPPING = "The server is shutting down. Send the request again once it is back."
-
-
 def _order_of_leaving(model: ServedModel) -> tuple[bool, bool, bool, float]:
     going = model.state in (State.LEAVING, State.CLOSING)
     return model.held, not going, bool(model.users or model.waiting), model.last_used
+
+
+def _with_full_paths(options: Options) -> Options:
+    """Otherwise a folder such as out/merged would be taken for a hub id if it were gone at the next load."""
+    paths: dict[str, Any] = {}
+    for field in ("model", "adapter", "draft_model"):
+        if (name := getattr(options, field)) and Path(name).is_dir():
+            paths[field] = str(Path(name).absolute())
+    return replace(options, **paths)
 
 
 def _fitted(model: ServedModel) -> Options:
@@ -376,6 +402,8 @@ async def _on_a_thread(work: Callable[..., T], *arguments: object) -> T:
             future.set_result(work(*arguments))
         except Exception as error:
             future.set_exception(error)
+        except BaseException as error:  # A panic in a library.
+            future.set_exception(RuntimeError(error))
 
     Thread(target=run, name="app-models", daemon=True).start()
     return await asyncio.wrap_future(future)

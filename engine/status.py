@@ -18,8 +18,13 @@ def public_name(model: str) -> str:
     if not (folder := Path(model).expanduser()).is_dir():
         return model
     folder = Path(os.path.normpath(folder.absolute()))
+    return cached_hub_id(folder) or folder.name or model
+
+
+def cached_hub_id(folder: Path) -> str | None:
+    """For a snapshot in the hub's cache."""
     cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", folder.as_posix())
-    return cached[1].replace("--", "/") if cached else folder.name or model
+    return cached[1].replace("--", "/") if cached else None
 
 
 @dataclass(frozen=True)

@@ -203,7 +203,7 @@ def list_models_command(context: typer.Context) -> None:
 
     if context.invoked_subcommand is None:
         with _plain_errors():
-            list_models(Settings.read(serving=False).options())
+            list_models(_settings(serving=False).options())
 
 
 @models.command("remove")
@@ -215,7 +215,7 @@ def remove_command(
     from app.cli.models import remove
 
     with _plain_errors():
-        remove(Settings.read(serving=False).options(), name, yes)
+        remove(_settings(serving=False).options(), name, yes)
 
 
 @models.command("prune")
@@ -227,7 +227,7 @@ def prune_command(
     from app.cli.models import prune
 
     with _plain_errors():
-        prune(Settings.read(serving=False).options(), days, yes)
+        prune(_settings(serving=False).options(), days, yes)
 
 
 @cli.command("doctor")

@@ -14,7 +14,7 @@ from engine.models.registry import open_family
 from engine.status import Footprint, ModelTraits, Placement, public_name
 from engine.text.tokenizer import parsed_backend
 from engine.weights.export import UnknownLayout
-from engine.weights.manifest import ModelFiles
+from engine.weights.manifest import ADAPTER_CONFIG, ModelFiles
 from engine.weights.stamps import Contents
 
 
@@ -52,7 +52,11 @@ def _placement(family: Family, candidates: list[Candidate], memo: Memo) -> Place
 
 def prepare_listed(options: Options) -> None:
     """Claim its files, and parse its tokenizer if that is on this machine, which later would stop other streams."""
-    for name in filter(None, (options.adapter, options.model)):
+    names = [name for name in (options.adapter, options.model) if name]
+    for name in names:
         with contextlib.suppress(EngineError, OSError):  # Loading meets it again, and reports it.
-            (path,) = ModelFiles(name, Contents(options.cache_dir), offline=True).fetch(["tokenizer.json"])
-            parsed_backend(path)
+            files = ModelFiles(name, Contents(options.cache_dir), offline=True)
+            base = files.optional_json(ADAPTER_CONFIG).get("base_model_name_or_path")
+            if isinstance(base, str) and names == [name]:
+                names.append(base)
+            parsed_backend(*files.fetch(["tokenizer.json"]))

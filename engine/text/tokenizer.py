@@ -158,7 +158,9 @@ def check_ids(ids: Iterable[int], vocab_size: int) -> None:
 def read_backend(path: Path) -> tokenizers.Tokenizer:
     try:
         backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises nothing narrower.
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The library raises nothing narrower than Exception, and a panic is not even that.
         raise StartupError(f"Cannot read {path}: {error}. Download the file again.") from error
     backend.no_truncation()
     backend.no_padding()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from engine.status import cached_hub_id
 from engine.weights.stamps import key_of
 
 _PROCESS = uuid.uuid4().hex
@@ -31,6 +32,8 @@ def claim(cache_dir: Path, source: str) -> None:
         folder = _own_folder(cache_dir.absolute())
         folder.mkdir(exist_ok=True)
         (folder / _key(source)).touch()
+        if hub_id := cached_hub_id(Path(source)):
+            (folder / _key(hub_id)).touch()
 
 
 def is_claimed(cache_dir: Path, source: str) -> bool:
@@ -44,7 +47,8 @@ def gate(cache_dir: Path) -> FileLock:
 
 def abandoned(cache_dir: Path) -> list[Path]:
     """The folders of processes that were killed."""
-    return [folder for folder in cache_dir.glob("processes/*") if folder.is_dir() and not _is_alive(folder)]
+    ours = cache_dir.glob(f"processes/{'[0-9a-f]' * len(_PROCESS)}")
+    return [folder for folder in ours if not _is_alive(folder)]
 
 
 def scratch_folder(cache_dir: Path) -> Path:

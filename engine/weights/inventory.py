@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 import stat
 import time
@@ -19,6 +20,8 @@ from engine.weights.store import owner_note
 
 UNNAMED = "(unnamed)"
 """Stands for the model of conversions that an earlier version left, or that were cut short."""
+_ENTRY = re.compile(r"([\w-]+-[0-9a-f]{16})\.[0-9a-f]{16}\..+")
+"""The names that `Store` gives. The cache folder may be one that the user keeps other things in."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,9 @@ def stored_models(cache_dir: Path) -> list[StoredModel]:
     def model(source: str) -> StoredModel:
         return models.setdefault(source, StoredModel(source, is_claimed(cache_dir, source)))
 
-    for stem in sorted({path.name.partition(".")[0] for path in cache_dir.glob("weights/*")}):
+    for stem in sorted({entry[1] for path in cache_dir.glob("weights/*") if (entry := _ENTRY.fullmatch(path.name))}):
         lock, note = cache_dir / "weights" / f"{stem}.lock", owner_note(cache_dir, stem)
-        if paths := [path for path in lock.parent.glob(f"{stem}.*") if path != lock]:
+        if paths := [path for path in lock.parent.glob(f"{stem}.*") if _ENTRY.fullmatch(path.name)]:
             source = UNNAMED
             with contextlib.suppress(OSError, ValueError):
                 source = str(json.loads(note.read_bytes()))

@@ -1,5 +1,6 @@
 """`gemma-server models`, on a cache folder and a hub cache of the test's own."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,6 +12,7 @@ from huggingface_hub import hf_hub_download
 from typer.testing import CliRunner
 
 from app.cli import cli
+from engine import Options, prepare_listed
 from engine.loading import isolation
 from engine.weights import claims
 from tests.support.hub import files_of, running_hub
@@ -82,11 +84,27 @@ def test_prune_takes_what_is_old_orphaned_or_unnamed(cache, hub, clean_folder):
     for model in (kept, gone):
         used_once(cache, model)
     shutil.rmtree(gone)
-    (cache / "weights" / "decoder-quantized-0123.4567.data").write_bytes(b"an earlier version's")
+    (cache / "weights" / f"decoder-quantized-{'0' * 16}.{'1' * 16}.data").write_bytes(b"an earlier version's")
+    own = [cache / "weights" / "best.pt", cache / "processes" / "notes" / "a.txt"]
+    for path in own:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("the user's own")
     assert "(unnamed)" in models().stdout
     assert models("prune", "-y").exit_code == 0
     assert [line.split()[0] for line in models().stdout.splitlines()[1:]] == [str(kept)] and len(weights(cache)) == 2
     assert models("prune", "--days", "0", "-y").exit_code == 0 and not weights(cache)
+    assert all(path.exists() for path in own)
+
+
+def test_a_listed_adapters_base_and_a_snapshots_repository_are_in_use(cache, hub, clean_folder):
+    used_once(cache, NAME)
+    (adapter := clean_folder / "adapter").mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": NAME}))
+    for model in (adapter, *hub.cache.glob("*/snapshots/*")):
+        assert "in use" not in models().stdout
+        prepare_listed(Options(str(model), cache_dir=cache))
+        assert "in use" in models().stdout
+        shutil.rmtree(cache / "processes" / claims._PROCESS)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from app import manager
-from engine import EngineConfig, Footprint, Memo, Options, Overloaded, StartupError
+from engine import EngineConfig, Footprint, GenerationFailed, Memo, Options, Overloaded, StartupError
 
 
 class Empty:
@@ -67,6 +67,46 @@ def test_a_gpu_or_a_short_memory_holds_one_at_a_time(scenario, short):
         assert loaded(models) == ["b"] and first.closed
 
     scenario(play, **short)
+
+
+def test_only_as_many_go_as_the_free_memory_calls_for(scenario, monkeypatch):
+    async def play(models):
+        await once(models, "a")
+        await once(models, "main")
+        free = SimpleNamespace(available=0.5e9)
+        monkeypatch.setattr(manager, "host_memory", lambda: free)
+        monkeypatch.setattr(Empty, "close", lambda _: setattr(free, "available", free.available + 1e9))
+        await once(models, "b")
+        assert loaded(models) == ["main", "b"]
+
+    scenario(play)
+
+
+def test_a_panic_fails_its_load_and_names_no_folder(scenario, monkeypatch):
+    def load(*_):
+        raise errors.pop()
+
+    async def play(models):
+        monkeypatch.setattr(manager.Engine, "load", load)
+        with pytest.raises(GenerationFailed, match="log has the cause"):
+            await once(models, "a")
+        with pytest.raises(
+            GenerationFailed, match=r"loaded\. config\.json of owner/a is bad\. See https://a\.test/b/c$"
+        ):
+            await once(models, "a")
+
+    errors = [
+        StartupError("/srv/hub/snapshots/1/config.json of owner/a is bad. See https://a.test/b/c"),
+        BaseException(),
+    ]
+    monkeypatch.setattr(manager, "RETRY_SECONDS", 0)
+    scenario(play)
+
+
+def test_a_folder_stays_a_folder_when_it_is_gone(clean_folder):
+    (clean_folder / "out" / "merged").mkdir(parents=True)
+    options = manager.ServedModel(Options("out/merged", adapter="owner/lora"), 1, listed=False).options
+    assert (options.model, options.adapter) == (str(clean_folder / "out" / "merged"), "owner/lora")
 
 
 def test_a_busy_model_finishes_first_and_cannot_keep_another_out_forever(scenario):

@@ -146,11 +146,15 @@ def test_keep_alive_sets_when_a_model_goes_and_each_load_reads_its_files_again(s
             return round((model.expires_at - datetime.now(UTC)).total_seconds() / 60)
 
         assert client.generate("brief").done_reason == "load" and minutes_left("brief") == 5
-        client.generate("brief", SUM, keep_alive="1h")
+        client.generate("brief", keep_alive=0)
+        woken = client.generate("brief", SUM, keep_alive="1h")
+        assert 0 < woken.load_duration <= woken.total_duration - woken.prompt_eval_duration
         assert minutes_left("brief") == 60
         client.generate("brief", SUM, keep_alive=0.05)
         eventually(lambda: "brief" not in loaded(several))
         assert client.generate("model", keep_alive=0).done_reason == "unload" and not loaded(several)
+        with pytest.raises(ollama.ResponseError, match="stay loaded"):
+            client.generate("bert", keep_alive=0)
         assert client.embed("any", "ferry").embeddings and not several.http.get("/health").json()["loaded"]
         ending_at(folder / "a", "sum")
         assert ask(several, "brief") == "The" and "The files of brief have changed" in several.log

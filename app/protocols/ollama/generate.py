@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from app.protocols.common.exchange import CurrentExchange, Exchange
 from app.protocols.common.logprobs import ScoredToken
+from app.protocols.common.pooling import named_component
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.streaming import NDJSON, SSE
 from app.protocols.common.wire import Omitted, unsupported
@@ -91,22 +92,24 @@ async def ollama_generate(body: OllamaGenerateRequest, exchange: CurrentExchange
 class _Writer:
     def __init__(self, body: OllamaChatRequest | OllamaGenerateRequest, exchange: Exchange) -> None:
         self._body, self._exchange = body, exchange
-        self._began = time.monotonic()
+        self._began = self._ready = time.monotonic()
         self._calls = 0
         self._model = exchange.models.find(body.model)
         self._unloads = False
 
     async def answer(self) -> Response:
-        exchange = self._exchange
-        body, models = self._body, exchange.models
+        exchange, body, models = self._exchange, self._body, self._exchange.models
         keep_alive = None if body.keep_alive is None else float(body.keep_alive)
         self._unloads = body.is_empty and keep_alive == 0
         if keep_alive == 0 and self._model.fixed:
             if self._unloads:
                 raise unsupported("keep_alive", _STAYS)
             exchange.notices.append(f"keep_alive has no effect: {_STAYS}.")
+        if self._unloads and named_component(models, body.model):
+            raise unsupported("keep_alive", "embedding and reranking models stay loaded")
         if not self._unloads:
             await exchange.use(body.model)
+        self._ready = time.monotonic()
         if not body.is_empty:
             await exchange.submit(await exchange.off_loop(body.translate, exchange), fields=_FIELDS)
         if keep_alive is not None:
@@ -143,9 +146,9 @@ class _Writer:
             "done": True,
             "done_reason": "stop" if end.reason == "tool_calls" else end.reason,
             "total_duration": int((now - self._began) * 1e9),
-            "load_duration": 0,
+            "load_duration": int((self._ready - self._began) * 1e9),
             "prompt_eval_count": self._exchange.prompt_tokens,
-            "prompt_eval_duration": max(1, int((first - self._began) * 1e9)),  # Clients divide by these.
+            "prompt_eval_duration": max(1, int((first - self._ready) * 1e9)),  # Clients divide by these.
             "eval_count": end.completion_tokens,
             "eval_duration": max(1, int((now - first) * 1e9)),
         }
