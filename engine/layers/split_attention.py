@@ -22,7 +22,8 @@ def split_attention(model: ir.Model, largest: LargestRun, device: Device) -> Non
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Softmax":
             whole &= node.graph is model.graph and _split_softmax(b, node, largest)
-        elif node.op_type in _FUSED:
+        elif node.op_type in _FUSED and (device.plain_attention or any(node.inputs[_BIAS : _BIAS + 1])):
+            # CUDA's fused kernels keep no scores, but give way to ones that do for a bias of most lengths.
             whole &= node.graph is model.graph and _spell_out(b, node, largest)
     if device.plain_attention and not whole:
         raise UnknownLayout("its attention has a form that cannot be rewritten for this GPU")
@@ -36,6 +37,8 @@ def _spell_out(b: Builder, node: ir.Node, largest: LargestRun) -> bool:
     if node.op_type != "MultiHeadAttention" or list(operands) != [0, 1, 2] or node.attributes.get_int("unidirectional"):
         return False
     if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        return False
+    if any(value.shape is not None and len(value.shape) != 3 for value in operands.values()):
         return False
     q, heads = operands[0], node.attributes["num_heads"].as_int()
     scale = node.attributes.get_float("scale")

@@ -30,7 +30,7 @@ def plain(b, q, k, v, bias):
 
 
 def causal(b, q, k, v, bias):
-    return b.op("MultiHeadAttention", q, k, v, domain=MICROSOFT, num_heads=HEADS, unidirectional=1)
+    return b.op("MultiHeadAttention", q, k, v, None, None, bias, domain=MICROSOFT, num_heads=HEADS, unidirectional=1)
 
 
 def exported(spelling):
@@ -54,6 +54,13 @@ def test_the_parts_give_the_whole(monkeypatch, spelling, length, mask_rows):
     feed = {"q": q[None], "k": k[None], "v": v[None], "bias": np.where(visible, 0, -1e9)[None, None]}
     expected = attention(q, k, v, SIZE, visible, SIZE**-0.5)
     np.testing.assert_allclose(Session("encoder", b.finish()).run(feed)[0], expected, atol=1e-5)
+
+
+def test_cuda_keeps_its_fused_operator_unless_there_is_a_bias():
+    for spelling, kept in ((fused, False), (lambda b, q, k, v, bias: fused(b, q, k, v, None), True)):
+        b = exported(spelling)
+        split_attention(b.model, LARGEST, CUDA)
+        assert any(node.op_type == "MultiHeadAttention" for node in b.model.graph) == kept
 
 
 def test_another_form_stays_on_cuda_and_is_refused_on_webgpu():
