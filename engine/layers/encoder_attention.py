@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from engine.layers.builder import Builder, Value
+from engine.runtime.devices.base import Device
 from engine.weights.export import UnknownLayout
 
 MOST_SCORE_BYTES = 2**27
@@ -22,6 +23,10 @@ class LargestRun(NamedTuple):
     """Of one input."""
     tokens: int
     """Of all its inputs together."""
+
+    def mask_fits(self, device: Device) -> bool:
+        """An export may make a mask with a row for each query, and that stays whole."""
+        return not device.largest_tensor or 4 * self.tokens * self.length <= device.largest_tensor
 
     def parts(self) -> list[range]:
         """The queries that are taken at a time. A short input leaves the later ones empty. Raises UnknownLayout."""

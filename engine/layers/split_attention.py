@@ -18,6 +18,8 @@ _LONGEST_CHAIN = 8
 
 def split_attention(model: ir.Model, largest: LargestRun, device: Device) -> None:
     """Attention of another form is left as it is. Raises UnknownLayout if the device cannot be trusted with that."""
+    if not largest.mask_fits(device):
+        raise UnknownLayout(f"a mask over its {largest.length} tokens is too large for this GPU's operators")
     b, whole = Builder(model=model), True
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Softmax":

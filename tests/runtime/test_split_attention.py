@@ -71,6 +71,12 @@ def test_another_form_stays_on_cuda_and_is_refused_on_webgpu():
         split_attention(b.model, LARGEST, WEBGPU)
 
 
+def test_an_export_whose_mask_would_be_too_large_is_refused_on_webgpu():
+    split_attention(exported(plain).model, LargestRun(HEADS, 8192, 8192), CUDA)
+    with pytest.raises(UnknownLayout, match="a mask over its 8192 tokens"):
+        split_attention(exported(plain).model, LargestRun(HEADS, 8192, 8192), WEBGPU)
+
+
 def test_no_part_of_gemmas_largest_picture_has_over_128_mib_of_scores():
     patches = 1120 * 9
     parts = [range(patches)[part.start : part.stop] for part in LargestRun(12, patches, patches).parts()]

@@ -112,6 +112,12 @@ def test_text_pictures_and_sound_give_transformers_answers(served, reference):
                 assert ours == pytest.approx([logprob for _, logprob in expected[:5]], abs=FLOAT32), name
 
 
+def test_an_exported_vision_encoder_refuses_the_largest_budget(served):
+    picture = wire_part({"type": "image", "file": "red-top.png"})
+    reply = chat(served, [{"role": "user", "content": [picture]}], visual_token_budget=1120)
+    assert reply.status_code == 400 and "Use 70, 140, 280 or 560" in reply.text
+
+
 def test_many_requests_are_batched_drafted_preempted_and_cached(served):
     system = {"role": "system", "content": "Be brief."}
     cases = [("Count to 50.", {"max_tokens": 70}, COUNT[:70])] * 6

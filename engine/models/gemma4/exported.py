@@ -9,13 +9,14 @@ import onnx_ir as ir
 from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.layers.decoder import DecoderBuilder
+from engine.layers.encoder_attention import LargestRun
 from engine.layers.published import swap_matmuls
 from engine.layers.split_attention import split_attention
 from engine.lru import LRUCache
 from engine.model_config import Unimplemented
 from engine.models.gemma4.decoder import PREFIX, Gemma4TextConfig, build
 from engine.models.gemma4.family import Gemma4
-from engine.models.gemma4.vision import largest_picture
+from engine.models.gemma4.vision import BUDGETS, largest_picture
 from engine.runtime.devices.base import Device, Target
 from engine.weights.export import Export, UnknownLayout
 from engine.weights.manifest import ModelFiles
@@ -48,9 +49,7 @@ class Gemma4Export(Gemma4):
     def model(self, component: Component, target: Target) -> ir.Model:
         model = self._export(component, target.precision).model(target, all_ones_mask=component == "decoder")
         if component == "vision_encoder" and target.device.type == "gpu":
-            vision = self._config.vision_config or {}
-            largest = largest_picture(vision.get("num_attention_heads", 12), vision.get("pooling_kernel_size", 3))
-            split_attention(model, largest, target.device)
+            split_attention(model, self._largest_run(self.picture_budgets(target.device)[-1]), target.device)
         if target.kernels:
             try:
                 swap_matmuls(model, target.kernels)
@@ -70,6 +69,13 @@ class Gemma4Export(Gemma4):
             raise
         except (StartupError, KeyError, TypeError, ValueError) as error:
             raise UnknownLayout(f"a weight or a key of config.json is not as expected ({error!r})") from error
+
+    def picture_budgets(self, device: Device) -> tuple[int, ...]:
+        return tuple(budget for budget in BUDGETS if self._largest_run(budget).mask_fits(device))
+
+    def _largest_run(self, budget: int) -> LargestRun:
+        vision = self._config.vision_config or {}
+        return largest_picture(vision.get("num_attention_heads", 12), vision.get("pooling_kernel_size", 3), budget)
 
     def _graph_file(self, component: Component, precision: str) -> Path:
         stem = "decoder_model_merged" if component == "decoder" else component

@@ -7,6 +7,10 @@ from engine.media.sources import Sources
 from engine.models.chat_family import ChatFamily
 from engine.models.gemma4.multimodal import Gemma4Config, Gemma4MultiModalProcessor
 from engine.models.gemma4.template import choose_format
+from engine.models.gemma4.vision import BUDGETS
+from engine.runtime.devices.base import Device
+from engine.runtime.devices.cpu import CPU
+from engine.runtime.session import Session
 from engine.text.chat_format import ChatFormat
 from engine.text.tokenizer import Tokenizer
 from engine.weights.manifest import ModelFiles
@@ -30,14 +34,19 @@ class Gemma4(ChatFamily):
         return choose_format(tokenizer, *adapted, self.files.folder)
 
     def multimodal(self, tokenizer: Tokenizer, encoders: Mapping[Component, Encoder]) -> MultiModalProcessor:
-        options = self.options
+        options, vision = self.options, encoders.get("vision_encoder")
         return Gemma4MultiModalProcessor(
             self.files.folder,
             self._config,
             tokenizer,
             Sources(options.media_dir, options.allow_private_urls, options.allow_any_path),
-            encoders.get("vision_encoder"),
+            vision,
             encoders.get("audio_encoder"),
             options.config.image_tokens,
             options.cache_dir,
+            self.picture_budgets(vision.device if isinstance(vision, Session) else CPU),
         )
+
+    def picture_budgets(self, device: Device) -> tuple[int, ...]:
+        """Those that the vision encoder takes on a device."""
+        return BUDGETS

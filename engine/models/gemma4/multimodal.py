@@ -36,7 +36,7 @@ from engine.media.visuals import Still, open_visual
 from engine.media.warm import warm_up_sound, warm_up_visuals
 from engine.model_config import Config, TextConfig
 from engine.models.gemma4.audio import Features
-from engine.models.gemma4.vision import Patches, Vision
+from engine.models.gemma4.vision import BUDGETS, Patches, Vision
 from engine.request import Media, MediaOptions, Modality
 from engine.text.prompt import Expansion, MultiModalItem
 
@@ -75,6 +75,7 @@ class Gemma4MultiModalProcessor:
         audio: Encoder | None,
         image_tokens: int | None,
         cache_dir: Path,
+        budgets: tuple[int, ...] = BUDGETS,
     ) -> None:
         def token(stated: int | None, spelling: str) -> int:
             return tokenizer.id(spelling) if stated is None else stated
@@ -87,7 +88,7 @@ class Gemma4MultiModalProcessor:
         self.placeholders: Mapping[int, Modality] = {self._image: "image", self._sound: "audio", self._video: "video"}
         self._sources, self._audio = sources, audio
         self._row_bytes = 4 * config.text_config.hidden_size
-        self._vision = Vision(vision) if vision else None
+        self._vision = Vision(vision, budgets) if vision else None
         path = folder / "processor_config.json"
         try:
             processor = json.loads(path.read_bytes()) if path.exists() else {}  # Many fine-tunes leave it out.

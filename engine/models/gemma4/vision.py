@@ -25,8 +25,8 @@ _CHEAP_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
 
-def largest_picture(heads: int, pooling: int) -> LargestRun:
-    patches = BUDGETS[-1] * pooling**2
+def largest_picture(heads: int, pooling: int, budget: int = BUDGETS[-1]) -> LargestRun:
+    patches = budget * pooling**2
     return LargestRun(heads, patches, patches)
 
 
@@ -92,10 +92,10 @@ class Patches:
 class Vision:
     """Attention costs the square of the patches, so padding is left out once `warm_up` has shown that to be safe."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, budgets: tuple[int, ...] = BUDGETS) -> None:
         self._encoder = encoder
         self.pads = True
-        self.budgets: tuple[int, ...] = BUDGETS
+        self.budgets = budgets
 
     def encode(self, patches: Patches, image: Image.Image, budget: int) -> Floats:
         return self._run(patches, image, max(budget, _EXPORTED_BUDGET) if self.pads else 0)
@@ -133,4 +133,4 @@ class Vision:
         try:
             self._run(patches, image, 2 * _EXPORTED_BUDGET)
         except GenerationFailed:
-            self.budgets = tuple(budget for budget in BUDGETS if budget <= _EXPORTED_BUDGET)
+            self.budgets = tuple(budget for budget in self.budgets if budget <= _EXPORTED_BUDGET)

@@ -56,9 +56,7 @@ class WebGpu(Device):
     pooling_batch = 4096
     plain_attention = True
     captures_on_demand = True
-    largest_tensor = (
-        2**27
-    )  # WebGPU promises to bind no more at once. Past it, ScatterND and Softmax were silently wrong.
+    largest_tensor = 2**27  # A shader may bind no more. Past it, ScatterND, Softmax and Where were silently wrong.
     widest_split = 7  # It promises a shader 8 buffers.
 
     def detect(self) -> Detection:
