@@ -28,6 +28,12 @@ from tests.support.paths import POCKET
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory):
+    """A cache folder for the tests whose GPU is sound while it is checked."""
+    return tmp_path_factory.mktemp("cache")
+
+
 def nan(logits):
     return logits * np.nan
 
@@ -52,15 +58,15 @@ def assert_serves_everything(engine, reference, tolerance=FLOAT16):
 
 
 @pytest.mark.parametrize("options", [{}, {"precision": "q4"}, {"decoder": "published"}])
-def test_the_gpu_graphs_bindings_and_copies_give_the_reference(faults, tmp_path, reference, options):
-    with load(tmp_path, media=True, config={"embed": "gpu", "prefill_chunk_size": 24}, **options) as engine:
+def test_the_gpu_graphs_bindings_and_copies_give_the_reference(faults, verdicts, reference, options):
+    with load(verdicts, media=True, config={"embed": "gpu", "prefill_chunk_size": 24}, **options) as engine:
         assert set(placed(engine).values()) == {("gpu", options.get("precision", "q4f16"))}
         assert engine.info.decoder == options.get("decoder", "tuned")
         assert_serves_everything(engine, reference)
 
 
-def test_components_are_placed_one_by_one(faults, tmp_path, reference):
-    with load(tmp_path, media=True, config={"text": "gpu", "audio": "cpu"}) as engine:
+def test_components_are_placed_one_by_one(faults, verdicts, reference):
+    with load(verdicts, media=True, config={"text": "gpu", "audio": "cpu"}) as engine:
         assert placed(engine) == {
             "embed_tokens": ("cpu", "q4f16"),
             "decoder": ("gpu", "q4f16"),
@@ -111,7 +117,7 @@ def test_an_encoder_that_fails_on_the_gpu_moves_alone(faults, tmp_path, monkeypa
         load(tmp_path, media=True, require_gpu=True)
 
 
-def test_gpu_mem_gb_bounds_the_sum_of_all_sessions_and_the_cache(faults, tmp_path, monkeypatch):
+def test_gpu_mem_gb_bounds_the_sum_of_all_sessions_and_the_cache(faults, verdicts, monkeypatch):
     def limited(self, name, graph, target, threads=1, memory_limit=None, real=session.Session.__init__):
         limits[name] = memory_limit
         real(self, name, graph, target, threads, memory_limit)
@@ -119,8 +125,8 @@ def test_gpu_mem_gb_bounds_the_sum_of_all_sessions_and_the_cache(faults, tmp_pat
     limits = {}
     monkeypatch.setattr(session.Session, "__init__", limited)
     with pytest.raises(StartupError, match=r"gpu_mem_gb is 0\.0003, less than the weights"):
-        load(tmp_path, config={"gpu_mem_gb": 0.0003})
-    with load(tmp_path, vision=True, config={"gpu_mem_gb": 0.003}) as engine:
+        load(verdicts, config={"gpu_mem_gb": 0.0003})
+    with load(verdicts, vision=True, config={"gpu_mem_gb": 0.003}) as engine:
         cache = engine._model.runner.cache
         held = sum(cache.blocks[window] * size for window, size in cache.block_bytes.items())
         assert all(limits[name] > engine.info.components[name].bytes for name in ("decoder", "vision_encoder"))
@@ -171,17 +177,15 @@ def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, mo
         assert engine.info.notes[0].startswith("Passed over the embed_tokens on the GPU (q4f16): its results differ")
 
 
-@pytest.mark.parametrize(
-    ("encoder", "wrong"), [("vision_encoder", np.nan), ("audio_encoder", np.nan), ("vision_encoder", 2)]
-)
-def test_an_encoder_that_overflows_or_errs_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch, encoder, wrong):
+@pytest.mark.parametrize("wrong", [{"vision_encoder": np.nan, "audio_encoder": np.nan}, {"vision_encoder": 2}])
+def test_an_encoder_that_overflows_or_errs_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch, wrong):
     def overflowing(self, feed, real=session.Session.run_all):
-        factor = wrong if (self.name, self.device) == (encoder, CUDA) else 1
+        factor = wrong.get(self.name, 1) if self.device == CUDA else 1
         return {name: array * factor for name, array in real(self, feed).items()}
 
     monkeypatch.setattr(session.Session, "run_all", overflowing)
     with load(tmp_path, media=True) as engine:
-        assert [name for name, (device, _) in placed(engine).items() if device == "cpu"] == ["embed_tokens", encoder]
+        assert [name for name, (device, _) in placed(engine).items() if device == "cpu"] == ["embed_tokens", *wrong]
 
 
 def test_an_encoder_that_only_overflows_fp16_stays_on_the_gpu(faults, tmp_path, reference):
@@ -192,28 +196,28 @@ def test_an_encoder_that_only_overflows_fp16_stays_on_the_gpu(faults, tmp_path, 
         assert worst_logprob_error(engine, {"image": reference["image"]}) < FLOAT16
 
 
-def test_a_full_card_is_not_blamed_on_a_setting(faults, tmp_path, monkeypatch, caplog):
+def test_a_full_card_is_not_blamed_on_a_setting(faults, verdicts, monkeypatch, caplog):
     monkeypatch.setattr(Driver, "total", 10**6)
-    with load(tmp_path):
+    with load(verdicts):
         assert "For more, free some of the GPU's memory" in caplog.text and "gpu_mem_gb" not in caplog.text
 
 
-def test_a_fault_that_poisons_cuda_fails_the_health_check(faults, tmp_path, monkeypatch):
+def test_a_fault_that_poisons_cuda_fails_the_health_check(faults, verdicts, monkeypatch):
     def poisoned(*_):
         raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
 
-    with load(tmp_path) as engine:
+    with load(verdicts) as engine:
         monkeypatch.setattr(onnxruntime.InferenceSession, "run_with_iobinding", poisoned)
         with pytest.raises(GenerationFailed, match="Restart the server"):
             answer(engine)
         assert not engine.stats().healthy
 
 
-def test_so_does_one_in_an_encoder(faults, tmp_path, monkeypatch, reference):
+def test_so_does_one_in_an_encoder(faults, verdicts, monkeypatch, reference):
     def poisoned(*_):
         raise RuntimeError("CUDA failure 700: an illegal memory access was encountered")
 
-    with load(tmp_path, media=True) as engine:
+    with load(verdicts, media=True) as engine:
         monkeypatch.setattr(onnxruntime.InferenceSession, "run", poisoned)
         with pytest.raises(GenerationFailed, match="Restart the server"):
             engine.submit(request_for(reference["image"])).result()
@@ -232,10 +236,10 @@ def test_a_download_for_the_gpu_also_fetches_what_the_cpu_would_need(faults, mon
 
 
 @pytest.mark.parametrize("decoder", ["tuned", "published"])
-def test_the_driver_holds_no_more_than_the_budget_and_gets_it_back(faults, tmp_path, monkeypatch, decoder):
+def test_the_driver_holds_no_more_than_the_budget_and_gets_it_back(faults, verdicts, monkeypatch, decoder):
     card = Driver()
     monkeypatch.setattr(cuda, "Driver", lambda: card)
-    with load(tmp_path, decoder=decoder) as engine:
+    with load(verdicts, decoder=decoder) as engine:
         answer(engine, "Count to 50.")
         assert 0 < engine.stats().cache_bytes <= card.total - card.free_bytes() <= engine.stats().cache_budget_bytes
     assert not card.blocks
@@ -261,17 +265,17 @@ def test_an_allocation_that_fails_is_a_clean_error(driver):
             device.allocate((2**58,), FLOAT)
 
 
-def test_no_driver_is_one_calm_line_or_a_refusal(tmp_path, monkeypatch, caplog):
+def test_no_driver_is_one_calm_line_or_a_refusal(cache_dir, monkeypatch, caplog):
     def absent():
         raise OSError
 
     monkeypatch.setattr(cuda, "Driver", absent)
-    with caplog.at_level(logging.INFO, "engine"), load(tmp_path, config={"text": "gpu"}) as engine:
+    with caplog.at_level(logging.INFO, "engine"), load(cache_dir, config={"text": "gpu"}) as engine:
         assert placed(engine)["decoder"] == ("cpu", "q4")
     assert caplog.text.count("no NVIDIA driver") == 1
     assert {record.levelname for record in caplog.records} == {"INFO"}
     with pytest.raises(StartupError, match=r"Options\.require_gpu is set, but no NVIDIA driver"):
-        load(tmp_path, require_gpu=True)
+        load(cache_dir, require_gpu=True)
 
 
 @pytest.mark.parametrize(
@@ -303,10 +307,10 @@ def real_cuda():
     return CUDA.detect()
 
 
-def test_a_session_that_silently_lands_on_the_cpu_is_noticed(real_cuda, driver, tmp_path, caplog):
+def test_a_session_that_silently_lands_on_the_cpu_is_noticed(real_cuda, driver, cache_dir, caplog):
     if real_cuda.works:
         pytest.skip("They need a machine where CUDA does not work.")
-    with load(tmp_path) as engine:
+    with load(cache_dir) as engine:
         assert placed(engine)["decoder"] == ("cpu", "q4")
     assert [record.levelname for record in caplog.records if "Running on the CPU" in record.message] == ["WARNING"]
 
