@@ -118,8 +118,9 @@ class DummyWeights:
         key, blocks = name if self.small else f"{inputs}x{outputs}", inputs // BLOCK
 
         def read(some: range) -> Operands:
-            random = np.random.default_rng([zlib.crc32(key.encode()), some.start])
-            codes = np.frombuffer(random.bytes(len(some) * inputs * self.bits // 8), np.uint8).reshape(len(some), -1)
+            """A row is the same in whichever range it is read."""
+            random, words = np.random.PCG64(zlib.crc32(key.encode())), inputs * self.bits // 64
+            codes = random.advance(some.start * words).random_raw((len(some), words)).view(np.uint8)
             zeros = np.full((len(some), (blocks * self.bits + 7) // 8), 0x87, np.uint8)
             scales = np.full((len(some), blocks), inputs**-0.5 / (_SPREAD * 2**self.bits), np.float16)
             return codes, scales, None if self.symmetric else zeros

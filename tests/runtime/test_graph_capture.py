@@ -200,6 +200,12 @@ def test_a_shortlist_gives_the_tokens_of_the_whole_row(options, step):
         assert bool(fetched) == (options.get("top_k", 1) in (0, 200) or "logit_bias" in options)
 
 
+def test_dummy_weights_are_the_same_in_any_pieces():
+    """Our kernels' weights are made in other pieces than their reference's."""
+    read = dummy_weights.DummyWeights(FLOAT, small=True).matrix("lm_head.weight").read
+    np.testing.assert_array_equal(read(range(3, 8))[0], read(range(8))[0][3:])
+
+
 def test_the_report_has_a_distance_for_each_candidate_and_speeds(sessions, tmp_path, monkeypatch):
     tiny = dummy_weights._SMALL | {"vocab_size": 512, "hidden_size": 64, "head_dim": 32, "global_head_dim": 64}
     monkeypatch.setattr(dummy_weights, "_SMALL", tiny)
