@@ -1,5 +1,7 @@
 """Every variant, in every way that this machine can run it."""
 
+import contextlib
+import os
 import shutil
 import struct
 import subprocess
@@ -84,13 +86,25 @@ class Driven:
         return results
 
 
+@contextlib.contextmanager
+def _all_cores():
+    """A worker has cores of its own, but the others are waiting for this."""
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
 def built_once(name, build):
     """The driver that `build` leaves in its folder. All workers of a run share it."""
     folder = CACHE / "drivers" / name
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / "lock"):
         if not (folder / "driver").exists():
-            build(folder)
+            with _all_cores():
+                build(folder)
     return folder / "driver"
 
 

@@ -82,8 +82,8 @@ def test_an_older_cpu_is_offered_only_what_it_has(cpu, variants):
 @pytest.mark.parametrize(
     ("cpu", "variants"), [("cortex-a53", ["portable"]), ("neoverse-n1", ["neon-dotprod", "portable"])]
 )
-def test_so_is_an_older_arm(arm, cpu, variants):
-    assert subprocess.check_output([arm[0], "-cpu", cpu, *arm[1:]], text=True).split() == variants
+def test_so_is_an_older_arm(qemu, cpu, variants):
+    assert subprocess.check_output([qemu[0], "-cpu", cpu, *qemu[1:]], text=True).split() == variants
 
 
 def test_a_cpu_with_none_of_the_instruction_sets_gets_stock(cache_dir, monkeypatch, caplog):

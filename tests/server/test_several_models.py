@@ -95,7 +95,8 @@ def test_a_name_picks_its_model_in_every_protocol(several):
         reply = client.responses.create(model="brief", input=SUM, **greedy)
         assert (reply.model, reply.output_text) == ("brief", "The sum")
         prompt = post("/tokenize", json={"model": "brief", "messages": user(SUM)}).json()["tokens"]
-        assert client.completions.create(model="brief", prompt=prompt, **greedy).choices[0].text == "The sum"
+        completion = post("/v1/completions", json={"model": "brief", "prompt": prompt} | greedy)
+        assert completion.json()["choices"][0]["text"] == "The sum"
         with pytest.raises(openai.BadRequestError, match="brief cannot hear"):
             client.audio.transcriptions.create(model="brief", file=wav(tones(300)))
     with anthropic.Anthropic(base_url=several.url, api_key="-") as client:

@@ -92,7 +92,7 @@ def test_a_link_to_nothing_is_not_taken_for_an_absent_file(tmp_path):
 
 
 def test_a_key_error_of_our_own_is_not_blamed_on_the_download(tmp_path, monkeypatch):
-    monkeypatch.setattr(chat_model, "Loader", lambda _: {}["slip"])
+    monkeypatch.setattr(chat_model, "Loader", lambda *_, **__: {}["slip"])
     with pytest.raises(StartupError, match=r"KeyError\('slip'\) at test_named_weights\.py:\d+.*Report it"):
         engine_on(RECORDED / "llama-tied", tmp_path)
 
