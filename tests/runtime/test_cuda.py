@@ -278,9 +278,14 @@ def test_no_driver_is_one_calm_line_or_a_refusal(cache_dir, monkeypatch, caplog)
         load(cache_dir, require_gpu=True)
 
 
+def no_code(*_):
+    raise GenerationFailed("CUDA failure 209: no kernel image is available for execution on the device")
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "value", "words"),
     [
+        (cuda, "Session", no_code, ["no CUDA code for this GPU", "webgpu"]),
         (cuda, "missing_libraries", lambda: ["libcudnn.so.9"], ["libcudnn.so.9", "uv sync --group cuda"]),
         (Driver, "cuda_version", 12040, ["runs CUDA 12", "Update the driver"]),
         (onnxruntime, "get_available_providers", list, ["overwritten", "--reinstall-package onnxruntime-gpu"]),

@@ -24,6 +24,8 @@ _ATTENTION_KERNELS = 1 | 2 | 16 | 512
 """Flash, memory-efficient, plain and decode. From Hopper on cuDNN's would come first, and no test can reach it."""
 _FAST_ROWS = {"q4": 16, "q4f16": 16, "quantized": 5, "q8f16": 5}
 _FATAL = re.compile(r"illegal (memory access|instruction)|launch failure|misaligned address|device-side assert|ECC err")
+_NO_CODE = "no kernel image is available"
+"""The wheels are built for some GPUs only, and the Windows one not for Hopper."""
 _TRIAL = """
 <ir_version: 10, opset_import: ["": 21]>
 trial (float[8, 8] x) => (float[8, 8] y) {
@@ -193,5 +195,7 @@ def _problem(driver_version: int) -> str | None:
         session = Session("a trial run", Graph.of(ir.from_onnx_text(_TRIAL)), Target(CUDA, "fp32"))
         session.run({"x": np.ones((8, 8), np.float32)})
     except EngineError as error:
+        if _NO_CODE in str(error):
+            return 'ONNX Runtime has no CUDA code for this GPU. Set `"gpu_backend": "webgpu"` in engine_config.json'
         return f"{str(error).rstrip('.')}. Check the GPU with `nvidia-smi`"
     return None
