@@ -44,7 +44,7 @@ class Batch(Generic[ItemT]):
         with tqdm(total=total, initial=total - len(self.pending), unit=self._job.unit, disable=None) as bar:
             try:
                 asyncio.run(self._send(connection, models, concurrency, bar))
-            except* (CommandError, OSError) as errors:
+            except ExceptionGroup as errors:  # Before Python 3.11.4, `except*` would put the error in a group again.
                 raise errors.exceptions[0] from None
 
     def report(self, title: object) -> None:

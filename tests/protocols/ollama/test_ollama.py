@@ -24,7 +24,9 @@ def test_a_streamed_chat_with_thinking(ollama_client, reference):
     assert not any(piece.done for piece in pieces)
     assert (last.done, last.done_reason) == (True, "stop")
     assert (last.prompt_eval_count, last.eval_count) == (len(case["prompt_ids"]), len(case["reply_ids"]))
-    assert last.total_duration == pytest.approx(last.prompt_eval_duration + last.eval_duration, abs=10)
+    assert last.total_duration == pytest.approx(
+        last.load_duration + last.prompt_eval_duration + last.eval_duration, abs=10
+    )
 
 
 @pytest.mark.parametrize(
