@@ -60,7 +60,8 @@ class Engine(PoolingEngine):
         self._observers: list[Callable[[Report], None]] = []
         self._speculator = Speculator(model.draft_runner)
         self._scheduler = Scheduler(model.runner, self._speculator, config)
-        self._core = EngineCore(self._scheduler, model.runner, self._ended)
+        on_cpu = model.info.components["decoder"].device == "cpu"
+        self._core = EngineCore(self._scheduler, model.runner, self._ended, on_cpu)
         try:
             with as_startup_errors(options.model):
                 self._core.call(partial(_capture, model.runner.capture))

@@ -25,6 +25,9 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.25  # How late it may notice that a time limit has passed.
 TRIM_SECONDS = 5.0
 """After this long without a request, memory that holds nothing goes back to the system."""
+_SHORT_STEP = 32
+"""In tokens. Two models' steps this short take turns on the CPU, or their threads would spin against each other."""
+_CPU_TURN = threading.Lock()
 STOPPING = "The server is shutting down. Send the request again once it is back."
 
 
@@ -33,6 +36,7 @@ def step(
     runner: Runner,
     send: Callable[[list[Output]], None],
     clock: Callable[[], float] = time.perf_counter,
+    on_cpu: bool = False,
 ) -> bool:
     """False if there was nothing to run.
 
@@ -45,8 +49,10 @@ def step(
     if not (batch := scheduler.schedule()):
         flush()
         return False
-    began = clock()
-    results = _execute(runner, replace(batch, on_launch=flush))
+    short = sum(len(row.ids) for row in batch.rows) <= _SHORT_STEP
+    with _CPU_TURN if on_cpu and short else contextlib.nullcontext():
+        began = clock()
+        results = _execute(runner, replace(batch, on_launch=flush))
     flush()
     scheduler.record(batch, clock() - began)
     choices = [scheduler.running[row.table].choice for row in batch.rows]
@@ -97,9 +103,10 @@ def trim(scheduler: Scheduler, runner: Runner) -> None:
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, runner: Runner, on_end: Callable[[Job], None]) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, on_end: Callable[[Job], None], on_cpu: bool) -> None:
         """`on_end` is called exactly once for each job, just before its reader can see the end."""
         self._scheduler = scheduler
+        self._on_cpu = on_cpu
         self._outbox = Outbox(on_end)
         self._inbox: deque[Job | Callable[[], None]] = deque()
         self._lock, self._woken = threading.Lock(), threading.Event()
@@ -183,5 +190,5 @@ class EngineCore:
             else:
                 item()
             self._inbox.popleft()
-        if not step(self._scheduler, runner, self._outbox.send):
+        if not step(self._scheduler, runner, self._outbox.send, on_cpu=self._on_cpu):
             self._woken.wait(_IDLE_SECONDS)

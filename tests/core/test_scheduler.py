@@ -1,5 +1,6 @@
 """The scheduler and the block manager, with no model."""
 
+import threading
 from collections import Counter
 from functools import partial
 
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import EngineConfig, GenerationFailed, OutOfMemory
+from engine.core import engine_core
 from engine.core import scheduler as scheduling
 from engine.core.engine_core import step
 from engine.core.outbox import deliver
@@ -211,6 +213,18 @@ def test_a_waiting_prompt_is_not_matched_again_at_every_step(monkeypatch, budget
     core.finish(*jobs)
     assert [tokens(one) for one in jobs] == [[lone_reply(one.prompt.ids, 2)] for one in jobs]
     assert len(core.runner.runs) > 50 and len(matched) <= 2 * len(jobs)
+
+
+@pytest.mark.parametrize(("on_cpu", "expected"), [(True, [False, True]), (False, [False, False])])
+def test_only_short_steps_on_the_cpu_take_turns_with_other_models(monkeypatch, on_cpu, expected):
+    core, held = Core(chunk=100), []
+    execute = core.runner.execute
+    monkeypatch.setattr(engine_core, "_CPU_TURN", turn := threading.Lock())
+    monkeypatch.setattr(core.runner, "execute", lambda batch: held.append(turn.locked()) or execute(batch))
+    core.add(job([1] * 100, 2))
+    while step(core.scheduler, core.runner, list, on_cpu=on_cpu):
+        pass
+    assert held == expected
 
 
 def test_media_are_told_apart_by_their_whole_hash():
