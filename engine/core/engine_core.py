@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import threading
 import time
 from collections import deque
@@ -25,6 +24,7 @@ log = logging.getLogger(__name__)
 _IDLE_SECONDS = 0.25  # How late it may notice that a time limit has passed.
 TRIM_SECONDS = 5.0
 """After this long without a request, memory that holds nothing goes back to the system."""
+_TRIM_AGAIN_SECONDS = 60.0  # Work that never reaches the core, such as a refused upload, leaves free memory too.
 _SHORT_STEP = 32
 """In tokens. Two models' steps this short take turns on the CPU, or their threads would spin against each other."""
 _CPU_TURN = threading.Lock()
@@ -114,7 +114,7 @@ class EngineCore:
         self.deadline = float("inf")
         """When it ends, and fails whatever is left."""
         self.crashed = False
-        self._trim_at = math.inf
+        self._trim_at = time.monotonic() + _TRIM_AGAIN_SECONDS
         self._thread = threading.Thread(target=self._run, args=(runner,), name="engine-core", daemon=True)
         self._thread.start()
 
@@ -182,7 +182,7 @@ class EngineCore:
         if self._inbox or self._scheduler.jobs:
             self._trim_at = time.monotonic() + TRIM_SECONDS
         elif time.monotonic() >= self._trim_at:
-            self._trim_at = math.inf
+            self._trim_at = time.monotonic() + _TRIM_AGAIN_SECONDS
             trim(self._scheduler, runner)
         while self._inbox:
             if isinstance(item := self._inbox[0], Job):
