@@ -18,6 +18,8 @@ from threading import Thread
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from engine import (
+    STOPPING,
+    Component,
     Engine,
     EngineError,
     Footprint,
@@ -27,13 +29,14 @@ from engine import (
     ModelTraits,
     Options,
     Overloaded,
+    Placement,
     PoolingEngine,
     StartupError,
     describe,
     estimate_footprint,
     host_memory,
     plain_name,
-    public_name,
+    served_name,
 )
 
 logger = logging.getLogger(__name__)
@@ -44,7 +47,6 @@ RETRY_SECONDS = 5.0
 SESSION_SECONDS = 30.0
 """How long a model waits for room that only the end of a live session can make."""
 
-_STOPPING = "The server is shutting down. Send the request again once it is back."
 _FOLDERS = re.compile(r"(?<![^\s'\"(])(~|[A-Z]:)?[/\\]\S*[/\\]")
 """All of a full path but its last part."""
 
@@ -83,7 +85,7 @@ class Observer(Protocol):
 class ServedModel:
     def __init__(self, options: Options, idle_seconds: float, listed: bool) -> None:
         self.options, self.listed = _with_full_paths(options), listed
-        self.name = options.served_name or public_name(options.model)
+        self.name = served_name(options)
         self.state = State.UNLOADED
         self.engine: Engine | None = None
         self.last_info: ModelInfo | None = None
@@ -161,6 +163,11 @@ class ModelManager:
         return self.main.info
 
     @property
+    def placements(self) -> dict[Component, Placement]:
+        """Of the main model's components, and of the pooling models."""
+        return {**self.main_info.components, **self.pooling.pooling_placements}
+
+    @property
     def engines(self) -> list[Engine]:
         return [model.engine for model in self.all if model.engine and model.state is not State.CLOSING]
 
@@ -206,7 +213,7 @@ class ModelManager:
         """Refuse whoever waits, and have the engines do the same."""
         self._stopping = True
         for model in self.all:
-            self._refuse(model, Overloaded(_STOPPING))
+            self._refuse(model, Overloaded(STOPPING))
         for engine in (self.pooling, *self.engines):
             engine.drain()
 
@@ -223,7 +230,7 @@ class ModelManager:
 
     def _check_may_wait(self, model: ServedModel) -> None:
         if self._stopping:
-            raise Overloaded(_STOPPING)
+            raise Overloaded(STOPPING)
         if model.failure and time.monotonic() < model.failure[1] + RETRY_SECONDS:
             raise GenerationFailed(model.failure[0])
         if len(model.waiting) >= (most := self.config.max_running + self.config.max_waiting):

@@ -4,6 +4,7 @@ from .diagnostics.gpu_report import write_gpu_report
 from .diagnostics.hardware import hardware
 from .engine import Engine
 from .errors import (
+    STOPPING,
     ContextExceeded,
     EngineError,
     GenerationFailed,
@@ -42,13 +43,14 @@ from .runtime.host import host_memory
 from .speech.pcm import PcmStream
 from .speech.transcription import Segment, Speech, Transcription
 from .speech.voice_activity import Listener, Utterance, VoiceDetection
-from .status import Footprint, ModelInfo, ModelTraits, Placement, PoolingInfo, Report, Stats, public_name
+from .status import Footprint, ModelInfo, ModelTraits, Placement, PoolingInfo, Report, Stats, served_name
 from .text.history import Truncation
 from .weights.claims import source_of
 from .weights.inventory import StoredModel, delete_stored, stored_models
 
 __all__ = [
     "DEFAULT_MODEL",
+    "STOPPING",
     "Chat",
     "Component",
     "ContextExceeded",
@@ -116,8 +118,8 @@ __all__ = [
     "host_memory",
     "plain_name",
     "prepare_listed",
-    "public_name",
     "replies",
+    "served_name",
     "source_of",
     "stored_models",
     "write_gpu_report",

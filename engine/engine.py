@@ -13,11 +13,11 @@ from typing import Any, Literal, TypeVar, overload
 from engine.config import Component, Options
 from engine.core.bulk import in_order
 from engine.core.encoder_queue import EncoderQueue
-from engine.core.engine_core import STOPPING, EngineCore
+from engine.core.engine_core import EngineCore
 from engine.core.intake import Intake
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
-from engine.errors import DeviceLost, EngineError, GenerationFailed, InvalidRequest, Overloaded, StartupError
+from engine.errors import STOPPING, DeviceLost, EngineError, GenerationFailed, InvalidRequest, Overloaded, StartupError
 from engine.events import Reply
 from engine.generation import Generation
 from engine.loading.chat_model import ChatModel, download_chat_model, load_chat_model
@@ -30,7 +30,7 @@ from engine.pooling_engine import PoolingEngine
 from engine.request import Chat, MediaOptions, Message, RawPrompt, Request, Sampling
 from engine.runtime import host
 from engine.spec_decode.speculator import Speculator
-from engine.status import Footprint, Report, Stats, public_name
+from engine.status import Footprint, Report, Stats, served_name
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Engine(PoolingEngine):
         self.footprint = Footprint.of(model.info.components)
         self.info = replace(
             model.info,
-            name=options.served_name or public_name(options.model),
+            name=served_name(options),
             components={name: placed for each in self._loaded for name, placed in each.placements.items()},
             pooling=self.pooling_info,
         )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+STOPPING = "The server is shutting down. Send the request again once it is back."
+
 
 class EngineError(Exception):
     """The root of the tree."""

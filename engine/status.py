@@ -7,10 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from engine.config import Component, DeviceType
+from engine.config import Component, DeviceType, Options
 from engine.request import Modality, Sampling
 
 DecoderKind = Literal["tuned", "published", "genai"]
+
+
+def served_name(options: Options) -> str:
+    """The chat model's name for clients."""
+    return options.served_name or public_name(options.model)
 
 
 def public_name(model: str) -> str:

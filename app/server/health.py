@@ -51,7 +51,7 @@ async def health(request: Request, response: Response) -> Health:
             name: ComponentHealth(
                 device=placed.device, backend=placed.backend, precision=placed.precision, model=names.get(name)
             )
-            for name, placed in {**info.components, **pooling.pooling_placements}.items()
+            for name, placed in models.placements.items()
         },
         failed=dict(info.failed) or None,
         running=load.running,

@@ -145,7 +145,7 @@ def _counts(engine: Engine) -> dict[Any, Any]:
 def _components(models: ModelManager, counts: collections.Counter[Any]) -> Iterator[Metric]:
     placement = ["component", "device", "precision"]
     sizes = GaugeMetricFamily("gemma_component_weight_bytes", "The size of its weights.", labels=placement)
-    for component, placed in {**models.main_info.components, **models.pooling.pooling_placements}.items():
+    for component, placed in models.placements.items():
         sizes.add_metric([component, placed.device, placed.precision], placed.bytes)
     seconds = CounterMetricFamily("gemma_component_seconds", "Time inside ONNX Runtime.", labels=["component"])
     runs = CounterMetricFamily("gemma_component_runs", "Runs of its graph.", labels=["component"])

@@ -16,7 +16,7 @@ from engine.core.outbox import Outbox, Output
 from engine.core.runner import RowResult, Runner
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
-from engine.errors import DeviceLost, EngineError, GenerationFailed, Overloaded
+from engine.errors import STOPPING, DeviceLost, EngineError, GenerationFailed, Overloaded
 from engine.runtime import host
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,6 @@ _TRIM_AGAIN_SECONDS = 60.0  # Work that never reaches the core, such as a refuse
 _SHORT_STEP = 32
 """In tokens. Two models' steps this short take turns on the CPU, or their threads would spin against each other."""
 _CPU_TURN = threading.Lock()
-STOPPING = "The server is shutting down. Send the request again once it is back."
 
 
 def step(

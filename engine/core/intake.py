@@ -2,8 +2,7 @@
 
 import threading
 
-from engine.core.engine_core import STOPPING
-from engine.errors import Overloaded
+from engine.errors import STOPPING, Overloaded
 
 
 class Intake:

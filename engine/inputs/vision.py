@@ -152,7 +152,7 @@ class VisionProcessor:
     def __init__(self, layout: Layout | None, placeholder: int, options: Options) -> None:
         self.placeholders: Mapping[int, Modality] = {placeholder: "image"}
         self._layout, self._budget = layout, options.config.image_tokens
-        self._sources = Sources(options.media_dir, options.allow_private_urls, options.allow_any_path)
+        self._sources = Sources.of(options)
         if layout and self._budget and self._budget < layout.vision.tokens:
             raise StartupError(f"image_tokens is {self._budget}, but this model takes {layout.vision.tokens} or more.")
 

@@ -209,7 +209,7 @@ class _ChatLoader:
             failed=self._failed,
             draft_model=drafter.name if drafter else None,
         )
-        sources = Sources(options.media_dir, options.allow_private_urls, options.allow_any_path)
+        sources = Sources.of(options)
         documents = DocumentReader(sources, "image" in info.modalities)
         processor = InputProcessor(
             tokenizer, chat_format, multimodal, context, family.text.vocab_size, options.thinking, documents

@@ -11,7 +11,7 @@ from engine.loading.memo import Memo
 from engine.loading.plan import Plan
 from engine.models.family import Candidate, Family
 from engine.models.registry import open_family
-from engine.status import Footprint, ModelTraits, Placement, public_name
+from engine.status import Footprint, ModelTraits, Placement, served_name
 from engine.text.tokenizer import parsed_backend
 from engine.weights.export import UnknownLayout
 from engine.weights.manifest import ADAPTER_CONFIG, ModelFiles
@@ -25,7 +25,7 @@ def describe(options: Options) -> ModelTraits:
         _, chat_format, decoding = read_language(family)
         longest = family.text.max_position_embeddings
         return ModelTraits(
-            name=options.served_name or public_name(options.model),
+            name=served_name(options),
             architecture=family.architecture,
             context=min(longest, options.config.max_context or longest),
             modalities=frozenset(kind for name in family.components for kind in MODALITIES.get(name, ())),

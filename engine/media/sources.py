@@ -12,6 +12,7 @@ from typing import IO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
+from engine.config import Options
 from engine.errors import InvalidRequest, NoTemporarySpace, TooLarge
 from engine.media import limits
 from engine.media.faults import blaming
@@ -36,6 +37,10 @@ class Sources:
         if not self._confined:
             self._folder = Path.cwd()
         self.fetcher = Fetcher(lambda address: allow_private_urls or is_public(address))
+
+    @classmethod
+    def of(cls, options: Options) -> "Sources":
+        return cls(options.media_dir, options.allow_private_urls, options.allow_any_path)
 
     @contextlib.contextmanager
     def open(self, media: Media, lease: Lease) -> Iterator[IO[bytes]]:

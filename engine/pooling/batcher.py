@@ -10,9 +10,8 @@ from concurrent.futures import Future, InvalidStateError
 import numpy as np
 
 from engine.arrays import Floats
-from engine.core.engine_core import STOPPING
 from engine.core.sequence import as_failure
-from engine.errors import DeviceLost, Overloaded
+from engine.errors import STOPPING, DeviceLost, Overloaded
 from engine.pooling.runner import PoolingRunner
 from engine.pooling.tokenizer import Input
 

@@ -11,9 +11,8 @@ import numpy as np
 
 from engine.arrays import Floats
 from engine.config import Options
-from engine.core.engine_core import STOPPING
 from engine.core.intake import Intake
-from engine.errors import DeviceLost, InvalidRequest, Overloaded
+from engine.errors import STOPPING, DeviceLost, InvalidRequest, Overloaded
 from engine.pooling.batcher import Batcher
 from engine.pooling.pooler import normalized
 from engine.pooling.runner import PoolingRunner

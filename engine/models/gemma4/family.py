@@ -39,7 +39,7 @@ class Gemma4(ChatFamily):
             self.files.folder,
             self._config,
             tokenizer,
-            Sources(options.media_dir, options.allow_private_urls, options.allow_any_path),
+            Sources.of(options),
             vision,
             encoders.get("audio_encoder"),
             options.config.image_tokens,
