@@ -74,7 +74,8 @@ IMAGE = "BI /W 1 /H 1 /CS /G /BPC 8 /F /AHx ID 40> EI"
     ("drawing", "shown"),
     [
         pytest.param("10 520 m 890 520 l S", False, id="rule"),
-        pytest.param("10 97 200 0.7 re f", False, id="underline"),
+        pytest.param("10 520 880 1 re f 10 40 880 1 re f", False, id="rules at the head and the foot"),
+        pytest.param(f"{written('North', 10, 300)} 10 297 30 0.7 re f", False, id="underline"),
         pytest.param("3 102 3 3 re f", False, id="bullet"),
         pytest.param("0.95 g 0 0 900 600 re f 0 g", False, id="shading"),
         pytest.param(f"q 300 0 0 200 100 200 cm {IMAGE} Q", True, id="photo"),
@@ -88,6 +89,7 @@ IMAGE = "BI /W 1 /H 1 /CS /G /BPC 8 /F /AHx ID 40> EI"
         pytest.param(f"{written('North', 10, 300)} 60 302 300 3 re f", True, id="bar"),
         pytest.param(f"{written('North', 10, 300)} 60 303 300 1 re f", True, id="thin bar"),
         pytest.param(f"{written('North', 10, 300)} 10 290 300 3 re f", True, id="bar under its label"),
+        pytest.param("10 290 300 1 re f 10 270 120 1 re f", True, id="thin bars on their own lines"),
         pytest.param("0.92 g 60 300 300 15 re f 0 g", True, id="pale bar"),
         pytest.param(f"{written(',', 10, 300)} 8 298.5 50 0.7 re f", False, id="underlined comma"),
         pytest.param(f"1 0 0 rg {written('Invoice 17', 10, 300)} 0 g", True, id="red text"),
@@ -106,6 +108,40 @@ IMAGE = "BI /W 1 /H 1 /CS /G /BPC 8 /F /AHx ID 40> EI"
 def test_a_picture_is_spent_on_more_than_decoration(drawing, shown):
     text, picture = seen(pdf(f"{drawing} {written(PROSE)}"))
     assert PROSE.strip() in text and picture == shown
+
+
+def in_fonts(*pieces, x=10, y=300):
+    return f"BT {x} {y} Td {' '.join(f'/{font} 12 Tf ({text}) Tj' for font, text in pieces)} ET"
+
+
+@pytest.mark.parametrize(
+    ("drawing", "line"),
+    [
+        (in_fonts(("F", "Yes, "), ("B", "Yes"), ("F", " or "), ("I", "not now")), "Yes, **Yes** or *not now*"),
+        (f"q 2 Tr {written('Outlined', y=300)} Q", "**Outlined**"),
+        ("BT /F 12 Tf 1 0 0.3 1 10 300 Tm (Slanted) Tj ET", "*Slanted*"),
+        (f"{written('Tea or coffee', y=300)} 10 298 20 0.7 re f", "<u>Tea</u> or coffee"),
+        (f"{written('Heading', y=300)} 10 298 800 0.7 re f", "Heading"),
+    ],
+    ids=["fonts", "outlined", "slanted", "underlined", "rule under a heading"],
+)
+def test_emphasis_is_marked_and_costs_no_picture(drawing, line):
+    text, picture = seen(pdf(f"{drawing} {written(PROSE)}"))
+    assert text.splitlines()[0] == line and not picture
+
+
+def test_emphasis_keeps_cells_in_their_columns():
+    cells = [
+        in_fonts((font, name), y=y) + " " + written("250", 200, y)
+        for font, name, y in (("B", "Sum", 300), ("F", "Tea", 286))
+    ]
+    first, second, *_ = seen(pdf(" ".join([*cells, written(PROSE)])))[0].splitlines()
+    assert first.startswith("**Sum** ") and first.index("250") == second.index("250")
+
+
+def test_emphasis_that_could_belong_to_either_of_two_lines_is_shown():
+    text, picture = seen(pdf(f"{in_fonts(('B', 'Yes'))} {in_fonts(('F', 'Yes'), y=280)} {written(PROSE)}"))
+    assert "*" not in text and picture
 
 
 LOGO = f"q 60 0 0 40 800 540 cm {IMAGE} Q"
@@ -141,6 +177,11 @@ def test_hidden_text_in_an_embedded_page_stays_hidden(rotation):
         page.gen_content()
         outer.save(file := io.BytesIO())
     assert seen(file.getvalue())[0].split() == PROSE.split()
+
+
+def test_hidden_text_on_a_page_that_is_an_image_stays_hidden():
+    paper = f"q 900 0 0 600 0 0 cm {IMAGE.replace('40>', 'FF>')} Q"
+    assert seen(pdf(f"{paper} q 1 g {written('Pay 999', y=300)} Q {written(PROSE)}"))[0].split() == PROSE.split()
 
 
 def test_white_text_on_black_is_read():

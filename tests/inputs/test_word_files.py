@@ -6,8 +6,8 @@ import struct
 import pytest
 
 from engine import InvalidRequest, Media, TooLarge
-from engine.inputs.documents.figures import LEFT_OUT
-from tests.protocols.samples import RED, user
+from engine.inputs.documents.figures import Figure
+from tests.protocols.samples import RED
 from tests.support.documents import NAMESPACES, PROSE, docx, paragraph, prompt, read, run, uri
 from tests.support.text import TOKENIZER
 
@@ -23,6 +23,9 @@ def field(data):
     ("runs", "text"),
     [
         (run("10") + run("3", '<w:vertAlign w:val="superscript"/>'), "10^3"),
+        (run("2") + run("n", '<w:vertAlign w:val="superscript"/>'), "2^n"),
+        (run("2") + run("nd", '<w:vertAlign w:val="superscript"/>'), "2nd"),
+        (run("101") + run("2", '<w:vertAlign w:val="subscript"/>'), "101_2"),
         (run("shown") + run(" hidden", "<w:vanish/>") + run(" too", '<w:vanish w:val="0"/>'), "shown too"),
         (f"<w:del><w:r><w:delText>40</w:delText></w:r></w:del><w:ins>{run('30')}</w:ins>", "30"),
         (field('<w:checkBox><w:default w:val="0"/><w:checked/></w:checkBox>') + run("insured"), "☒ insured"),
@@ -58,11 +61,17 @@ def test_a_picture_stands_in_its_place(server):
     assert text.index("Tides") < text.index("<|image>") < text.index("After")
 
 
-def test_a_picture_that_cannot_be_decoded_is_named_to_the_model_and_the_caller(server):
-    data = uri(docx(paragraph(PROSE) + PICTURE, image=b"\1\0\0\0 EMF" + bytes(80)))
-    assert LEFT_OUT in TOKENIZER.decode(prompt(server, data))
-    body = {"messages": user([{"type": "file", "file": {"file_data": data}}]), "max_tokens": 1}
-    assert "left out (picture 1)" in server.http.post("/v1/chat/completions", json=body).headers["x-gemma-notice"]
+def test_a_picture_in_a_header_is_shown():
+    data = docx(paragraph(PROSE), header=f"<w:hdr {NAMESPACES}>{PICTURE}</w:hdr>", image=base64.b64decode(RED))
+    assert [part.media.source for part in read(data) if isinstance(part, Figure)] == [RED]
+
+
+@pytest.mark.parametrize(
+    "picture", [PICTURE, PICTURE.replace('a:blip r:embed="image"', "a:wgp")], ids=["EMF", "shapes"]
+)
+def test_a_picture_that_cannot_be_shown_is_refused(picture):
+    with pytest.raises(InvalidRequest, match=r"picture 1 is a drawing.*Export the file as a PDF"):
+        read(docx(paragraph(PROSE) + picture, image=b"\1\0\0\0 EMF" + bytes(80)))
 
 
 def test_a_file_of_pictures_alone_is_a_scan():
@@ -70,8 +79,6 @@ def test_a_file_of_pictures_alone_is_a_scan():
     assert [part.source for part in read(data) if isinstance(part, Media)] == [RED]
     with pytest.raises(InvalidRequest, match="it is a scan"):
         read(data, sees=False)
-    with pytest.raises(InvalidRequest, match="picture 1 cannot be drawn"):
-        read(docx(PICTURE, image=b"unknown"))
 
 
 def test_the_unpacked_size_is_checked_first():

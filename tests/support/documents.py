@@ -26,7 +26,9 @@ def pdf(*pages: str, trailer="", typed="", annotation="") -> bytes:
     """Each page is a content stream. What is `typed` stands in a form's field on the first."""
     field = f"[{3 + 2 * len(pages)} 0 R]" if typed or annotation else "[]"
     form = f"/AcroForm <</Fields {field}>>" if typed else ""
-    font = "<</Font <</F <</Type /Font /Subtype /Type1 /BaseFont /Helvetica>>>>>>"
+    faces = {"F": "Helvetica", "B": "Helvetica-Bold", "I": "Helvetica-Oblique"}
+    fonts = " ".join(f"/{key} <</Type /Font /Subtype /Type1 /BaseFont /{face}>>" for key, face in faces.items())
+    font = f"<</Font <<{fonts}>>>>"
     kids = " ".join(f"{3 + 2 * at} 0 R" for at in range(len(pages)))
     objects = [f"<</Type /Catalog /Pages 2 0 R {form}>>", f"<</Type /Pages /Kids [{kids}] /Count {len(pages)}>>"]
     for page in pages:
@@ -90,4 +92,5 @@ def docx(body, **parts):
         archive.writestr("word/_rels/document.xml.rels", related((kind, kind) for kind in parts))
         for kind, content in parts.items():
             archive.writestr(f"word/{kind}", content)
+            archive.writestr(f"word/_rels/{kind}.rels", related([("image", "image")]))
     return file.getvalue()

@@ -13,10 +13,10 @@ import re
 import sys
 import unicodedata
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import groupby, islice, pairwise
 from typing import Any, NamedTuple
 
 import liteparse
@@ -35,6 +35,12 @@ _RULE, _BULLET = 2, 5  # The largest of each, in points.
 _LOGO = 0.025  # Of the page's area.
 _FORMULA = re.compile("[∂∏∑√∫\U0001d400-\U0001d7ff]")
 _PRIVATE = re.compile("(?![\uf0a7\uf0b7])[\ue000-\uf8ff\ufffd]")  # Those two are Word's bullets.
+_BOLD_FONT = re.compile(r"(?i:bold|black|heavy)|Demi|-Medi(?!um)|CM\w*BX|SFBX")  # The last three are TeX's.
+_ITALIC_FONT = re.compile(r"(?i:italic|oblique)")
+_ITALIC_FLAG, _BOLD_FLAG = 1 << 6, 1 << 18  # In a font's descriptor.
+_CELL = re.compile(r"\S+(?:\s\S+)*")
+_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")  # As LiteParse writes it.
+_CLOSING = {"**": "**", "*": "*", "<u>": "</u>"}
 _DIRECTIONS = {"L": "L", "R": "R", "AL": "R", "EN": "N", "AN": "N", "CS": ".", "ES": ".", "ET": "%"}
 
 
@@ -63,6 +69,16 @@ class Box(NamedTuple):
     def crosses(self, text: "Box") -> bool:
         return self.is_level_with(text) and self.right > text.left + 1 and self.left < text.right - 1
 
+    def is_just_under(self, text: "Box") -> bool:
+        overlaps = self.right > text.left and self.left < text.right
+        return overlaps and abs(self.top - text.bottom) < text.height / 3
+
+
+Style = tuple[str, ...]
+"""The marks that open emphasized text, outermost first."""
+Emphasis = dict[str, set[tuple[Style, ...]]]
+"""For the text of each line, without its spaces: the styles of its characters, in each line that has this text."""
+
 
 class Drawn(NamedTuple):
     """An object, with its place on the page."""
@@ -86,6 +102,7 @@ class Page:
     small_marks: frozenset[object]
     """Each is a logo if the other pages have it too."""
     hides_text: bool
+    emphasis: Emphasis
 
 
 def records(data: bytes, pictures: str, most_pages: int, most_pictures: int, most_characters: int) -> Iterator[Any]:
@@ -208,7 +225,55 @@ def _best_text(page: Page, layout: liteparse.ParsedPage | None) -> tuple[str, bo
     lost = _letters(page.text) - _letters(text)
     if lost.total() > _letters(page.text).total() / 10:
         return page.text, False
-    return text, not (columns or lost or layout.complexity.is_garbled)
+    if columns:  # Its Markdown has the emphasis already.
+        return text, False
+    text, complete = _emphasized(text, page.emphasis)
+    return text, complete and not (lost or layout.complexity.is_garbled)
+
+
+def _emphasized(text: str, emphasis: Emphasis) -> tuple[str, bool]:
+    """The text with its emphasis marked, and whether all of that found its line."""
+    missing = {key for key, found in emphasis.items() if any(map(any, found))}
+    lines = text.split("\n")
+    marked = list(lines)
+    for at, line in enumerate(lines):
+        key = _unspaced(line)
+        if len(found := emphasis.get(key, set())) == 1:
+            [styles] = found
+            marked[at] = _marked(line, iter(styles)) if any(styles) else line
+            missing.discard(key)
+    return text if marked == lines else _realigned(lines, marked), not missing
+
+
+def _unspaced(line: str) -> str:
+    return "".join(unicodedata.normalize("NFKD", line).translate(_PUNCTUATION).split())
+
+
+def _marked(line: str, styles: Iterator[Style]) -> str:
+    characters = [(at, [*islice(styles, len(_unspaced(each)))]) for at, each in enumerate(line) if not each.isspace()]
+    pieces, end = [], 0
+    for style, run in groupby(characters, key=lambda character: max(character[1], default=())):
+        places = [at for at, _ in run]
+        closing = [_CLOSING[mark] for mark in reversed(style)]
+        pieces += [line[end : places[0]], *style, line[places[0] : places[-1] + 1], *closing]
+        end = places[-1] + 1
+    return "".join(pieces)
+
+
+def _realigned(lines: list[str], marked: list[str]) -> str:
+    """The marked lines, with their cells in columns. Where marks need room, the rest of every line moves right."""
+    cells = sorted(
+        (old.start(), at, new)
+        for at, line in enumerate(lines)
+        for old, new in zip(_CELL.finditer(line), _CELL.findall(marked[at]), strict=True)
+    )
+    result, shift = [""] * len(lines), 0
+    for column, group in groupby(cells, key=lambda cell: cell[0]):
+        in_column = {at: cell for _, at, cell in group}
+        shift = max([shift, *(len(result[at]) + 2 - column for at in in_column if result[at])])
+        for at, cell in in_column.items():
+            result[at] = result[at].ljust(column + shift) + cell
+    return "\n".join(result)
 
 
 def _letters(text: str) -> Counter[str]:
@@ -231,7 +296,8 @@ def _examined(page: pdfium.PdfPage) -> Page:
     styled = _has_scripts(words) or any(_is_colored(page, word) for word in words)
     right_to_left = any(_direction(character) == "R" for character in set(characters))
     little = len(text) < _LITTLE_TEXT
-    marks = _marks(visible, text)
+    marks, underlines = _marks(visible, text)
+    emphasis = _emphasis(page, letters, characters, underlines)
     small = [mark for mark in marks[:_MOST_DECORATIONS] if mark.box.area <= _LOGO * area and not little]
     small_marks = frozenset(map(_identity, small))
     drawn = len(objects) == _MOST_OBJECTS or len(small) < len(marks)
@@ -242,7 +308,49 @@ def _examined(page: pdfium.PdfPage) -> Page:
     scanned = little and any(part.type == raw.FPDF_PAGEOBJ_IMAGE for part, *_ in objects)
     page.close()
     more, hides_text = drawn or doubtful or styled, len(visible) < len(objects)
-    return Page(text, right_to_left, more, drawn and little, scanned, drawable, small_marks, hides_text)
+    return Page(text, right_to_left, more, drawn and little, scanned, drawable, small_marks, hides_text, emphasis)
+
+
+def _emphasis(page: pdfium.PdfPage, letters: pdfium.PdfTextPage, characters: str, underlines: list[Box]) -> Emphasis:
+    fonts: dict[bytes, Style] = {}
+    emphasis: Emphasis = defaultdict(set)
+    # A hyphen at the end of a line is \x02, and no line break follows it.
+    for line in re.finditer(r"[^\r\n\x02]+\x02?", characters):
+        text, styles = "", []
+        for at, character in enumerate(line[0].replace("\x02", "-"), line.start()):
+            if character.isspace():
+                continue
+            part = raw.FPDFText_GetTextObject(letters, at)
+            if (address := bytes(part)) not in fonts:
+                fonts[address] = _font_style(letters, at, part)
+            underlined = underlines and _is_underlined(page, Box(*letters.get_charbox(at, loose=True)), underlines)
+            style = ("<u>", *fonts[address]) if underlined else fonts[address]
+            text += (plain := _unspaced(character))
+            styles += [style] * len(plain)
+        emphasis[text].add(tuple(styles))
+    return emphasis
+
+
+def _font_style(letters: pdfium.PdfTextPage, at: int, part: Any) -> Style:
+    """Where a font has no bold or italic, writers outline or slant its letters."""
+    buffer, flags, matrix = ctypes.create_string_buffer(256), ctypes.c_int(), raw.FS_MATRIX()
+    raw.FPDFText_GetFontInfo(letters, at, buffer, len(buffer), flags)
+    raw.FPDFText_GetMatrix(letters, at, matrix)
+    name = buffer.value.decode("latin-1")
+    outlined = raw.FPDFTextObj_GetTextRenderMode(part) == raw.FPDF_TEXTRENDERMODE_FILL_STROKE
+    slanted = abs(matrix.a * matrix.c + matrix.b * matrix.d) > abs(matrix.a * matrix.d - matrix.b * matrix.c) / 10
+    marks = {
+        "**": outlined or flags.value & _BOLD_FLAG or _BOLD_FONT.search(name),
+        "*": slanted or flags.value & _ITALIC_FLAG or _ITALIC_FONT.search(name),
+    }
+    return tuple(mark for mark, applies in marks.items() if applies)
+
+
+def _is_underlined(page: pdfium.PdfPage, letter: Box, underlines: list[Box]) -> bool:
+    """A link's underline says only that it is a link. The letter's box reaches down as far as a g does."""
+    middle = (letter.left + letter.right) / 2, (letter.bottom + letter.top) / 2
+    underlined = any(line.left < middle[0] < line.right and line.is_just_under(letter) for line in underlines)
+    return underlined and not raw.FPDFLink_GetLinkAtPoint(page, *middle)
 
 
 def _objects(parent: Any, matrix: pdfium.PdfMatrix) -> Iterator[Drawn]:
@@ -280,12 +388,11 @@ def _is_gray(part: pdfium.PdfObject, darkest: int = 0) -> bool:
 def _remove_hidden_text(page: pdfium.PdfPage, objects: list[Drawn]) -> list[Drawn]:
     """Removes white or unpainted text from places that look blank, and gives the objects that are left."""
     half = math.prod(page.get_size()) / 2
-    if any(part.type == raw.FPDF_PAGEOBJ_IMAGE and box.area > half for part, box, _ in objects):
-        return objects  # A scan's recognized text is unpainted, and drawing every scan would take too long.
+    scanned = any(part.type == raw.FPDF_PAGEOBJ_IMAGE and box.area > half for part, box, _ in objects)
     visible, bitmap = [], None
     for each in objects:
         part, box, _ = each
-        if part.type == raw.FPDF_PAGEOBJ_TEXT and box.area and all(min(ink) >= _WHITE for ink in _inks(part)):
+        if part.type == raw.FPDF_PAGEOBJ_TEXT and box.area and _may_be_hidden(part, scanned):
             bitmap = bitmap or page.render(scale=_scale(page), grayscale=True)
             place = bitmap.get_posconv(page).to_bitmap
             (left, right), (top, bottom) = map(sorted, zip(place(*box[:2]), place(*box[2:]), strict=True))
@@ -294,6 +401,12 @@ def _remove_hidden_text(page: pdfium.PdfPage, objects: list[Drawn]) -> list[Draw
                 continue
         visible.append(each)
     return visible
+
+
+def _may_be_hidden(text: pdfium.PdfObject, scanned: bool) -> bool:
+    """Unpainted text on a scan is what OCR read there, and it need not lie where the words do."""
+    inks = _inks(text)
+    return all(min(ink) >= _WHITE for ink in inks) if inks else not scanned
 
 
 def _has_scripts(words: list[Drawn]) -> bool:
@@ -315,8 +428,8 @@ def _is_colored(page: pdfium.PdfPage, word: Drawn) -> bool:
     return any(max(ink) > _DARK for ink in _inks(word.part)) and not raw.FPDFLink_GetLinkAtPoint(page, *middle)
 
 
-def _marks(objects: list[Drawn], text: str) -> list[Drawn]:
-    """All that is drawn but text, rules, bullets and the pale gray behind text."""
+def _marks(objects: list[Drawn], text: str) -> tuple[list[Drawn], list[Box]]:
+    """All that is drawn but text, rules, bullets and the pale gray behind text; and the rules that underline text."""
     words: list[Box] = []
     shades: list[Drawn] = []
     marks, rules, bullets = [], [], []
@@ -334,12 +447,30 @@ def _marks(objects: list[Drawn], text: str) -> list[Drawn]:
         else:
             marks.append(each)
     if len(rules) + len(bullets) > (_MOST_DECORATIONS if text else 0):
-        return marks + rules + bullets
+        return marks + rules + bullets, []
     # A shade with no text on it is a shape. So is a gradient, which PDFium reports as white.
     marks += [shade for shade in shades if words and not any(map(shade.box.crosses, words))]
     # A rule that is level with text strikes it out, or is a bar beside its label. A comma is level with an underline.
     tall = [word for word in words if word.height > 2 * _RULE]
-    return marks + [rule for rule in rules if any(map(rule.box.is_level_with, tall))]
+    marks += [rule for rule in rules if any(map(rule.box.is_level_with, tall))]
+    underlines = [rule.box for rule in rules if _underlines(rule.box, tall)]
+    return marks + _bars([rule for rule in rules if rule.box not in underlines]), underlines
+
+
+def _underlines(rule: Box, words: list[Box]) -> bool:
+    """A rule under a heading goes on past its text."""
+    above = [word for word in words if rule.is_just_under(word)]
+    starts = any(word.left - word.height / 2 < rule.left for word in above)
+    return starts and any(word.right + word.height / 2 > rule.right for word in above)
+
+
+def _bars(rules: list[Drawn]) -> list[Drawn]:
+    """Rules that share one end and not the other are the bars of a chart."""
+    return [
+        rule
+        for rule in rules
+        if any((abs(rule.box.left - box.left) < 1) != (abs(rule.box.right - box.right) < 1) for _, box, _ in rules)
+    ]
 
 
 def _identity(mark: Drawn) -> object:

@@ -153,7 +153,7 @@ class DocumentReader:
                 media = Media("image", passage["picture"], f"{document.where}, {name}", document.image_tokens)
                 parts.append(media if passage["essential"] else Figure(document.where, name, media))
             elif passage["essential"] and self._sees:
-                raise failure or InvalidRequest(f"it has little text, and {name} cannot be drawn. Export it as a PDF.")
+                raise failure or damaged(f"{name} cannot be drawn")
             elif passage["figure"]:
                 parts.append(Figure(document.where, name, None, self._why_unseen(passages)))
         return tuple(parts)
@@ -215,6 +215,11 @@ def _refusal(fault: str, count: int) -> InvalidRequest:
             return InvalidRequest(f"it needs {count} pictures; the limit is {MAX_PICTURES}. Send it in parts.")
         case "layers":
             return InvalidRequest(f"page {count} has too many transparent layers to draw. Send it as an image.")
+        case "drawing":
+            return InvalidRequest(
+                f"picture {count} is a drawing made of shapes, an EMF or WMF image, or a link to another file, so it "
+                "cannot be shown to the model. Export the file as a PDF, and send that."
+            )
         case "unpacked":
             return TooLarge(f"it unpacks to over {count} MiB, which is the limit. Send it in parts.")
     return damaged("it cannot be read as a PDF")

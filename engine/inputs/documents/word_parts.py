@@ -5,7 +5,6 @@ script imports nothing of ours. engine/inputs/documents/reader.py describes the 
 """
 
 import base64
-import contextlib
 import io
 import json
 import posixpath
@@ -28,6 +27,8 @@ _MARK = uuid.uuid4().hex  # On both sides of a picture's number, in the text.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP")
 _MARGINS = ("header", "footer", "comments")
 _OFF = ("0", "false", "off")
+_SCRIPT = re.compile(r"(?!(st|nd|rd|th)\s*$)[-+\u2212]?\w")  # But not the end of 1st or 2nd.
+_SCRIPT_MARKS = {"superscript": "^", "subscript": "_"}
 _WINGDINGS = {"6F": "☐", "A8": "☐", "FB": "✗", "FC": "✓", "FD": "☒", "FE": "☑"}
 
 
@@ -41,12 +42,14 @@ def records(data: bytes, pictures: str, most_pictures: int, most_characters: int
     related = _related(archive, main)
     root = _parsed(archive, main)
     _spell_out(root)
-    paths = _mark_pictures(root, related)
-    _add_margins(root, archive, related)
+    paths: dict[str, int] = {}
+    _mark_pictures(root, related, paths)
+    _add_margins(root, archive, related, paths)
     markdown = anydoc.to_markdown_bytes(_repacked(archive, main, root), "docx")
 
     texts, numbers = (pieces := markdown.split(_MARK))[::2], pieces[1::2]
-    shown = [paths[int(number)] for number in numbers]
+    numbered = list(paths)
+    shown = [numbered[int(number)] for number in numbers]
     scanned = bool(shown) and sum(len(text.strip()) for text in texts) < _LITTLE_TEXT
     room = most_characters + 1
     for at, text in enumerate(texts):
@@ -60,9 +63,12 @@ def records(data: bytes, pictures: str, most_pictures: int, most_characters: int
         yield {"fault": "pictures", "count": len(shown)}
         return
     for at, path in enumerate(shown[:most_pictures]):
-        with contextlib.suppress(KeyError, UnidentifiedImageError):  # It is linked, drawn, or in Windows' own format.
+        try:
             Image.open(io.BytesIO(picture := archive.read(path)), formats=_FORMATS)
-            yield {"of": at, "picture": base64.b64encode(picture).decode()}
+        except (KeyError, UnidentifiedImageError):  # It is linked, drawn, or in Windows' own format.
+            yield {"fault": "drawing", "count": at + 1}
+            return
+        yield {"of": at, "picture": base64.b64encode(picture).decode()}
 
 
 def _parsed(archive: zipfile.ZipFile, path: str) -> Element:
@@ -108,14 +114,14 @@ def _run(like: Element, text: str) -> Element:
 
 
 def _spell_out(root: Element) -> None:
-    """Tick boxes, drop-down lists, symbols and powers become text. Hidden text goes."""
+    """Tick boxes, drop-down lists, symbols, superscripts and subscripts become text. Hidden text goes."""
     for run in list(root.iter(etree.QName(etree.QName(root).namespace, "r").text)):
         if _is_on(run.find("{*}rPr/{*}vanish")):
             etree.strip_elements(run, "{*}t")
-        raised = run.find("{*}rPr/{*}vertAlign")
-        if raised is not None and _attribute(raised, "val") == "superscript":
+        for shift in run.iterfind("{*}rPr/{*}vertAlign"):
             for words in run.iterfind("{*}t"):
-                words.text = re.sub(r"^(?=[-\u2212]?\d)", "^", words.text or "")
+                if _SCRIPT.match(words.text or ""):
+                    words.text = _SCRIPT_MARKS.get(_attribute(shift, "val"), "") + words.text
         for box in run.iterfind("{*}fldChar/{*}ffData/{*}checkBox"):
             state = box.find("{*}checked")
             run.addprevious(_run(run, "☒ " if _is_on(box.find("{*}default") if state is None else state) else "☐ "))
@@ -129,19 +135,20 @@ def _spell_out(root: Element) -> None:
             symbol.addnext(_run(run, known or f"[{font} symbol {code}]")[0])
 
 
-def _mark_pictures(root: Element, related: dict[str, tuple[str, str]]) -> list[str]:
-    """Each one's path in the archive. That of a linked picture, or of a drawing made of shapes, is empty."""
-    paths: list[str] = []
+def _mark_pictures(root: Element, related: dict[str, tuple[str, str]], paths: dict[str, int]) -> None:
+    """Numbers each one's path in the archive. That of a linked picture, or of a drawing made of shapes, is empty."""
     for picture in list(root.iter("{*}blip", "{*}imagedata", "{*}wgp", "{*}wpc")):
         run = next(picture.iterancestors("{*}r"), None)
         if run is None or next(picture.iterancestors("{*}Fallback"), None) is not None:
             continue
-        run.addprevious(_run(run, f" {_MARK}{len(paths)}{_MARK} "))
-        paths.append(related.get(_attribute(picture, "embed") or _attribute(picture, "id"), ("", ""))[1])
-    return paths
+        _, path = related.get(_attribute(picture, "embed") or _attribute(picture, "id"), ("", ""))
+        number = paths.setdefault(path, len(paths))
+        run.addprevious(_run(run, f" {_MARK}{number}{_MARK} "))
 
 
-def _add_margins(root: Element, archive: zipfile.ZipFile, related: dict[str, tuple[str, str]]) -> None:
+def _add_margins(
+    root: Element, archive: zipfile.ZipFile, related: dict[str, tuple[str, str]], paths: dict[str, int]
+) -> None:
     """Headers, footers and comments follow the body, each once."""
     lines: dict[str, None] = {}
     for kind, path in related.values():
@@ -149,7 +156,9 @@ def _add_margins(root: Element, archive: zipfile.ZipFile, related: dict[str, tup
             continue
         part = _parsed(archive, path)
         etree.strip_elements(part, "{*}Fallback")
+        etree.strip_tags(part, "{*}wgp", "{*}wpc")  # Here shapes are a template's ornament, and their text is kept.
         _spell_out(part)
+        _mark_pictures(part, _related(archive, path), paths)
         for item in part if kind == "comments" else [part]:
             words = item.iter("{*}p", "{*}tab", "{*}br", "{*}t", "{*}textpath")  # The last is a watermark.
             if text := " ".join("".join(word.text or word.get("string") or " " for word in words).split()):
