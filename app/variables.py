@@ -20,6 +20,8 @@ ENV_FILE = Path(".env")
 _HUB_TOKEN = re.compile(r"hf_[\w.-]+", re.ASCII)
 _COMMENT = re.compile(r"(^|\s)#.*")
 _LONGER_NAME = re.compile(r"^\s*(export\s+)?[\w.]+_GEMMA_API_KEY\s*=", re.IGNORECASE | re.MULTILINE)
+_SHELL_EXPANSION = re.compile(r"\$[A-Za-z_(]")
+_SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 _OURS = re.compile(r"(?<![\w.])GEMMA_\w+", re.IGNORECASE)
 
 
@@ -70,6 +72,12 @@ def _check_ours(path: Path, statement: Binding, defined: set[str]) -> None:
         raise StartupError(f"{path}: write {ours[0]}=value on a line of its own, and close any quotes around it.")
     if not defined.issuperset(re.findall(r"\$\{(\w+)\}", statement.value or "")):
         raise StartupError(f"{path}: {ours[0]} refers to a variable that is not set. Set that, or remove the line.")
+    # python-dotenv leaves $NAME as it is, where a shell and Compose expand it. As a key, anybody could guess it.
+    if _SHELL_EXPANSION.search(statement.value or "") and not _SINGLE_QUOTED.match(statement.original.string):
+        raise StartupError(
+            f"{path}: {ours[0]} has a $ that would not be expanded. Write ${{NAME}} to use a variable, or put the "
+            "value in single quotes to keep the $."
+        )
 
 
 def _text(path: Path) -> str:

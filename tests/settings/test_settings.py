@@ -96,6 +96,10 @@ def test_the_environment_outranks_the_file_unless_it_is_empty(monkeypatch):
     assert (settings.model, settings.api_key) == ("given", "s")
 
 
+def test_single_quotes_keep_a_dollar_sign():
+    assert read("OTHER=$HOME\n\nexport GEMMA_API_KEY = 'pa$word'").api_key == "pa$word"
+
+
 @pytest.mark.parametrize(
     "line",
     [
@@ -204,6 +208,8 @@ def test_a_folder_named_env_is_not_read():
         ("GEMMA_API_KEY=hunter2\xe9", "printable ASCII"),
         ("GEMMA_API_KEY=${hunter2}", "GEMMA_API_KEY refers to a variable that is not set"),
         ("GEMMA_ADAPTER=${NOT_SET}", "GEMMA_ADAPTER refers to a variable that is not set"),
+        ("hunter2=x\nGEMMA_API_KEY=$hunter2", "Write ${NAME} to use a variable"),
+        ('GEMMA_API_KEY="$(cat hunter2)"', "put the value in single quotes"),
         ("GEMMA_API_KEY: hunter2", "write GEMMA_API_KEY=value"),
         ("GEMMA_API_KEY:hunter2", "write GEMMA_API_KEY=value"),
         ('GEMMA_API_KEY=old\nGEMMA_API_KEY="hunter2', "write GEMMA_API_KEY=value"),
