@@ -237,6 +237,8 @@ class RawPrompt:
     content: str | tuple[int, ...]
     media: tuple[Media, ...] = ()
     """One for each of the model's placeholders in `content`, in order within each kind."""
+    add_bos: bool = True
+    """Start with exactly one BOS token, if the model has one. False: `content` is the whole prompt, as it is."""
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ class InputProcessor:
             pieces = self.format.render(replace(prompt, messages=messages))
         else:
             pieces = self._raw(replace(prompt, media=tuple(self._identified(each, work) for each in prompt.media)))
-            if (bos := self.tokenizer.bos) is not None and pieces[:1] != [bos]:
+            if prompt.add_bos and (bos := self.tokenizer.bos) is not None and pieces[:1] != [bos]:
                 added = [bos]
         self._check_size([piece for piece in pieces if isinstance(piece, str)], most)
         pieces = self._expanded(pieces, work, notices)
@@ -316,8 +316,8 @@ class InputProcessor:
             pieces = list(prompt.content)
         # A tokenizer may have more tokens than its model.
         check_ids((piece for piece in pieces if isinstance(piece, int)), self.vocab_size)
-        if (bos := self.tokenizer.bos) is not None and pieces[:1] == [bos]:  # One, however many the caller sent.
-            pieces = [bos, *dropwhile(lambda piece: piece == bos, pieces)]
+        if prompt.add_bos and (bos := self.tokenizer.bos) is not None and pieces[:1] == [bos]:
+            pieces = [bos, *dropwhile(lambda piece: piece == bos, pieces)]  # One, however many the caller sent.
         if prompt.media and self.multimodal is None:
             raise self._text_only(prompt.media[0])
         kinds = self.multimodal.placeholders if self.multimodal else {}

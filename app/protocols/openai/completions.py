@@ -35,12 +35,14 @@ class CompletionRequest(GuideOptions, SamplingOptions):
     logprobs: Integer | None = Field(None, description="How many of the likeliest tokens to list at each position.")
     echo: bool = Field(False, description="Put the prompt before the text. With `logprobs`, its tokens are scored too.")
     prompt_logprobs: Integer | None = Field(None, ge=0, description="Score the prompt, with so many of the likeliest.")
+    add_special_tokens: bool = Field(True, description="False: `prompt` gets no leading BOS token.")
 
     def translate(self, prompt: str | tuple[int, ...], scored: Scored, id: str) -> Request:
         counts = [count for count in (self.prompt_logprobs, self.logprobs if self.echo else None) if count is not None]
         sampling = self.sampling(self.max_tokens, self.logprobs)
         sampling = replace(sampling, prompt_logprobs=max(counts, default=None), prompt_logprobs_start=scored.first)
-        return Request(RawPrompt(prompt), sampling, self.guide(), n=self.n, id=id, cache_salt=self.cache_salt)
+        raw = RawPrompt(prompt, add_bos=self.add_special_tokens)
+        return Request(raw, sampling, self.guide(), n=self.n, id=id, cache_salt=self.cache_salt)
 
 
 def _likeliest(position: tuple[Token, int]) -> dict[str, float] | None:
@@ -85,7 +87,7 @@ async def create_completion(body: CompletionRequest, exchange: CurrentExchange) 
     prompts = raw_prompts(body.prompt, "prompt")
     await exchange.use(body.model)
     ids = exchange.batch_ids(len(prompts))
-    scored = [Scored.of(exchange.engine, prompt) for prompt in prompts]
+    scored = [Scored.of(exchange.engine, prompt) if body.add_special_tokens else Scored(0) for prompt in prompts]
     await exchange.submit(*map(body.translate, prompts, scored, ids))
     echoes = [
         prompt if isinstance(prompt, str) else await exchange.off_loop(exchange.engine.detokenize, prompt)

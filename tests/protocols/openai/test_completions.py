@@ -18,6 +18,16 @@ def test_text_and_ids_give_one_answer(client, reference):
         assert reply.usage.prompt_tokens == len(case["prompt_ids"])
 
 
+@pytest.mark.parametrize("bos", [0, 1, 2])
+def test_without_add_special_tokens_the_prompt_is_as_it_was_sent(server, reference, bos):
+    ids = reference["sum"]["prompt_ids"]
+    for prompt in ("<bos>" * bos + turn(SUM), ids[:1] * bos + ids[1:]):
+        body = {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 0, "add_special_tokens": False}
+        reply = server.http.post("/v1/completions", json=body).json()
+        assert "".join(reply["choices"][0]["logprobs"]["tokens"]) == "<bos>" * bos + turn(SUM)
+        assert reply["usage"]["prompt_tokens"] == bos + len(ids) - 1
+
+
 def test_a_batch_numbers_its_choices_prompt_by_prompt(client):
     reply = complete(client, [turn(SUM), turn("What is 1 plus 1?")], n=2)
     assert [(choice.index, choice.text[-2]) for choice in reply.choices] == list(enumerate("7722"))
