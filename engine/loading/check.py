@@ -62,7 +62,7 @@ class Check(Generic[E]):
         self._references: dict[Candidate, _Reference[E]] = {}
 
     def verdict(self, candidate: Candidate) -> Verdict:
-        file = VerdictFile(self._plan.family, candidate, self._plan.gpu_name)
+        file = VerdictFile(self._plan.family, candidate, self._plan.gpu_identity)
         if remembered := file.read():
             return remembered
         exact = self._plan.family.reference(candidate)

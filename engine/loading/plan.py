@@ -17,7 +17,7 @@ class Plan:
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        self.gpu_name = ""
+        self.gpu_identity = ""
         """Empty unless a GPU is used."""
         devices = self._place()
         self.candidates = {component: self._candidates(component, device) for component, device in devices.items()}
@@ -43,7 +43,7 @@ class Plan:
             return devices
         found = gpu.detect()
         if found.works:
-            self.gpu_name = found.detail
+            self.gpu_identity = found.detail + found.driver
             return devices
         if options.require_gpu:
             raise StartupError(f"Options.require_gpu is set, but {found.detail}. To run on the CPU, unset it.")

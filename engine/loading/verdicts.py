@@ -29,12 +29,12 @@ class Verdict(BaseModel):
 
 
 class VerdictFile:
-    """Its name changes with the model's files, our code and kernels, the CPU, the GPU and ONNX Runtime."""
+    """Its name changes with the model's files, our code and kernels, the CPU, the GPU, its driver and ONNX Runtime."""
 
-    def __init__(self, family: Family, candidate: Candidate, gpu_name: str) -> None:
+    def __init__(self, family: Family, candidate: Candidate, gpu_identity: str) -> None:
         sources = family.sources(candidate.component, candidate.target)
         kernels = candidate.target.kernels
-        machine = kernels and kernels.identity, gpu_name, _software()
+        machine = kernels and kernels.identity, gpu_identity, _software()
         key = stamp(sources, family.version(sources), str(candidate), family.settings, machine)
         self._path = family.options.cache_dir / "verdicts" / f"{key}.json"
         self._private = any_private(sources)

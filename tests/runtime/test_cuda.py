@@ -1,6 +1,7 @@
 """The CUDA path. Without a GPU all of it but the kernels runs on the CPU; `pytest -m gpu` adds the kernels."""
 
 import logging
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -297,6 +298,18 @@ def test_a_driver_without_working_cuda_is_a_warning_with_the_fix(driver, monkeyp
     found = CUDA.detect()
     assert (found.works, found.has_driver) == (False, True)
     assert all(word in found.detail for word in words)
+
+
+def test_the_check_runs_again_after_a_driver_update(faults, tmp_path):
+    def checks_at_start(version):
+        library = tmp_path / f"libcuda.so.{version}"
+        if not library.exists():
+            library.write_bytes(b"driver")
+        before = len(list(tmp_path.glob("verdicts/*")))
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), load(tmp_path):
+            return len(list(tmp_path.glob("verdicts/*"))) > before
+
+    assert [checks_at_start(version) for version in ("580.1", "580.1", "580.2")] == [True, False, True]
 
 
 @pytest.mark.skipif(not onnxruntime.cuda_version, reason="onnxruntime-gpu has no wheel for this platform")

@@ -195,6 +195,14 @@ def test_a_broken_driver_costs_only_the_gpu_and_one_line(faulty, tmp_path, cache
         load(cache_dir, config=WEBGPU, require_gpu=True)
 
 
+def test_a_driver_update_is_noticed(faulty, tmp_path, monkeypatch):
+    for name, value in faulty[0].items():
+        monkeypatch.setenv(name, value)
+    first, second = webgpu._detect.__wrapped__(), webgpu._detect.__wrapped__()
+    (tmp_path / "spy.so").touch()
+    assert first.works and first.driver == second.driver != webgpu._detect.__wrapped__().driver
+
+
 def test_a_decode_is_one_wait_and_few_bytes_with_no_node_on_the_cpu(on_webgpu, tmp_path):
     step = on_webgpu(trials.decode_at_8k, tmp_path)
     wider = 2 * 4 * (1536 - 64)  # E2B's embedding goes in, and its hidden state comes out.

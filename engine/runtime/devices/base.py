@@ -1,9 +1,11 @@
 """What the engine asks of a device, and what a graph is built for."""
 
 import contextlib
+import platform
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import onnx_ir as ir
@@ -29,6 +31,8 @@ class Detection:
     has_driver: bool
     detail: str
     """The device's name, or what is wrong and how to fix it."""
+    driver: str = ""
+    """Changes when the driver is updated."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +152,12 @@ class Device(ABC):
                 raise out_of_memory(name) from error
             kind = DeviceLost if self.is_lost(str(error)) else GenerationFailed
             raise kind(f"ONNX Runtime failed in {name}: {error}") from error
+
+
+def driver_version(libraries: Iterable[str]) -> str:
+    """From the driver's files, since no back end tells its exact version. On macOS it comes with the system."""
+    files = [(str(path), path.stat()) for path in map(Path, sorted(set(libraries))) if path.is_file()]
+    return repr((platform.mac_ver()[0], [(name, state.st_size, state.st_mtime_ns) for name, state in files]))
 
 
 def out_of_memory(name: str) -> OutOfMemory:

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
+import psutil
 
 from engine.errors import DeviceLost, EngineError
-from engine.runtime.devices.base import Detection, Device, Target, out_of_memory
+from engine.runtime.devices.base import Detection, Device, Target, driver_version, out_of_memory
 from engine.runtime.devices.buffer import RawBuffer, Shape, size_in_bytes
 from engine.runtime.devices.cuda_driver import NO_DEVICE, NO_MEMORY, WINDOWS, Driver
 from engine.runtime.graph import Graph
@@ -24,6 +25,7 @@ _ATTENTION_KERNELS = 1 | 2 | 16 | 512
 """Flash, memory-efficient, plain and decode. From Hopper on cuDNN's would come first, and no test can reach it."""
 _FAST_ROWS = {"q4": 16, "q4f16": 16, "quantized": 5, "q8f16": 5}
 _FATAL = re.compile(r"illegal (memory access|instruction)|launch failure|misaligned address|device-side assert|ECC err")
+_DRIVER_FILE = re.compile(r"libcuda\.so|nvcuda", re.IGNORECASE)
 _NO_CODE = "no kernel image is available"
 """The wheels are built for some GPUs only, and the Windows one not for Hopper."""
 _TRIAL = """
@@ -60,7 +62,10 @@ class Cuda(Device):
             return Detection(False, True, problem)
         if found := _problem(version):
             return Detection(False, True, found)
-        return Detection(True, True, f"{name}, driver for CUDA {version // 1000}.{version % 1000 // 10}")
+        detail = f"{name}, driver for CUDA {version // 1000}.{version % 1000 // 10}"
+        mapped = [] if psutil.MACOS else psutil.Process().memory_maps()
+        libraries = [each.path for each in mapped if _DRIVER_FILE.search(each.path)]
+        return Detection(True, True, detail, driver_version(libraries))
 
     def free_bytes(self) -> int:
         return Driver().free_bytes()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from engine import child_process
 from engine.errors import DeviceLost, GenerationFailed, OutOfMemory
-from engine.runtime.devices.base import Detection, Device, Target
+from engine.runtime.devices.base import Detection, Device, Target, driver_version
 from engine.runtime.devices.buffer import Shape
 from engine.runtime.graph import Graph
 from engine.runtime.session import Session
@@ -152,7 +152,8 @@ def _detect() -> Detection:
     model = Graph.of(ir.from_onnx_text(_TRIAL)).model
     status, output, _ = child_process.run(script, data=model, seconds=_TRIAL_SECONDS)
     with contextlib.suppress(ValueError, IndexError):  # A whole answer counts, even if the exit crashes.
-        return Detection(*json.loads(output.splitlines()[-1]))
+        works, has_driver, detail, *libraries = json.loads(output.splitlines()[-1])
+        return Detection(works, has_driver, detail, driver_version(libraries))
     end = f"took over {_TRIAL_SECONDS} s" if status is None else f"crashed with status {status}"
     return Detection(False, True, f"a trial of WebGPU {end}. Update the GPU's driver")
 

@@ -1,19 +1,22 @@
 """A script that tries WebGPU, in a process that a driver may crash. It prints a Detection as JSON.
 
+In place of its `driver` come the paths of the libraries that were loaded, the driver's among them.
 Its stdin is a model that squares the matrix `x`. It imports nothing of the engine, which would triple its time.
 """
 
 import ctypes
 import json
+import re
 import sys
 
 import numpy as np
 import onnxruntime
+import psutil
 
 _SIDE = 8
 
 
-def _detect(model: bytes) -> tuple[bool, bool, str]:
+def _detect(model: bytes) -> tuple[bool | str, ...]:
     try:
         import onnxruntime_ep_webgpu as plugin
     except ImportError:
@@ -32,13 +35,20 @@ def _detect(model: bytes) -> tuple[bool, bool, str]:
     options.add_provider_for_devices(listed[:1], {})
     x = np.arange(_SIDE**2, dtype=np.float32).reshape(_SIDE, _SIDE)
     try:
-        (y,) = onnxruntime.InferenceSession(model, options, enable_fallback=False).run(None, {"x": x})
+        session = onnxruntime.InferenceSession(model, options, enable_fallback=False)
+        (y,) = session.run(None, {"x": x})
     except Exception as error:
         cause = str(error).strip().rpartition(". ")[2]  # It follows a path and a C++ signature.
         return False, True, f"WebGPU does not start ({' '.join(cause.split())}). Update the GPU's driver"
     if not np.array_equal(y, x @ x):
         return False, True, "WebGPU multiplies a small matrix wrongly. Update the GPU's driver"
-    return True, True, " or ".join(_name(each.device) for each in listed)
+    return True, True, " or ".join(_name(each.device) for each in listed), *_libraries()
+
+
+def _libraries() -> list[str]:
+    """macOS does not list them."""
+    mapped = [] if psutil.MACOS else psutil.Process().memory_maps()
+    return [each.path for each in mapped if re.search(r"\.(so[.\d]*|dll)$", each.path, re.IGNORECASE)]
 
 
 def _name(device: onnxruntime.OrtHardwareDevice) -> str:
