@@ -9,7 +9,7 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -32,6 +32,7 @@ from engine import (
     Placement,
     PoolingEngine,
     StartupError,
+    Stats,
     describe,
     estimate_footprint,
     host_memory,
@@ -171,8 +172,9 @@ class ModelManager:
     def engines(self) -> list[Engine]:
         return [model.engine for model in self.all if model.engine and model.state is not State.CLOSING]
 
-    def load(self) -> Load:
-        stats = [engine.stats() for engine in self.engines]
+    def load(self, stats: Collection[Stats] = ()) -> Load:
+        """From the `stats` of its engines, if the caller has them already."""
+        stats = stats or [engine.stats() for engine in self.engines]
         healthy = all(each.healthy for each in stats) and not self.pooling.device_lost
         waiting = sum(each.waiting for each in stats) + sum(len(model.waiting) for model in self.all)
         return Load(healthy, sum(each.running for each in stats), waiting)

@@ -12,7 +12,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from app.manager import ModelManager
-from engine import Component, Engine, Report
+from engine import Component, Engine, Report, Stats
 
 router = APIRouter(tags=["Operations"])
 
@@ -109,7 +109,7 @@ class Metrics(Collector):
         engine.observe(lambda report: self._by_model.count(report, name))
 
     def closing(self, engine: Engine) -> None:
-        self._unloaded.update(_counts(engine))
+        self._unloaded.update(_counts(engine.stats()))
 
     def count_request(self, method: str, route: str, status: int, seconds: float) -> None:
         """`route` is the route's pattern, never the path: clients must not be able to mint labels."""
@@ -119,26 +119,25 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         if (models := self._models) is None:
             return
-        load, counts = models.load(), self._unloaded.copy()
+        stats = {engine: engine.stats() for engine in models.engines}
+        load, counts = models.load(stats.values()), self._unloaded.copy()
         yield GaugeMetricFamily("gemma_healthy", "1 while the engine works.", load.healthy)
         yield GaugeMetricFamily("gemma_requests_running", "Requests in the batch.", load.running)
         yield GaugeMetricFamily("gemma_requests_waiting", "Requests in the queue.", load.waiting)
-        stats = [engine.stats() for engine in models.engines]
         for name, meaning in _GAUGES.items():
-            yield GaugeMetricFamily(f"gemma_{name}", meaning, sum(getattr(each, name) for each in stats))
-        for engine in models.engines:
-            counts.update(_counts(engine))
+            yield GaugeMetricFamily(f"gemma_{name}", meaning, sum(getattr(each, name) for each in stats.values()))
+        for each in stats.values():
+            counts.update(_counts(each))
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"gemma_{name}", meaning, counts[name])
         yield from _components(models, counts)
-        yield from _each_model(models)
+        yield from _each_model(models, stats)
 
 
-def _counts(engine: Engine) -> dict[Any, Any]:
-    stats = engine.stats()
+def _counts(stats: Stats) -> dict[Any, Any]:
     counts: dict[Any, Any] = {name: getattr(stats, name) for name in _COUNTERS}
-    for component, (seconds, runs) in engine.component_use().items():
-        counts |= {(component, "seconds"): seconds, (component, "runs"): runs}
+    for component, seconds in stats.component_seconds.items():
+        counts |= {(component, "seconds"): seconds, (component, "runs"): stats.component_runs[component]}
     return counts
 
 
@@ -160,7 +159,7 @@ def _components(models: ModelManager, counts: collections.Counter[Any]) -> Itera
     yield from (sizes, seconds, runs)
 
 
-def _each_model(models: ModelManager) -> Iterator[Metric]:
+def _each_model(models: ModelManager, by_engine: dict[Engine, Stats]) -> Iterator[Metric]:
     main = GaugeMetricFamily("gemma_model_info", "The main model.", labels=["model", "decoder"])
     main.add_metric([models.main.name, models.main_info.decoder], 1)
     loaded = GaugeMetricFamily("gemma_model_loaded", "1 while it is loaded.", labels=["model"])
@@ -168,8 +167,8 @@ def _each_model(models: ModelManager) -> Iterator[Metric]:
     waiting = GaugeMetricFamily("gemma_model_requests_waiting", "Requests that wait for it.", labels=["model"])
     cache = GaugeMetricFamily("gemma_model_cache_bytes", _GAUGES["cache_bytes"], labels=["model"])
     for model in models.all:
-        stats = model.engine.stats() if model.engine else None
-        loaded.add_metric([model.name], stats is not None)
+        stats = by_engine.get(model.engine) if model.engine else None
+        loaded.add_metric([model.name], model.engine is not None)
         running.add_metric([model.name], stats.running if stats else 0)
         waiting.add_metric([model.name], len(model.waiting) + (stats.waiting if stats else 0))
         cache.add_metric([model.name], stats.cache_bytes if stats else 0)

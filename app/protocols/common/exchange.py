@@ -61,7 +61,7 @@ class Exchange:
         self.reasoning_tokens = 0
         self._completion_tokens: Counter[int] = Counter()  # By choice.
         self._n = 1
-        self._logprobs = self._streamed_logprobs = 0
+        self._logprobs = self._reply_logprobs = 0  # Those that count against the limit, and those of all replies.
 
     async def use(self, name: str | None) -> Engine:
         """The model that a request names, which stays loaded until the response has been sent."""
@@ -148,7 +148,7 @@ class Exchange:
             self.first_event_time = self.first_event_time or time.monotonic()
             if isinstance(event, Delta):
                 self._completion_tokens[event.index] += len(event.tokens)
-                self._streamed_logprobs += _reply_logprobs(event)
+                self._reply_logprobs += sum(1 + len(each.top) for each in event.tokens if each.logprob is not None)
             else:
                 self._completion_tokens[event.index] = event.completion_tokens
                 self.reasoning_tokens += event.reasoning_tokens
@@ -174,10 +174,11 @@ class Exchange:
         """Wait for every choice, and answer with what `build` makes of their events."""
 
         async def gather() -> list[Event]:
-            events = []
+            events, held = [], 0
             async for event in self.events():
                 events.append(event)
-                self._hold_logprobs(_reply_logprobs(event))
+                self._hold_logprobs(self._reply_logprobs - held)
+                held = self._reply_logprobs
             return events
 
         events = await self.while_connected(gather())
@@ -199,7 +200,7 @@ class Exchange:
 
     async def _frame(self, frame: Callable[[BaseModel], str], item: BaseModel) -> str:
         """One item may hold all of the log-probabilities so far."""
-        if self._logprobs + self._streamed_logprobs <= _INLINE_LOGPROBS:
+        if self._logprobs + self._reply_logprobs <= _INLINE_LOGPROBS:
             return frame(item)
         return await self.off_loop(frame, item)
 
@@ -220,11 +221,6 @@ def _prompt_logprobs(request: Request, generation: Generation) -> int:
         return 0
     copies = request.n if isinstance(request.prompt, RawPrompt) else 1  # Each choice repeats a raw prompt's.
     return copies * max(generation.prompt_tokens - sampling.prompt_logprobs_start, 0) * (1 + sampling.prompt_logprobs)
-
-
-def _reply_logprobs(event: Event) -> int:
-    tokens = event.tokens if isinstance(event, Delta) else ()
-    return sum(1 + len(token.top) for token in tokens if token.logprob is not None)
 
 
 async def _open(http: fastapi.Request) -> AsyncIterator[Exchange]:

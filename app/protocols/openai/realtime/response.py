@@ -77,11 +77,9 @@ class RealtimeResponse:
         return await off_loop(SMALL_BYTES, lambda: self._options.request(History(items).messages, self.id))
 
     async def _admit(self, items: list[Item]) -> Generation:
-        engine, request = self._state.engine, await self._request(items)
-        if self._retention is None or self._options.input is not None:
-            return await engine.asubmit(request)
-        history = await off_loop(SMALL_BYTES, History, items)
-        if not history.truncation.most:
+        engine, history = self._state.engine, await off_loop(SMALL_BYTES, History, items)
+        request = await off_loop(SMALL_BYTES, self._options.request, history.messages, self.id)
+        if self._retention is None or self._options.input is not None or not history.truncation.most:
             return await engine.asubmit(request)
         context = engine.info.context
         room = context - min(request.sampling.max_tokens or context, context // 8)
