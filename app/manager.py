@@ -5,6 +5,7 @@ Only the event loop's thread uses it. Loading and closing run on threads of thei
 
 import asyncio
 import contextlib
+import difflib
 import logging
 import math
 import re
@@ -24,6 +25,7 @@ from engine import (
     EngineError,
     Footprint,
     GenerationFailed,
+    InvalidRequest,
     Memo,
     ModelInfo,
     ModelTraits,
@@ -42,6 +44,7 @@ from engine import (
 
 logger = logging.getLogger(__name__)
 
+_TYPO_SIMILARITY = 0.8  # Such as tunde for tuned.
 IDLE_SECONDS = 300.0
 RETRY_SECONDS = 5.0
 """For this long after a failed load, requests get its reason without another attempt."""
@@ -145,7 +148,9 @@ class ModelManager:
         self.config = config = main.options.config
         taken = {plain_name(main.info.name), *(plain_name(each.name) for each in pooling.pooling_info.values())}
         if clash := next((name for name in config.models if plain_name(name) in taken), None):
-            raise StartupError(f"models in engine_config.json has {clash!r}, which another model is named. Rename it.")
+            raise StartupError(
+                f"models in engine_config.json has {clash!r}, which is already another model's name. Rename it."
+            )
         self.pooling, self._observer = pooling, observer
         idle = config.idle_unload_seconds
         self.main = ServedModel(main.options, math.inf if idle is None or memo is None else idle, listed=False)
@@ -184,8 +189,16 @@ class ModelManager:
         return next((model for model in self.all if plain_name(model.name) == wanted), None)
 
     def find(self, name: str | None) -> ServedModel:
-        """Any name that is not listed means the main model."""
-        return self.named(name) or self.main
+        """Any name that is not listed means the main model, unless it looks like a typo of another model's."""
+        if model := self.named(name):
+            return model
+        by_name = {plain_name(each.name): each for each in self.all}
+        for close in difflib.get_close_matches(plain_name(name or "")[:256], by_name, 1, _TYPO_SIMILARITY):
+            if (meant := by_name[close]) is not self.main:
+                raise InvalidRequest(
+                    f"No model has that name. Did you mean {meant.name}? The main model is {self.main.name}.", "model"
+                )
+        return self.main
 
     @contextlib.contextmanager
     def use(self, model: ServedModel, lasting: bool = False) -> Iterator[asyncio.Future[Engine]]:
@@ -301,7 +314,8 @@ class ModelManager:
         while held := await self._make_room(model):
             if time.monotonic() > deadline:
                 raise Overloaded(
-                    f"There is no room for {model.name} while {held.name} has a live session. Retry when that has "
+                    f"There is not enough memory for {model.name} while {held.name} has a realtime session open. "
+                    "Retry when that has "
                     "closed. On the CPU, models_memory_gb in engine_config.json makes more room."
                 )
             await self._next_change()

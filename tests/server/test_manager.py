@@ -136,7 +136,7 @@ def test_a_busy_model_stays_if_the_one_that_wanted_its_room_is_left(scenario):
 def test_a_live_session_keeps_its_model_open_to_others(scenario, monkeypatch):
     async def play(models):
         with models.use(models.main, lasting=True) as session:
-            with pytest.raises(Overloaded, match="main has a live session"):
+            with pytest.raises(Overloaded, match="main has a realtime session"):
                 await once(models, "a")
             assert await once(models, "main") is session.result()
 
@@ -172,5 +172,5 @@ def test_those_who_wait_are_counted_and_are_refused_at_shutdown(scenario):
 
 
 def test_a_listed_name_may_not_be_the_main_models(scenario):
-    with pytest.raises(StartupError, match="'Main', which another model is named"):
+    with pytest.raises(StartupError, match="'Main', which is already another model"):
         scenario(None, names=["Main"])

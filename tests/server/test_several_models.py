@@ -89,6 +89,12 @@ def test_start_up_loads_only_the_main_model_and_ends_with_the_addresses(several)
     assert loaded(several) == {"model"}
 
 
+def test_a_typo_of_a_listed_name_is_refused_and_any_other_name_means_the_main_model(several):
+    reply = several.http.post(CHAT, json={"model": "Brokn:latest", "messages": user(SUM)})
+    assert reply.status_code == 400 and "Did you mean broken?" in reply.json()["error"]["message"]
+    assert ask(several, "gpt-4o") == "The sum is 7."
+
+
 def test_a_name_picks_its_model_in_every_protocol(several):
     greedy, post = {"temperature": 0}, several.http.post
     with openai.OpenAI(base_url=f"{several.url}/v1", api_key="-") as client:
@@ -97,7 +103,7 @@ def test_a_name_picks_its_model_in_every_protocol(several):
         prompt = post("/tokenize", json={"model": "brief", "messages": user(SUM)}).json()["tokens"]
         completion = post("/v1/completions", json={"model": "brief", "prompt": prompt} | greedy)
         assert completion.json()["choices"][0]["text"] == "The sum"
-        with pytest.raises(openai.BadRequestError, match="brief cannot hear"):
+        with pytest.raises(openai.BadRequestError, match="brief takes no audio"):
             client.audio.transcriptions.create(model="brief", file=wav(tones(300)))
     with anthropic.Anthropic(base_url=several.url, api_key="-") as client:
         reply = client.messages.create(model="brief", messages=user(SUM), max_tokens=9, extra_body=greedy)
