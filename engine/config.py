@@ -117,7 +117,9 @@ class EngineConfig(BaseModel):
             if not re.fullmatch(r"\w[\w.:/@+-]{0,127}", name):
                 raise ValueError(f"{name!r} cannot be a name. Use up to 128 letters, digits and any of _ - . : / @ +")
             if (other := seen.setdefault(plain_name(name), name)) != name:
-                raise ValueError(f"{other!r} and {name!r} are one name to clients. Rename one")
+                raise ValueError(
+                    f"{other!r} and {name!r} are the same name, since case and :latest are ignored. Rename one"
+                )
         return models
 
     def device(self, component: Component) -> DeviceType | None:

@@ -348,12 +348,14 @@ def _capture(capture: Callable[[], None]) -> None:
     except DeviceLost:
         raise
     except GenerationFailed as error:
-        log.warning("Running without captured graphs, which slows decoding: %s", error)
+        log.warning("GPU graph capture failed, so decoding will be slower: %s", error)
 
 
 def _request(given: RequestLike, sampling: Sampling | None = None) -> Request:
     if isinstance(given, Request) and sampling:
-        raise InvalidRequest("A Request has its own sampling. Pass `sampling` only beside bare prompts.", "sampling")
+        raise InvalidRequest(
+            "A Request has its own sampling. Pass `sampling` only with a prompt that is not a Request.", "sampling"
+        )
     request = given if isinstance(given, Request) else Request(given, sampling or Sampling())
     if not 1 <= request.n <= MOST_CHOICES:
         raise InvalidRequest(f"n is {request.n}. Use 1 to {MOST_CHOICES}.", "n")

@@ -135,7 +135,7 @@ def run_batch(
             if batch.pending:
                 batch.send(connection, models, concurrency)
         except ServerError as error:
-            resuming = " Then run this command again, and it resumes." if target else ""
+            resuming = " Then run this command again to resume." if target else ""
             raise CommandError(f"{error}{resuming}") from None
     return batch
 

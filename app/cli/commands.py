@@ -25,14 +25,14 @@ _EACH_CONCURRENCY = 16
 _NO_POOLING: dict[str, Any] = {"embedding_model": None, "rerank_model": None}
 _NO_ENCODERS: dict[str, Any] = {"enable_vision": False, "enable_audio": False}
 
-Model = Annotated[str | None, typer.Option(help="A hub id or a folder. It outranks GEMMA_MODEL.")]
+Model = Annotated[str | None, typer.Option(help="A Hugging Face model id or a folder. Overrides GEMMA_MODEL.")]
 ModelOrName = Annotated[
-    str | None, typer.Option(help="A hub id or a folder to load here. With --url, one of that server's models.")
+    str | None, typer.Option(help="A Hugging Face model id or a folder. With --url, one of that server's models.")
 ]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
 Url = Annotated[
     str | None,
-    typer.Option(help="Use this running server, with the key in GEMMA_API_KEY. Without --model, GEMMA_URL sets it."),
+    typer.Option(help="Use the server at this address. Defaults to GEMMA_URL unless --model is given."),
 ]
 
 
@@ -58,17 +58,19 @@ def serve_command(
     host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8000,
     model: Model = None,
-    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter for the model: a hub id or a folder.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter: a Hugging Face id or a folder.")] = None,
     embedding_model: Annotated[str | None, typer.Option(help="A second model, for embeddings.")] = None,
     rerank_model: Annotated[str | None, typer.Option(help="A second model, for reranking.")] = None,
-    context: Annotated[int | None, typer.Option(min=16, help="The most tokens in a prompt and its reply.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, max=1024, help="By default, the physical cores.")] = None,
-    precision: Annotated[str | None, typer.Option(help="Such as q4, quantized, fp16 or fp32.")] = None,
+    context: Annotated[int | None, typer.Option(min=16, help="The context length in tokens, reply included.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="CPU threads. Defaults to the physical cores.")
+    ] = None,
+    precision: Annotated[str | None, typer.Option(help="Such as q4, quantized (8 bits), fp16 or fp32.")] = None,
     vision: Annotated[bool | None, typer.Option(help="Load the vision encoder.")] = None,
     audio: Annotated[bool | None, typer.Option(help="Load the audio encoder.")] = None,
-    think: Annotated[bool | None, typer.Option(help="Think first, in requests that do not say.")] = None,
+    think: Annotated[bool | None, typer.Option(help="Whether the model thinks by default.")] = None,
 ) -> None:
-    """Start the server, with its chat page at /. Options outrank variables and engine_config.json."""
+    """Start the server, with its chat page at /. Options override variables and engine_config.json."""
     from app.cli.serve import serve, with_flags
 
     with _plain_errors():
@@ -88,19 +90,27 @@ def serve_command(
 
 @cli.command("run")
 def run_command(
-    prompt: Annotated[list[str] | None, typer.Argument(help="It follows any piped text.", show_default=False)] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Argument(help="The prompt. Any piped text goes before it.", show_default=False)
+    ] = None,
     file: Annotated[
         list[Path] | None,
-        typer.Option("--file", "-f", help="An image, audio, video, PDF, Word or text file. Repeat it."),
+        typer.Option("--file", "-f", help="An image, audio, video, PDF, Word or text file. Can be repeated."),
     ] = None,
     system: Annotated[str | None, typer.Option("--system", "-s", help="The system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(min=0, max=2, help="0 always takes the likeliest token.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply, thought included.")] = None,
-    think: Annotated[bool | None, typer.Option(help="Think first. The thought goes to standard error.")] = None,
-    soundtrack: Annotated[bool, typer.Option(help="Whether a video's sound is heard.")] = True,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, max=2, help="The sampling temperature. 0 is greedy.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The most tokens to generate, thinking included.")
+    ] = None,
+    think: Annotated[bool | None, typer.Option(help="Think before answering, on standard error.")] = None,
+    soundtrack: Annotated[bool, typer.Option(help="Send a video's soundtrack along with its frames.")] = True,
     schema: Annotated[Path | None, typer.Option(help="A file with a JSON Schema that the answer must fit.")] = None,
     each: Annotated[Path | None, typer.Option(help="Ask about every file in this folder. Prints JSON lines.")] = None,
-    output: Annotated[Path | None, typer.Option(help="A file for those lines. If it exists, --each resumes.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The file that --each writes. If it exists, --each resumes.")
+    ] = None,
     model: ModelOrName = None,
     url: Url = None,
 ) -> None:
@@ -155,7 +165,7 @@ def transcribe_command(
     model: ModelOrName = None,
     url: Url = None,
 ) -> None:
-    """Write a recording's speech on standard output, as text or subtitles. Several give JSON lines, or files."""
+    """Transcribe audio or video as text or subtitles. Several files give JSON lines, or files in --output."""
     from app.cli.connect import connect
     from app.cli.transcribe import Transcriber
 
@@ -170,7 +180,9 @@ def transcribe_command(
 @cli.command("batch")
 def batch_command(
     requests: Annotated[Path, typer.Argument(help="JSON lines in OpenAI's batch format.", show_default=False)],
-    results: Annotated[Path, typer.Argument(help="If it exists, the batch resumes.", show_default=False)],
+    results: Annotated[
+        Path, typer.Argument(help="The results file. If it exists, the batch resumes.", show_default=False)
+    ],
     concurrency: Annotated[int, typer.Option(min=1, max=512, help="Requests in flight at once.")] = 32,
     model: ModelOrName = None,
     url: Url = None,
@@ -208,7 +220,7 @@ def list_models_command(context: typer.Context) -> None:
 
 @models.command("remove")
 def remove_command(
-    name: Annotated[str, typer.Argument(help="As `gemma-server models` lists it.", show_default=False)],
+    name: Annotated[str, typer.Argument(help="The model, as `gemma-server models` lists it.", show_default=False)],
     yes: Yes = False,
 ) -> None:
     """Delete a model's download and its converted weights. Your own folders are never touched."""
@@ -234,10 +246,10 @@ def prune_command(
 def doctor_command(
     model: Model = None,
     gpu_report: Annotated[
-        bool, typer.Option("--gpu-report", help=f"Only try each device, with no model, and write {GPU_REPORT}.")
+        bool, typer.Option("--gpu-report", help=f"Only test the GPU, with no download, and write {GPU_REPORT}.")
     ] = False,
 ) -> None:
-    """Check this machine and the model, and print a report fit for a bug tracker. Exits with 1 if a step fails."""
+    """Check this machine and the model, and print a report to attach to a bug. Exits with 1 if a step fails."""
     from app.cli.doctor import examine
     from app.server.logs import show_logs
     from engine import write_gpu_report

@@ -20,7 +20,7 @@ def connect(model: str | None, url: str | None, *, any_path: bool = False, **cha
     if url is not None:
         key = variables.get("GEMMA_API_KEY", "")
         if not (key.isascii() and key.isprintable()):
-            raise ServerError("GEMMA_API_KEY travels in an HTTP header, so it must be printable ASCII.")
+            raise ServerError("GEMMA_API_KEY is sent in an HTTP header, so it must be printable ASCII.")
         connection = Connection(server_root(url, setting), key, setting)
         if model:
             connection.choose(model)

@@ -101,7 +101,7 @@ class Connection:
 
     def refusal(self, reply: httpx.Response) -> CommandError:
         if reply.status_code == 401:
-            return ServerError(f"{self.url} wants its key. Set GEMMA_API_KEY to it.")
+            return ServerError(f"{self.url} needs an API key. Set GEMMA_API_KEY to that server's key.")
         try:
             return CommandError(reply.json()["error"]["message"])
         except (ValueError, LookupError, TypeError):

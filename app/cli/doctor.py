@@ -83,7 +83,7 @@ def _examine_engine(options: Options, say: Write) -> bool:
             for name, at in info.components.items()
         ]
         say(_table(("Component", "Device", "Back end", "Precision", "Size"), placed))
-        notes = info.notes or ("Nothing was compared: this model or these settings leave one decoder.",)
+        notes = info.notes or ("Nothing was compared, since this model has only one way to run with these settings.",)
         say("### First-start check\n\n" + "".join(f"- {note}\n" for note in notes))
 
         say("### Probes\n\n" + _table(("Probe", "Result", "Speed", "Reply"), []).rstrip())

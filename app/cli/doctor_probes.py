@@ -122,7 +122,7 @@ def _acceptance(engine: Engine) -> Outcome:
         tokens = len(engine.generate(_request((prompt,), 2 * _TOKENS)).tokens)
         after = engine.stats()
         right, guesses = after.drafter_hits - before.drafter_hits, after.drafter_guesses - before.drafter_guesses
-        accepted = f"{right / guesses:.0%} of {guesses} guesses accepted" if guesses else "no guess"
+        accepted = f"{right / guesses:.0%} of {guesses} draft tokens accepted" if guesses else "no guess"
         figures.append(f"{name}: {accepted}, {tokens / (after.steps - before.steps):.2f} tokens a step")
     broken = after.drafter_guesses >= _FEWEST_GUESSES and not after.drafter_hits
     return Outcome("WRONG" if broken else "ok", "; ".join(figures))

@@ -59,7 +59,7 @@ class Folder(Job[_File]):
         if cut_off and self._question.has_schema:
             return self._failure(item, CUT_JSON)
         if not cut_off and body["status"] != "completed":
-            return self._failure(item, "The server broke the reply off.")
+            return self._failure(item, "The server stopped before the reply was complete.")
         messages = [output for output in body["output"] if output["type"] == "message"]
         result = {"file": item.name, "text": "".join(part["text"] for each in messages for part in each["content"])}
         if cut_off:

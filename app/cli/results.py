@@ -51,7 +51,8 @@ def read_answers(target: Path, job: Job[Any], asked: Container[str]) -> dict[str
                 continue
             if answer.id not in asked:
                 raise CommandError(
-                    f"Line {number} of {target} answers a request, {answer.name!r}, that has since changed or gone. "
+                    f"Line {number} of {target} answers a request, {answer.name!r}, "
+                    "that has since been changed or removed. "
                     "Delete that line, or name another file."
                 )
             answers.setdefault(answer.id, answer)

@@ -78,7 +78,7 @@ class ChatClient:
         if end == "incomplete":
             remark("The reply was cut short by --max-tokens or by the end of the context.")
         elif end != "completed":
-            raise CommandError("The server broke the reply off.")
+            raise CommandError("The server stopped before the reply was complete.")
 
     def _body(self, parts: Sequence[InputPart]) -> dict[str, Any]:
         items: list[dict[str, Any]] = []

@@ -132,7 +132,7 @@ class Transcriber:
                     bar.update(max(total - bar.n, 0))  # The recording may end in silence.
                     break
             else:
-                raise CommandError("The server broke the transcript off.")
+                raise CommandError("The server stopped before the transcript was complete.")
         if notice := event.get("notice"):
             remark(f"{path.name}: {notice}")
         yield event["content"][length:]

@@ -21,16 +21,16 @@ _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15,
 _TOKENS = tuple(4**power for power in range(10))
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 _GAUGES = {
-    "cache_bytes": "All attention caches, the prefix cache included.",
-    "cache_budget_bytes": "The most that attention caches may take.",
+    "cache_bytes": "The KV cache in use, the prefix cache included.",
+    "cache_budget_bytes": "The limit on the KV cache.",
     "prefix_cache_bytes": "Saved prefixes.",
     "encoder_cache_bytes": "Saved encoder outputs.",
 }
 _COUNTERS = {
     "steps": "Scheduler steps.",
     "preemptions": "Requests put back in the queue for lack of memory.",
-    "drafted_tokens": "Tokens guessed ahead.",
-    "accepted_draft_tokens": "Guessed tokens that were right.",
+    "drafted_tokens": "Draft tokens proposed by speculative decoding.",
+    "accepted_draft_tokens": "Draft tokens that were accepted.",
 }
 """Both by their names in `Stats`."""
 

@@ -49,7 +49,7 @@ def _host(value: str) -> str:
 
 def _fits_a_header(value: str) -> str:
     if not (value.isascii() and value.isprintable()):
-        raise ValueError("it travels in an HTTP header, so it must be printable ASCII")
+        raise ValueError("it is sent in an HTTP header, so it must be printable ASCII")
     return value
 
 

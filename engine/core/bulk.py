@@ -41,7 +41,7 @@ def in_order(
             try:
                 yield from waiting.popleft().result()
             except EngineError as error:
-                error.add_note(f"It is the error of request {number}, counted from 0.")
+                error.add_note(f"This error came from request {number}, counted from 0.")
                 if not return_errors:
                     raise
                 yield error

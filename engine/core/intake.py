@@ -19,7 +19,7 @@ class Intake:
                 raise Overloaded(STOPPING)
             if self.count - min(excused, self._limit) >= self._limit:
                 raise Overloaded(
-                    f"The server already holds {self._limit} requests. Retry shortly, or raise max_waiting in "
+                    f"The queue is full, with {self._limit} requests. Retry shortly, or raise max_waiting in "
                     "engine_config.json."
                 )
             self.count += 1

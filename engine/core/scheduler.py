@@ -145,7 +145,7 @@ class Scheduler:
             for sequence in self.jobs[job]:
                 self._leave(sequence, Status.WAITING)
         elif now - max(self.paused_since[job], generation.last_read) > self._config.stalled_client_seconds:
-            self.fail(job, GenerationFailed("The client stopped reading. Read on, or raise stalled_client_seconds."))
+            self.fail(job, GenerationFailed("The client stopped reading for longer than stalled_client_seconds."))
 
     def _admit(self) -> None:
         """Matching a long prompt takes milliseconds, so one that must wait is not matched again at every step."""

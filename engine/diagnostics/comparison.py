@@ -95,7 +95,7 @@ def _timed(key: str, trial: Trial, device: Device, given_up: set[str]) -> float 
         return float(isolation.run_apart(trial(device), device, limit)[0])
     except isolation.TimedOut:
         given_up.add(device.backend)
-        return f"over {limit} s, so given up"
+        return f"over {limit} s, so it was stopped"
     except EngineError as error:
         return f"failed: {error}"
 

@@ -174,7 +174,7 @@ class InputProcessor:
         # The latest document is the likeliest to be asked about.
         for figure in (figure for document in reversed(documents) for figure in document):
             if len(shown) >= places and figure.media:
-                figure.why_left_out = f"a request may have {PARTS} media"
+                figure.why_left_out = f"the limit is {PARTS} media files for each request"
             elif figure.media and room > 0:
                 room -= self._picture_cost(figure.media, work)
                 if room >= 0:
@@ -283,7 +283,7 @@ class InputProcessor:
 
     def _expanded(self, pieces: list[Piece], work: _Work, notices: list[str]) -> list[Piece]:
         if (count := sum(isinstance(piece, Media) for piece in pieces)) > PARTS:
-            raise ContextExceeded(f"The request has {count} media; the limit is {PARTS}. Send fewer.")
+            raise ContextExceeded(f"The request has {count} media files; the limit is {PARTS}. Send fewer.")
         result: list[Piece] = []
         room = self.context
         for piece in pieces:

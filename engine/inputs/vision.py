@@ -183,5 +183,5 @@ class VisionProcessor:
                 resize = layout.resize(budget or self._budget or layout.default_budget)
                 return Expansion(look(seen, resize, layout.show, room, lease), tuple(notices))
             if wants_soundtrack(seen, file, options, lease):
-                raise unheard("this model cannot hear")
+                raise unheard("this model takes no audio")
             return Expansion(watch(seen, layout.resize(budget or least), layout.show, room, lease), tuple(notices))

@@ -33,7 +33,7 @@ def choose(wanted: str) -> Kernels | None:
     try:
         library, variants = installed()
     except OSError as error:
-        problem = f"our CPU kernels are missing ({str(error).strip()[:500]}). {_REBUILD}"
+        problem = f"the server's own CPU kernels are missing ({str(error).strip()[:500]}). {_REBUILD}"
     else:
         variant = variants[0] if wanted == "auto" else wanted
         if variant in variants and (variant != _REFERENCE or wanted == _REFERENCE):

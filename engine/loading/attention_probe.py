@@ -24,7 +24,7 @@ from engine.runtime.devices.cpu import CPU_FP32
 from engine.runtime.session import Executable
 
 LIMITS = {FLOAT: 0.0005, FLOAT16: 0.005, ir.DataType.BFLOAT16: 0.04}
-"""On `distance`, by the cache's type. docs/architecture.md has the measurements behind them."""
+"""On `distance`, by the cache's type. docs/development/architecture.md has the measurements behind them."""
 ROWS = 251
 """Distinct queries, keys and values. A prime, so that they do not repeat with the blocks."""
 _EPSILON = 1e-6

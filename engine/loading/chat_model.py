@@ -127,7 +127,7 @@ class _ChatLoader:
         multimodal = self._open_encoders([name for name in encoders if name not in self._failed])
         drafter = self._drafter.load(decoder.chosen)  # Before the KV cache takes what memory is left.
         if self._drafter.failed:
-            self._failed["drafter"] = "the drafter failed at start-up, and the server's log says how"
+            self._failed["drafter"] = "the draft model failed at start-up, and the server's log says why"
         runner = make_runner(family, decoder.chosen, self._sessions, loader.loan)
         return self._assemble(decoder, runner, multimodal, drafter)
 
@@ -175,9 +175,9 @@ class _ChatLoader:
         except NoCandidate as error:
             if not error.tried_cpu:
                 raise
-            self._failed[encoder] = f"the {encoder} failed at start-up, and the server's log says how"
+            self._failed[encoder] = f"the {encoder} failed at start-up, and the server's log says why"
             self._loader.drop(encoder)
-            self._loader.note(logging.ERROR, f"Serving without the {encoder}, since no way to run it worked.")
+            self._loader.note(logging.ERROR, f"Serving without the {encoder}, since it could not be loaded.")
 
     def _assemble(
         self,

@@ -23,7 +23,7 @@ from engine.weights.export import UnknownLayout
 
 log = logging.getLogger(__name__)
 
-# Limits on `distance`. docs/architecture.md has the measurements behind them.
+# Limits on `distance`. docs/development/architecture.md has the measurements behind them.
 SAME_FLOAT32 = 0.002
 SAME_FLOAT16 = 0.05
 ROUNDED = 0.25
@@ -68,7 +68,7 @@ class Check(Generic[E]):
         exact = self._plan.family.reference(candidate)
         if candidate == exact and exact not in self._references:
             return Verdict(outcome=Outcome.NO_REFERENCE, finding="")  # Its warm-up will show that it runs.
-        log.info("Checking the %s. It happens once on a machine, and can take a minute or two.", candidate)
+        log.info("Checking the %s against a reference. This happens once, and can take a minute or two.", candidate)
         try:
             executable = self._build(candidate)
             verdict = self._examine(candidate, executable, self._reference(exact))
@@ -112,7 +112,7 @@ class Check(Generic[E]):
             try:
                 reference.graphs[ours] = within(self._run(reference.probe, self._build(ours)), reference.results, most)
             except GenerationFailed as error:
-                reference.graphs[ours] = f"run exactly on the CPU, {error}"
+                reference.graphs[ours] = f"on the CPU with no fast path, {error}"
                 reference.lasting &= not isinstance(error, _PASSING)
         if isinstance(found := reference.graphs[ours], str):
             raise GenerationFailed(found)

@@ -71,7 +71,7 @@ class DecoderProbe(Probe[Decoder]):
             if at + 1 < len(self.ids)
         ]
         if (loss := float(np.mean(losses))) >= math.log(results.shape[1]):
-            raise GenerationFailed(f"it predicts plain prose no better than chance, with a loss of {loss:.3g}")
+            raise GenerationFailed(f"it predicts a test text no better than chance, with a loss of {loss:.3g}")
 
     def try_operators(self, executable: Decoder, threads: int) -> list[str]:
         """A GPU's attention, in the same steps but with random numbers for embeddings."""

@@ -41,7 +41,7 @@ def download_drafter(family: ChatFamily) -> None:
         try:
             _fetch(name, family.options)
         except Exception as error:
-            log.warning("Going on without the drafter %s. %s", name, _one_line(error))
+            log.warning("Continuing without the draft model %s. %s", name, _one_line(error))
 
 
 class DrafterLoader:
@@ -68,7 +68,7 @@ class DrafterLoader:
             return None
         spec = decoder.attention_spec()
         if not (spec and spec.hidden_size):
-            log.warning("Serving without the drafter %s, which needs Gemma 4 on the tuned decoder.", self._name)
+            log.warning("Serving without the draft model %s, which needs Gemma 4 on the tuned decoder.", self._name)
             return None
         try:
             return self._load(self._name, decoder)
@@ -76,7 +76,7 @@ class DrafterLoader:
             raise
         except Exception as error:
             self.failed = True
-            log.warning("Serving without the drafter %s. %s", self._name, _one_line(error))
+            log.warning("Serving without the draft model %s. %s", self._name, _one_line(error))
             return None
 
     def _load(self, name: str, decoder: Decoder) -> LoadedDrafter:

@@ -38,7 +38,7 @@ class DrafterProbe(Probe[BuiltDrafter]):
     def warm_up(self, drafter: BuiltDrafter, session: Session, threads: int) -> None:
         """Raises GenerationFailed."""
         if not np.isfinite(self._run(drafter, session, threads, capture=False)).all():
-            raise GenerationFailed("its results are not finite")
+            raise GenerationFailed("its results contain NaN or infinity")
 
     def _run(self, drafter: BuiltDrafter, session: Session, threads: int, capture: bool) -> Floats:
         spec, random = drafter.spec, np.random.default_rng(0)

@@ -37,7 +37,7 @@ def try_out(probe: Callable[[], Floats], executable: Executable) -> Floats:
     except (StartupError, OSError) as error:
         raise Inconclusive(str(error)) from error
     if not np.isfinite(result).all():
-        raise GenerationFailed("its results are not finite")
+        raise GenerationFailed("its results contain NaN or infinity")
     return result
 
 
@@ -49,12 +49,12 @@ def run_apart(probe: Callable[[], Floats], device: Device, seconds: float = _SEC
             raise result
         return result
     if status is None:
-        raise TimedOut(f"its trial took over {seconds} s")
+        raise TimedOut(f"its test run took over {seconds} s")
     if status == _KILLED:
-        raise OutOfMemory("its trial was killed, most likely for lack of memory")
+        raise OutOfMemory("its test run was killed, most likely for lack of memory")
     if status in _INTERRUPTED:
-        raise Inconclusive("its trial was interrupted")
-    raise GenerationFailed(f"its trial crashed with status {status}: {last_error}")
+        raise Inconclusive("its test run was interrupted")
+    raise GenerationFailed(f"its test run crashed with status {status}: {last_error}")
 
 
 def _serve() -> None:

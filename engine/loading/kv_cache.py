@@ -74,7 +74,10 @@ def _check_context(cache: CacheConfig, device: Device, config: EngineConfig) -> 
         fix = "set gpu_mem_gb in engine_config.json to what the GPU can spare"
     else:
         fix = "free some of the GPU's memory, or place the encoders on the CPU in engine_config.json"
-    message = f"The caches' {limits.budget / 1e9:.3g} GB hold {cache.context} tokens of the context's {limits.context}."
+    message = (
+        f"The KV cache ({limits.budget / 1e9:.3g} GB) holds only {cache.context} tokens of the context's "
+        f"{limits.context}."
+    )
     if cache.context < _LEAST_CONTEXT:
         raise StartupError(f"{message} To start, {fix}.")
     log.warning("%s For more, %s.", message, fix)

@@ -176,14 +176,14 @@ class Fallbacks(Generic[E]):
             family.scratch = None
 
     def _pass_over(self, reason: str) -> None:
-        self._failures.append(f"Passed over the {self._left.popleft()}: {reason}.")
+        self._failures.append(f"Cannot use the {self._left.popleft()}: {reason}.")
         self._loader.note(self._loader.passed_over_level, self._failures[-1])
 
     def _no_candidate(self) -> NoCandidate:
-        plan, lines = self._loader.plan, [f"No way to run the {self._component} worked.", *self._failures]
+        plan, lines = self._loader.plan, [f"The {self._component} could not be loaded.", *self._failures]
         tried_cpu = any(each.target.device == CPU for each in plan.candidates[self._component])
         if self._component == "decoder" and plan.family.options.decoder != "auto":
-            lines.append("Unset Options.decoder to allow others.")
+            lines.append("Unset Options.decoder to allow a fallback.")
         elif plan.family.options.require_gpu and not tried_cpu:
             lines.append("Unset Options.require_gpu to allow the CPU.")
         return NoCandidate("\n".join(lines), tried_cpu)

@@ -152,7 +152,7 @@ def attention_alone(run: Callable[[], Floats], executable: Executable, expected:
     try:
         gap = within(isolation.try_out(run, executable), expected, limit)
     except GenerationFailed as error:
-        raise type(error)(f"with its attention tried alone, {error}") from error
+        raise type(error)(f"in a test of its attention alone, {error}") from error
     return f"its attention alone is within {gap:.1g} of NumPy's"
 
 

@@ -41,7 +41,7 @@ class Loan:
         self._config = config
         self.threads = host.threads(config.threads)
         if config.threads and config.threads > self.threads:
-            message = "threads is %d, but only %d can run at once here, so that many are used."
+            message = "threads is %d, but only %d can run at once on this machine, so it is lowered to that."
             log.warning(message, config.threads, self.threads)
         share_threads(self.threads)
         self._activations: dict[Component, int] = {}

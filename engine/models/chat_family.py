@@ -95,7 +95,7 @@ class ChatFamily(Family):
             return [Candidate(component, target) for best in bests for target in best.fallbacks()]
         if self.options.decoder == "published" and device.plain_attention:
             raise StartupError(
-                f"The published decoder has fused attention, which is wrong on {device.backend}. Unset "
+                f"The published decoder has fused attention, which gives wrong results on {device.backend}. Unset "
                 'Options.decoder, or set `"text": "cpu"` in engine_config.json.'
             )
         if device.prefers_symmetric:

@@ -84,7 +84,7 @@ class CheckpointFamily(ChatFamily):
 
         def untouched() -> bool:
             """Every row is read, since training a few tokens changes only a few rows."""
-            log.info("Checking that the weights lie on their 4-bit grid. It happens once.")
+            log.info("Checking whether this is a quantization-aware (QAT) checkpoint. This happens once.")
             pieces = (read(name, rows) for name in names for rows in row_ranges(*checkpoint.shape(name)))
             return all(map(exactly_on_grid, pieces))
 

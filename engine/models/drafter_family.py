@@ -59,7 +59,7 @@ class DrafterFamily(Family):
         if precision == "auto":
             precision = "quantized" if beside.int8 else "fp32"
         if precision not in _PRECISIONS:
-            raise StartupError(f"A drafter cannot run as {precision}. Choose from {', '.join(_PRECISIONS)}.")
+            raise StartupError(f"A draft model cannot run as {precision}. Choose from {', '.join(_PRECISIONS)}.")
         exact = replace(beside, precision="fp32", int8=False)
         best = exact if precision == "fp32" else replace(beside, precision=precision)
         targets = best, replace(best, graph_capture=False), replace(exact, graph_capture=False)

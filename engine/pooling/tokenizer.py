@@ -126,7 +126,7 @@ class PoolingTokenizer:
             return InvalidRequest(f"{where} with the query {problem}. Split it, or set truncate to true.", where)
         return InvalidRequest(
             f"{where} {problem}. Split it into chunks of about {most // 3:,} words or {most * 2:,} characters of "
-            "English. To cut off what is over, send truncate: true, or for requests that do not say, set "
+            "English. To truncate it instead, send truncate: true, or make that the default: set "
             "Options.embedding_truncate to true.",
             where,
         )

@@ -94,7 +94,7 @@ class Session(BaseSession):
         output = next(iter(self.run_all(feed).values()))
         if not np.isfinite(output).all():
             raise GenerationFailed(
-                f"{self.name} gave numbers that are not finite. In engine_config.json, place it on the CPU or give it "
+                f"{self.name} produced NaN or infinity. In engine_config.json, place it on the CPU or give it "
                 "another precision."
             )
         return output

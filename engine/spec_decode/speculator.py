@@ -111,7 +111,7 @@ class Speculator:
         except DeviceLost:
             raise
         except Exception as error:
-            log.warning("Going on without the drafter, which failed: %s", error)
+            log.warning("Continuing without the draft model, which failed: %s", error)
             self._drafter = None
             return
         costs.record_drafter((self._clock() - began) / count)

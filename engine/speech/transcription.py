@@ -119,7 +119,7 @@ class Transcription:
         speech = speech or Speech()
         if "audio" not in engine.info.modalities:
             raise InvalidRequest(
-                f"{engine.info.name} cannot hear: it has no audio encoder, or Options.audio is false.", "file"
+                f"{engine.info.name} takes no audio: it has no audio encoder, or Options.audio is false.", "file"
             )
         spoken, written = speech.check()
         language = written or spoken
@@ -289,7 +289,7 @@ class Transcription:
         untried = [temperature for temperature in _RETRY_TEMPERATURES if temperature > clip.temperature]
         if untried and not self._speech.stream:
             return untried[0]
-        fix = "Send it as a file without stream, to have it tried again" if untried else "Cut that part out"
+        fix = "Upload it without stream, so that the server can retry that part" if untried else "Cut that part out"
         raise InvalidRequest(
             f"file: the model's text for {clip.utterance.start:.0f} s to {clip.utterance.end:.0f} s did not end within "
             f"its token limit, as happens on music or noise. {fix}, or set language or prompt.",

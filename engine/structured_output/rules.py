@@ -119,7 +119,7 @@ class Rules:
         self._allowance = min(self._allowance + _MASK_ALLOWANCE_PER_TOKEN, _MASK_ALLOWANCE)
         self._allowance -= time.thread_time() - started
         if self._allowance < 0:
-            raise GenerationFailed("The grammar takes too long to follow. Simplify it.")
+            raise GenerationFailed("The grammar takes too long for each token. Simplify it.")
 
 
 def _only(logits: Logits, tokens: list[int]) -> None:
@@ -152,4 +152,6 @@ def _consume(matcher: LLMatcher, token: int) -> None:
 def _raise_fault(matcher: LLMatcher) -> None:
     """A failure is logged, so it leaves out the library's own message, which may quote the grammar and the reply."""
     if matcher.is_error():
-        raise GenerationFailed("The grammar reached a dead end, or grew too complex to follow. Correct or simplify it.")
+        raise GenerationFailed(
+            "The grammar reached a dead end, or grew too complex to enforce. Correct or simplify it."
+        )

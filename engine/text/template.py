@@ -87,7 +87,7 @@ class TemplateFormat:
         if len(places) != len(media):
             raise InvalidRequest(
                 f"This model's chat template has a place for {len(places)} of the {len(media)} media parts. "
-                "Put media in user messages, on a model that can see.",
+                "Put media in user messages, on a model with vision.",
                 "messages",
             )
         for at, part in zip(places, media, strict=True):

@@ -84,7 +84,7 @@ def explain(error: BaseException, name: str, file: str) -> str:
     if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
         return f"{file} cannot be saved ({error.strerror}). Set HF_HOME to a writable folder with free space"
     return (
-        f"the hub cannot be reached ({_cause(error)}), and the cache cannot answer for {file}. Go online, or run "
+        f"the hub cannot be reached ({_cause(error)}), and {file} is not in the cache. Go online, or run "
         "`gemma-server download` where you are online and copy the hub cache here"
     )
 
@@ -101,7 +101,9 @@ def _ask(name: str, revision: str, file: str, token: str | None) -> str | None:
             return None
         raise
     if not commit or not REGEX_COMMIT_HASH.fullmatch(commit):
-        raise HubError("the answer names no commit, so it is not a hub's. Check HF_ENDPOINT and any proxy")
+        raise HubError(
+            "the response names no commit, so it did not come from a Hugging Face hub. Check HF_ENDPOINT and any proxy"
+        )
     return commit
 
 

@@ -147,7 +147,7 @@ class Adapted(Checkpoint):
         if "lengths" in keys and "lora_embedding" in keys.get("A", ""):
             raise StartupError(f"The adapter has DoRA on an embedding table, which is not implemented. {_MERGE}")
         if ("A" in keys) != ("B" in keys):
-            raise StartupError(f"The adapter has {key} without its other half. Save it again.")
+            raise StartupError(f"The adapter has {key} without its matching lora_A or lora_B. Save it again.")
         for each in keys.values():
             if not all(np.isfinite(self._adapter.read(each, rows)).all() for rows in self._pieces(each)):
                 raise StartupError(

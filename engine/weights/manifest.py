@@ -36,7 +36,7 @@ _REVISIONS = {
     DEFAULT_MODEL: "9f4bef82ea6e296bc69f8a2f5939f73af81b07a6",
     "google/gemma-4-E2B-it-assistant": "2d874ef7d29f9a30599a1e4b3c1cbc9595f005df",
 }
-_GGUF = "{} is in the GGUF format, which is not implemented. Use the safetensors model that it was made from."
+_GGUF = "{} is in the GGUF format, which this server does not read. Use the safetensors model that it was made from."
 _MAIN = "Options.model"
 
 

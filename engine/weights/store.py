@@ -127,7 +127,11 @@ class Store:
         if lacking():
             with self._replacing_older(folder):
                 for source in lacking():  # Another process may have made them meanwhile.
-                    log.info("Copying %s to the cache folder, so that writing to it cannot harm the model.", source)
+                    log.info(
+                        "Copying %s to the cache folder, "
+                        "so that changes to the original cannot affect the running model.",
+                        source,
+                    )
                     with source.open("rb") as original, self._writing(copies[source], source.stat().st_size) as copy:
                         shutil.copyfileobj(original, copy)
         return copies

@@ -86,7 +86,7 @@ def test_doctor_reports_every_probe_and_no_secret(run, free_drafts):
     assert all("tokens/s" in table[name][1] for name in ("prefill", "decode", "4 at once"))
     assert table["decoder"][0] in ("cpu", "gpu")
     assert table["acceptance"][0] == "ok"
-    assert int(re.search(r"counting: (\d+)% of \d+ guesses accepted", table["acceptance"][1])[1]) > 80
+    assert int(re.search(r"counting: (\d+)% of \d+ draft tokens accepted", table["acceptance"][1])[1]) > 80
     assert "tuned" in result.stdout.partition("### First-start check")[2].partition("###")[0]
     assert "CUDA_CACHE_DISABLE has no effect in .env" in result.stdout
     assert table["GEMMA_API_KEY"] == table["HF_TOKEN"] == ["(set)"]
@@ -359,7 +359,7 @@ def test_a_batch_leaves_alone_a_file_that_is_not_its_own(run, server):
     with filelock.FileLock("out.lock"):
         assert "Another batch" in refusal()
     Path("in").write_text(line("0", "Another question"))
-    assert "has since changed" in refusal()
+    assert "has since been changed" in refusal()
     for text in (sums(1), "My only notes"):
         Path("out").write_text(text)
         assert "is not a result" in refusal()
@@ -415,7 +415,7 @@ def test_cut_off_replies_are_named_and_replaced_only_under_a_higher_limit(run, s
     again = run("batch", "in", "out", "--url", server.url)
     assert (again.exit_code, again.stderr[: len(summary)], results()) == (0, summary, before)
     write(2, "Another question")
-    assert "has since changed" in refusal_to_resume(run, "--url", server.url)
+    assert "has since been changed" in refusal_to_resume(run, "--url", server.url)
     write(20)
     assert run("batch", "in", "out", "--url", server.url).stderr == "out: 3 answered, 0 failed.\n"
     kept, *replaced = results()

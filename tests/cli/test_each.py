@@ -65,9 +65,9 @@ def test_with_output_it_asks_only_what_is_left_and_refuses_another_question(run,
     fill({"b.png": BLUE})
     assert (ask().stdout, ask(folder=Path("in").resolve()).exit_code, len(submitted)) == ("", 0, 2)
     assert texts(parsed(whole := output.read_text())) == [("in/a.png", "red"), ("in/b.png", "blue")]
-    assert "has since changed" in ask("What is this?").stderr
+    assert "has since been changed" in ask("What is this?").stderr
     fill({"a.png": BLUE})
-    assert "has since changed" in ask().stderr
+    assert "has since been changed" in ask().stderr
     assert output.read_text() == whole
     output.write_text(notes := '{"file": "my own"}')
     assert ("is not a result" in ask().stderr, output.read_text()) == (True, notes)

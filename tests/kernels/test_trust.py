@@ -110,7 +110,7 @@ def test_kernels_that_crash_take_only_their_trial_with_them(tmp_path, monkeypatc
     monkeypatch.setattr(isolation, "run_apart", lambda _, device, real=isolation.run_apart: real(crash, device))
     with load(tmp_path, config=CPU) as engine:
         assert (engine.info.kernels, answer(engine)) == ("stock", "The sum is 7.")
-        assert "its trial crashed" in engine.info.notes[0]
+        assert "its test run crashed" in engine.info.notes[0]
 
 
 def test_a_verdict_holds_for_one_library_and_one_kind_of_cpu(tmp_path, monkeypatch):
@@ -160,7 +160,7 @@ def test_published_encoders_get_our_kernels(tmp_path, quantized_encoders, refere
 
 def test_a_published_encoder_that_then_differs_keeps_its_own(tmp_path, quantized_encoders, reference, mispacked):
     with load(tmp_path, quantized_encoders, media=True, decoder="published", config=CPU) as engine:
-        assert [note.split()[0] for note in engine.info.notes] == ["Passed", "Chose"] * 2
+        assert [note.split()[0] for note in engine.info.notes] == ["Cannot", "Chose"] * 2
         assert (engine.info.kernels, engine.submit(request_for(reference["image"])).result()[0].text) == (
             "stock",
             "red",

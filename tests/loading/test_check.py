@@ -47,7 +47,7 @@ def test_two_swapped_weights_are_caught(tmp_path, precision, change):
     rename(model := copy_of_pocket(tmp_path), precision, change)
     with load(tmp_path, model, precision=precision) as engine:
         assert engine.info.decoder == "published"
-        assert "Passed over the tuned decoder" in engine.info.notes[0]
+        assert "Cannot use the tuned decoder" in engine.info.notes[0]
         assert "differ from the reference" in engine.info.notes[0]
         assert answer(engine) == "The sum is 7."
 
@@ -162,7 +162,7 @@ def failing(kind, error):
 def test_a_reference_that_failed_is_never_chosen(tmp_path, probed):
     probed.change = failing(Decoder, GenerationFailed("no such kernel"))
     for _ in ("checked", "remembered"):
-        with pytest.raises(StartupError, match=r"Passed over the published decoder on the CPU \(q4\): no such kernel"):
+        with pytest.raises(StartupError, match=r"Cannot use the published decoder on the CPU \(q4\): no such kernel"):
             load(tmp_path)
 
 
@@ -190,7 +190,7 @@ def test_an_encoder_ends_on_kernels_without_int8(tmp_path, monkeypatch):
     monkeypatch.setattr(Session, "run", wrong_with_int8)
     monkeypatch.setattr(isolation, "run_apart", lambda probe, device: probe())
     with load(tmp_path, audio=True, config={"text": "cpu", "audio": "cpu"}) as engine:
-        assert [note.split()[0] for note in engine.info.notes[1:]] == ["Passed", "Passed", "Chose"]
+        assert [note.split()[0] for note in engine.info.notes[1:]] == ["Cannot", "Cannot", "Chose"]
         assert not engine._model.sessions["audio_encoder"].target.int8
 
 

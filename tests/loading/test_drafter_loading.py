@@ -50,7 +50,7 @@ def without_drafter(caplog):
             assert answer(engine) == "The sum is 7."
             assert "drafter" not in engine.info.components and ("drafter" in engine.info.failed) == failed
         warnings = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
-        (line,) = [line for line in warnings if "drafter" in line]
+        (line,) = [line for line in warnings if "without the draft model" in line]
         assert "\n" not in line
         return line
 
@@ -81,7 +81,7 @@ def test_a_start_fetches_it_unless_it_is_switched_off(hub, tmp_path, monkeypatch
 @pytest.mark.parametrize(("answer", "words"), [(None, "HTTP 401"), ((503, {}), "HTTP 503"), ("silence", "in time")])
 def test_a_hub_that_does_not_serve_it_is_asked_once(hub, tmp_path, without_drafter, monkeypatch, caplog, answer, words):
     Engine.download(Options(**TEXT_ONLY))
-    assert f"Going on without the drafter {ASSISTANT}" in caplog.text
+    assert f"Continuing without the draft model {ASSISTANT}" in caplog.text
     hub.requests.clear()
     hub.interfere = lambda method, path: answer
     # A start that waited for the silent hub's time limit would report other words.

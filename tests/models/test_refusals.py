@@ -104,7 +104,7 @@ def test_a_video_is_frames_and_its_sound_is_left_out_only_on_request(gemma3):
         container.mux(video.encode(None) + audio.encode(sound) + audio.encode(None))
     prompt = chat([("user", [Media("video", file.getvalue())])])
     assert gemma3.tokenize(prompt, MediaOptions(use_audio_in_video=False)).count(SOFT_TOKEN) == 8 * 36
-    with pytest.raises(InvalidRequest, match=r"cannot hear\. Set use_audio_in_video to false"):
+    with pytest.raises(InvalidRequest, match=r"takes no audio\. Set use_audio_in_video to false"):
         gemma3.tokenize(prompt)
     with pytest.raises(InvalidRequest, match="video_max_frames"):
         gemma3.tokenize(prompt, MediaOptions(video_frames=40, use_audio_in_video=False))

@@ -97,7 +97,7 @@ def test_a_fast_path_that_is_wrong_gives_way(open_model, expected, tmp_path, mon
     monkeypatch.setattr(isolation, "run_apart", lambda probe, *_: probe()[::-1])
     service = open_model("embedding", "bert", options={"cache_dir": tmp_path})
     assert service.placement.precision == "fp32"
-    assert "Passed over the embedding model on the CPU (quantized" in caplog.text
+    assert "Cannot use the embedding model on the CPU (quantized" in caplog.text
 
 
 def test_a_gpu_runs_fp16_or_gives_way(open_model, expected, tmp_path, monkeypatch):
@@ -110,7 +110,7 @@ def test_a_gpu_runs_fp16_or_gives_way(open_model, expected, tmp_path, monkeypatc
 
     monkeypatch.setattr(isolation, "run_apart", lambda probe, device, *_: probe() * (np.nan if device == CUDA else 1))
     assert open_model("rerank", "bert-rerank", options={"cache_dir": tmp_path}).placement.device == "cpu"
-    with pytest.raises(StartupError, match=r"not finite[\s\S]*require_gpu"):
+    with pytest.raises(StartupError, match=r"NaN or infinity[\s\S]*require_gpu"):
         open_model("rerank", "bert-rerank", options={"cache_dir": tmp_path, "require_gpu": True})
 
 

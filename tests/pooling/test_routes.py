@@ -63,7 +63,7 @@ def test_a_setting_cuts_for_clients_that_cannot_ask(client, expected):
     with serve({"precision": {"embedding": "fp32"}}, **variables) as server:
         response = server.http.post("/v1/embeddings", json={"input": TEXTS})
         same([item["embedding"] for item in response.json()["data"]], expected["roberta"])
-        assert "Cut 1 of the texts" in response.headers["x-gemma-notice"]
+        assert "Truncated 1 of the texts" in response.headers["x-gemma-notice"]
         assert server.http.post("/v1/embeddings", json={"input": TEXTS, "truncate": False}).status_code == 400
 
 
@@ -96,7 +96,7 @@ def test_other_names_of_the_embedding_model(searching, name):
 def test_a_cut_is_never_silent(searching):
     for path, body in {"/api/embed": {}, "/v1/embeddings": {"truncate": True}}.items():
         headers = searching.http.post(path, json={"input": TEXTS} | body).headers
-        assert headers["x-gemma-notice"] == "Cut 1 of the texts to fit, at index 7."
+        assert headers["x-gemma-notice"] == "Truncated 1 of the texts to fit the model, at index 7."
     assert "x-gemma-notice" not in searching.http.post("/api/embed", json={"input": SHORT}).headers
     spaces = searching.http.post("/api/embed", json={"input": "ferry" + " " * 2000 + "fog"})
     assert "at index 0" in spaces.headers["x-gemma-notice"]
@@ -107,7 +107,7 @@ def test_rerank(searching, expected):
     order = np.argsort(-scores).tolist()
     reply = searching.http.post("/v2/rerank", json={"model": "rerank-v3.5", "query": QUERY, "documents": TEXTS}).json()
     assert reply["results"] == [{"index": at, "relevance_score": pytest.approx(scores[at], abs=1e-5)} for at in order]
-    assert reply["meta"]["warnings"] == ["Cut 1 of the texts to fit, at index 7."]
+    assert reply["meta"]["warnings"] == ["Truncated 1 of the texts to fit the model, at index 7."]
 
     def first_two(documents, **fields):
         body = {"query": QUERY, "documents": documents, "top_n": 2} | fields
@@ -125,7 +125,7 @@ def test_max_tokens_per_doc_reads_only_the_start(searching):
     body = {"query": QUERY, "documents": [TEXTS[0], "The ferry"], "max_tokens_per_doc": 2}
     reply = searching.http.post("/v2/rerank", json=body).json()
     same(*(result["relevance_score"] for result in reply["results"]))
-    assert reply["meta"]["warnings"] == ["Cut 1 of the texts to fit, at index 0."]
+    assert reply["meta"]["warnings"] == ["Truncated 1 of the texts to fit the model, at index 0."]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def noise(logits):
 
 
 def crash(logits):
-    raise GenerationFailed("its trial crashed")
+    raise GenerationFailed("its test run crashed")
 
 
 def placed(engine):
@@ -89,10 +89,10 @@ def test_each_step_of_the_fall_back_order(faults, tmp_path, wrong, chosen):
     faults += wrong
     for _ in ("checked", "remembered"):
         with load(tmp_path) as engine:
-            assert engine.info.notes[0].startswith("Passed over the tuned decoder on the GPU (q4f16, PagedAttention")
+            assert engine.info.notes[0].startswith("Cannot use the tuned decoder on the GPU (q4f16, PagedAttention")
             *passed_over, last = (note for note in engine.info.notes if "PagedAttention" not in note)
             assert last.startswith(f"Chose the {chosen}")
-            reasons = ["not finite", "differ from the reference", "crashed"][: len(wrong)]
+            reasons = ["NaN or infinity", "differ from the reference", "crashed"][: len(wrong)]
             assert all(reason in note for reason, note in zip(reasons, passed_over, strict=True))
             assert engine.info.components["decoder"].device == ("cpu" if "CPU" in chosen else "gpu")
             assert answer(engine) == "The sum is 7."
@@ -100,7 +100,7 @@ def test_each_step_of_the_fall_back_order(faults, tmp_path, wrong, chosen):
 
 def test_require_gpu_refuses_the_last_step(faults, tmp_path):
     faults += [nan] * 3
-    with pytest.raises(StartupError, match=r"(?s)not finite.*Options.require_gpu"):
+    with pytest.raises(StartupError, match=r"(?s)NaN or infinity.*Options.require_gpu"):
         load(tmp_path, require_gpu=True)
 
 
@@ -175,7 +175,7 @@ def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, mo
     monkeypatch.setattr(session.Session, "run_all", overflowing)
     with load(tmp_path, config={"embed": "gpu"}) as engine:
         assert placed(engine) == {"embed_tokens": ("cpu", "q4"), "decoder": ("gpu", "q4f16")}
-        assert engine.info.notes[0].startswith("Passed over the embed_tokens on the GPU (q4f16): its results differ")
+        assert engine.info.notes[0].startswith("Cannot use the embed_tokens on the GPU (q4f16): its results differ")
 
 
 @pytest.mark.parametrize("wrong", [{"vision_encoder": np.nan, "audio_encoder": np.nan}, {"vision_encoder": 2}])
@@ -193,7 +193,7 @@ def test_an_encoder_that_only_overflows_fp16_stays_on_the_gpu(faults, tmp_path, 
     faults += [np.asarray, nan]  # The decoder's probe, and then the encoder's.
     with load(tmp_path, vision=True, require_gpu=True) as engine:
         assert (placed(engine)["decoder"], placed(engine)["vision_encoder"]) == (("gpu", "q4f16"), ("gpu", "q4"))
-        assert "not finite" in engine.info.notes[-2]
+        assert "NaN or infinity" in engine.info.notes[-2]
         assert worst_logprob_error(engine, {"image": reference["image"]}) < FLOAT16
 
 

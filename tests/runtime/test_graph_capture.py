@@ -122,7 +122,7 @@ def test_so_does_a_capture_that_fails_after_the_check(sessions, tmp_path, monkey
 
     monkeypatch.setattr(isolation, "run_apart", check_then_break)
     with caplog.at_level(logging.WARNING), load(tmp_path, config=FEW) as engine:
-        assert answer(engine) == "The sum is 7." and "without captured graphs" in caplog.text
+        assert answer(engine) == "The sum is 7." and "graph capture failed" in caplog.text
 
 
 def test_a_device_that_is_lost_during_the_capture_leaves_the_cpu(sessions, tmp_path, monkeypatch):
@@ -141,7 +141,7 @@ def test_a_fused_kernel_that_is_slightly_wrong_costs_only_the_fused_kernels(sess
     monkeypatch.setattr(host_gpu.RMSNormRotary, "compute", a_little_large)
     with load(tmp_path, config=FEW) as engine:
         passed_over, chosen = engine.info.notes
-    assert "fused kernels): with its attention tried alone, its results differ" in passed_over
+    assert "fused kernels): in a test of its attention alone, its results differ" in passed_over
     assert chosen.startswith("Chose the tuned decoder on the GPU (q4f16, PagedAttention, graph capture):")
 
 
@@ -152,7 +152,9 @@ def test_attention_that_is_slightly_wrong_is_caught_alone(sessions, tmp_path, mo
     monkeypatch.setattr(host_gpu.PagedAttention, "compute", a_little_flat)
     with load(tmp_path, config=FEW) as engine:
         *passed_over, chosen = engine.info.notes
-    assert len(passed_over) == 3 and all("attention tried alone, its results differ" in note for note in passed_over)
+    assert len(passed_over) == 3 and all(
+        "test of its attention alone, its results differ" in note for note in passed_over
+    )
     assert chosen.startswith("Chose the tuned decoder on the GPU (q4f16):")
 
 

@@ -89,7 +89,7 @@ def test_every_component_passes_its_check_in_its_first_form(served):
     assert components.pop("embed_tokens") == {"device": "cpu", "backend": "cpu", "precision": "q4"}
     assert components.keys() == {"decoder", "drafter", "vision_encoder", "audio_encoder", "embedding", "rerank"}
     assert {(each["device"], each["backend"]) for each in components.values()} == {("gpu", "webgpu")}
-    assert "Chose the tuned decoder on the GPU (q4, graph capture)" in served.log and "Passed over" not in served.log
+    assert "Chose the tuned decoder on the GPU (q4, graph capture)" in served.log and "Cannot use" not in served.log
 
 
 def test_text_pictures_and_sound_give_transformers_answers(served, reference):
@@ -152,7 +152,7 @@ def test_embeddings_and_scores_are_sentence_transformers(served):
 @pytest.mark.hub
 def test_real_weights_answer(vulkan, smollm):
     with serve(WEBGPU, **vulkan, GEMMA_MODEL=smollm) as server:
-        assert backends(server)["decoder"] == "webgpu" and "Passed over" not in server.log
+        assert backends(server)["decoder"] == "webgpu" and "Cannot use" not in server.log
         assert text(chat(server, "What is the capital of France?", max_tokens=7)) == "The capital of France is Paris."
 
 
@@ -220,12 +220,15 @@ def test_our_own_graphs_run_wholly_on_the_gpu_and_agree_with_the_cpu(on_webgpu, 
 def test_the_check_catches_the_plugins_fused_attention_in_an_encoder(on_webgpu, tmp_path):
     single, half = on_webgpu(trials.fused_vision_verdicts, gemma4_folder("gemma4-e2b", tmp_path), tmp_path)
     assert single.outcome == half.outcome == Outcome.FAILED
-    assert "over the limit of 0.002" in single.finding and "attention tried alone, its results differ" in half.finding
+    assert (
+        "over the limit of 0.002" in single.finding
+        and "test of its attention alone, its results differ" in half.finding
+    )
 
 
 def test_and_in_a_decoder(on_webgpu, tmp_path):
     verdict = on_webgpu(trials.fused_decoder_verdict, POCKET / "model", tmp_path, "q4f16")
-    assert verdict.outcome == Outcome.FAILED and "attention tried alone, its results differ" in verdict.finding
+    assert verdict.outcome == Outcome.FAILED and "test of its attention alone, its results differ" in verdict.finding
 
 
 def test_each_component_can_be_timed(on_webgpu, cache_dir):

@@ -47,7 +47,7 @@ def test_no_tensor_outgrows_what_a_shader_may_bind():
 def test_the_published_decoder_is_not_offered():
     model = str(POCKET / "model")
     assert {each.decoder for each in open_family(Options(model)).candidates("decoder", WEBGPU)} == {"tuned"}
-    with pytest.raises(StartupError, match="fused attention, which is wrong on webgpu"):
+    with pytest.raises(StartupError, match="fused attention, which gives wrong results on webgpu"):
         open_family(Options(model, decoder="published")).candidates("decoder", WEBGPU)
 
 
@@ -79,7 +79,7 @@ def test_doctor_gives_a_hopeless_gpu_one_trial_of_30_seconds(clean_folder, monke
     (clean_folder / "engine_config.json").write_text('{"gpu_backend": "webgpu", "max_running": 4}')
     examine(lambda: Settings.read({"GEMMA_MODEL": str(POCKET / "model"), "GEMMA_ENABLE_AUDIO": "0"}), lines.append)
     report = "\n".join(lines)
-    assert waited == [30] and "| over 30 s, so given up |" in report and "| a picture |" in report
+    assert waited == [30] and "| over 30 s, so it was stopped |" in report and "| a picture |" in report
     fastest = json.loads(report.partition("```json")[2].partition("```")[0])
     assert fastest == {"max_running": 4, "text": "cpu", "image": "cpu"}
     assert "| decoder | cpu | cpu |" in report and "The sum is 7." in report

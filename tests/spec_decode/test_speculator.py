@@ -154,7 +154,7 @@ def test_a_drafter_that_fails_leaves_the_lookups(caplog):
     with caplog.at_level(logging.WARNING):
         assert failing(RuntimeError("it broke")).gain(repeats=True) > 3.2
     assert [record.getMessage() for record in caplog.records] == [
-        "Going on without the drafter, which failed: it broke"
+        "Continuing without the draft model, which failed: it broke"
     ]
 
 

@@ -122,7 +122,7 @@ class Turn(Attachments):
     foreign = IN_A_MESSAGE
 
     role: Literal["user", "assistant", "system"]
-    content: str | Items[ContentBlock] | None = Field(None, description="Only a system turn may lack it.")
+    content: str | Items[ContentBlock] | None = Field(None, description="Required, except in a system turn.")
     name: str | None = Field(None, description="Our addition: who speaks.")
     clear_at: Literal["next_user_message", "never"] = Field("never", description="When a system turn's text expires.")
 
@@ -174,7 +174,7 @@ class CountRequest(MediaFields, ThinkingOptions):
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE]})
     foreign = IN_A_PROMPT
     refused = {
-        "thread": "the server holds no threads, so send the whole conversation",
+        "thread": "the server stores no conversations, so send the whole conversation",
         "compaction": "ask for a summary in a message",
         "container": "the server runs no code",
         "mcp_servers": "the server runs no tools itself",

@@ -43,7 +43,9 @@ IN_A_PROMPT: Mapping[str, str] = {
     **dict.fromkeys(("system", "instructions", "documents"), "put the text in a message, or in the prompt"),
     **dict.fromkeys((*_ATTACHMENTS, "image_data", "audio_data", "video_data"), f"{_IN_CONTENT}, on a chat route"),
     **dict.fromkeys(("tools", "functions"), "send tools to a chat route"),
-    **dict.fromkeys(("enable_thinking", "think"), "use the route's own switch, or write it into a raw prompt"),
+    **dict.fromkeys(
+        ("enable_thinking", "think"), "use this route's own field for it, as in /docs, or write it into a raw prompt"
+    ),
     **dict.fromkeys(("prompt_embeds", "input_embeds"), "send text or token ids"),
     "previous_response_id": "send the whole conversation, or use /v1/responses",
     "truncate_prompt_tokens": "shorten the prompt first",
@@ -55,7 +57,7 @@ _GUIDES = (
 )
 IN_A_REQUEST: Mapping[str, str] = {
     **IN_A_PROMPT,
-    **dict.fromkeys(_GUIDES, "bind the answer with the route's own field, as in /docs"),
+    **dict.fromkeys(_GUIDES, "use this route's own field for structured output, as in /docs"),
     "logprobs": "ask for them with the route's own field, or use /v1/chat/completions",
     "prompt_logprobs": "use /v1/chat/completions or /v1/completions",
     **dict.fromkeys(("cache_salt", "extra_key"), "send cache_salt at the top of the body"),

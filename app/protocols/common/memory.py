@@ -55,7 +55,7 @@ class Holding:
         budget = self._budget
         if budget.used and budget.used + total > budget.limit:
             raise Overloaded(
-                f"The requests under way fill the {budget.limit >> 20} MiB that the server keeps for bodies and "
+                f"Requests in progress already use the {budget.limit >> 20} MiB that the server keeps for bodies and "
                 "replies of this size. Retry shortly."
             )
         budget.used += total

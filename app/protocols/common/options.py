@@ -91,7 +91,9 @@ class ThinkingOptions(Body):
     thinking: bool | Thinking | None = None
     reasoning_effort: Effort | None = Field(None, description="Any value but `none` switches thinking on.")
     reasoning: Reasoning | None = None
-    thinking_token_budget: Integer | None = Field(None, description="The thought's most tokens; -1 for no limit.")
+    thinking_token_budget: Integer | None = Field(
+        None, description="The most tokens to spend on thinking; -1 for no limit."
+    )
     max_thinking_tokens: Integer | None = Field(None, description="The same as thinking_token_budget.")
 
     def with_thinking(self, chat: Chat) -> Chat:

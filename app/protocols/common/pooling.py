@@ -24,7 +24,7 @@ Vector = Annotated[Any, PlainSerializer(lambda row: row.tolist(), list[float]), 
 
 class EmbeddingFields(Body):
     model: str | None = Field(None, description="Any name is served by the embedding model.")
-    dimensions: Integer | None = Field(None, description="Keep the first ones. For models that were trained for it.")
+    dimensions: Integer | None = Field(None, description="Keep only this many dimensions. For Matryoshka models.")
     prompt_name: str | None = Field(None, description="`query`, `document`, or another of the model's own prompts.")
     truncate: bool | None = Field(True, description="False refuses a text that is too long for the model.")
 
@@ -54,7 +54,7 @@ def cut_notice(truncated: tuple[int, ...]) -> str | None:
     indices = ", ".join(map(str, truncated[:_NAMED_CUTS]))
     if len(truncated) > _NAMED_CUTS:
         indices += " and more"
-    return f"Cut {len(truncated)} of the texts to fit, at index {indices}."
+    return f"Truncated {len(truncated)} of the texts to fit the model, at index {indices}."
 
 
 async def respond(exchange: Exchange, work: Awaitable[Result], build: Callable[[Result], BaseModel]) -> Response:

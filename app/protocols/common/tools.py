@@ -34,7 +34,9 @@ class Function(Body):
     name: str | None = None
     description: str = ""
     parameters: JsonObject = Field(default_factory=dict, description="A JSON schema.")
-    output_schema: JsonObject | None = Field(None, description="Of the result. The model is shown it.")
+    output_schema: JsonObject | None = Field(
+        None, description="The schema of the tool's result, which the model is shown."
+    )
     response: JsonObject | None = Field(None, description="The same as output_schema.")
     strict: bool = Field(False, description="A grammar makes the arguments fit `parameters`.")
     format: InputFormat | None = Field(None, description="What a custom tool's input must match.")

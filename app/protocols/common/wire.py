@@ -163,7 +163,7 @@ def arguments_text(call: ToolCall) -> str:
 def only_guide(guides: Sequence[Guide]) -> Guide | None:
     if len(guides) > 1:
         names = " and ".join(guide.where for guide in guides)
-        raise InvalidRequest(f"{names} each bind the answer. Send only one of them.", guides[1].where)
+        raise InvalidRequest(f"{names} each ask for structured output. Send only one of them.", guides[1].where)
     return guides[0] if guides else None
 
 

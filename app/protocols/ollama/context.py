@@ -33,5 +33,5 @@ def recalled(engine: Engine, context: list[int]) -> list[Turn]:
     try:
         return [Turn.model_validate_json(line) for line in engine.detokenize(context).split("\n") if line.strip()]
     except (ValidationError, InvalidRequest):
-        message = "context is not one that this model returned here. Send the last reply's, or leave it out."
+        message = "context is not one that this model returned here. Send the last reply's context, or leave it out."
         raise InvalidRequest(message, "context") from None

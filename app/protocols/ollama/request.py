@@ -120,7 +120,7 @@ class OllamaGenerateRequest(Attachments, OllamaRequest):
     }
 
     prompt: str = ""
-    context: TokenIds = Field([], description="The last reply's, to go on with that conversation.")
+    context: TokenIds = Field([], description="The last reply's `context`, to continue that conversation.")
     raw: bool = Field(False, description="No template is applied: control tokens and media placeholders count.")
 
     @property

@@ -50,7 +50,7 @@ class ChatRequest(GuideOptions, SamplingOptions, ChatFields):
     n: Integer = 1
     logprobs: bool = False
     top_logprobs: Integer | None = None
-    prompt_logprobs: Integer | None = Field(None, description="Score the prompt, with so many of the likeliest.")
+    prompt_logprobs: Integer | None = Field(None, description="Score the prompt, listing this many top tokens.")
     modalities: Items[Literal["text"]] = ["text"]
     include_reasoning: bool = Field(True, description="False leaves the thought out of the reply.")
     separate_reasoning: Literal[True] = True
@@ -63,6 +63,6 @@ class ChatRequest(GuideOptions, SamplingOptions, ChatFields):
         logprobs = logprob_count(self.logprobs, self.top_logprobs)
         sampling = self.sampling(self.limit, logprobs)
         if self.stream and self.prompt_logprobs is not None:
-            raise unsupported("prompt_logprobs", "a chat's stream has no place for them, so leave stream out")
+            raise unsupported("prompt_logprobs", "they cannot be streamed in a chat, so set stream to false")
         sampling = replace(sampling, prompt_logprobs=self.prompt_logprobs)
         return Request(self.chat(), sampling, self.guide(), self.media(), self.n, id, self.cache_salt)

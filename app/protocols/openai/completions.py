@@ -34,7 +34,7 @@ class CompletionRequest(GuideOptions, SamplingOptions):
     best_of: Integer | None = Field(None, description="It may only equal `n`.")
     logprobs: Integer | None = Field(None, description="How many of the likeliest tokens to list at each position.")
     echo: bool = Field(False, description="Put the prompt before the text. With `logprobs`, its tokens are scored too.")
-    prompt_logprobs: Integer | None = Field(None, ge=0, description="Score the prompt, with so many of the likeliest.")
+    prompt_logprobs: Integer | None = Field(None, ge=0, description="Score the prompt, listing this many top tokens.")
     add_special_tokens: bool = Field(True, description="False: `prompt` gets no leading BOS token.")
 
     def translate(self, prompt: str | tuple[int, ...], scored: Scored, id: str) -> Request:

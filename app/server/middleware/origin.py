@@ -63,8 +63,8 @@ class OriginGuard:
         if "." not in name or _is_address(name) or any(fnmatch.fnmatchcase(name, known) for known in self._hosts):
             return None
         return (
-            f"A browser may not reach this server as {name[:200]} over plain HTTP, since anybody can point a public "
-            "name at it. Add the name to GEMMA_ALLOWED_HOSTS, or set GEMMA_API_KEY."
+            f"A browser may not reach this server as {name[:200]} over plain HTTP, which guards against DNS "
+            "rebinding. Add the name to GEMMA_ALLOWED_HOSTS, or set GEMMA_API_KEY."
         )
 
 

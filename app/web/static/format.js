@@ -1,4 +1,5 @@
-// The saved form of a chat, in the browser's database and in downloaded files. docs/chat-page.md describes it.
+// The saved form of a chat, in the browser's database and in downloaded files.
+// docs/development/formats.md describes it.
 //
 // Messages are a tree: an edit or a second answer stands beside the first and replaces nothing. Records are never
 // changed in place. Every later release must open every version: raise VERSION, upgrade older records in `readChat`,

@@ -46,7 +46,7 @@ _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 2048  # For its key, with the longest salt.
 _PDF_SCRIPT = Path(__file__).with_name("pdf_pages.py")
 _WORD_SCRIPT = Path(__file__).with_name("word_parts.py")
-_BLIND = "this server cannot see: Options.vision is off, or its model takes text only"
+_BLIND = "this server takes no images: Options.vision is off, or the model is text-only"
 
 Contents = tuple[str | Media | Figure, ...]
 
@@ -91,8 +91,8 @@ class DocumentReader:
     def _command(self, file: IO[bytes], kind: str, document: Document, most_characters: int) -> Command:
         if kind == "office" and anydoc.format_from_bytes(_whole(file)) != "docx":
             raise InvalidRequest(
-                "it is not a PDF, a Word (DOCX) file or text, but an archive, an Office file such as DOC or XLSX, or "
-                "one with a password. Save it as DOCX, PDF or CSV, without one."
+                "it is not a PDF, a Word (DOCX) file or text. It is an archive, an Office file such as DOC or XLSX, "
+                "or password-protected. Save it as DOCX, PDF or CSV, with no password."
             )
         if document.pictures and not self._sees:
             raise InvalidRequest(f"pictures of its pages were asked for, but {_BLIND}. Leave detail out.")
@@ -162,7 +162,7 @@ class DocumentReader:
         if not self._sees:
             return _BLIND
         if sum("picture" in passage for passage in passages) == MAX_PICTURES:
-            return f"a document may have {MAX_PICTURES} pictures"
+            return f"the limit is {MAX_PICTURES} images for each document"
         return "they could not be drawn"
 
 

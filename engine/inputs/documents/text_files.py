@@ -9,8 +9,8 @@ import webencodings
 from engine.errors import InvalidRequest
 
 _NOT_TEXT = (
-    "it is not a PDF, a Word (DOCX) file or media, and text has no NUL bytes. Export it as a PDF, or a spreadsheet as "
-    "CSV, or remove those bytes."
+    "it is not a PDF, a Word (DOCX) file or media, and its NUL bytes rule out text. Export it as a PDF, "
+    "or a spreadsheet as CSV, or remove those bytes."
 )
 _FIX = "Save it as UTF-8, or state its charset, as in data:text/csv;charset=windows-1252;base64,DATA."
 _NEVER_GUESSED = ("hz", "utf-7")  # Plain ASCII can look like them.
@@ -65,4 +65,4 @@ def _undecodable(error: UnicodeDecodeError) -> str:
         return f"it ends inside a character, so it is cut short or is not {name}. Send the whole file. {_FIX}"
     line = len(re.findall(r"\r\n?|\n", before)) + 1
     byte = error.object[error.start]
-    return f"line {line} is not {name} (byte 0x{byte:02X}), and no other encoding is sure to be right. {_FIX}"
+    return f"line {line} is not {name} (byte 0x{byte:02X}), and the file's encoding cannot be detected. {_FIX}"

@@ -1,4 +1,4 @@
-"""Gemma 4's prompt format: Google's template of 2026-07-09, less the faults that docs/generation.md lists."""
+"""Gemma 4's prompt format: Google's template of 2026-07-09, with the corrections in docs/development/inputs.md."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence

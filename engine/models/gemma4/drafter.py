@@ -87,7 +87,9 @@ class Gemma4Drafter(DrafterFamily):
     def _attention(self, layer: int, name: LayerType) -> Attention:
         kinds = {kind.name: kind for kind in self.decoder_spec.kinds}
         if name not in kinds:
-            raise StartupError(f"It reads a cache of {name}, and the model has none. Use the model's own drafter.")
+            raise StartupError(
+                f"It reads a cache of {name}, and the model has none. Use the draft model that was made for it."
+            )
         (head_size,) = self.checkpoint.shape(f"model.layers.{layer}.self_attn.q_norm.weight")
         width, _ = self.checkpoint.shape(f"model.layers.{layer}.self_attn.q_proj.weight")
         _require_equal("head size", head_size, kinds[name].head_size)
@@ -109,5 +111,6 @@ class Gemma4Drafter(DrafterFamily):
 def _require_equal(what: str, expected: int, found: int) -> None:
     if expected != found:
         raise StartupError(
-            f"It was made for a model whose {what} is {expected}, not {found}. Use the model's own drafter."
+            f"It was made for a model whose {what} is {expected}, not {found}. "
+            "Use the draft model that was made for it."
         )

@@ -18,7 +18,7 @@ def in_call_order(calls: Sequence[ToolCall], results: Sequence[Message]) -> list
     for result in unplaced:
         if not (result.name or answers.add_by_order(result)):
             raise InvalidRequest(
-                "A tool message answers none of the calls before it. Give it the tool_call_id of one of them.",
+                "A tool message matches none of the tool calls before it. Give it the tool_call_id of one of them.",
                 "messages",
             )
     answered = calls[: max(answers.by_call, default=-1) + 1]

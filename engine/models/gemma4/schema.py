@@ -42,7 +42,10 @@ class Walk:
         self._unfolded.nodes += 1
         self._unfolded.characters += len(place) + characters
         if self._unfolded.nodes > MAX_NODES or self._unfolded.characters > MAX_CHARACTERS:
-            self.refuse(place, f"the tools unfold past {MAX_NODES} parts or {MAX_CHARACTERS} characters. Simplify them")
+            self.refuse(
+                place,
+                f"with $ref expanded, the tools exceed {MAX_NODES} parts or {MAX_CHARACTERS} characters. Simplify them",
+            )
 
     def refuse(self, place: str, problem: str) -> NoReturn:
         raise InvalidRequest(f"The parameters of tool {self.tool.name!r}, at {place[:300]}: {problem[:600]}.", "tools")

@@ -111,7 +111,7 @@ class Gemma4TemplateFormat(TemplateFormat):
         lacks = "This model has a chat template of its own, which does not write Gemma 4's"
         fix = "or delete the template to use Google's format."
         if chat.thinking and not self.thinking:
-            raise InvalidRequest(f"{lacks} switch for thinking. Switch thinking off, {fix}", "enable_thinking")
+            raise InvalidRequest(f"{lacks} thinking token. Switch thinking off, {fix}", "enable_thinking")
         if uses_tools(chat) and not self.tools:
             raise InvalidRequest(f"{lacks} tool calls. Leave tools, calls and results out, {fix}", "tools")
         super()._refuse_what_it_lacks(chat)

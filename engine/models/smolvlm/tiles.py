@@ -8,7 +8,7 @@ from engine.inputs.vision import Layout, Pieces, VisionEncoder
 from engine.media.images import Resize
 from engine.text.tokenizer import Tokenizer
 
-_DEFAULT_TILES = 5  # The processor's own 17 take a CPU too long. docs/models.md has the measurements.
+_DEFAULT_TILES = 5  # The processor's own 17 take a CPU too long. docs/development/models.md has the measurements.
 _FENCE = "<fake_token_around_image>"
 
 

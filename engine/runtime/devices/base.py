@@ -162,6 +162,6 @@ def driver_version(libraries: Iterable[str]) -> str:
 
 def out_of_memory(name: str) -> OutOfMemory:
     return OutOfMemory(
-        f"Out of memory in {name}. Close other programs, switch a modality off, or in engine_config.json lower "
+        f"Out of memory in {name}. Close other programs, switch vision or audio off, or in engine_config.json lower "
         "prefill_chunk_size, max_running or cpu_cache_gb, or place components on the CPU."
     )

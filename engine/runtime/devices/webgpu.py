@@ -155,7 +155,7 @@ def _detect() -> Detection:
         works, has_driver, detail, *libraries = json.loads(output.splitlines()[-1])
         return Detection(works, has_driver, detail, driver_version(libraries))
     end = f"took over {_TRIAL_SECONDS} s" if status is None else f"crashed with status {status}"
-    return Detection(False, True, f"a trial of WebGPU {end}. Update the GPU's driver")
+    return Detection(False, True, f"a test run of WebGPU {end}. Update the GPU's driver")
 
 
 @cache

@@ -175,7 +175,7 @@ def renamed(old, new):
         ({"weights": renamed("layers.1.", "layers.9.")}, r"layers\.9\..* fits no weight.*recorded/llama-tied"),
         ({"weights": renamed("lora_B.weight", "lora_b")}, "fits no weight"),
         ({"weights": renamed("k_proj", "q_proj")}, "does not fit"),
-        ({"weights": lambda tensors: {k: v for k, v in tensors.items() if "lora_B" not in k}}, "other half"),
+        ({"weights": lambda tensors: {k: v for k, v in tensors.items() if "lora_B" not in k}}, "without its matching"),
         ({"trainable_token_indices": [3, 80, 9000]}, "added tokens"),
     ],
 )

@@ -64,7 +64,7 @@ def test_the_last_message_can_be_continued():
         ((USER,), {"continue_final_message": True}, "from the assistant"),
         ((USER, RESULT), {}, "must follow"),
         ((USER, CALL), {}, "each result"),
-        ((USER, CALL, Message("tool", "ok", tool_call_id="9")), {}, "none of the calls"),
+        ((USER, CALL, Message("tool", "ok", tool_call_id="9")), {}, "none of the tool calls"),
     ],
 )
 def test_a_conversation_that_makes_no_sense_is_refused(messages, options, complaint):
@@ -157,7 +157,7 @@ def test_fault_parameters_without_a_type_or_description():
         ({"$ref": "other.json"}, "must point into this schema"),
         ({"properties": ["a"]}, "properties must be an object"),
         ({"items": 3}, "#/properties/p/items"),
-        ({"$ref": "#/$defs/0"}, "unfold past"),
+        ({"$ref": "#/$defs/0"}, "the tools exceed"),
     ],
 )
 def test_a_bad_schema_is_refused_at_its_place(schema, complaint):

@@ -177,7 +177,7 @@ def test_without_vision_a_scan_is_refused_and_a_figure_is_left_out():
     with pytest.raises(InvalidRequest, match="were asked for"):
         read(pdf(written(PROSE)), sees=False, pictures=True)
     [figure] = [part for part in read(pdf(written(PROSE), RED_BOX), sees=False) if not isinstance(part, str)]
-    assert (figure.name, figure.media) == ("page 2", None) and "cannot see" in figure.why_left_out
+    assert (figure.name, figure.media) == ("page 2", None) and "takes no images" in figure.why_left_out
 
 
 def answered(engine, *parts, **sampling):
@@ -229,7 +229,7 @@ def test_pictures_past_the_limit_are_left_out(monkeypatch):
     monkeypatch.setattr(reader, "MAX_PICTURES", 2)
     first, second, third = (part for part in read(pdf(CHART, CHART, RED_BOX)) if not isinstance(part, str))
     assert first.media and isinstance(third, Media)
-    assert (second.media, second.why_left_out) == (None, "a document may have 2 pictures")
+    assert (second.media, second.why_left_out) == (None, "the limit is 2 images for each document")
 
 
 @pytest.mark.parametrize("essential", [False, True])

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.server import serve
 
-NEEDS = "Install oumi in an environment of its own, and set OUMI_PYTHON as docs/api.md says."
+NEEDS = "Install oumi in an environment of its own, and set OUMI_PYTHON as docs/development/protocols.md says."
 pytestmark = [pytest.mark.hub, pytest.mark.skipif("OUMI_PYTHON" not in os.environ, reason=NEEDS)]
 
 

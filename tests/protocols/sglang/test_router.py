@@ -12,7 +12,7 @@ import pytest
 from tests.protocols.samples import COLOR, RED_URI, SUM, TONES, turn, user
 from tests.support.server import free_port, serve
 
-NEEDS = "Install vllm-router, and set VLLM_ROUTER as docs/replicas.md says."
+NEEDS = "Install vllm-router, and set VLLM_ROUTER as docs/development/testing.md says."
 pytestmark = pytest.mark.skipif("VLLM_ROUTER" not in os.environ, reason=NEEDS)
 
 

@@ -149,7 +149,9 @@ class RealtimeSession:
 
     async def _append(self, event: ClientEvent) -> None:
         if "audio" not in self._engine.info.modalities:
-            raise InvalidRequest("This model cannot hear: it has no audio encoder, or Options.audio is false.", "audio")
+            raise InvalidRequest(
+                "This model takes no audio: it has no audio encoder, or Options.audio is false.", "audio"
+            )
         data = audio_bytes(required(event.audio, "audio"), "audio")
         if self._listener.held + self._stream.seconds(data) > MAX_AUDIO_SECONDS:
             raise TooLarge(f"The audio buffer holds at most {MAX_AUDIO_SECONDS} s. Commit or clear it.", "audio")

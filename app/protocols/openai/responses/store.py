@@ -8,7 +8,7 @@ from functools import cached_property
 MAX_RESPONSES = 1000
 MAX_BYTES = 256 << 20
 MAX_CONVERSATION_BYTES = MAX_BYTES // 4
-WHY_NOT_FOUND = "It was not stored, or was deleted, or gave way to newer ones, or the server has restarted."
+WHY_NOT_FOUND = "It was not stored, or was deleted, or was evicted to make room, or the server has restarted."
 
 
 @dataclass(frozen=True, eq=False)
