@@ -53,6 +53,7 @@ SESSION_SECONDS = 30.0
 
 _FOLDERS = re.compile(r"(?<![^\s'\"(])(~|[A-Z]:)?[/\\]\S*[/\\]")
 """All of a full path but its last part."""
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 T = TypeVar("T")
 
@@ -90,6 +91,8 @@ class ServedModel:
     def __init__(self, options: Options, idle_seconds: float, listed: bool) -> None:
         self.options, self.listed = _with_full_paths(options), listed
         self.name = served_name(options)
+        self.hub_ids = [id for id in (self.options.model, self.options.adapter) if id and _HUB_ID.fullmatch(id)]
+        """A folder is left out, since clients must not learn where it lies."""
         self.state = State.UNLOADED
         self.engine: Engine | None = None
         self.last_info: ModelInfo | None = None
@@ -157,6 +160,8 @@ class ModelManager:
         self.main.fixed, self.main.memo = memo is None, memo or Memo()
         listed = (main.options.of_listed(name) for name in config.models)
         self.all = [self.main, *(ServedModel(each, IDLE_SECONDS if idle is None else idle, True) for each in listed)]
+        self._by_name = {plain_name(model.name): model for model in self.all}
+        self._by_hub_id = _by_hub_id(self.all) if config.models else {}
         self._budget = host_memory().total / 2 if config.models_memory_gb is None else config.models_memory_gb * 1e9
         self._making_room, self._changed = asyncio.Lock(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -185,15 +190,25 @@ class ModelManager:
         return Load(healthy, sum(each.running for each in stats), waiting)
 
     def named(self, name: str | None) -> ServedModel | None:
+        """By its name, or else by a hub id that means only it."""
         wanted = plain_name(name or "")
-        return next((model for model in self.all if plain_name(model.name) == wanted), None)
+        sharing = self._by_hub_id.get(wanted, [])
+        return self._by_name.get(wanted) or (sharing[0] if len(sharing) == 1 else None)
+
+    def aliases(self, model: ServedModel) -> list[str]:
+        """The hub ids that select it besides its name."""
+        return [id for id in model.hub_ids if self.named(id) is model and plain_name(id) not in self._by_name]
 
     def find(self, name: str | None) -> ServedModel:
         """Any name that is not listed means the main model, unless it looks like a typo of another model's."""
         if model := self.named(name):
             return model
-        by_name = {plain_name(each.name): each for each in self.all}
-        for close in difflib.get_close_matches(plain_name(name or "")[:256], by_name, 1, _TYPO_SIMILARITY):
+        wanted = plain_name(name or "")
+        if sharing := self._by_hub_id.get(wanted):
+            names = ", ".join(each.name for each in sharing)
+            raise InvalidRequest(f"Several models are adapters on that one. Name one of them: {names}.", "model")
+        by_name = {id: models[0] for id, models in self._by_hub_id.items()} | self._by_name
+        for close in difflib.get_close_matches(wanted[:256], by_name, 1, _TYPO_SIMILARITY):
             if (meant := by_name[close]) is not self.main:
                 raise InvalidRequest(
                     f"No model has that name. Did you mean {meant.name}? The main model is {self.main.name}.", "model"
@@ -315,8 +330,7 @@ class ModelManager:
             if time.monotonic() > deadline:
                 raise Overloaded(
                     f"There is not enough memory for {model.name} while {held.name} has a realtime session open. "
-                    "Retry when that has "
-                    "closed. On the CPU, models_memory_gb in engine_config.json makes more room."
+                    "Retry when that has closed. On the CPU, models_memory_gb in engine_config.json makes more room."
                 )
             await self._next_change()
 
@@ -389,6 +403,19 @@ class ModelManager:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _by_hub_id(models: list[ServedModel]) -> dict[str, list[ServedModel]]:
+    """An id means the first model that serves it unchanged, or else all that put an adapter on it."""
+    unchanged: dict[str, list[ServedModel]] = {}
+    bases: dict[str, list[ServedModel]] = {}
+    for model in models:
+        for id in model.hub_ids:
+            if id == (model.options.adapter or model.options.model):
+                unchanged.setdefault(plain_name(id), [model])
+            else:
+                bases.setdefault(plain_name(id), []).append(model)
+    return bases | unchanged
 
 
 def _order_of_leaving(model: ServedModel) -> tuple[bool, bool, bool, float]:

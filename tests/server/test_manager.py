@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from app import manager
-from engine import EngineConfig, Footprint, GenerationFailed, Memo, Options, Overloaded, StartupError
+from engine import EngineConfig, Footprint, GenerationFailed, InvalidRequest, Memo, Options, Overloaded, StartupError
 
 
 class Empty:
@@ -26,13 +26,13 @@ class Empty:
 def scenario(monkeypatch):
     """Runs a coroutine on a manager of the models main, a and b, of 1 GB each."""
 
-    def run(play, on_gpu=False, available=10**12, names="ab", **config):
+    def run(play, on_gpu=False, available=10**12, names="ab", listed=None, **config):
         footprint = Footprint(10**9, on_gpu)
         monkeypatch.setattr(manager.Engine, "load", lambda options, _: Empty(options, footprint))
         monkeypatch.setattr(manager, "estimate_footprint", lambda *_: footprint)
         monkeypatch.setattr(manager, "host_memory", lambda: SimpleNamespace(total=10**12, available=available))
-        config = EngineConfig(models={name: {"model": f"owner/{name}"} for name in names}, **config)
-        main = Empty(Options(served_name="main", config=config), footprint)
+        config = EngineConfig(models=listed or {name: {"model": f"owner/{name}"} for name in names}, **config)
+        main = Empty(Options("owner/main", served_name="main", config=config), footprint)
         pooling = SimpleNamespace(pooling_info={}, drain=lambda: None)
         observer = SimpleNamespace(loaded=lambda _: None, closing=lambda _: None)
 
@@ -174,3 +174,27 @@ def test_those_who_wait_are_counted_and_are_refused_at_shutdown(scenario):
 def test_a_listed_name_may_not_be_the_main_models(scenario):
     with pytest.raises(StartupError, match="'Main', which is already another model"):
         scenario(None, names=["Main"])
+
+
+def test_a_hub_id_selects_the_first_model_that_serves_it_unchanged(scenario):
+    async def play(models):
+        ids = ["Owner/Small:latest", "owner/main", "owner/lora", "owner/only-base", "owner/taken", "/a/folder"]
+        assert [models.find(id).name for id in ids] == ["small", "main", "tuned", "alone", "owner/taken", "main"]
+        assert models.aliases(models.find("small")) == ["owner/small"] and not models.aliases(models.find("hidden"))
+        with pytest.raises(InvalidRequest, match="Name one of them: x, y"):
+            models.find("owner/shared")
+        with pytest.raises(InvalidRequest, match="Did you mean small"):
+            models.find("owner/smal")
+
+    listed = {
+        "tuned": {"model": "owner/small", "adapter": "owner/lora"},
+        "small": {"model": "owner/small"},
+        "small-q4": {"model": "owner/small", "precision": "q4"},
+        "again": {"model": "owner/main"},
+        "alone": {"model": "owner/only-base", "adapter": "/an/adapter"},
+        "x": {"model": "owner/shared", "adapter": "/an/x"},
+        "y": {"model": "owner/shared", "adapter": "/a/y"},
+        "hidden": {"model": "owner/taken"},
+        "owner/taken": {"model": "/a/folder"},
+    }
+    scenario(play, listed=listed)

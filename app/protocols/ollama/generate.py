@@ -1,5 +1,6 @@
 """POST /api/chat and /api/generate."""
 
+import math
 import time
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ from app.protocols.common.streaming import NDJSON, SSE
 from app.protocols.common.wire import Omitted, unsupported
 from app.protocols.ollama.context import Turn, digests
 from app.protocols.ollama.request import OllamaChatRequest, OllamaGenerateRequest
-from engine import Delta, Event, Finished, Reply, replies
+from engine import Delta, Event, Finished, InvalidRequest, Reply, replies
 
 router = protocol_router()
 
@@ -107,6 +108,13 @@ class _Writer:
             exchange.notices.append(f"keep_alive has no effect: {_STAYS}.")
         if self._unloads and named_component(models, body.model):
             raise unsupported("keep_alive", "embedding and reranking models stay loaded")
+        if keep_alive not in (None, math.inf) and body.model and len(models.all) > 1 and not models.named(body.model):
+            # The main model answers to an unknown name, but the caller may have meant to unload another.
+            if self._unloads:
+                names = ", ".join(model.name for model in models.all)
+                raise InvalidRequest(f"No model has that name, so none was unloaded. The models are {names}.", "model")
+            exchange.notices.append("keep_alive has no effect: no model has that name, so the main model answered.")
+            keep_alive = None
         if not self._unloads:
             await exchange.use(body.model)
         self._ready = time.monotonic()
