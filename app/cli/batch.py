@@ -13,10 +13,9 @@ from tqdm import tqdm
 from app.cli.connection import Connection, ServerError
 from app.cli.job import Answer, Fault, Item, ItemT, Job
 from app.cli.results import appending, keep_only, locked, printing, read_answers
-from app.cli.terminal import CommandError, remark
+from app.cli.terminal import CommandError, remark, remark_interrupted, tally
 from app.protocols.common.errors import RETRY_SECONDS
 from app.protocols.common.headers import NOTICE_HEADER
-from engine import plain_name
 
 ATTEMPTS = 120
 """For one request, while the server says that it is full."""
@@ -32,6 +31,9 @@ class Batch(Generic[ItemT]):
         self._job, self._write = job, write
         self.faults: dict[int, str] = {}
         """By the item's number."""
+        self.done = len(answers)
+        """Items that have a reply, from this run or an earlier one."""
+        self._kept = sum(not answer.cut_off_at for answer in answers.values())
         self.cut_off = [item for item in job.items if item.id in answers and answers[item.id].cut_off_at]
         self.pending = [item for item in job.items if not item.fault and item.id not in answers]
         for item in job.items:
@@ -48,9 +50,8 @@ class Batch(Generic[ItemT]):
                 raise errors.exceptions[0] from None
 
     def report(self, title: object) -> None:
-        answered = len(self._job.items) - len(self.faults) - len(self.cut_off)
-        cut_off = f"{len(self.cut_off)} cut off, " if self.cut_off else ""
-        remark(f"{title}: {answered} answered, {cut_off}{len(self.faults)} failed.")
+        answered = self.done - self._kept - len(self.cut_off)
+        remark(f"{title}: {tally(f'{answered} answered', self._kept, len(self.faults), len(self.cut_off))}")
         if self.faults:
             remark(f"The first was {self.faults[min(self.faults)]}")
         if self.cut_off:
@@ -105,6 +106,8 @@ class Batch(Generic[ItemT]):
         self._write(item, result.line)
         if result.failure:
             self.faults[item.number] = result.failure
+        else:
+            self.done += 1
         if result.cut_off:
             self.cut_off.append(item)
 
@@ -119,15 +122,22 @@ def run_batch(
     asked = {item.id: item for item in job.items if not item.fault}
     with contextlib.ExitStack() as stack:
         target = target and stack.enter_context(locked(target))
-        answers = read_answers(target, job, asked) if target else {}
+        answers = read_answers(target, job) if target else {}
+        batch: Batch[ItemT] | None = None
+
+        @stack.push
+        def report_interruption(kind: type[BaseException] | None, *_: object) -> None:
+            if kind is KeyboardInterrupt:
+                remark_interrupted(batch.done if batch else len(answers), len(job.items), resumable=bool(target))
+
         if asked:  # No model is loaded only to report faulty items.
             connection = stack.enter_context(connecting)
             models = connection.models()
             chats = (item for item in asked.values() if not item.pooled)
-            for name in {name for item in chats for name in _answering(item, connection.model, models)}:
+            for name in {name for item in chats for name in _answering(item, connection, models)}:
                 models[name] = models[name] or connection.loaded_fingerprint(name)
             for answer in answers.values():
-                _check_model(answer, _answering(asked[answer.id], connection.model, models), target)
+                _check_model(answer, _answering(asked[answer.id], connection, models), target, job.target_name)
         if target:
             keep_only(answers.values(), target)
         batch = Batch(job, answers, stack.enter_context(appending(target) if target else printing()))
@@ -140,23 +150,22 @@ def run_batch(
     return batch
 
 
-def _answering(item: Item, chosen: str | None, models: Mapping[str, str]) -> Mapping[str, str]:
+def _answering(item: Item, connection: Connection, models: Mapping[str, str]) -> Mapping[str, str]:
     """Those of the server's models that would answer this item now."""
     if item.pooled:
         return models
-    wanted = plain_name(chosen or item.model or "")
-    name = next((name for name in models if plain_name(name) == wanted), next(iter(models)))
+    name = connection.served_as(connection.model or item.model, models) or next(iter(models))
     return {name: models[name]}
 
 
-def _check_model(answer: Answer, models: Mapping[str, str], target: Path | None) -> None:
+def _check_model(answer: Answer, models: Mapping[str, str], target: Path | None, target_name: str) -> None:
     # The first release's results have only the name.
     same = answer.fingerprint in models.values() if answer.fingerprint else answer.model in models
     if not same:
         now = "other weights or another adapter under that name" if answer.model in models else ", ".join(models)
         raise CommandError(
             f"Line {answer.number} of {target} was answered by {answer.model}, but this run has {now}. "
-            "Resume with the same model, or name another file."
+            f"Resume with the same model, or name another {target_name}."
         )
 
 

@@ -42,6 +42,7 @@ class _Line(Item):
 
 class RequestFile(Job[_Line]):
     unit, limit_name, opening = "line", "max_tokens", f'{{"id": "{_ID_PREFIX}'.encode()
+    target_name = "results file"
 
     def __init__(self, source: Path) -> None:
         self.items = list(_lines(source))
@@ -75,6 +76,11 @@ class RequestFile(Job[_Line]):
         _, body = self.request(line)
         limit = min((body[name] for name in _LIMITS if isinstance(body.get(name), int)), default=math.inf)
         return limit > answer.cut_off_at
+
+    def mismatch(self, answer: Answer) -> str | None:
+        if (line := self._by_name.get(answer.name)) and line.id == answer.id:
+            return None
+        return f"answers a request, {answer.name!r}, that has since been changed or removed"
 
 
 def _cut_off_at(body: dict[str, Any]) -> int | None:

@@ -1,7 +1,7 @@
 """The HTTP client of `run`, `transcribe` and `batch`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -25,6 +25,7 @@ class Connection:
         self.url, self.setting = url, setting
         self.model: str | None = None
         """The name that requests ask for. Without one, the server's main model answers."""
+        self._names: dict[str, str] = {}
         self.client_options: dict[str, Any] = {
             "base_url": url,
             "headers": {"authorization": f"Bearer {key}"} if key else {},
@@ -45,9 +46,15 @@ class Connection:
         try:
             for card in reply.json()["data"]:
                 models[card["id"]] = models.get(card["id"], "") + card.get("fingerprint", "")
+                self._names |= {plain_name(alias): card["id"] for alias in card.get("aliases", ())}
         except (ValueError, LookupError, TypeError):
             raise ServerError(str(self.refusal(reply))) from None
         return models
+
+    def served_as(self, name: str, models: Iterable[str]) -> str | None:
+        """The one of `models()` that a name or a hub id selects."""
+        wanted = plain_name(name)
+        return next((model for model in models if plain_name(model) == wanted), self._names.get(wanted))
 
     def loaded_fingerprint(self, model: str) -> str:
         """It loads the model. Empty if that fails, as the model's requests then do, each with the reason."""
@@ -57,7 +64,7 @@ class Connection:
 
     def choose(self, model: str) -> None:
         """The server would give a name that it does not know to its main model."""
-        if plain_name(model) not in map(plain_name, served := self.models()):
+        if not self.served_as(model, served := self.models()):
             raise ServerError(f"{self.url} has no model named {model}. Give --model one of: {', '.join(served)}.")
         self.model = model
 

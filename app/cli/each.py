@@ -27,13 +27,15 @@ class _File(Item):
 
 class Folder(Job[_File]):
     unit, limit_name, opening = "file", "--max-tokens", b'{"file": "'
+    target_name = "--output file"
 
     def __init__(self, folder: Path, question: Question, output: Path | None, ignored: Iterable[Path]) -> None:
         """`ignored` files are the command's own, such as its schema. So is its output."""
         self._folder, self._question, self._resumable = folder, question, output is not None
         if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
             raise CommandError(f"{folder} is not a folder. --each takes a folder, and --file a file.")
-        # An answer that ended by itself stays good under another limit.
+        # An answer that ended by itself stays good under any limit that it fits in.
+        self._limit = question.options["max_output_tokens"] or math.inf
         options = {name: value for name, value in question.options.items() if name != "max_output_tokens"}
         self._asked = digest([options, [part.body for part in (*question.files, *question.texts)]])
         found = list(islice(_walk(folder, _own_files(output, ignored)), MOST_FILES + 1))
@@ -42,7 +44,7 @@ class Folder(Job[_File]):
         if len(found) > MOST_FILES:
             raise CommandError(f"{folder} holds over {MOST_FILES:,} files. Take its subfolders one at a time.")
         self.items = [self._file(number, path, fault) for number, (path, fault) in enumerate(found, 1)]
-        self._ids = {item.id for item in self.items}
+        self._ids = {item.id for item in self.items if not item.fault}
 
     def request(self, item: _File) -> tuple[str, dict[str, Any]]:
         file = attached_file(item.path.absolute())  # A file may be named -.
@@ -68,6 +70,7 @@ class Folder(Job[_File]):
             result["notice"] = response["notice"]
         if self._resumable:
             result |= {"id": item.id, "model": body["model"], "fingerprint": response["fingerprint"]}
+            result["tokens"] = body["usage"]["output_tokens"]
         return Result(json_line(result), None, cut_off)
 
     def answer(self, number: int, result: Any) -> Answer | None:
@@ -75,11 +78,19 @@ class Folder(Job[_File]):
         if "error" in result:
             return None
         cut_off_at = int(result.get("cut_off_at", 0)) or None
-        return Answer(number, id, name, str(result["model"]), str(result["fingerprint"]), cut_off_at)
+        # Older results have no count, but each word took a token or more.
+        tokens = int(result.get("tokens") or cut_off_at or len(str(result["text"]).split()))
+        return Answer(number, id, name, str(result["model"]), str(result["fingerprint"]), cut_off_at, tokens)
 
     def replaces(self, answer: Answer) -> bool:
-        limit = self._question.options["max_output_tokens"] or math.inf
-        return answer.id in self._ids and answer.cut_off_at is not None and limit > answer.cut_off_at
+        return answer.id in self._ids and answer.cut_off_at is not None and self._limit > answer.cut_off_at
+
+    def mismatch(self, answer: Answer) -> str | None:
+        if answer.id not in self._ids:
+            return f"is out of date: the prompt or the options have changed, or {answer.name!r} has changed or is gone"
+        if answer.tokens > self._limit:
+            return f"is a longer reply than --max-tokens {self._limit} allows"
+        return None
 
     def _file(self, number: int, path: Path, fault: str | None) -> _File:
         size, content = 0, None

@@ -37,6 +37,8 @@ class Answer:
     fingerprint: str
     cut_off_at: int | None
     """Its tokens, if a limit ended it."""
+    tokens: int = 0
+    """At least this many, where the id leaves the limit out."""
 
 
 class Fault(NamedTuple):
@@ -60,6 +62,8 @@ class Job(ABC, Generic[ItemT]):
     """What an item is to the user."""
     limit_name: ClassVar[str]
     """What the user raises for a longer reply."""
+    target_name: ClassVar[str]
+    """What the file of results is to the user."""
     opening: ClassVar[bytes]
     """How each result begins."""
     items: Sequence[ItemT]
@@ -79,6 +83,10 @@ class Job(ABC, Generic[ItemT]):
     @abstractmethod
     def replaces(self, answer: Answer) -> bool:
         """Whether the answer was cut off, and is now asked for with room for more."""
+
+    @abstractmethod
+    def mismatch(self, answer: Answer) -> str | None:
+        """Why the answer does not fit what is asked now, as the rest of a sentence about its line."""
 
 
 def digest(value: object) -> str:

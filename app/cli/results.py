@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def locked(target: Path) -> Iterator[Path]:
         raise CommandError(f"Cannot write {target}: {error.strerror}.") from error
 
 
-def read_answers(target: Path, job: Job[Any], asked: Container[str]) -> dict[str, Answer]:
+def read_answers(target: Path, job: Job[Any]) -> dict[str, Answer]:
     """By id. Left out, to be asked again, are failures, a line that a kill cut short, and what the job replaces."""
     answers: dict[str, Answer] = {}
     if not target.exists():
@@ -46,14 +46,15 @@ def read_answers(target: Path, job: Job[Any], asked: Container[str]) -> dict[str
                 torn = ours and isinstance(error, ValueError) and not text.endswith(b"\n")
                 if torn or not text.strip():
                     continue
-                raise CommandError(f"Line {number} of {target} is not a result. Name another file.") from None
+                raise CommandError(
+                    f"Line {number} of {target} is not a result. Name another {job.target_name}."
+                ) from None
             if answer is None or job.replaces(answer):
                 continue
-            if answer.id not in asked:
+            if mismatch := job.mismatch(answer):
                 raise CommandError(
-                    f"Line {number} of {target} answers a request, {answer.name!r}, "
-                    "that has since been changed or removed. "
-                    "Delete that line, or name another file."
+                    f"Line {number} of {target} {mismatch}. "
+                    f"Name another {job.target_name} to start over, or delete the lines that no longer apply."
                 )
             answers.setdefault(answer.id, answer)
     return answers

@@ -26,6 +26,17 @@ def remark(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def tally(new: str, kept: int, failed: int, cut_off: int = 0) -> str:
+    """The summary of a command that works through many items."""
+    counts = [new, kept and f"{kept} kept from an earlier run", cut_off and f"{cut_off} cut off", f"{failed} failed."]
+    return ", ".join(count for count in counts if count)
+
+
+def remark_interrupted(done: int, total: int, resumable: bool) -> None:
+    advice = "Run the same command again to resume." if resumable else "Only a run with --output can be resumed."
+    remark(f"Interrupted with {done} of {total} done. {advice}")
+
+
 def printable(text: str) -> str:
     """A terminal obeys control characters. A file's name may hold them, and a model repeats what a file tells it to."""
     return text.translate({code: "\ufffd" for code in (*range(32), *range(127, 160)) if code not in (9, 10)} | {13: ""})

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from app.cli.connection import Connection, ServerError
 from app.cli.files import STDIN, opened, read
-from app.cli.terminal import CommandError, json_line, printable, remark, show
+from app.cli.terminal import CommandError, json_line, printable, remark, remark_interrupted, show, tally
 
 _SUFFIXES = {"text": ".txt", "srt": ".srt", "vtt": ".vtt", "json": ".json", "verbose_json": ".json"}
 
@@ -34,13 +34,16 @@ class Transcriber:
             self._transcribe(paths[0], show, with_bar=not streams_to_terminal)
             return True
         self._check(paths, folder)
-        failed = 0
-        for path in paths:
+        kept = failed = 0
+        for finished, path in enumerate(paths):
             try:
-                if folder:
-                    self._save(path, folder / self._name(path))
-                else:
+                if folder is None:
                     self._print(path)
+                elif not self._save(path, folder / self._name(path)):
+                    kept += 1
+            except KeyboardInterrupt:
+                remark_interrupted(finished - failed, len(paths), resumable=folder is not None)
+                raise
             except ServerError:
                 raise
             except CommandError as error:
@@ -49,7 +52,7 @@ class Transcriber:
                     remark(str(error))
                 else:
                     show(json_line({"file": str(path), "error": str(error)}))
-        remark(f"{len(paths) - failed} done, {failed} failed.")
+        remark(tally(f"{len(paths) - kept - failed} done", kept, failed))
         return not failed
 
     def _check(self, paths: Sequence[Path], folder: Path | None) -> None:
@@ -79,13 +82,13 @@ class Transcriber:
         content = "".join(pieces).removesuffix("\n")
         show(json_line({"file": str(path)} | ({"text": content} if self._format == "text" else json.loads(content))))
 
-    def _save(self, path: Path, target: Path) -> None:
-        """Only a whole transcript gets the target's name, so that a second run knows what is left."""
+    def _save(self, path: Path, target: Path) -> bool:
+        """False if it exists. Only a whole transcript gets the target's name, so a second run knows what is left."""
         partial = target.with_name(f"{target.name}.part")
         try:
             if target.exists():
                 remark(f"{target} exists, so {path} is skipped. Delete it to transcribe that again.")
-                return
+                return False
             target.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("w", encoding="utf-8", newline="") as file:
                 try:
@@ -97,6 +100,7 @@ class Transcriber:
             partial.rename(target)
         except OSError as error:
             raise CommandError(f"Cannot write {target}: {error.strerror}.") from error
+        return True
 
     def _transcribe(self, path: Path, write: Callable[[str], object], with_bar: bool = True) -> None:
         """Writes each phrase as it is finished."""

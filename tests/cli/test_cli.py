@@ -31,9 +31,10 @@ from tests.media.makers import LOW, saved, tones, video
 from tests.models.cases import RECORDED
 from tests.pooling.cases import RECORDED as POOLING
 from tests.support.documents import SAMPLES, docx, paragraph
+from tests.support.hub import files_of, running_hub
 from tests.support.loading import load
 from tests.support.paths import CACHE, POCKET, ROOT
-from tests.support.server import free_port
+from tests.support.server import free_port, serve
 
 MODEL, MEDIA = str(POCKET / "model"), POCKET / "media"
 
@@ -326,11 +327,11 @@ def test_every_line_of_a_batch_gets_one_result_however_often_it_runs(run, server
         line("d", "café").replace(r"\u00e9", "\udce9"): "not UTF-8",
     }
     Path("in").write_bytes((sums(2) + "\n" + "\n".join(bad)).encode(errors="surrogateescape"))
-    summary = "out: 2 answered, 7 failed.\nThe first was line 4: The line is not valid JSON: key must be a string at "
+    summary = "7 failed.\nThe first was line 4: The line is not valid JSON: key must be a string at "
     summary += "column 2. Write each request as one object on one line.\n"
-    for _ in range(2):
+    for counts in ("2 answered", "0 answered, 2 kept from an earlier run"):
         result = run("batch", "in", "out", "--url", server.url)
-        assert (result.exit_code, result.stderr, answers()) == (1, summary, right(2))
+        assert (result.exit_code, result.stderr, answers()) == (1, f"out: {counts}, {summary}", right(2))
         errors = sorted((one["error"]["line"], one["error"]["message"]) for one in results() if one["error"])
         assert [number for number, _ in errors] == list(range(4, 11))
         assert all(cause in message for cause, (_, message) in zip(bad.values(), errors, strict=True))
@@ -413,11 +414,13 @@ def test_cut_off_replies_are_named_and_replaced_only_under_a_higher_limit(run, s
     assert run("batch", "in", "out", "--url", server.url).stderr.startswith(summary)
     before = results()
     again = run("batch", "in", "out", "--url", server.url)
+    summary = summary.replace("1 answered", "0 answered, 1 kept from an earlier run")
     assert (again.exit_code, again.stderr[: len(summary)], results()) == (0, summary, before)
     write(2, "Another question")
     assert "has since been changed" in refusal_to_resume(run, "--url", server.url)
     write(20)
-    assert run("batch", "in", "out", "--url", server.url).stderr == "out: 3 answered, 0 failed.\n"
+    summary = "out: 2 answered, 1 kept from an earlier run, 0 failed.\n"
+    assert run("batch", "in", "out", "--url", server.url).stderr == summary
     kept, *replaced = results()
     assert kept in before and len(replaced) == 2
     assert all("The sum is 1." in json.dumps(result) for result in replaced)
@@ -506,3 +509,16 @@ def test_a_killed_batch_loses_and_repeats_nothing(run, server):
     assert len(before) < 40
     assert run("batch", "in", "out", "--url", server.url).exit_code == 0
     assert (results()[: len(before)], answers()) == (before, right(40))
+
+
+@pytest.mark.slow
+def test_a_batch_that_names_a_listed_model_by_its_hub_id_resumes(run, clean_folder):
+    with running_hub(clean_folder / "hub") as hub:
+        hub.push("owner/small", files_of(RECORDED / "llama-tied"))
+        config = {"models": {"small": {"model": "owner/small", "precision": "fp32"}}}
+        with serve(config, GEMMA_ENABLE_VISION=False, GEMMA_ENABLE_AUDIO=False, **hub.variables()) as server:
+            Path("in").write_text(line("0", "Hi", model="owner/small", max_tokens=1))
+            for more in ([], [], ["--model", "owner/small"]):
+                assert run("batch", "in", "out", "--url", server.url, *more).exit_code == 0
+    response = results()[0]["response"]
+    assert response["body"]["model"] == "small" and response["fingerprint"]

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -65,9 +66,11 @@ def test_with_output_it_asks_only_what_is_left_and_refuses_another_question(run,
     fill({"b.png": BLUE})
     assert (ask().stdout, ask(folder=Path("in").resolve()).exit_code, len(submitted)) == ("", 0, 2)
     assert texts(parsed(whole := output.read_text())) == [("in/a.png", "red"), ("in/b.png", "blue")]
-    assert "has since been changed" in ask("What is this?").stderr
+    assert "0 answered, 2 kept from an earlier run, 0 failed." in ask().stderr
+    refusal = ask("What is this?").stderr
+    assert "the prompt or the options have changed" in refusal and "another --output" in refusal
     fill({"a.png": BLUE})
-    assert "has since been changed" in ask().stderr
+    assert "a.png' has changed" in ask().stderr
     assert output.read_text() == whole
     output.write_text(notes := '{"file": "my own"}')
     assert ("is not a result" in ask().stderr, output.read_text()) == (True, notes)
@@ -83,8 +86,34 @@ def test_a_cut_off_reply_is_marked_and_a_higher_limit_replaces_only_it(run, host
     assert "1 answered, 1 cut off, 0 failed" in ask(3).stderr
     assert {line.get("cut_off_at") for line in parsed(Path("out").read_text())} == {None, 3}
     assert ("b.txt" in ask(3).stderr, len(submitted)) == (True, 2)
-    assert (ask(50).stderr, len(submitted)) == ("out: 2 answered, 0 failed.\n", 3)
+    assert (ask(50).stderr, len(submitted)) == ("out: 1 answered, 1 kept from an earlier run, 0 failed.\n", 3)
     assert len(parsed(Path("out").read_text())) == 2
+    whole = Path("out").read_text()
+    longest = max(line["tokens"] for line in parsed(whole))
+    assert "2 kept" in ask(longest).stderr
+    assert f"longer reply than --max-tokens {longest - 1} allows" in ask(longest - 1).stderr
+    assert (Path("out").read_text(), len(submitted)) == (whole, 3)
+    Path("out").write_text(whole.replace('"tokens"', '"absent"'))
+    assert "2 kept" in ask(longest).stderr and "longer reply" in ask(1).stderr
+
+
+@pytest.mark.parametrize(("output", "advice"), [(["--output", "out"], "again to resume"), ([], "with --output")])
+def test_ctrl_c_says_how_many_are_done(ask, monkeypatch, output, advice):
+    def interrupt_at_the_second(self, item):
+        if item.number == 2:
+            signal.raise_signal(signal.SIGINT)
+        return request(self, item)
+
+    request = each.Folder.request
+    monkeypatch.setattr(each.Folder, "request", interrupt_at_the_second)
+    monkeypatch.setattr("app.cli.commands._EACH_CONCURRENCY", 1)
+    fill({"a.png": RED, "b.png": RED, "c.png": RED})
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores the signal.
+    try:
+        result = ask("What color is this?", "--each", "in", *output)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert result.exit_code == 130 and "Interrupted with 1 of 3 done." in result.stderr and advice in result.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -64,6 +64,17 @@ def test_a_folder_gets_a_file_for_each_and_loses_none_of_its_own(transcribe):
     written = {path.name: path.read_text() for path in Path().iterdir()}
     assert (result.exit_code, written) == (1, {"middle.txt": "Corrected.", "low-high.txt": "low high\n"})
     assert "middle.txt exists" in result.stderr and "red-top.png: " in result.stderr
+    assert "1 done, 1 kept from an earlier run, 1 failed." in result.stderr
+
+
+def test_ctrl_c_says_how_many_are_done(transcribe, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("app.cli.transcribe._seconds", interrupt)
+    Path("middle.txt").touch()
+    result = transcribe(MEDIA / "middle.wav", MEDIA / "low-high.wav", "--output", ".")
+    assert result.exit_code == 130 and "with 1 of 2 done. Run the same command again" in result.stderr
 
 
 @pytest.mark.parametrize(
