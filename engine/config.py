@@ -1,5 +1,6 @@
 """The engine's settings: `Options` says what to serve, and `EngineConfig` (engine_config.json) says where and how."""
 
+import difflib
 import json
 import os
 import re
@@ -171,6 +172,8 @@ def _complaint(item: Any) -> str:
         return 'it must hold a JSON object, such as {"text": "cpu"}.'
     if item["type"] == "extra_forbidden":
         known = ListedModel.model_fields if len(item["loc"]) > 1 else EngineConfig.model_fields
+        if close := difflib.get_close_matches(str(item["loc"][-1]).lower(), known, 1, 0.7):
+            return f"unknown key {key!r}. Did you mean {close[0]}?"
         return f"unknown key {key!r}. The keys are {', '.join(known)}."
     if item["type"] == "missing":
         return f"{key} is missing. Give a hub id or a folder."

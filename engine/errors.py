@@ -41,6 +41,8 @@ class ContextExceeded(InvalidRequest):
     """The prompt does not fit. Where they are known, it needs `tokens` positions and may have `most`."""
 
     overflow: Overflow | None = None
+    longer_context: str = ""
+    """How to get one, if a setting is the limit. The message has it too."""
 
     def __init__(self, message: str, param: str | None = None, tokens: int = 0, most: int = 0) -> None:
         super().__init__(message, param)

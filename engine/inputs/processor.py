@@ -52,6 +52,8 @@ class InputProcessor:
     thinking: bool
     """The default, for chats that leave `thinking` unset."""
     documents: DocumentReader
+    longer_context: str = ""
+    """How to get one, if a setting is the limit."""
 
     def resolved(self, prompt: Chat | RawPrompt) -> Chat | RawPrompt:
         if isinstance(prompt, Chat) and prompt.thinking in (None, "auto"):
@@ -75,6 +77,8 @@ class InputProcessor:
                 error.overflow = self._overflow(request.prompt, work, error.param)
             if any(expansion.soundtrack for expansion in work.media.values()):
                 error.args = (f"{error} {OMIT_SOUNDTRACK}.",)
+            if error.tokens and self.longer_context:
+                error.args, error.longer_context = (f"{error} {self.longer_context}",), self.longer_context
             raise
 
     def _overflow(self, chat: Chat, work: _Work, too_large: str | None) -> Overflow | None:
@@ -104,7 +108,7 @@ class InputProcessor:
             prompt = self._process(given, work, self.context)
         prompt = self._illustrated(given, prompt, request.sampling, work)
         prompt = replace(prompt, notices=(*notices, *prompt.notices))
-        return prompt, _reply_limit(len(prompt.ids), request, self.context)
+        return prompt, _reply_limit(len(prompt.ids), request, self.context, self.longer_context)
 
     def encode(self, text: str, special: bool) -> list[int]:
         """A text's ids, with nothing added. With `special`, the control tokens that it spells count."""
@@ -338,7 +342,7 @@ class InputProcessor:
         return InvalidRequest(message, media.where)
 
 
-def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
+def _reply_limit(prompt_tokens: int, request: Request, context: int, longer_context: str) -> int:
     if not prompt_tokens:
         raise InvalidRequest("The prompt is empty. Send some text.")
     room, sampling = context - prompt_tokens, request.sampling
@@ -352,7 +356,8 @@ def _reply_limit(prompt_tokens: int, request: Request, context: int) -> int:
     if (sampling.max_tokens or 0) > room and sampling.max_tokens_must_fit:
         raise InvalidRequest(
             f"The prompt has {prompt_tokens} tokens and max_tokens is {sampling.max_tokens}, but this server's context "
-            f"holds {context}. Lower max_tokens to {room} or less, leave it out, or shorten the prompt.",
+            f"holds {context}. Lower max_tokens to {room} or less, leave it out, or shorten the prompt. "
+            f"{longer_context}".rstrip(),
             "max_tokens",
         )
     return room if sampling.max_tokens is None else min(room, sampling.max_tokens)

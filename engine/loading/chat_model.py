@@ -211,8 +211,11 @@ class _ChatLoader:
         )
         sources = Sources.of(options)
         documents = DocumentReader(sources, "image" in info.modalities)
+        longer, longest = "", family.text.max_position_embeddings
+        if context == options.config.max_context and context < longest:
+            longer = f"Or raise max_context in engine_config.json, or --context: the model takes {longest} tokens."
         processor = InputProcessor(
-            tokenizer, chat_format, multimodal, context, family.text.vocab_size, options.thinking, documents
+            tokenizer, chat_format, multimodal, context, family.text.vocab_size, options.thinking, documents, longer
         )
         family.pin()
         draft_runner = DraftRunner(drafter.session, drafter.spec, sessions["embed_tokens"], runner) if drafter else None

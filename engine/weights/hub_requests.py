@@ -24,6 +24,7 @@ _SMALL_FILE_TIMEOUT = 30
 _WEIGHTS_TIMEOUT = 600
 _PAUSES = (1, 2, 4)
 _LONGEST_PAUSE = 300  # The hub counts requests in windows of five minutes.
+_REFUSED = (401, 403, 404)
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 
 
@@ -66,13 +67,19 @@ def commit_with(name: str, revision: str, file: str, token: str | None) -> str |
             time.sleep(pause)
 
 
+def is_not_given(error: HubError) -> bool:
+    """Whether the hub knows no such model, or keeps it private. It answers the same to both."""
+    known = _caused_by(error, GatedRepoError) or _caused_by(error, RevisionNotFoundError)
+    return isinstance(error, NoModel) or (_status(error) in _REFUSED and not known)
+
+
 def explain(error: BaseException, name: str, file: str) -> str:
     status = _status(error)
     if _caused_by(error, GatedRepoError):
         return f"it is gated. Accept its terms at https://huggingface.co/{name} and set Options.hub_token"
     if _caused_by(error, RevisionNotFoundError):
         return "the hub does not have that revision of it. Check the revision"
-    if status in (401, 403, 404):
+    if status in _REFUSED:
         return (
             f"the hub refused it (HTTP {status}). Check the name. If it is private, set Options.hub_token to a valid "
             "token that may read it"

@@ -10,7 +10,7 @@ from engine.config import DEFAULT_MODEL
 from engine.errors import StartupError
 from engine.model_config import Config
 from engine.weights.claims import claim, source_of
-from engine.weights.ollama_names import refuse_ollama_name
+from engine.weights.ollama_names import SUPPORTED_MODELS, looks_like_ollamas, refuse_ollama_name
 from engine.weights.stamps import Contents
 
 if TYPE_CHECKING:
@@ -36,7 +36,10 @@ _REVISIONS = {
     DEFAULT_MODEL: "9f4bef82ea6e296bc69f8a2f5939f73af81b07a6",
     "google/gemma-4-E2B-it-assistant": "2d874ef7d29f9a30599a1e4b3c1cbc9595f005df",
 }
-_GGUF = "{} is in the GGUF format, which this server does not read. Use the safetensors model that it was made from."
+_GGUF = (
+    "{} is in the GGUF format, which this server does not read. Use the safetensors model that it was made from. "
+    + SUPPORTED_MODELS
+)
 _MAIN = "Options.model"
 
 
@@ -185,15 +188,19 @@ class ModelFiles:
 
     @contextlib.contextmanager
     def _hub_errors(self) -> Iterator[None]:
-        from engine.weights.hub_requests import HubError, NoModel, Offline
+        from engine.weights.hub_requests import HubError, Offline, is_not_given
 
         try:
             yield
         except Offline as error:
             raise NotCached(f"For {self.name}, {error}.") from error
         except HubError as error:
-            if isinstance(error, NoModel) and "gguf" in self.name.lower():
-                raise StartupError(_GGUF.format(self.name)) from error
+            if not self._hub and is_not_given(error):
+                if "gguf" in self.name.lower():
+                    raise StartupError(_GGUF.format(self.name)) from error
+                if "/" not in self.name:
+                    unknown = f"There is no folder {self.name}, and the hub gives no model of that name."
+                    raise StartupError(f"{unknown} {looks_like_ollamas(self.name)}") from error
             message = f"Cannot download {self.name}: {error}."
             if self.variable == _MAIN:
                 message += "\nTo try a small model instead, set Options.model to HuggingFaceTB/SmolVLM-256M-Instruct."

@@ -84,12 +84,13 @@ def test_serves_flags_outrank_variables_and_the_config_file(run, monkeypatch):
         ("gemma4", DEFAULT_MODEL),
         ("Gemma3:12B-it-qat", "google/gemma-3-12b-it"),
         ("llama3.2:1b", "owner/name"),
+        ("hf.co/owner/model-GGUF:Q4_0", "owner/name"),
     ],
 )
 def test_ollamas_name_for_a_model_is_answered_with_the_hub_id(run, name, advice):
     for result in (run("download", "--model", name), run("run", "Hi", GEMMA_MODEL=name)):
         assert result.exit_code == 1
-        assert "Ollama's name" in result.stderr and advice in result.stderr
+        assert "Ollama's name" in result.stderr and advice in result.stderr and "docs/models.md" in result.stderr
 
 
 def test_gemma_url_is_the_default_for_url(run, server):

@@ -57,7 +57,7 @@ def several(folder, pocket):
         "briefer": {"model": ending_at(folder / "b", "sum"), "audio": False},
         "broken": {"model": str(folder / "missing")},
     }
-    config = {"models": models, "models_memory_gb": room / 1e9, "max_context": 4096}
+    config = {"models": models, "models_memory_gb": room / 1e9, "max_context": 4000}
     with serve(config, GEMMA_ENABLE_VISION=False, GEMMA_EMBEDDING_MODEL=RECORDED / "bert") as server:
         yield server
 
@@ -93,6 +93,20 @@ def test_a_typo_of_a_listed_name_is_refused_and_any_other_name_means_the_main_mo
     reply = several.http.post(CHAT, json={"model": "Brokn:latest", "messages": user(SUM)})
     assert reply.status_code == 400 and "Did you mean broken?" in reply.json()["error"]["message"]
     assert ask(several, "gpt-4o") == "The sum is 7."
+
+
+def test_an_unknown_name_unloads_nothing(several):
+    with ollama.Client(several.url) as client, pytest.raises(ollama.ResponseError, match="are model, brief, briefer"):
+        client.generate("smollm2:135m", keep_alive=0)
+    body = {"model": "smollm2:135m", "prompt": SUM, "keep_alive": 0}
+    assert "keep_alive has no effect" in several.http.post("/api/generate", json=body).headers["x-gemma-notice"]
+    assert loaded(several) == {"model"}
+
+
+def test_a_prompt_past_max_context_is_told_to_raise_it(several):
+    for route, text in [(CHAT, "7 " * 3000), ("/v1/messages", "7 " * 3000), (CHAT, "7 " * 99999)]:
+        reply = several.http.post(route, json={"model": "model", "messages": user(text), "max_tokens": 1})
+        assert reply.status_code == 400 and "raise max_context" in reply.text
 
 
 def test_a_name_picks_its_model_in_every_protocol(several):

@@ -290,3 +290,17 @@ def test_clients_variables_and_other_products_are_passed_over():
 def test_names_without_effect_are_pointed_out(logged):
     read("HF_HOME=/data\nHF_TOKEN=hf_x\nOTHER=1")
     assert logged() == ["HF_HOME has no effect in .env. Set it in the environment."]
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ('{"max_contxt": 64}', "Did you mean max_context.$"),
+        ('{"models": {"a": {"model": "owner/a", "Adaptor": "owner/b"}}}', "Did you mean adapter.$"),
+        ('{"zebra": 1}', "The keys are text, "),
+    ],
+)
+def test_an_unknown_key_gets_the_closest_one_or_else_all(text, advice):
+    Path("engine_config.json").write_text(text)
+    with pytest.raises(StartupError, match=advice):
+        Settings.read({}).options()

@@ -213,6 +213,17 @@ def test_a_wrong_name_a_pickle_and_gguf_are_each_named(hub, mirror):
             download(name)
 
 
+@pytest.mark.parametrize(("name", "words"), [("llama3.2", "looks like Ollama's name"), ("owner/a-GGUF", "GGUF format")])
+def test_ollamas_name_and_gguf_are_named_when_the_hub_does_not_give_them(hub, name, words):
+    for status in (401, 403, 404):
+        hub.interfere = lambda *_, status=status: (status, {})
+        with pytest.raises(StartupError, match=f"{words}.*docs/models.md"):
+            download(name)
+    hub.interfere = lambda *_: (401, {"X-Error-Code": "GatedRepo"})
+    with pytest.raises(StartupError, match="gated"):
+        download(name)
+
+
 def test_a_precision_that_the_model_lacks_is_named(default_model):
     with pytest.raises(StartupError, match=r"embed_tokens_fp16\.onnx.*Options.precision"):
         Engine.download(Options(precision="fp16"))

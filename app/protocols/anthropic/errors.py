@@ -21,5 +21,8 @@ class AnthropicError(ErrorBody):
     def of(cls, status: int, message: str, param: str | None, cause: object) -> Self:
         if isinstance(cause, ContextExceeded) and cause.tokens:
             counts = f"prompt is too long: {cause.tokens} tokens > {cause.most} maximum"
-            message = f"{counts}. {message}" if cause.param else counts
+            if cause.param:
+                message = f"{counts}. {message}"
+            else:
+                message = f"{counts}. Shorten it. {cause.longer_context}" if cause.longer_context else counts
         return cls(error=AnthropicErrorDetail(type=error_type(status), message=message))
