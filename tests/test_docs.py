@@ -42,7 +42,7 @@ FOLDERS = ("app", "benchmarks", "docs", "engine", "examples", "tests")
 FILES = sorted([*ROOT.glob("*.*"), *(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.*"))])
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SHELLS = ("sh", "bash")
-RUNNABLE_IMPORTS = {"anthropic", "engine", "ollama", "openai"}
+RUNNABLE_IMPORTS = {"anthropic", "engine", "ollama", "openai", "pydantic"}
 LOCAL_ADDRESS = re.compile(r"(http://)?(localhost|127\.0\.0\.1):\d+")
 SMALL_MODELS = {
     DEFAULT_MODEL: POCKET / "model",
@@ -55,9 +55,9 @@ EXPECTED = {
     "README.md": ["data: [DONE]"],
     "docs/api.md": ['"count":', '"meta_info":'],
     "docs/cli.md": ["--> 00:00:0", '"file": "photos/photo.jpg"', '"custom_id": "a"'],
-    "docs/embeddings.md": ['"embedding":[', '"relevance_score":'],
+    "docs/embeddings.md": ['"embedding":[', '"relevance_score":', "'Knead the dough.')"],
     "docs/evaluation.md": ['"token_logprobs":[null,-'],
-    "docs/generation.md": [r"\"correct\"", '"reasoning_content":"', "It is sunny in Lima."],
+    "docs/generation.md": [r"\"correct\"", '"reasoning_content":"', "It is sunny in Lima.", "correct="],
     "docs/library.md": ["red\n['The sum is 4.', 'The sum is 5.', 'The sum is 6.']\nこんにちは 🙂", "0 s: low high"],
     "docs/speech.md": ["--> 00:00:0", "middle"],
 }
