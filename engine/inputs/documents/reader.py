@@ -44,7 +44,7 @@ MAX_PAGES = 1000
 MAX_PICTURES = 100
 _CACHE_BYTES = 64 << 20
 _ENTRY_BYTES = 2048  # For its key, with the longest salt.
-_PDF_SCRIPT = Path(__file__).with_name("pdf_pages.py")
+_PDF_SCRIPT = Path(__file__).parent / "pdf" / "script.py"
 _WORD_SCRIPT = Path(__file__).with_name("word_parts.py")
 _BLIND = "this server takes no images: Options.vision is off, or the model is text-only"
 

@@ -1,7 +1,7 @@
 """A script that reads one Word file from stdin, and prints its text and pictures in order, as lines of JSON.
 
-anydoc writes the Markdown. What it would pass over is first put into the body as plain text. Like pdf_pages.py, the
-script imports nothing of ours. engine/inputs/documents/reader.py describes the records.
+anydoc writes the Markdown. What it would pass over is first put into the body as plain text. The script imports
+nothing of ours, which keeps its start short. engine/inputs/documents/reader.py describes the records.
 """
 
 import base64
