@@ -1,6 +1,8 @@
 """Whatever a reader sees on a page reaches the model, as text or as the page's picture."""
 
 import io
+import subprocess
+import sys
 
 import pypdfium2
 import pytest
@@ -122,8 +124,11 @@ def in_fonts(*pieces, x=10, y=300):
         ("BT /F 12 Tf 1 0 0.3 1 10 300 Tm (Slanted) Tj ET", "*Slanted*"),
         (f"{written('Tea or coffee', y=300)} 10 298 20 0.7 re f", "<u>Tea</u> or coffee"),
         (f"{written('Heading', y=300)} 10 298 800 0.7 re f", "Heading"),
+        (in_fonts(("B", "Price*"), ("F", " in euros")), "<b>Price*</b> in euros"),
+        (in_fonts(("B", "Note:"), ("I", "late")), "<b>Note:</b><i>late</i>"),
+        (in_fonts(("F", "Tides"), ("I", " . . . "), ("F", "7")), "Tides . . . 7"),
     ],
-    ids=["fonts", "outlined", "slanted", "underlined", "rule under a heading"],
+    ids=["fonts", "outlined", "slanted", "underlined", "rule under a heading", "asterisk", "touching", "dots"],
 )
 def test_emphasis_is_marked_and_costs_no_picture(drawing, line):
     text, picture = seen(pdf(f"{drawing} {written(PROSE)}"))
@@ -137,6 +142,26 @@ def test_emphasis_keeps_cells_in_their_columns():
     ]
     first, second, *_ = seen(pdf(" ".join([*cells, written(PROSE)])))[0].splitlines()
     assert first.startswith("**Sum** ") and first.index("250") == second.index("250")
+
+
+def test_emphasis_is_marked_in_blocks_that_stand_side_by_side():
+    blocks = [
+        f"{in_fonts(('B', heading), x=x)} {written(name, x, 286)}"
+        for x, heading, name in ((10, "Bill to", "Harbor"), (300, "Ship to", "Island"))
+    ]
+    text, picture = seen(pdf(" ".join([*blocks, written(PROSE)])))
+    assert text.split()[:6] == ["**Bill", "to", "Ship", "to**", "Harbor", "Island"] and not picture
+
+
+def test_a_cells_border_is_no_underline():
+    borders = "9 298 23 0.7 re f 8.5 298 0.7 14 re f 32 298 0.7 14 re f"
+    assert seen(pdf(f"{written('Tea', y=300)} {borders} {written(PROSE)}"))[0].split()[0] == "Tea"
+
+
+def test_an_emoji_is_kept_or_shown():
+    text, picture = seen(pdf(f"{in_fonts(('B', 'Sold'), ('E', ' @ out'))} {written(PROSE)}"))
+    assert text.startswith("**Sold** \U0001f600 out\n") and not picture
+    assert seen(pdf(f"{in_fonts(('E', '@'))} {written(PROSE)}"))[1]
 
 
 def test_emphasis_that_could_belong_to_either_of_two_lines_is_shown():
@@ -202,3 +227,11 @@ def test_a_comment_is_read_and_a_link_costs_nothing():
     link = f"{written(PROSE)} 0 0 1 rg {written('Go', 12, 305)}"
     text, picture = seen(pdf(link, annotation=f"<<{place} /Subtype /Link>>"))
     assert text.split() == ["Go", *PROSE.split()] and not picture
+
+
+def test_the_script_imports_nothing_else_of_the_engine():
+    package = "engine.inputs.documents.pdf"
+    program = f"import sys, {package}.script; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    others = {name for name in loaded if name.startswith("engine.") and not name.startswith(package)}
+    assert others == {"engine.inputs", "engine.inputs.documents"}

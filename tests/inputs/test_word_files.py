@@ -24,6 +24,7 @@ def field(data):
     [
         (run("10") + run("3", '<w:vertAlign w:val="superscript"/>'), "10^3"),
         (run("2") + run("n", '<w:vertAlign w:val="superscript"/>'), "2^n"),
+        (run("10") + "".join(run(each, '<w:vertAlign w:val="superscript"/>') for each in "-12"), "10^-12"),
         (run("2") + run("nd", '<w:vertAlign w:val="superscript"/>'), "2nd"),
         (run("101") + run("2", '<w:vertAlign w:val="subscript"/>'), "101_2"),
         (run("shown") + run(" hidden", "<w:vanish/>") + run(" too", '<w:vanish w:val="0"/>'), "shown too"),
@@ -72,6 +73,13 @@ def test_a_picture_in_a_header_is_shown():
 def test_a_picture_that_cannot_be_shown_is_refused(picture):
     with pytest.raises(InvalidRequest, match=r"picture 1 is a drawing.*Export the file as a PDF"):
         read(docx(paragraph(PROSE) + picture, image=b"\1\0\0\0 EMF" + bytes(80)))
+
+
+@pytest.mark.parametrize("sees", [True, False])
+def test_a_letterhead_that_cannot_be_shown_is_left_out(sees):
+    data = docx(paragraph("Closed today"), header=f"<w:hdr {NAMESPACES}>{PICTURE}</w:hdr>", image=b"EMF")
+    _, text, figure, *_ = read(data, sees)
+    assert "Closed today" in text and isinstance(figure, Figure) and figure.media is None
 
 
 def test_a_file_of_pictures_alone_is_a_scan():

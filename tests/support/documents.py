@@ -27,6 +27,7 @@ def pdf(*pages: str, trailer="", typed="", annotation="") -> bytes:
     field = f"[{3 + 2 * len(pages)} 0 R]" if typed or annotation else "[]"
     form = f"/AcroForm <</Fields {field}>>" if typed else ""
     faces = {"F": "Helvetica", "B": "Helvetica-Bold", "I": "Helvetica-Oblique"}
+    faces["E"] = f"Courier /ToUnicode {4 + 2 * len(pages)} 0 R"  # Its @ stands for an emoji.
     fonts = " ".join(f"/{key} <</Type /Font /Subtype /Type1 /BaseFont /{face}>>" for key, face in faces.items())
     font = f"<</Font <<{fonts}>>>>"
     kids = " ".join(f"{3 + 2 * at} 0 R" for at in range(len(pages)))
@@ -36,6 +37,8 @@ def pdf(*pages: str, trailer="", typed="", annotation="") -> bytes:
         objects += [f"<</Type /Page /Parent 2 0 R {box}>>", f"<</Length {len(page)}>>\nstream\n{page}\nendstream"]
     widget = "/Type /Annot /Subtype /Widget /FT /Tx /T (name) /F 4 /Rect [10 300 400 330] /DA (/Helv 12 Tf)"
     objects.append(annotation or f"<<{widget} /V ({typed})>>")
+    emoji = "1 beginbfchar <40> <D83DDE00> endbfchar"
+    objects.append(f"<</Length {len(emoji)}>>\nstream\n{emoji}\nendstream")
     body, table = "%PDF-1.4\n", f"xref\n0 {len(objects) + 1}\n0000000000 65535 f \n"
     for number, text in enumerate(objects, 1):
         table += f"{len(body):010} 00000 n \n"

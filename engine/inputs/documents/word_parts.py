@@ -13,6 +13,7 @@ import sys
 import uuid
 import zipfile
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import anydoc
@@ -44,17 +45,20 @@ def records(data: bytes, pictures: str, most_pictures: int, most_characters: int
     _spell_out(root)
     paths: dict[str, int] = {}
     _mark_pictures(root, related, paths)
+    in_body = len(paths)
     _add_margins(root, archive, related, paths)
     markdown = anydoc.to_markdown_bytes(_repacked(archive, main, root), "docx")
 
     texts, numbers = (pieces := markdown.split(_MARK))[::2], pieces[1::2]
     numbered = list(paths)
     shown = [numbered[int(number)] for number in numbers]
-    scanned = bool(shown) and sum(len(text.strip()) for text in texts) < _LITTLE_TEXT
+    # A letterhead neither makes a short letter a scan, nor has the file refused.
+    needed = {at for at, number in enumerate(numbers) if int(number) < in_body}
+    scanned = bool(needed) and sum(len(text.strip()) for text in texts) < _LITTLE_TEXT
     room = most_characters + 1
     for at, text in enumerate(texts):
         figure = at < len(shown)
-        yield {"text": text[:room], "figure": figure, "essential": scanned and figure, "scanned": scanned}
+        yield {"text": text[:room], "figure": figure, "essential": scanned and at in needed, "scanned": scanned}
         room = max(0, room - len(text))
     yield {"read": True}
     if pictures == "none":
@@ -66,6 +70,8 @@ def records(data: bytes, pictures: str, most_pictures: int, most_characters: int
         try:
             Image.open(io.BytesIO(picture := archive.read(path)), formats=_FORMATS)
         except (KeyError, UnidentifiedImageError):  # It is linked, drawn, or in Windows' own format.
+            if at not in needed:
+                continue
             yield {"fault": "drawing", "count": at + 1}
             return
         yield {"of": at, "picture": base64.b64encode(picture).decode()}
@@ -118,10 +124,6 @@ def _spell_out(root: Element) -> None:
     for run in list(root.iter(etree.QName(etree.QName(root).namespace, "r").text)):
         if _is_on(run.find("{*}rPr/{*}vanish")):
             etree.strip_elements(run, "{*}t")
-        for shift in run.iterfind("{*}rPr/{*}vertAlign"):
-            for words in run.iterfind("{*}t"):
-                if _SCRIPT.match(words.text or ""):
-                    words.text = _SCRIPT_MARKS.get(_attribute(shift, "val"), "") + words.text
         for box in run.iterfind("{*}fldChar/{*}ffData/{*}checkBox"):
             state = box.find("{*}checked")
             run.addprevious(_run(run, "☒ " if _is_on(box.find("{*}default") if state is None else state) else "☐ "))
@@ -133,6 +135,18 @@ def _spell_out(root: Element) -> None:
             font, code = _attribute(symbol, "font"), _attribute(symbol, "char").upper()
             known = _WINGDINGS.get(code[-2:]) if font == "Wingdings" else None
             symbol.addnext(_run(run, known or f"[{font} symbol {code}]")[0])
+    # Word may split one superscript into several runs.
+    for mark, group in groupby(root.iter("{*}p", "{*}tab", "{*}br", "{*}t"), key=_script_mark):
+        pieces = [piece for piece in group if piece.text]
+        if mark and _SCRIPT.match("".join(piece.text for piece in pieces)):
+            pieces[0].text = mark + pieces[0].text
+
+
+def _script_mark(piece: Element) -> str:
+    shift = piece.getparent().find("{*}rPr/{*}vertAlign")
+    if shift is None or etree.QName(piece).localname != "t":
+        return ""
+    return _SCRIPT_MARKS.get(_attribute(shift, "val"), "")
 
 
 def _mark_pictures(root: Element, related: dict[str, tuple[str, str]], paths: dict[str, int]) -> None:

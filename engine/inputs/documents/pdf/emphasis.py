@@ -5,7 +5,8 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby, islice
+from functools import cache
+from itertools import groupby, islice, pairwise
 from typing import Any
 
 import pypdfium2 as pdfium  # type: ignore[import-untyped]
@@ -18,10 +19,12 @@ _ITALIC_FONT = re.compile(r"(?i:italic|oblique)")
 _ITALIC_FLAG, _BOLD_FLAG = 1 << 6, 1 << 18  # In a font's descriptor.
 _CELL = re.compile(r"\S+(?:\s\S+)*")
 _PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")  # As LiteParse writes it.
-_CLOSING = {"**": "**", "*": "*", "<u>": "</u>"}
+_CHARACTER = re.compile(r"[\ud800-\udbff][\udc00-\udfff]|[^\s\0]")  # PDFium counts in UTF-16.
+_MARKDOWN = {"b": ("**", "**"), "i": ("*", "*"), "u": ("<u>", "</u>")}
+_HTML = {tag: (f"<{tag}>", f"</{tag}>") for tag in _MARKDOWN}
 
 Style = tuple[str, ...]
-"""The marks that open emphasized text, outermost first."""
+"""The HTML tags of emphasized text, outermost first."""
 Emphasis = dict[str, set[tuple[Style, ...]]]
 """For the text of each line, without its spaces: the styles of its characters, in each line that has this text."""
 
@@ -34,15 +37,14 @@ def find_emphasis(
     # A hyphen at the end of a line is \x02, and no line break follows it.
     for line in re.finditer(r"[^\r\n\x02]+\x02?", characters):
         text, styles = "", []
-        for at, character in enumerate(line[0].replace("\x02", "-"), line.start()):
-            if character.isspace():
-                continue
+        for character in _CHARACTER.finditer(line[0].replace("\x02", "-")):
+            at = line.start() + character.start()
             part = raw.FPDFText_GetTextObject(letters, at)
             if (address := bytes(part)) not in fonts:
                 fonts[address] = _font_style(letters, at, part)
             underlined = underlines and _is_underlined(page, Box(*letters.get_charbox(at, loose=True)), underlines)
-            style = ("<u>", *fonts[address]) if underlined else fonts[address]
-            text += (plain := _unspaced(character))
+            style = ("u", *fonts[address]) if underlined else fonts[address]
+            text += (plain := unspaced(character[0]))
             styles += [style] * len(plain)
         emphasis[text].add(tuple(styles))
     return emphasis
@@ -57,8 +59,8 @@ def _font_style(letters: pdfium.PdfTextPage, at: int, part: Any) -> Style:
     outlined = raw.FPDFTextObj_GetTextRenderMode(part) == raw.FPDF_TEXTRENDERMODE_FILL_STROKE
     slanted = abs(matrix.a * matrix.c + matrix.b * matrix.d) > abs(matrix.a * matrix.d - matrix.b * matrix.c) / 10
     marks = {
-        "**": outlined or flags.value & _BOLD_FLAG or _BOLD_FONT.search(name),
-        "*": slanted or flags.value & _ITALIC_FLAG or _ITALIC_FONT.search(name),
+        "b": outlined or flags.value & _BOLD_FLAG or _BOLD_FONT.search(name),
+        "i": slanted or flags.value & _ITALIC_FLAG or _ITALIC_FONT.search(name),
     }
     return tuple(mark for mark, applies in marks.items() if applies)
 
@@ -76,27 +78,38 @@ def emphasized(text: str, emphasis: Emphasis) -> tuple[str, bool]:
     lines = text.split("\n")
     marked = list(lines)
     for at, line in enumerate(lines):
-        key = _unspaced(line)
-        if len(found := emphasis.get(key, set())) == 1:
-            [styles] = found
+        keys = [unspaced(line)]
+        if keys[0] not in emphasis:  # To PDFium, blocks that stand side by side have lines of their own.
+            keys = [unspaced(cell) for cell in _CELL.findall(line)]
+        if all(len(emphasis.get(key, ())) == 1 for key in keys):
+            styles = [style for key in keys for found in emphasis[key] for style in found]
             marked[at] = _marked(line, iter(styles)) if any(styles) else line
-            missing.discard(key)
+            missing.difference_update(keys)
     return text if marked == lines else _realigned(lines, marked), not missing
 
 
-def _unspaced(line: str) -> str:
+@cache
+def unspaced(line: str) -> str:
+    """Equal for a line as PDFium gives it and as LiteParse does."""
+    line = line.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return "".join(unicodedata.normalize("NFKD", line).translate(_PUNCTUATION).split())
 
 
 def _marked(line: str, styles: Iterator[Style]) -> str:
-    characters = [(at, [*islice(styles, len(_unspaced(each)))]) for at, each in enumerate(line) if not each.isspace()]
-    pieces, end = [], 0
+    characters = [(at, [*islice(styles, len(unspaced(each)))]) for at, each in enumerate(line) if not each.isspace()]
+    runs = []
     for style, run in groupby(characters, key=lambda character: max(character[1], default=())):
         places = [at for at, _ in run]
-        closing = [_CLOSING[mark] for mark in reversed(style)]
-        pieces += [line[end : places[0]], *style, line[places[0] : places[-1] + 1], *closing]
-        end = places[-1] + 1
-    return "".join(pieces)
+        start, end = places[0], places[-1] + 1
+        if style and line[start:end].strip(" .,:;"):  # TeX sets the dots of a table of contents in italics.
+            runs.append((start, end, style))
+    # Markdown's asterisks would run together with each other, or with those of the text.
+    touching = any(end == start for (_, end, _), (start, _, _) in pairwise(runs))
+    marks = _HTML if touching or "*" in line else _MARKDOWN
+    for start, end, style in reversed(runs):
+        opening, closing = zip(*(marks[tag] for tag in style), strict=True)
+        line = "".join([line[:start], *opening, line[start:end], *reversed(closing), line[end:]])
+    return line
 
 
 def _realigned(lines: list[str], marked: list[str]) -> str:

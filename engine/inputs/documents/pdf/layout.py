@@ -3,17 +3,19 @@
 import io
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
 import liteparse
 import pypdfium2 as pdfium  # type: ignore[import-untyped]
 
-from engine.inputs.documents.pdf.emphasis import emphasized
+from engine.inputs.documents.pdf.emphasis import emphasized, unspaced
 from engine.inputs.documents.pdf.marks import remove_hidden_text
 from engine.inputs.documents.pdf.objects import MOST_OBJECTS, drawn_objects
 from engine.inputs.documents.pdf.page import Page, examined
+
+_SUPPLEMENTARY = re.compile("[\U00010000-\U0010ffff]")
 
 
 def layouts(data: bytes, count: int) -> Iterator[liteparse.ParsedPage | None]:
@@ -61,6 +63,7 @@ def best_text(page: Page, layout: liteparse.ParsedPage | None) -> tuple[str, boo
     # Newspaper columns are read one after the other. Any other page keeps its places, by means of spaces.
     columns = layout.complexity.layout is not None and layout.complexity.layout.column_count > 1
     text = re.sub(r"\n{3,}", "\n\n", layout.markdown if columns else layout.text)
+    text = _restored(text, page.text)
     lost = _letters(page.text) - _letters(text)
     if lost.total() > _letters(page.text).total() / 10:
         return page.text, False
@@ -70,5 +73,22 @@ def best_text(page: Page, layout: liteparse.ParsedPage | None) -> tuple[str, boo
     return text, complete and not (lost or layout.complexity.is_garbled)
 
 
+def _restored(text: str, original: str) -> str:
+    """LiteParse drops characters above U+FFFF, such as emoji and the letters of formulas. Their lines are put back."""
+    if not _SUPPLEMENTARY.search(original):
+        return text
+    originals = defaultdict(set)
+    for line in original.split("\n"):
+        originals[unspaced(_SUPPLEMENTARY.sub("", line))].add(line)
+    lines = text.split("\n")
+    for at, line in enumerate(lines):
+        found = originals[unspaced(line)]
+        is_row = "   " in line.strip()  # PDFium's line would lose the columns.
+        if line.strip() and not is_row and len(found) == 1 and _SUPPLEMENTARY.search(whole := found.copy().pop()):
+            lines[at] = line.removesuffix(line.lstrip()) + whole
+    return "\n".join(lines)
+
+
 def _letters(text: str) -> Counter[str]:
-    return Counter(filter(str.isalnum, unicodedata.normalize("NFKD", text)))
+    """With emoji."""
+    return Counter(each for each in unicodedata.normalize("NFKD", text) if each.isalnum() or each > "\uffff")

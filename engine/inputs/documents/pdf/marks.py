@@ -87,7 +87,8 @@ def find_marks(objects: list[Drawn], text: str) -> tuple[list[Drawn], list[Box]]
     # A rule that is level with text strikes it out, or is a bar beside its label. A comma is level with an underline.
     tall = [word for word in words if word.height > 2 * _RULE]
     marks += [rule for rule in rules if any(map(rule.box.is_level_with, tall))]
-    underlines = [rule.box for rule in rules if _underlines(rule.box, tall)]
+    uprights = [box for _, box, _ in marks if box.width <= _RULE < box.height]
+    underlines = [rule.box for rule in rules if _underlines(rule.box, tall) and not _is_border(rule.box, uprights)]
     return marks + _bars([rule for rule in rules if rule.box not in underlines]), underlines
 
 
@@ -96,6 +97,12 @@ def _underlines(rule: Box, words: list[Box]) -> bool:
     above = [word for word in words if rule.is_just_under(word)]
     starts = any(word.left - word.height / 2 < rule.left for word in above)
     return starts and any(word.right + word.height / 2 > rule.right for word in above)
+
+
+def _is_border(rule: Box, uprights: list[Box]) -> bool:
+    """A cell's border may be no wider than its text, but it ends at a vertical line."""
+    beside = [line for line in uprights if line.bottom - 1 < rule.top and rule.bottom < line.top + 1]
+    return any(line.left - 1 < end < line.right + 1 for line in beside for end in (rule.left, rule.right))
 
 
 def _bars(rules: list[Drawn]) -> list[Drawn]:
