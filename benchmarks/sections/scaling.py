@@ -7,9 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,8 +22,7 @@ from engine.kv_cache.manager import BlockTable, KVCacheManager
 
 _PROJECTED = 8, 16
 _MOST_IDLE = 10  # Percent, for a chunk of 64 tokens deep in a context on 16 threads.
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
-_SectionRunner = ctypes.CFUNCTYPE(None, _Task, ctypes.c_size_t, ctypes.c_void_p)
+_LOG_SIZE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -108,24 +105,18 @@ def _step(runner: Runner, tokens: int, context: int) -> Callable[[], object]:
 
 
 def trace(library: Path, step: Callable[[], object]) -> Trace:
-    sections: list[list[float]] = []
-    inside = 0.0
-
-    def run_section(task: Any, count: int, job: int) -> None:
-        nonlocal inside
-        times = [time.perf_counter()]
-        for index in range(count):
-            task(job, index)
-            times.append(time.perf_counter())
-        sections.append([later - earlier for earlier, later in pairwise(times)])
-        inside += time.perf_counter() - times[0]
-
-    callback = _SectionRunner(run_section)
-    hook = ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "section_runner")
-    hook.value = ctypes.cast(callback, ctypes.c_void_p).value
+    """The kernels time their own tasks: see `section_log` in ort.c."""
+    log = np.full(_LOG_SIZE, 0.0)
+    bounds = (ctypes.c_void_p * 2).in_dll(ctypes.CDLL(str(library)), "section_log")
+    bounds[:] = log.ctypes.data, log.ctypes.data + log.nbytes
     try:
         began = time.perf_counter()
         step()
-        return Trace(time.perf_counter() - began - inside, sections)
+        seconds = time.perf_counter() - began
     finally:
-        hook.value = None
+        bounds[:] = None, None
+    sections, at = [], 0
+    while count := int(log[at]):
+        sections.append(log[at + 1 : at + 1 + count].tolist())
+        at += 1 + count
+    return Trace(seconds - sum(map(sum, sections)), sections)

@@ -15,7 +15,7 @@ enum { CACHE = HEAD_INPUTS, SLOTS, SPANS, TABLE };
 enum {
     FEW_TASKS = 64,     // A sequence with fewer gets a task for each segment instead, to keep all threads busy.
     WAVE = 256,         // Tasks that run before their partial results are merged. It bounds those to 25 MB.
-    MERGERS = 16,       // The most tasks that share a wave's merging.
+    MERGERS = QUERIES,  // The most tasks that share a wave's merging.
     MERGE_FLOATS = 8192 // Partial results that are worth such a task.
 };
 
@@ -95,7 +95,8 @@ static void write_tokens(void *data, size_t task) {
 
 static void merge_row(const Job *job, const Task *task, int64_t r, Softmax softmax, const float *sums, bool last) {
     int64_t head = head_of(job, task, r);
-    merge_segment(job->y + head * job->size, job->size, job->running + head, softmax, sums, last);
+    const RowKernels *rows = job->call->attributes.variant->rows;
+    rows->merge_segment(job->y + head * job->size, job->size, job->running + head, softmax, sums, last);
 }
 
 static void attend_rows(void *data, size_t index) {

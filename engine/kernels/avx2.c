@@ -33,6 +33,7 @@ INLINE Register add_products(Register sums, Register codes, Register inputs, int
 #include "vector_attention.h"
 #include "vector_encoder_attention.h"
 #include "vector_linear.h"
+#include "vector_rows.h"
 
-const Variant avx2 = {"avx2", quantize_row, matmul, to_half, attend, attend_rounded};
+const Variant avx2 = {"avx2", quantize_row, matmul, to_half, attend, attend_rounded, &row_kernels};
 #endif

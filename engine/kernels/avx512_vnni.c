@@ -10,11 +10,13 @@ enum { LANES = 16, FEW_ROWS = 8, WIDE = 2, SIGNED = 0, SHIFTS = 1, ACCUMULATOR_R
 
 #define add_products(sums, codes, inputs, bits, rows) _mm512_dpbusd_epi32(sums, codes, inputs)
 #define finish(sums, bits) (sums)
-#define add_pair_products _mm512_dpwssd_epi32
+// No sum saturates. LLVM would split the plain form into two instructions, which is slower.
+#define add_pair_products _mm512_dpwssds_epi32
 
 #include "vector_attention.h"
 #include "vector_encoder_attention.h"
 #include "vector_linear.h"
+#include "vector_rows.h"
 
-const Variant avx512_vnni = {"avx512-vnni", quantize_row, matmul, to_half, attend, attend_rounded};
+const Variant avx512_vnni = {"avx512-vnni", quantize_row, matmul, to_half, attend, attend_rounded, &row_kernels};
 #endif

@@ -26,6 +26,11 @@ static RoundedSegment segment_at(const Job *job, int64_t head, int64_t index) {
 }
 
 static void prepare(const Job *job, int which, int64_t token, int64_t head, float *x) {
+    // One head's tokens are too far apart for the hardware prefetcher.
+    int64_t ahead = (min64(token + 8, job->tokens - 1) * job->heads + head) * job->size;
+    for (int64_t d = 0; d < job->size; d += TILE) {
+        __builtin_prefetch((const float *)job->call->inputs[which].data + ahead + d);
+    }
     prepare_head(job->call, which, (token * job->heads + head) * job->size, token, x);
 }
 
@@ -35,8 +40,9 @@ static void store_rounded(int16_t *codes, Floats x) {
 }
 
 // Rounds a query or a key, padded with zeros to a multiple of TILE, and returns its scale.
-static float round_head(const float *x, int64_t size, int16_t *codes) {
-    float factor = inverse_rms(x, size, MIN_PEAK) * HEAD_LENGTH / sqrtf(size);
+static float round_head(const Job *job, const float *x, int16_t *codes) {
+    int64_t size = job->size;
+    float factor = job->call->attributes.variant->rows->inverse_rms(x, size, MIN_PEAK) * HEAD_LENGTH / sqrtf(size);
     for (int64_t d = 0; d < size; d += TILE) {
         store_rounded(codes + d, load(x + d, size - d) * factor);
     }
@@ -48,7 +54,7 @@ static void round_keys(const Job *job, const RoundedSegment *s, int64_t head, in
     int16_t codes[MAX_HEAD_SIZE];
     for (int64_t at = 0; at < s->count; at++) {
         prepare(job, K, first + at, head, x);
-        s->key_scales[at] = round_head(x, s->size, codes);
+        s->key_scales[at] = round_head(job, x, codes);
         for (int64_t d = 0; d < s->size; d += 2) {
             memcpy(s->keys + pair_at(wide_padded(s->size), d, at), codes + d, 2 * sizeof *codes);
         }
@@ -89,6 +95,7 @@ static void round_segment(void *data, size_t task) {
 
 static void attend_rows(void *data, size_t task) {
     const Job *job = data;
+    const Variant *variant = job->call->attributes.variant;
     int64_t groups = ceil_div(job->tokens, QUERIES);
     int64_t head = task / groups;
     int64_t first = task % groups * QUERIES;
@@ -101,16 +108,16 @@ static void attend_rows(void *data, size_t task) {
     for (int64_t r = 0; r < queries.rows; r++) {
         float x[MAX_HEAD_SIZE];
         prepare(job, Q, first + r, head, x);
-        queries.scales[r] = round_head(x, size, codes + r * wide_padded(size));
+        queries.scales[r] = round_head(job, x, codes + r * wide_padded(size));
     }
     Softmax running[QUERIES] = {0};
     for (int64_t index = 0; index < job->segments; index++) {
         RoundedSegment s = segment_at(job, head, index);
-        job->call->attributes.variant->attend_rounded(&s, &queries);
+        variant->attend_rounded(&s, &queries);
         for (int64_t r = 0; r < queries.rows; r++) {
             float *y = job->y + ((first + r) * job->heads + head) * size;
-            merge_segment(y, size, running + r, queries.softmax[r], sums + r * wide_padded(size),
-                          index + 1 == job->segments);
+            variant->rows->merge_segment(y, size, running + r, queries.softmax[r], sums + r * wide_padded(size),
+                                         index + 1 == job->segments);
         }
     }
 }

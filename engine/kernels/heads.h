@@ -14,6 +14,3 @@ const char *check_heads(const Call *call);
 // Applies the RMS norm, q's scale and RoPE to the head at offset `from` of q, k or v. `token` is the row of cos and
 // sin.
 void prepare_head(const Call *call, int which, int64_t from, int64_t token, float *restrict y);
-
-// Adds one segment's sums to those of the segments before it, in y. After the last, it divides by the total.
-void merge_segment(float *restrict y, int64_t size, Softmax *running, Softmax new, const float *sums, bool last);

@@ -1,4 +1,5 @@
-// The layouts that the kernels read, and what each instruction set implements. docs/kernels.md has the reasons.
+// The layouts that the kernels read, and what each instruction set implements.
+// docs/development/kernels.md has the reasons.
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>
@@ -8,7 +9,7 @@
 enum {
     TILE = 16,    // Outputs that are computed together, one to a lane.
     BLOCK = 32,   // Inputs that share a quantization scale.
-    ROWS = 32,    // The most rows that one matmul call takes.
+    ROWS = 64,    // The most rows that one matmul call takes.
     MAX_WIDE = 2, // The most tiles that any variant computes together.
 };
 
@@ -30,12 +31,13 @@ typedef struct {
     int8_t codes[BLOCK];
     float scale;
     float sum;      // sum(codes). A matmul subtracts zero_point * sum from the block's dot product.
-    int32_t offset; // -COMMON_ZERO * sum
+    int32_t offset; // -common_zero(bits) * sum
 } QuantizedBlock;
 
-// For many rows, 4-bit codes are shifted so that every zero point becomes this one. A dot product then starts from the
-// block's `offset`, which spares each row the subtraction. The result has the same bits.
-enum { COMMON_ZERO = 15 };
+// If every output has the same zero point, a dot product can start from the block's `offset`, which spares each row the
+// subtraction. The result has the same bits. Symmetric 8-bit weights all have this zero point, and for many rows, 4-bit
+// codes are shifted to it as they are unpacked.
+static inline int common_zero(int bits) { return bits == 4 ? 15 : 128; }
 
 // With 7-bit weights, AVX2 accumulates each half of a block in int16. One half is inputs 4g and 4g + 1, and the other
 // is the remaining 16. To rule out overflow the inputs are `bounded`: a half's positive codes, and its negative ones,
@@ -55,6 +57,7 @@ typedef struct {
     const QuantizedBlock *inputs; // [blocks, rows]
     int64_t blocks, rows;
     int bits;
+    bool symmetric;
     Activation activation;
     float cap;
     const ClampRange *limits;                  // May be null.
@@ -132,17 +135,35 @@ typedef struct {
     float *sums; // [QUERIES, wide_padded(size)]
 } RoundedQueries;
 
+enum { RUN = 2 * TILE }; // Logits that a shortlist skips at a time.
+
+typedef struct {
+    // 1 / sqrt(mean(x * x) + epsilon)
+    float (*inverse_rms)(const float *x, int64_t size, float epsilon);
+    // y = (x * factor * gain + residual) * scale. `gain` and `residual` may be null, and y may be x.
+    void (*scale)(const float *x, float factor, const float *gain, const float *residual, float scale, int64_t size,
+                  float *y);
+    // RoPE, in place.
+    void (*rotate)(float *y, const float *cosines, const float *sines, int64_t half);
+    // Adds one segment's sums to those of the segments before it, in y. After the last, it divides by the total.
+    void (*merge_segment)(float *y, int64_t size, Softmax *running, Softmax new, const float *sums, bool last);
+    // From `at` on, the start of the first run that is short, or that holds a NaN or a number above `floor`.
+    int64_t (*skip_below)(const float *x, int64_t at, int64_t size, float floor);
+} RowKernels;
+
 // No function's result for a row depends on the other rows, which is what makes a reply the same in any batch.
 typedef struct {
     const char *name;
-    // Quantizes clamp(x * factor * gain). `gain` and `limits` may be null. Block b goes to inputs[b * stride].
-    void (*quantize)(const float *x, float factor, const float *gain, const ClampRange *limits, int64_t size,
-                     bool bounded, QuantizedBlock *inputs, int64_t stride);
+    // Quantizes clamp(x * factor * gain), for weights of `bits`. `gain` and `limits` may be null.
+    // Block b goes to inputs[b * stride].
+    void (*quantize)(const float *x, float factor, const float *gain, const ClampRange *limits, int64_t size, int bits,
+                     QuantizedBlock *inputs, int64_t stride);
     void (*matmul)(const Matmul *);
     // Converts to float16, saturating, and pads with zeros to a multiple of TILE.
     void (*to_half)(const float *x, int64_t size, Half *halves);
     void (*attend)(const Segment *);
     void (*attend_rounded)(const RoundedSegment *, RoundedQueries *);
+    const RowKernels *rows;
 } Variant;
 
 extern const Variant portable, avx2, avx_vnni, avx512_vnni, neon_dotprod;

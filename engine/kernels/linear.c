@@ -6,7 +6,8 @@
 //
 // With a gain, x is RMS-normed first. The activation, multiplier and residual belong to the first matmul. If `gated`,
 // the first result multiplies the second, and there is one output. With a post gain, the first result is RMS-normed
-// before the residual is added, and the sum is multiplied by `scale`.
+// before the residual is added, and the sum is multiplied by `scale`. `symmetric` promises that 8-bit weights
+// all have the zero point 128.
 #include "operators.h"
 
 enum { X, GAIN, MULTIPLIER, RESIDUAL, WEIGHTS, BIAS, LIMITS = WEIGHTS + 2 * MATRICES, POST_GAIN };
@@ -14,9 +15,10 @@ enum { TASK_BYTES = 32768, ROWS_PER_READ = 8 }; // So many rows take about as lo
 
 typedef struct {
     const Call *call;
-    QuantizedBlock *inputs; // [groups of ROWS rows, blocks, rows of the group]
+    QuantizedBlock *inputs; // [groups of rows, blocks, rows of the group]
     float *y[MATRICES];
     int64_t rows, size, blocks, matrices;
+    int64_t group; // Rows that one task multiplies.
     int64_t share; // Rows that one task quantizes.
     int64_t span;  // Tiles per task.
     int64_t spans; // Tasks per group of rows.
@@ -28,10 +30,10 @@ static void quantize_rows(void *data, size_t task) {
     const float *gain = job->call->inputs[GAIN].data;
     for (int64_t row = task * job->share; row < min64((task + 1) * job->share, job->rows); row++) {
         const float *x = (const float *)job->call->inputs[X].data + row * job->size;
-        int64_t first = row / ROWS * ROWS;
-        a->variant->quantize(x, gain ? inverse_rms(x, job->size, a->epsilon) : 1, gain, job->call->inputs[LIMITS].data,
-                             job->size, a->bits == 7, job->inputs + first * job->blocks + row - first,
-                             min64(ROWS, job->rows - first));
+        int64_t first = row / job->group * job->group;
+        float factor = gain ? a->variant->rows->inverse_rms(x, job->size, a->epsilon) : 1;
+        a->variant->quantize(x, factor, gain, job->call->inputs[LIMITS].data, job->size, a->bits,
+                             job->inputs + first * job->blocks + row - first, min64(job->group, job->rows - first));
     }
 }
 
@@ -41,7 +43,7 @@ static void matmul_span(void *data, size_t task) {
     const Job *job = data;
     const Attributes *a = &job->call->attributes;
     const Tensor *inputs = job->call->inputs;
-    int64_t row = task / job->spans * ROWS;
+    int64_t row = task / job->spans * job->group;
     int64_t start = task % job->spans * job->span;
     for (int64_t m = 0; m < job->matrices; m++) {
         int64_t outputs = a->widths[m];
@@ -63,8 +65,9 @@ static void matmul_span(void *data, size_t task) {
                     (const uint8_t *)inputs[WEIGHTS + 2 * m].data + first / TILE * tile_bytes(a->bits, job->blocks),
                 .inputs = job->inputs + row * job->blocks,
                 .blocks = job->blocks,
-                .rows = min64(ROWS, job->rows - row),
+                .rows = min64(job->group, job->rows - row),
                 .bits = a->bits,
+                .symmetric = a->symmetric,
                 .activation = m ? IDENTITY : a->activation,
                 .cap = a->cap,
                 .limits = present(inputs + LIMITS) ? (const ClampRange *)inputs[LIMITS].data + 1 + m : NULL,
@@ -109,13 +112,15 @@ static const char *run(Call *call) {
     Tensor scratch = {.rank = 1, .shape = {job.rows * job.blocks * sizeof(QuantizedBlock)}};
     REQUIRE(allocate_output(call, 0, &scratch));
     job.inputs = scratch.data;
+    // Large groups unpack the weights less often, but would leave a short chunk too few tasks.
+    job.group = job.rows > ROWS ? ROWS : ROWS / 2;
     // The pool gives a thread neighboring tasks, so small ones still read memory in long runs.
-    int64_t work = bytes * (1 + min64(job.rows, ROWS) / ROWS_PER_READ);
+    int64_t work = bytes * (1 + min64(job.rows, job.group) / ROWS_PER_READ);
     job.span = ceil_div(TASK_BYTES, MAX_WIDE * work) * MAX_WIDE;
     job.spans = ceil_div(tiles, job.span);
     job.share = rows_per_task(job.rows, job.size);
     REQUIRE(parallel_for(call, quantize_rows, ceil_div(job.rows, job.share), &job));
-    REQUIRE(parallel_for(call, matmul_span, ceil_div(job.rows, ROWS) * job.spans, &job));
+    REQUIRE(parallel_for(call, matmul_span, ceil_div(job.rows, job.group) * job.spans, &job));
     if (present(in + POST_GAIN)) {
         REQUIRE(run_norm(
             call, &(Norm){a, job.y[0], in[POST_GAIN].data, in[RESIDUAL].data, job.y[0], job.rows, a->widths[0]}));

@@ -18,6 +18,7 @@ INLINE Register add_pair_products(Register sums, Register pairs, Register inputs
 #include "vector_attention.h"
 #include "vector_encoder_attention.h"
 #include "vector_linear.h"
+#include "vector_rows.h"
 
-const Variant neon_dotprod = {"neon-dotprod", quantize_row, matmul, to_half, attend, attend_rounded};
+const Variant neon_dotprod = {"neon-dotprod", quantize_row, matmul, to_half, attend, attend_rounded, &row_kernels};
 #endif

@@ -13,7 +13,7 @@ typedef struct {
 // The attributes of all operators. One that a node leaves out is 0.
 typedef struct {
     const Variant *variant;
-    int64_t bits, widths[MATRICES], activation, gated, size, window;
+    int64_t bits, widths[MATRICES], activation, gated, symmetric, size, window;
     float epsilon, scale, cap;
 } Attributes;
 
@@ -75,9 +75,6 @@ static inline int64_t rows_per_task(int64_t rows, int64_t size) {
     enum { SMALL_JOB = 16384, TASK_FLOATS = 4096 };
     return ceil_div(rows * size <= SMALL_JOB ? SMALL_JOB : TASK_FLOATS, size);
 }
-
-// 1 / sqrt(mean(x * x) + epsilon)
-float inverse_rms(const float *x, int64_t size, float epsilon);
 
 // y = (rms_norm(x) * gain + residual) * scale, head by head. `residual` may be null, and y may be x.
 typedef struct {

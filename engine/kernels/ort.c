@@ -8,6 +8,7 @@
 // version 24. Its tables only ever grow.
 #include "operators.h"
 #include <stdlib.h>
+#include <time.h>
 
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
@@ -80,11 +81,12 @@ typedef struct {
     int32_t inputs[MAX_INPUTS], outputs[MAX_OUTPUTS];
     int32_t dead[MAX_INPUTS + MAX_OUTPUTS]; // The inner tensors that no later step reads.
 } Step;
-_Static_assert(sizeof(Step) == 240, "chain.py writes it");
+_Static_assert(sizeof(Step) == 248, "chain.py writes it");
 
 typedef struct {
     Tensor tensor;
-    int type; // ONNX_UNDEFINED while it has no value.
+    int type;     // ONNX_UNDEFINED while it has no value.
+    size_t bytes; // For one that stays inside the chain.
 } Slot;
 
 typedef struct {
@@ -96,11 +98,21 @@ typedef struct {
     void *allocator;
 } Chain;
 
+// Every layer needs the same sizes, and ONNX Runtime's arena takes longer than a small step does. So a run keeps
+// some of the blocks that it has finished with.
+enum { SPARES = 32, LARGEST_SPARE = 512 * 1024 };
+typedef struct {
+    void *data;
+    size_t bytes;
+} Block;
+
 // One run of a chain.
 typedef struct {
     const Chain *chain;
     Slot *slots;
     size_t at; // The current step.
+    Block spares[SPARES];
+    size_t spare_count;
     void *context;
     Status status; // ONNX Runtime's own error, such as running out of memory, says more than ours.
 } Runtime;
@@ -120,6 +132,17 @@ static int onnx_type(char letter) {
     }
 }
 
+static Status take_block(Runtime *r, size_t bytes, void **data) {
+    for (size_t i = r->spare_count; i--;) {
+        if (r->spares[i].bytes == bytes) {
+            *data = r->spares[i].data;
+            r->spares[i] = r->spares[--r->spare_count];
+            return NULL;
+        }
+    }
+    return AllocatorAlloc(r->chain->allocator, bytes + 1, data);
+}
+
 static Status allocate(Runtime *r, size_t index, Tensor *tensor) {
     const Chain *chain = r->chain;
     size_t number = chain->steps[r->at].outputs[index];
@@ -132,9 +155,9 @@ static Status allocate(Runtime *r, size_t index, Tensor *tensor) {
         TRY(KernelContext_GetOutput(r->context, number - chain->inputs, tensor->shape, tensor->rank, &value));
         TRY(GetTensorMutableData(value, &tensor->data));
     } else {
-        TRY(AllocatorAlloc(chain->allocator, byte_size(tensor, letter) + 1, &tensor->data));
+        TRY(take_block(r, byte_size(tensor, letter), &tensor->data));
     }
-    r->slots[number] = (Slot){*tensor, onnx_type(letter)};
+    r->slots[number] = (Slot){*tensor, onnx_type(letter), byte_size(tensor, letter)};
     return NULL;
 }
 
@@ -144,15 +167,35 @@ bool allocate_output(Call *call, size_t index, Tensor *tensor) {
     return !r->status;
 }
 
-// For profiling: while this is set, it runs every parallel section in place of the thread pool.
-EXPORT void (*section_runner)(void (*task)(void *, size_t), size_t count, void *job);
+// For profiling. While `next` is before `end`, each parallel section runs on one thread, and is written there: its
+// number of tasks, and then each one's seconds.
+EXPORT struct {
+    double *next, *end;
+} section_log;
+
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+static void log_section(void (*task)(void *, size_t), size_t count, void *job) {
+    *section_log.next++ = count;
+    double before = seconds();
+    for (size_t i = 0; i < count; i++) {
+        task(job, i);
+        double after = seconds();
+        *section_log.next++ = after - before;
+        before = after;
+    }
+}
 
 bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
     Runtime *r = call->runtime;
     if (count == 1) {
         task(job, 0);
-    } else if (count > 1 && section_runner) {
-        section_runner(task, count, job);
+    } else if (count > 1 && section_log.next && section_log.end - section_log.next > (ptrdiff_t)count) {
+        log_section(task, count, job);
     } else if (count > 1) {
         r->status = KernelContext_ParallelFor(r->context, task, count, 0, job);
     }
@@ -174,10 +217,13 @@ static Status read_tensor(void *value, Slot *slot) {
 }
 
 static void release(Runtime *r, size_t number) {
-    if (r->slots[number].type) {
-        AllocatorFree(r->chain->allocator, r->slots[number].tensor.data);
-        r->slots[number].type = ONNX_UNDEFINED;
+    Slot *slot = r->slots + number;
+    if (slot->type && slot->bytes <= LARGEST_SPARE && r->spare_count < SPARES) {
+        r->spares[r->spare_count++] = (Block){slot->tensor.data, slot->bytes};
+    } else if (slot->type) {
+        AllocatorFree(r->chain->allocator, slot->tensor.data);
     }
+    slot->type = ONNX_UNDEFINED;
 }
 
 static Status run_step(Runtime *r) {
@@ -230,6 +276,9 @@ static Status compute(void *state, void *context) {
     Status status = run_steps(&r);
     for (size_t number = chain->inputs + chain->outputs; status && number < chain->tensors; number++) {
         release(&r, number);
+    }
+    for (size_t i = 0; i < r.spare_count; i++) {
+        AllocatorFree(chain->allocator, r.spares[i].data);
     }
     free(r.slots);
     return status;

@@ -1,8 +1,10 @@
-// The reference: every kernel in plain C, a number at a time.
-#include "kernels.h"
+// The reference: the matmul and attention in plain C, a number at a time.
+#include "vectors.h"
 #include <math.h>
 
-static float from_half(const void *from) {
+#include "vector_rows.h"
+
+static float widen(const void *from) {
     _Float16 half;
     memcpy(&half, from, sizeof half);
     return half;
@@ -19,7 +21,7 @@ static float clamp(float x, const ClampRange *limits) {
 }
 
 static void quantize_row(const float *x, float factor, const float *gain, const ClampRange *limits, int64_t size,
-                         bool bounded, QuantizedBlock *inputs, int64_t stride) {
+                         int bits, QuantizedBlock *inputs, int64_t stride) {
     for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
         float v[BLOCK] = {0};
         float peak = 0;
@@ -34,7 +36,7 @@ static void quantize_row(const float *x, float factor, const float *gain, const 
             magnitudes[i / 2 % 2] += fabsf(v[i]);
         }
         float lowest = fmaxf(magnitudes[0] + fabsf(sums[0]), magnitudes[1] + fabsf(sums[1])) * BOUND;
-        if (bounded && lowest > peak) {
+        if (bits == 7 && lowest > peak) {
             peak = lowest;
         }
         *inputs = (QuantizedBlock){.scale = peak / 127};
@@ -73,7 +75,7 @@ static void matmul(const Matmul *p) {
                 int byte = codes[i / (32 / stored_bits(p->bits)) * 64 + 4 * n + i % 4];
                 weights[i] = (p->bits != 4 ? byte : byte >> (i & 4) & 15) - zero;
             }
-            float scale = from_half(scales + n * sizeof(Half));
+            float scale = widen(scales + n * sizeof(Half));
             for (int64_t r = 0; r < p->rows; r++) {
                 const QuantizedBlock *inputs = p->inputs + b * p->rows + r;
                 int32_t dot = 0;
@@ -111,7 +113,7 @@ static void attend(const Segment *s) {
         float *sums = s->sums + r * padded(s->size);
         for (int at = s->first[r]; at < s->end[r]; at++) {
             for (int64_t d = 0; d < s->size; d++) {
-                scores[at] += s->queries[r * QUERY_STRIDE + d] * from_half(s->pages[at / PAGE].keys + key_at(at, d));
+                scores[at] += s->queries[r * QUERY_STRIDE + d] * widen(s->pages[at / PAGE].keys + key_at(at, d));
             }
             peak = fmaxf(peak, scores[at]);
         }
@@ -120,7 +122,7 @@ static void attend(const Segment *s) {
             float weight = expf(scores[at] - peak);
             total += weight;
             for (int64_t d = 0; d < s->size; d++) {
-                sums[d] += weight * from_half(s->pages[at / PAGE].values + value_at(at, d));
+                sums[d] += weight * widen(s->pages[at / PAGE].values + value_at(at, d));
             }
         }
         s->softmax[r] = (Softmax){peak, total};
@@ -156,4 +158,4 @@ static void attend_rounded(const RoundedSegment *s, RoundedQueries *q) {
     }
 }
 
-const Variant portable = {"portable", quantize_row, matmul, to_half, attend, attend_rounded};
+const Variant portable = {"portable", quantize_row, matmul, to_half, attend, attend_rounded, &row_kernels};

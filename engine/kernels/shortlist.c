@@ -4,11 +4,10 @@
 //
 // A NaN is listed as infinity. A row with too few logits above -infinity has that in its list, with an id of 0.
 #include "operators.h"
-#include "vectors.h"
 #include <math.h>
 #include <stdlib.h>
 
-enum { MAX_LENGTH = 256, RUN = 4 * TILE };
+enum { MAX_LENGTH = 256 };
 
 typedef struct {
     float logit;
@@ -34,17 +33,6 @@ static void replace_smallest(Entry *heap, int64_t size, Entry entry) {
     heap[at] = entry;
 }
 
-static bool none_above(const float *x, float floor) {
-    Ints below = load(x, TILE) <= floor;
-    UNROLLED
-    for (int at = TILE; at < RUN; at += TILE) {
-        below &= load(x + at, TILE) <= floor;
-    }
-    below &= SWAP(below, 8);
-    below &= SWAP(below, 4);
-    return below[0] & below[1] & below[2] & below[3];
-}
-
 static int by_id(const void *a, const void *b) { return ((const Entry *)a)->id - ((const Entry *)b)->id; }
 
 static void list_row(void *data, size_t row) {
@@ -57,9 +45,7 @@ static void list_row(void *data, size_t row) {
         heap[at] = (Entry){-INFINITY, 0};
     }
     for (int64_t start = 0; start < vocabulary; start += RUN) {
-        if (start + RUN <= vocabulary && none_above(x + start, heap->logit)) {
-            continue;
-        }
+        start = job->call->attributes.variant->rows->skip_below(x, start, vocabulary, heap->logit);
         for (int32_t id = start; id < min64(start + RUN, vocabulary); id++) {
             if (!(x[id] <= heap->logit)) {
                 replace_smallest(heap, size, (Entry){isnan(x[id]) ? INFINITY : x[id], id});

@@ -48,6 +48,16 @@ INLINE void store_scaled(float *y, int64_t stride, const IntegerSums *sums, cons
     }
 }
 
+// WEIGHT_PEAK * 2^x for x <= 0, with a relative error within 3e-7. It takes half the operations of `exponential`.
+INLINE Floats weight_of(Floats x) {
+    x = maximum(x, splat(-32));
+    Floats shifted = x + (ROUNDER + 127);
+    Floats r = x - (shifted - (ROUNDER + 127));
+    Floats p = r * (WEIGHT_PEAK * 1.32647e-3f) + WEIGHT_PEAK * 9.671513e-3f;
+    p = ((p * r + WEIGHT_PEAK * 5.5507337e-2f) * r + WEIGHT_PEAK * 0.24022242f) * r + WEIGHT_PEAK * 0.69314698f;
+    return (p * r + (float)WEIGHT_PEAK) * (Floats)((Bits)shifted << 23);
+}
+
 // weights = round(WEIGHT_PEAK * exp(scale * (score - peak))), and exactly 0 past `count`.
 INLINE Softmax round_weights(float *scores, int64_t count, float scale, int16_t *weights) {
     for (int64_t at = count; at < padded(count); at++) {
@@ -60,7 +70,7 @@ INLINE Softmax round_weights(float *scores, int64_t count, float scale, int16_t 
     }
     float peak = reduce_max(peaks);
     for (int64_t at = 0; at < count; at += TILE) {
-        Floats shifted = exponential((load(scores + at, TILE) - peak) * scale) * (float)WEIGHT_PEAK + ROUNDER;
+        Floats shifted = weight_of((load(scores + at, TILE) - peak) * (scale * LOG2_E)) + ROUNDER;
         Shorts rounded = __builtin_convertvector((Bits)shifted, Shorts);
         memcpy(weights + at, &rounded, sizeof rounded);
         totals += shifted - ROUNDER;

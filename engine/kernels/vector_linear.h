@@ -3,7 +3,7 @@
 //   FEW_ROWS          the most rows whose dot products for one tile fit the registers, up to 8
 //   WIDE              how many tiles share each input that is loaded, when there are more rows
 //   SIGNED            whether `add_products` takes 8-bit codes as int8, that is, code - 128
-//   SHIFTS            whether `add_products` has room for 4-bit codes that are shifted to COMMON_ZERO
+//   SHIFTS            whether `add_products` has room for 4-bit codes that are shifted to their common zero point
 //   add_products      adds to each lane the products of its four codes with four inputs
 //   finish            turns those sums into 32-bit integers
 enum { PARTS = WIDE * TILE / LANES, GROUP = 4 }; // GROUP: rows at a time, when there are more than FEW_ROWS.
@@ -39,7 +39,7 @@ INLINE Floats sum_by_halves(Floats v) {
 }
 
 KERNEL void quantize_row(const float *x, float factor, const float *gain, const ClampRange *limits, int64_t size,
-                         bool bounded, QuantizedBlock *inputs, int64_t stride) {
+                         int bits, QuantizedBlock *inputs, int64_t stride) {
     for (int64_t at = 0; at < size; at += BLOCK, inputs += stride) {
         Floats v[2];
         Floats sum = {0};
@@ -47,6 +47,7 @@ KERNEL void quantize_row(const float *x, float factor, const float *gain, const 
         UNROLLED
         for (int i = 0; i < 2; i++) {
             int64_t start = min64(at + i * TILE, size);
+            __builtin_prefetch((const void *)((uintptr_t)(x + start) + 8192)); // Many rows do not fit the caches.
             v[i] = load(x + start, size - start);
             if (gain) {
                 v[i] = v[i] * factor * load(gain + start, size - start);
@@ -56,7 +57,7 @@ KERNEL void quantize_row(const float *x, float factor, const float *gain, const 
             }
             top = maximum_ints(top, (Ints)magnitude(v[i]));
         }
-        if (bounded) {
+        if (bits == 7) {
             Floats magnitudes = sum_by_halves(magnitude(v[0]) + magnitude(v[1]));
             top = maximum_ints(top, (Ints)((magnitudes + magnitude(sum_by_halves(v[0] + v[1]))) * BOUND));
         }
@@ -71,7 +72,7 @@ KERNEL void quantize_row(const float *x, float factor, const float *gain, const 
         }
         inputs->scale = peak / 127;
         inputs->sum = reduce_sum(sum);
-        inputs->offset = __builtin_isnan(inputs->sum) ? 0 : -COMMON_ZERO * (int32_t)inputs->sum;
+        inputs->offset = __builtin_isnan(inputs->sum) ? 0 : -common_zero(bits) * (int32_t)inputs->sum;
     }
 }
 
@@ -119,7 +120,7 @@ INLINE void unpack(const uint8_t *block, int bits, int tile, Unpacked *to) {
 INLINE void shift_to_common_zero(Unpacked *w) {
     UNROLLED
     for (int p = 0; p < PARTS; p++) {
-        IntPart shifts = (COMMON_ZERO - __builtin_convertvector(w->zeros.parts[p], IntPart)) * 0x01010101;
+        IntPart shifts = (common_zero(4) - __builtin_convertvector(w->zeros.parts[p], IntPart)) * 0x01010101;
         UNROLLED
         for (int g = 0; g < BLOCK / 4; g++) {
             w->codes[g][p] = (Register)((Codes)w->codes[g][p] + (Codes)shifts);
@@ -128,15 +129,17 @@ INLINE void shift_to_common_zero(Unpacked *w) {
 }
 
 // Adds one block to the sums of a few rows. Each lane is one output, so no horizontal sum is needed.
-INLINE void add_block(int rows, int bits, bool many, const Unpacked *w, const QuantizedBlock *inputs, Outputs *sums) {
+// `common` means that the codes have the common zero point.
+INLINE void add_block(int rows, int bits, bool many, bool common, const Unpacked *w, const QuantizedBlock *inputs,
+                      Outputs *sums) {
     int parts = many ? PARTS : TILE / LANES;
-    bool shifted = many && SHIFTS && bits == 4;
+    bool offset = common && !(bits == 8 && SIGNED); // Signed codes are already centered.
     Register dots[FEW_ROWS > GROUP ? FEW_ROWS : GROUP][PARTS];
     UNROLLED
     for (int r = 0; r < rows; r++) {
         UNROLLED
         for (int p = 0; p < parts; p++) {
-            dots[r][p] = SPLAT_INT(shifted ? inputs[r].offset : 0);
+            dots[r][p] = SPLAT_INT(offset ? inputs[r].offset : 0);
         }
     }
     UNROLLED
@@ -162,7 +165,7 @@ INLINE void add_block(int rows, int bits, bool many, const Unpacked *w, const Qu
         UNROLLED
         for (int p = 0; p < parts; p++) {
             Part dot = __builtin_convertvector((IntPart)finish(dots[r][p], bits), Part);
-            if (!shifted) {
+            if (!common) {
                 dot -= w->zeros.parts[p] * inputs[r].sum; // Integers below 2 ** 24, so it is exact.
             }
             sums[r].parts[p] += dot * (w->scales.parts[p] * inputs[r].scale);
@@ -176,11 +179,12 @@ INLINE void accumulate_few(const Matmul *p, const uint8_t *tile, int bits, int r
         Unpacked w;
         prefetch(tile + tile_bytes(bits, b), 6144, bits);
         unpack(tile + tile_bytes(bits, b), bits, 0, &w);
-        add_block(rows, bits, false, &w, p->inputs + b * rows, sums);
+        add_block(rows, bits, false, false, &w, p->inputs + b * rows, sums);
     }
 }
 
-INLINE void accumulate_many(const Matmul *p, const uint8_t **tiles, int bits, int64_t rows, Outputs *sums) {
+INLINE void accumulate_many(const Matmul *p, const uint8_t **tiles, int bits, bool common, int64_t rows,
+                            Outputs *sums) {
     const QuantizedBlock *inputs = p->inputs;
     for (int64_t b = 0, blocks = p->blocks; b < blocks; b++, inputs += rows) {
         Unpacked w;
@@ -191,7 +195,7 @@ INLINE void accumulate_many(const Matmul *p, const uint8_t **tiles, int bits, in
             prefetch(tiles[t] + tile_bytes(bits, b), ahead, bits);
             unpack(tiles[t] + tile_bytes(bits, b), bits, t, &w);
         }
-        if (SHIFTS && bits == 4) {
+        if (common && bits == 4) {
             shift_to_common_zero(&w);
         }
         int64_t r = 0;
@@ -199,14 +203,14 @@ INLINE void accumulate_many(const Matmul *p, const uint8_t **tiles, int bits, in
             if (LANES < TILE) {
                 __asm__("" ::"r"(&w) : "memory"); // Keeps the compiler from trying to hold all of w in registers.
             }
-            add_block(GROUP, bits, true, &w, inputs + r, sums + r);
+            add_block(GROUP, bits, true, common, &w, inputs + r, sums + r);
         }
         if (rows % 4 == 3) {
-            add_block(3, bits, true, &w, inputs + r, sums + r);
+            add_block(3, bits, true, common, &w, inputs + r, sums + r);
         } else if (rows % 4 == 2) {
-            add_block(2, bits, true, &w, inputs + r, sums + r);
+            add_block(2, bits, true, common, &w, inputs + r, sums + r);
         } else if (rows % 4 == 1) {
-            add_block(1, bits, true, &w, inputs + r, sums + r);
+            add_block(1, bits, true, common, &w, inputs + r, sums + r);
         }
     }
 }
@@ -224,7 +228,7 @@ INLINE Floats activate(Floats x, Activation activation, float cap) {
     }
 }
 
-INLINE void matmul_rows(const Matmul *p, int bits, int64_t rows, bool few) {
+INLINE void matmul_rows(const Matmul *p, int bits, int64_t rows, bool few, bool common) {
     int wide = few ? 1 : WIDE;
     for (int64_t start = 0; start < p->width; start += wide * TILE) {
         const uint8_t *tiles[WIDE]; // Clamped to the last tile.
@@ -248,7 +252,7 @@ INLINE void matmul_rows(const Matmul *p, int bits, int64_t rows, bool few) {
         if (few) {
             accumulate_few(p, tiles[0], bits, rows, sums);
         } else {
-            accumulate_many(p, tiles, bits, rows, sums);
+            accumulate_many(p, tiles, bits, common, rows, sums);
         }
         for (int64_t t = 0, at = start; t < wide && p->width - at > 0; t++, at += TILE) {
             int64_t left = p->width - at;
@@ -271,7 +275,7 @@ INLINE void matmul_rows(const Matmul *p, int bits, int64_t rows, bool few) {
 // Compiles a separate loop for each row count up to FEW_ROWS.
 #define EXACTLY(count)                                                                                                 \
     if (count <= FEW_ROWS && p->rows == count) {                                                                       \
-        matmul_rows(p, bits, count, true);                                                                             \
+        matmul_rows(p, bits, count, true, false);                                                                      \
         return;                                                                                                        \
     }
 INLINE void matmul_bits(const Matmul *p, int bits) {
@@ -283,12 +287,16 @@ INLINE void matmul_bits(const Matmul *p, int bits) {
     EXACTLY(6);
     EXACTLY(7);
     EXACTLY(8);
-    matmul_rows(p, bits, p->rows, false);
+    if (bits == 4 ? SHIFTS : p->symmetric) {
+        matmul_rows(p, bits, p->rows, false, true);
+    } else {
+        matmul_rows(p, bits, p->rows, false, false);
+    }
 }
 
 KERNEL void matmul(const Matmul *p) {
     if (p->bits == 7) {
-        matmul_rows(p, 7, p->rows, false); // Only encoders use 7 bits, and they have many rows.
+        matmul_rows(p, 7, p->rows, false, false); // Only encoders use 7 bits, and they have many rows.
     } else if (p->bits == 4) {
         matmul_bits(p, 4);
     } else {

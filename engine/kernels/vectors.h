@@ -18,6 +18,7 @@ typedef VECTOR(int32_t, TILE) Ints;
 typedef VECTOR(uint16_t, TILE) Shorts;
 typedef VECTOR(_Float16, TILE) Halves;
 
+#define LOG2_E 1.44269504f
 #define LANE_NUMBERS ((Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
@@ -84,7 +85,7 @@ INLINE float reduce_max(Floats v) {
 // exp(x), with a relative error within 2e-7. It is exactly 1 at 0, and exactly 0 from -88 down.
 INLINE Floats exponential(Floats x) {
     x = minimum(maximum(x, splat(-88.f)), splat(88.f));
-    Floats shifted = x * 1.44269504f + ROUNDER;
+    Floats shifted = x * LOG2_E + ROUNDER;
     Floats n = shifted - ROUNDER;
     Floats r = n * -0.693359375f + x;
     r = n * 2.12194440e-4f + r; // ln 2 in two parts, the first of which multiplies exactly.

@@ -162,6 +162,7 @@ class ModelBuilder(Builder):
             if any(each != UNBOUNDED for each in bounds):
                 operands += [*[None] * (6 - len(operands)), self.weight(ir.tensor(np.array(bounds, np.float32)))]
             shape = {"bits": bits.pop(), "widths": [matrix.outputs for matrix in matrices], "gated": int(gated)}
+            shape["symmetric"] = int(all(isinstance(each, Quantized) and each.symmetric for each in matrices))
             steps = {"epsilon": self.epsilon, "activation": int(activation), "cap": float(cap)}
             return self.kernel(
                 "Linear", x, gain, multiplier, residual, *operands, outputs=len(tiles) - gated, **shape, **steps

@@ -37,10 +37,16 @@ class Converted:
 
     @classmethod
     def for_encoder(cls, checkpoint: Checkpoint, target: Target) -> "Converted":
-        """An encoder is bound by arithmetic, and AVX2 multiplies 7-bit weights as fast as 4-bit ones."""
+        """An encoder is bound by arithmetic, so at `quantized` it gets the weights that our kernels multiply fastest.
+
+        AVX2 multiplies 7-bit weights as fast as 4-bit ones. The other variants gain a tenth without zero points.
+        """
+        if target.precision != "quantized" or not target.kernels:
+            return cls(checkpoint, target.precision)
+        if target.kernels.variant != "avx2":
+            return cls(checkpoint, target.precision, symmetric=True)
         weights = cls(checkpoint, target.precision)
-        if target.precision == "quantized" and target.kernels and target.kernels.variant == "avx2":
-            weights._bits = 7
+        weights._bits = 7
         return weights
 
     def vector(self, name: str) -> Tensor:

@@ -104,11 +104,18 @@ def test_nan_and_infinity_fill_their_own_rows_and_no_other(run, bits):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_row_has_the_same_bits_in_any_batch(run, bits):
-    x, gain, (gate, _), (up, _) = normal(47, 100), normal(100), matrix(100, 40, bits), matrix(100, 40, bits, seed=2)
+    x, gain, (gate, _), (up, _) = normal(147, 100), normal(100), matrix(100, 40, bits), matrix(100, 40, bits, seed=2)
     fused = {"bits": bits, "widths": [40, 40], "gated": 1, "activation": GELU, "epsilon": 1e-6}
     (whole,) = run("Linear", x, gain, None, None, gate, None, up, **fused)
-    for rows in (slice(46, 47), slice(30, 33), slice(1, 16), *(slice(n, 2 * n) for n in range(1, 11))):
+    for rows in (slice(146, 147), slice(30, 77), slice(1, 16), *(slice(n, 2 * n) for n in range(1, 11))):
         np.testing.assert_array_equal(run("Linear", x[rows], gain, None, None, gate, None, up, **fused)[0], whole[rows])
+
+
+def test_weights_that_are_declared_symmetric_give_the_same_bits(run):
+    x, (tiles, weights) = normal(47, 100), matrix(100, 40, 8, symmetric=True)
+    (y,) = run("Linear", x, None, None, None, tiles, bits=8, widths=[40], symmetric=1)
+    np.testing.assert_allclose(y, rounded(x) @ weights, atol=3e-6)
+    np.testing.assert_array_equal(y, matmul(run, x, tiles, weights, 8))
 
 
 def test_three_matmuls_share_a_norm_and_add_their_biases(run):

@@ -194,9 +194,8 @@ def _quantize_matmuls(model: ir.Model, target: Target) -> None:
         matrix, (old,) = Converted.for_encoder(weights, target).matrix(_name(node.inputs[1])), node.outputs
         tiles = packed(matrix)
         assert tiles and isinstance(matrix, Quantized)
-        (y,) = b.kernel(
-            "Linear", node.inputs[0], None, None, None, b.weight(tiles), bits=matrix.bits, widths=[matrix.outputs]
-        )
+        shape = {"bits": matrix.bits, "widths": [matrix.outputs], "symmetric": int(matrix.symmetric)}
+        (y,) = b.kernel("Linear", node.inputs[0], None, None, None, b.weight(tiles), **shape)
         y.type, y.shape = old.type, old.shape
         old.replace_all_uses_with(y, replace_graph_outputs=True)
         model.graph.remove(node, safe=True)
