@@ -11,7 +11,6 @@ from engine.arrays import Feed
 from engine.inputs.multimodal import Encoder
 from engine.layers.attention.cpu import LARGEST_HEAD
 from engine.layers.builder import FLOAT, INT64, MICROSOFT, Value
-from engine.layers.model import Activation
 from engine.model_config import Config, Unimplemented
 from engine.models.gemma4.clipped import EncoderBuilder
 from engine.models.gemma4.vision import largest_picture
@@ -58,10 +57,7 @@ class VisionTower(Config):
         for layer in (f"encoder.layers.{i}" for i in range(self.num_hidden_layers)):
             y = self._attend(b, x, f"{layer}.input_layernorm", f"{layer}.self_attn")
             x = b.norm(y, b.gain(f"{layer}.post_attention_layernorm"), residual=x)
-            norm = f"{layer}.pre_feedforward_layernorm"
-            (gate,) = b.clipped(x, f"{layer}.mlp.gate_proj", norm=norm, activation=Activation.GELU)
-            (y,) = b.clipped(x, f"{layer}.mlp.up_proj", norm=norm, multiplier=gate)
-            (y,) = b.clipped(y, f"{layer}.mlp.down_proj")
+            y = b.clipped_mlp(x, f"{layer}.mlp", f"{layer}.pre_feedforward_layernorm")
             x = b.norm(y, b.gain(f"{layer}.post_feedforward_layernorm"), residual=x)
         pooled = self.pooling_kernel_size**2
         x = b.op("MatMul", b.constant([1 / pooled] * pooled), b.reshape(x, 1, -1, pooled, width))
