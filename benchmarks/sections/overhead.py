@@ -12,6 +12,9 @@ from benchmarks.plan import Plan
 from benchmarks.servers import connect, describe
 from engine import Chat, Message, Request, Sampling
 from engine.core.decoding import Decoding
+from engine.layers.shortlist import shortlist_shapes
+from engine.sampling.sampler import largest
+from engine.sampling.scores import Shortlist
 from engine.text.tokenizer import Tokenizer
 
 _LARGER_THAN_CACHES = 2**28
@@ -35,7 +38,7 @@ def outside_the_runtime(plan: Plan) -> Iterator[Figure | str]:
     yield Figure("Outside ONNX Runtime: share of a step", "%", share, at_most=3)
 
     vocabulary, sampling = _sampling(plan)
-    yield Figure(f"Sampling from {vocabulary:,} logits", "ms", scaled(sampling, 1e3))
+    yield Figure(f"Sampling from the shortlist of {vocabulary:,} logits", "ms", scaled(sampling, 1e3))
     yield Figure("Sampling: share of a step", "%", scaled(ratios(sampling, found["step"]), 100), at_most=2)
 
 
@@ -48,7 +51,7 @@ def _outside(client: Client, prompt: int, reply: int) -> tuple[float, float]:
 
 
 def _sampling(plan: Plan) -> tuple[int, list[float]]:
-    """Each round's median seconds from logits to text, with the model's default settings, in this process."""
+    """Each round's median seconds from a shortlist to text, with the model's default settings, in this process."""
     family = plan.family()
     vocabulary, tokenizer = family.text.vocab_size, Tokenizer(family.files.folder)
     decoding = Decoding(tokenizer, family.chat_format(tokenizer), family.generation_config, vocabulary)
@@ -60,10 +63,11 @@ def _sampling(plan: Plan) -> tuple[int, list[float]]:
         seconds = []
         while not choice.finished:
             drawn = 3 * random.standard_normal(vocabulary, np.float32)
+            ids = largest(drawn, shortlist_shapes(vocabulary)["top.ids"])
             ballast.max()  # A real step pushes everything but its logits out of the caches.
-            logits = drawn.copy()
+            shortlist = Shortlist(ids.copy(), drawn[ids], None, drawn.copy)
             began = time.perf_counter()
-            choice.advance(logits)
+            choice.advance(shortlist)
             seconds.append(time.perf_counter() - began)
         medians.append(statistics.median(seconds))
     return vocabulary, medians

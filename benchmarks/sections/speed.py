@@ -35,14 +35,19 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
         client = clients["ours"]
         yield f"{describe(client)}. {f'Peer: {peer.version}.' if peer else _NO_PEER}"
 
+        reader, bandwidth, speeds = _reader(plan, client), list[float](), dict[str, list[float]]()
+
         def contest(name: str, key: str, target: float | None, *job: int) -> Iterator[Figure]:
             trials: dict[str, Trial] = {who: partial(request, each, *job) for who, each in clients.items()}
             if peer:
                 trials["llama.cpp"] = partial(peer.run, *job)
-            if key == "decode" and job[-1] == 1 and (reader := _reader(plan, client)):
+            if reader:  # In every contest, since a shared machine's bandwidth changes from second to second.
                 trials["memory"] = reader
             found = interleave(trials, sizes.rounds, warm_up=True)
-            ours, reads = found.pop("ours"), found.pop("memory", None)
+            ours = found.pop("ours")
+            speeds[name] = ours[key]
+            if reader:
+                bandwidth.extend(found.pop("memory")["bandwidth"])
             if "first" in ours:
                 yield Figure(f"First token, {job[0]}-token prompt", "ms", scaled(ours["first"], 1e3))
             yield Figure(name, "tokens/s", ours[key])
@@ -50,13 +55,13 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
                 yield Figure(f"{name}: {rival}", "tokens/s", theirs[key])
                 bound = None if rival == "baseline" else target
                 yield Figure(f"{name}: ours / {rival}", "x", ratios(ours[key], theirs[key]), at_least=bound)
-            if reads:
-                yield from _limit(_weight_bytes(client), reads["bandwidth"], ours[key])
 
         yield from contest(f"Prefill, {sizes.prompt} tokens", "prefill", _PREFILL_TARGET, sizes.prompt, 1, 1)
         for streams, target in _STREAM_TARGETS:
             name = "Decode" if streams == 1 else f"Decode, {streams} streams"
             yield from contest(name, "decode", target, sizes.short_prompt, sizes.reply, streams)
+        if reader:
+            yield from _limit(_weight_bytes(client), bandwidth, speeds["Decode"])
         if peer:
             yield Figure("With mapped files: llama.cpp", "GB", [peer.resident_bytes() / 1e9])
         if "baseline" in clients:
