@@ -5,6 +5,7 @@ FFmpeg's scaler can do this too, but takes ten seconds to build its table.
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from engine.arrays import Floats
@@ -22,9 +23,9 @@ def is_hdr(frame: av.VideoFrame) -> bool:
     return frame.color_trc in (_PQ, _HLG)
 
 
-def tone_mapped(frame: av.VideoFrame, width: int, height: int) -> Image.Image:
+def tone_mapped(frame: av.VideoFrame, width: int, height: int, converter: VideoReformatter) -> Image.Image:
     """It is scaled down first, since the arithmetic is slow on a whole frame."""
-    scaled = frame.to_ndarray(width=width, height=height, format="rgb48le", interpolation="BICUBIC")
+    scaled = converter.reformat(frame, width, height, "rgb48le", interpolation="BICUBIC").to_ndarray()
     signal = np.divide(scaled, 65535, dtype=np.float32)
     light = (_pq_nits(signal) if frame.color_trc == _PQ else _hlg_nits(signal)) / _WHITE
     if frame.color_primaries != _BT709:

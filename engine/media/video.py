@@ -13,6 +13,7 @@ from typing import cast
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 from av.video.stream import VideoStream
 from PIL import Image
 
@@ -93,6 +94,8 @@ class Video:
         stream.codec_context.options = {"max_pixels": str(2 * limits.FRAME_PIXELS)}
         stream.thread_type, stream.thread_count = "AUTO", 2
         pending = deque(self._chosen)
+        # PyAV's default one lasts as long as the calling thread, and holds megabytes and a thread for each core.
+        converter = VideoReformatter()
         with decoding():
             for frame in self._decode(stream, pending):
                 # Not every packet gives a frame (VP8 has hidden ones), so the next one may stand in.
@@ -102,7 +105,7 @@ class Video:
                     break
                 while pending and pending[0] <= frame.pts:
                     pending.popleft()
-                yield Frame(self._time(frame.pts), _render(frame, stream, resize))
+                yield Frame(self._time(frame.pts), _render(frame, stream, resize, converter))
         if pending:
             raise damaged("a frame cannot be decoded")
 
@@ -240,7 +243,7 @@ def _picture_stream(container: InputContainer) -> VideoStream:
     raise InvalidRequest("the video's codec is not supported. Convert it to H.264, HEVC, VP9 or AV1.")
 
 
-def _render(frame: av.VideoFrame, stream: VideoStream, resize: Resize) -> Image.Image:
+def _render(frame: av.VideoFrame, stream: VideoStream, resize: Resize, converter: VideoReformatter) -> Image.Image:
     limits.check_size(frame.width, frame.height, limits.FRAME_PIXELS)
     orientation = 1
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
@@ -251,8 +254,8 @@ def _render(frame: av.VideoFrame, stream: VideoStream, resize: Resize) -> Image.
     size = resize.fit(*(shown[::-1] if orientation > 4 else shown))
     if is_hdr(frame):
         width, height = size[::-1] if orientation > 4 else size
-        image = tone_mapped(frame, min(width, frame.width), min(height, frame.height))
+        image = tone_mapped(frame, min(width, frame.width), min(height, frame.height), converter)
     else:
         clear = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-        image = on_white(Image.fromarray(frame.to_ndarray(format="rgba" if clear else "rgb24")))
+        image = on_white(Image.fromarray(converter.reformat(frame, format="rgba" if clear else "rgb24").to_ndarray()))
     return upright(image, orientation).resize(size, resize.resample)

@@ -1,18 +1,23 @@
+import errno
 import io
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
 import numpy as np
+import psutil
 import pytest
 
-from engine import InvalidRequest
+from engine import InvalidRequest, Overloaded
 from engine.media import limits
+from engine.media.faults import decoding
 from engine.media.lease import Lease
 from engine.media.timeline import Pace
 from engine.media.visuals import open_visual
 from tests.media.decoded import SAME_SIZE, frames
 from tests.media.makers import STORED, animation, number_of, numbered, picture, recording, tones, video
 from tests.support.paths import MEDIA_FILES
+from tests.support.waiting import eventually
 
 
 def state_five_minutes(stream):
@@ -70,6 +75,23 @@ def test_a_long_video_with_one_keyframe(kind, monkeypatch):
     monkeypatch.setattr(limits, "DECODED_PIXELS", 64 * 32 * 100)
     with pytest.raises(InvalidRequest, match="keyframes are so far apart"):
         frames(data)
+
+
+def test_a_thread_that_has_decoded_a_video_keeps_no_threads_of_ffmpegs():
+    data = video(numbered(10), 10)
+
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    with ThreadPoolExecutor(1) as pool:
+        before = pool.submit(threads).result()
+        assert pool.submit(frames, data).result()
+        eventually(lambda: threads() <= before, 10)
+
+
+def test_a_lack_of_threads_is_not_blamed_on_the_file():
+    with pytest.raises(Overloaded, match="could not start a thread"), decoding():
+        av.error.err_check(-errno.EAGAIN)
 
 
 def test_most_of_a_long_file_is_never_read():
