@@ -1,1 +1,1 @@
-"""Speed and memory measurements. docs/performance.md gives the method; `python -m benchmarks --help` the options."""
+"""Speed and memory measurements. docs/development/benchmarks.md gives the method and the options."""

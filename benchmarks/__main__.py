@@ -49,7 +49,7 @@ def _positive(value: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        description="Measure the server over HTTP and print Markdown tables. docs/performance.md gives the method.",
+        description="Measure the server over HTTP, by the method in docs/development/benchmarks.md.",
         epilog="sections:\n" + "\n".join(f"  {name:12} {section.__doc__}" for name, section in SECTIONS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

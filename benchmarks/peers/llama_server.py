@@ -43,7 +43,7 @@ def gguf_file(plan: Plan, model: str, prefix: str = "") -> Path:
         raise Skipped("It needs --llama-server and --gguf-folder.")
     path = plan.gguf_folder / f"{prefix}{Path(model).name}.gguf"
     if not path.is_file():
-        raise BenchmarkError(f"There is no {path}. docs/performance.md shows how to convert {model}.")
+        raise BenchmarkError(f"There is no {path}. docs/development/benchmarks.md shows how to convert {model}.")
     return path
 
 
