@@ -108,13 +108,13 @@ def trace(library: Path, step: Callable[[], object]) -> Trace:
     """The kernels time their own tasks: see `section_log` in ort.c."""
     log = np.full(_LOG_SIZE, 0.0)
     bounds = (ctypes.c_void_p * 2).in_dll(ctypes.CDLL(str(library)), "section_log")
-    bounds[:] = log.ctypes.data, log.ctypes.data + log.nbytes
+    bounds[:] = [log.ctypes.data, log.ctypes.data + log.nbytes]
     try:
         began = time.perf_counter()
         step()
         seconds = time.perf_counter() - began
     finally:
-        bounds[:] = None, None
+        bounds[:] = [None, None]
     sections, at = [], 0
     while count := int(log[at]):
         sections.append(log[at + 1 : at + 1 + count].tolist())

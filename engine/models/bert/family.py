@@ -195,7 +195,7 @@ def _quantize_matmuls(model: ir.Model, target: Target) -> None:
         tiles = packed(matrix)
         assert tiles and isinstance(matrix, Quantized)
         shape = {"bits": matrix.bits, "widths": [matrix.outputs], "symmetric": int(matrix.symmetric)}
-        (y,) = b.kernel("Linear", node.inputs[0], None, None, None, b.weight(tiles), **shape)
+        (y,) = b.kernel("Linear", node.inputs[0], None, None, None, b.weight(tiles), outputs=1, **shape)
         y.type, y.shape = old.type, old.shape
         old.replace_all_uses_with(y, replace_graph_outputs=True)
         model.graph.remove(node, safe=True)
