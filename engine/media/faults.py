@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from engine.errors import EngineError, InvalidRequest, Overloaded
+from engine.errors import EngineError, InvalidRequest
 
 
 def damaged(why: str) -> InvalidRequest:
@@ -25,8 +25,6 @@ def decoding() -> Iterator[None]:
         yield
     except EngineError:
         raise
-    except BlockingIOError as error:
-        raise Overloaded("The server could not start a thread to decode the file. Send fewer at once.") from error
     except Exception as error:
         why = getattr(error, "strerror", None) or str(error)
         raise damaged(str(why).strip()[:120] or type(error).__name__) from error

@@ -1,4 +1,3 @@
-import errno
 import io
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -8,9 +7,8 @@ import numpy as np
 import psutil
 import pytest
 
-from engine import InvalidRequest, Overloaded
+from engine import InvalidRequest
 from engine.media import limits
-from engine.media.faults import decoding
 from engine.media.lease import Lease
 from engine.media.timeline import Pace
 from engine.media.visuals import open_visual
@@ -87,11 +85,6 @@ def test_a_thread_that_has_decoded_a_video_keeps_no_threads_of_ffmpegs():
         before = pool.submit(threads).result()
         assert pool.submit(frames, data).result()
         eventually(lambda: threads() <= before, 10)
-
-
-def test_a_lack_of_threads_is_not_blamed_on_the_file():
-    with pytest.raises(Overloaded, match="could not start a thread"), decoding():
-        av.error.err_check(-errno.EAGAIN)
 
 
 def test_most_of_a_long_file_is_never_read():

@@ -86,4 +86,4 @@ def test_at_full_size_it_fits_beside_the_largest_picture_and_a_token_is_one_laun
     assert step["in_graph"] == step["in_graph_at_the_edge"] <= (901 if sm == 75 else 873)
     assert step["picture"] == 1120
     assert step["context"] >= 16384 and (step["context"] == 131072) == (gigabytes == 24)
-    assert (f"hold {step['context']} tokens" in result["log"]) == (gigabytes < 24)
+    assert (f"holds only {step['context']} tokens" in result["log"]) == (gigabytes < 24)
