@@ -25,6 +25,10 @@ class Kernels:
     identity: str
     """Changes with the library's bytes and with the instruction sets that the CPU has."""
 
+    def use_threads(self, count: int) -> None:
+        """All sessions share one pool, of the largest size that any has asked for. This keeps the library loaded."""
+        ctypes.CDLL(str(self.library)).use_threads(ctypes.c_size_t(count))
+
 
 def choose(wanted: str) -> Kernels | None:
     """`wanted` is engine_config.json's `kernels`. None means the stock ones. Raises StartupError."""

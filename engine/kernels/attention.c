@@ -261,11 +261,11 @@ static const char *run(Call *call) {
     memset(job.running, 0, rows * sizeof(Softmax));
     plan(&job, job.tasks, &partials);
 
-    REQUIRE(parallel_for(call, write_tokens, ceil_div(height(in + K), PAGE), &job));
+    parallel_for(write_tokens, ceil_div(height(in + K), PAGE), &job);
     for (int64_t left = tasks; left > 0; left -= job.count, job.tasks += job.count) {
         job.count = min64(left, WAVE);
-        REQUIRE(parallel_for(call, attend_rows, job.count, &job));
-        REQUIRE(parallel_for(call, merge_partials, job.mergers, &job));
+        parallel_for(attend_rows, job.count, &job);
+        parallel_for(merge_partials, job.mergers, &job);
     }
     return NULL;
 }

@@ -137,8 +137,8 @@ static const char *run(Call *call) {
     REQUIRE(allocate_output(call, 0, &scratch) && allocate_output(call, 1, &y));
     job.scratch = scratch.data;
     job.y = y.data;
-    REQUIRE(parallel_for(call, round_segment, job.heads * job.segments, &job));
-    REQUIRE(parallel_for(call, attend_rows, job.heads * ceil_div(job.tokens, QUERIES), &job));
+    parallel_for(round_segment, job.heads * job.segments, &job);
+    parallel_for(attend_rows, job.heads * ceil_div(job.tokens, QUERIES), &job);
     return NULL;
 }
 

@@ -119,11 +119,10 @@ static const char *run(Call *call) {
     job.span = ceil_div(TASK_BYTES, MAX_WIDE * work) * MAX_WIDE;
     job.spans = ceil_div(tiles, job.span);
     job.share = rows_per_task(job.rows, job.size);
-    REQUIRE(parallel_for(call, quantize_rows, ceil_div(job.rows, job.share), &job));
-    REQUIRE(parallel_for(call, matmul_span, ceil_div(job.rows, job.group) * job.spans, &job));
+    parallel_for(quantize_rows, ceil_div(job.rows, job.share), &job);
+    parallel_for(matmul_span, ceil_div(job.rows, job.group) * job.spans, &job);
     if (present(in + POST_GAIN)) {
-        REQUIRE(run_norm(
-            call, &(Norm){a, job.y[0], in[POST_GAIN].data, in[RESIDUAL].data, job.y[0], job.rows, a->widths[0]}));
+        run_norm(&(Norm){a, job.y[0], in[POST_GAIN].data, in[RESIDUAL].data, job.y[0], job.rows, a->widths[0]});
     }
     return NULL;
 }

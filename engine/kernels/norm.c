@@ -20,9 +20,7 @@ static void norm_heads(void *data, size_t task) {
     }
 }
 
-bool run_norm(Call *call, Norm *job) {
-    return parallel_for(call, norm_heads, ceil_div(job->heads, rows_per_task(job->heads, job->size)), job);
-}
+void run_norm(Norm *job) { parallel_for(norm_heads, ceil_div(job->heads, rows_per_task(job->heads, job->size)), job); }
 
 static const char *run(Call *call) {
     const Tensor *in = call->inputs;
@@ -33,7 +31,7 @@ static const char *run(Call *call) {
     Tensor y = in[X];
     REQUIRE(allocate_output(call, 0, &y));
     Norm job = {&call->attributes, in[X].data, in[GAIN].data, in[RESIDUAL].data, y.data, floats / size, size};
-    REQUIRE(run_norm(call, &job));
+    run_norm(&job);
     return NULL;
 }
 

@@ -36,9 +36,9 @@ extern const Operator linear, norm, attention, encoder_attention, shortlist;
 const Operator *find_operator(const char *name);
 const Variant *find_variant(const char *name);
 
-// The runtime implements these. Both return false on failure.
+// The runtime implements these. The first returns false on failure.
 bool allocate_output(Call *call, size_t index, Tensor *tensor);
-bool parallel_for(Call *call, void (*task)(void *job, size_t index), size_t count, void *job);
+void parallel_for(void (*task)(void *job, size_t index), size_t count, void *job);
 
 #define REQUIRE(condition)                                                                                             \
     do {                                                                                                               \
@@ -83,4 +83,4 @@ typedef struct {
     float *y;
     int64_t heads, size;
 } Norm;
-bool run_norm(Call *call, Norm *job);
+void run_norm(Norm *job);

@@ -7,8 +7,8 @@
 // ONNX Runtime's wheel has no header, so the little that we use of its C API is declared here by position, as of API
 // version 24. Its tables only ever grow.
 #include "operators.h"
+#include "pool.h"
 #include <stdlib.h>
-#include <time.h>
 
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
@@ -37,7 +37,6 @@ static const Function *api; // The same in every session.
 #define KernelInfo_GetInputCount ORT(230, void *, size_t *)
 #define KernelInfo_GetOutputCount ORT(231, void *, size_t *)
 #define KernelInfoGetConstantInput_tensor ORT(249, void *, size_t, int *, void **)
-#define KernelContext_ParallelFor ORT(274, void *, void (*)(void *, size_t), size_t, size_t, void *)
 #define KernelInfoGetAllocator ORT(278, void *, int, void **)
 #define GetTensorElementTypeAndShapeDataReference ORT(414, void *, int *, const int64_t **, size_t *)
 
@@ -173,33 +172,23 @@ EXPORT struct {
     double *next, *end;
 } section_log;
 
-static double seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec + now.tv_nsec * 1e-9;
-}
-
 static void log_section(void (*task)(void *, size_t), size_t count, void *job) {
     *section_log.next++ = count;
-    double before = seconds();
+    double before = monotonic_seconds();
     for (size_t i = 0; i < count; i++) {
         task(job, i);
-        double after = seconds();
+        double after = monotonic_seconds();
         *section_log.next++ = after - before;
         before = after;
     }
 }
 
-bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
-    Runtime *r = call->runtime;
-    if (count == 1) {
-        task(job, 0);
-    } else if (count > 1 && section_log.next && section_log.end - section_log.next > (ptrdiff_t)count) {
+void parallel_for(void (*task)(void *, size_t), size_t count, void *job) {
+    if (count > 1 && section_log.next && section_log.end - section_log.next > (ptrdiff_t)count) {
         log_section(task, count, job);
-    } else if (count > 1) {
-        r->status = KernelContext_ParallelFor(r->context, task, count, 0, job);
+    } else {
+        run_tasks(task, count, job);
     }
-    return !r->status;
 }
 
 static Status read_tensor(void *value, Slot *slot) {
@@ -387,6 +376,8 @@ EXPORT Status RegisterCustomOps(void *options, const Function *(*const *get_api)
     TRY(CustomOpDomain_Add(domain, &chain_operator));
     return AddCustomOpDomain(options, domain);
 }
+
+EXPORT void use_threads(size_t threads) { grow_pool(threads); }
 
 // For Python: the variants that this CPU can run, best first. Null past the last.
 EXPORT const char *variant_name(size_t index) { return usable_variant(index) ? usable_variant(index)->name : NULL; }

@@ -66,7 +66,7 @@ static const char *run(Call *call) {
     logits.shape[logits.rank - 1] = size;
     Tensor ids = logits;
     REQUIRE(allocate_output(call, 0, &logits) && allocate_output(call, 1, &ids));
-    REQUIRE(parallel_for(call, list_row, height(call->inputs), &(Job){call, logits.data, ids.data}));
+    parallel_for(list_row, height(call->inputs), &(Job){call, logits.data, ids.data});
     return NULL;
 }
 

@@ -9,7 +9,7 @@ from engine.errors import StartupError
 from engine.runtime import host
 from engine.runtime.devices.base import Device
 from engine.runtime.devices.cpu import CPU
-from engine.runtime.session import Executable, share_threads
+from engine.runtime.session import Executable
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,6 @@ class Loan:
         if config.threads and config.threads > self.threads:
             message = "threads is %d, but only %d can run at once on this machine, so it is lowered to that."
             log.warning(message, config.threads, self.threads)
-        share_threads(self.threads)
         self._activations: dict[Component, int] = {}
         self._held: dict[str, tuple[Device, int]] = {}
         _loans.add(self)

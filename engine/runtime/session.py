@@ -19,6 +19,8 @@ from engine.runtime.devices.cpu import CPU_FP32
 from engine.runtime.graph import Graph
 
 _WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-ep-webgpu", "onnxruntime-genai", "onnxruntime-genai-cuda")
+_SPIN_MICROSECONDS = 100
+"""Each session has threads for its stock operators. Idle ones must soon leave the cores to others."""
 
 
 @dataclass(frozen=True)
@@ -159,22 +161,15 @@ def wheels() -> dict[str, str]:
     return found
 
 
-def share_threads(threads: int) -> None:
-    """Give all sessions one pool, so that no session's idle threads spin on the cores that another needs.
-
-    ONNX Runtime allows it once in a process, and only before the first session. Otherwise each keeps its own pool.
-    """
-    with contextlib.suppress(Exception):
-        onnxruntime.set_global_thread_pool_sizes(threads, 1)
-
-
 def session_options(graph: Graph, threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors reach us as exceptions, and its warnings are for graph authors.
     options.enable_mem_pattern = False  # It keeps a plan for each set of input shapes, and ours rarely repeat.
     options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     options.add_session_config_entry("session.prepack.enable_parallel", "1")
     if graph.kernels:
+        graph.kernels.use_threads(threads)
         options.register_custom_ops_library(str(graph.kernels.library))
     if graph.held:
         typed = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
@@ -188,15 +183,12 @@ def session_options(graph: Graph, threads: int) -> Any:
 def _open(graph: Graph, target: Target, threads: int, memory_limit: int | None) -> Any:
     options = session_options(graph, threads)
     providers = [(target.device.provider, target.device.configure(options, target, memory_limit))]
-    try:
-        return onnxruntime.InferenceSession(graph.model, options, providers, enable_fallback=False)
-    except Exception as error:
-        # There is no way to ask whether `share_threads` took effect, but this refusal comes before any work.
-        if "use_per_session_threads" not in str(error):
-            raise
-    options.use_per_session_threads = False
-    options.intra_op_num_threads = 0
-    return onnxruntime.InferenceSession(graph.model, options, providers, enable_fallback=False)
+    packed = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in graph.map_packed().items()}
+    for name, value in packed.items():
+        options.add_initializer(name, value)
+    native = onnxruntime.InferenceSession(graph.model, options, providers, enable_fallback=False)
+    native.packed = packed  # ONNX Runtime only borrows them.
+    return native
 
 
 def _port(port: Any) -> Port:

@@ -11,10 +11,8 @@ import errno
 import io
 import json
 import logging
-import mmap
 import os
 import shutil
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,7 +26,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from engine.cache_files import OWNER_ONLY, any_private, write_whole
-from engine.runtime.graph import Graph, check_whole, external_attributes
+from engine.runtime.graph import Graph, check_whole, external_attributes, map_file
 from engine.weights.matrix import Derived, numbers
 from engine.weights.stamps import Contents, key_of, stamp
 
@@ -36,6 +34,8 @@ log = logging.getLogger(__name__)
 
 _FORMAT = 3
 _ALIGNMENT = 64
+_HUGE_PAGE = 2 << 20
+"""Linux caches a new file in pages as large as its aligned writes."""
 _CHECKSUM = xxhash.xxh3_64().digest_size
 
 
@@ -192,15 +192,19 @@ class Store:
                     self._write(file, layout, size)
 
     def _write(self, file: BinaryIO, layout: Mapping[int, Derived], size: int) -> None:
-        checksum = xxhash.xxh3_64()
+        checksum, pending = xxhash.xxh3_64(), bytearray()
         with tqdm(desc=f"Converting {self.label}", total=size, unit="B", unit_scale=True, mininterval=1) as progress:
             for tensor in layout.values():
                 padding = np.zeros(-tensor.nbytes % _ALIGNMENT, np.uint8)
                 for piece in (piece for pieces in (tensor.pieces(), [padding]) for piece in pieces):
                     data = piece.reshape(-1).view(np.uint8).data
                     checksum.update(data)
-                    progress.update(file.write(data))
-        file.write(checksum.digest())
+                    pending += data
+                    if whole := len(pending) // _HUGE_PAGE * _HUGE_PAGE:
+                        file.write(memoryview(pending)[:whole])
+                        del pending[:whole]
+                    progress.update(len(data))
+        file.write(pending + checksum.digest())
 
 
 def owner_note(cache_dir: Path, stem: str) -> Path:
@@ -214,12 +218,8 @@ def _copy(tensor: ir.ExternalTensor) -> Derived:
 
 
 def _is_whole(path: Path, size: int) -> bool:
-    """It also brings the file into the system's cache, as the first step would have to. Linux can use huge pages."""
-    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                mapped.madvise(mmap.MADV_HUGEPAGE)
-        data = memoryview(mapped)
+    """It also brings the file into the system's cache, as the first step would have to."""
+    with contextlib.suppress(OSError, ValueError):
+        data = memoryview(map_file(path))
         return len(data) == size + _CHECKSUM and xxhash.xxh3_64_digest(data[:size]) == data[size:]
     return False

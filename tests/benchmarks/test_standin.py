@@ -27,7 +27,6 @@ def folder(tmp_path_factory):
 def last_logits(folder, precision):
     """In two chunks, so that the caches are used."""
     paths = [folder / "onnx" / f"{name}{FORMATS[precision].suffix}.onnx" for name in COMPONENTS]
-    # The engine's Session copes with the shared thread pool that an earlier test may have set up.
     embed, decoder = (Session(path.name, Graph(path.read_bytes(), path.parent)) for path in paths)
     past = {name: np.zeros((1, 2, 0, port.shape[3])) for name, port in decoder.inputs.items() if "past" in name}
     for start, end in ((0, 50), (50, 80)):

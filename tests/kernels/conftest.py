@@ -6,23 +6,24 @@ import shutil
 import struct
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 import pytest
 
 import hatch_build
 from engine import kernels
 from engine.layers.builder import Builder
 from engine.layers.chain import attribute_bytes
+from engine.runtime.session import Session
 from tests.support.paths import CACHE
 from tests.support.skips import need, on_x86_linux
 
 HERE = Path(__file__).parent
-SOURCES = [HERE / "driver.c", *(path for path in hatch_build.SOURCES.glob("*.c") if path.stem != "ort")]
+SOURCES = [HERE / "driver.c", *(path for path in hatch_build.SOURCES.glob("*.c") if path.stem not in ("ort", "pool"))]
 X86 = ["portable", "avx2", "avx-vnni", "avx512-vnni"]
 WAYS = [f"native {name}" for name in (*X86, "neon-dotprod")] + [f"sanitized {name}" for name in X86]
 WAYS += ["threaded avx2", "qemu neon-dotprod"]
@@ -42,8 +43,8 @@ def empty_results(operator, inputs, attributes):
 class Native:
     """Through ONNX Runtime. Calling it gives an operator's results. An input that it writes to is changed in place."""
 
-    def __init__(self, variant, threads=2):
-        self.variant, self.threads = variant, threads
+    def __init__(self, variant):
+        self.variant = variant
 
     def __call__(self, operator, *inputs, **attributes):
         b = Builder(kernels=kernels.Kernels(kernels.installed()[0], self.variant, ""))
@@ -53,15 +54,8 @@ class Native:
         operands = (ports.get(f"x{n}") for n in range(len(inputs)))
         for n, value in enumerate(b.kernel(operator, *operands, outputs=len(results), **attributes)):
             b.output(f"y{n}", value, ir.DataType.from_numpy(results[n].dtype))
-        options = onnxruntime.SessionOptions()
-        options.register_custom_ops_library(str(kernels.installed()[0]))
-        options.intra_op_num_threads, options.log_severity_level = self.threads, 4
-        try:
-            session = onnxruntime.InferenceSession(b.finish().model, options, ["CPUExecutionProvider"])
-        except Exception:  # Another test has given this process one shared pool.
-            options.use_per_session_threads, options.intra_op_num_threads = False, 0
-            session = onnxruntime.InferenceSession(b.finish().model, options, ["CPUExecutionProvider"])
-        return session.run(None, feed)
+        graph = replace(b.finish(), kernels=b.kernels)
+        return list(Session(operator, graph, threads=2).run_all(feed).values())
 
 
 class Driven:

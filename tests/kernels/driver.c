@@ -42,7 +42,7 @@ static void *run_share(void *given) {
 }
 
 // Neighbors never run on one thread, and nothing orders the threads, so any memory that two tasks share is reported.
-bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
+void parallel_for(void (*task)(void *, size_t), size_t count, void *job) {
     pthread_t threads[THREADS];
     Share shares[THREADS];
     for (size_t i = 0; i < THREADS; i++) {
@@ -52,15 +52,13 @@ bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *
     for (size_t i = 0; i < THREADS; i++) {
         pthread_join(threads[i], NULL);
     }
-    return true;
 }
 #else
 // Backwards, which no thread pool would do.
-bool parallel_for(Call *call, void (*task)(void *, size_t), size_t count, void *job) {
+void parallel_for(void (*task)(void *, size_t), size_t count, void *job) {
     while (count--) {
         task(job, count);
     }
-    return true;
 }
 #endif
 

@@ -11,7 +11,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from engine import StartupError, kernels
-from engine.loading import isolation, resources
+from engine.loading import isolation
+from engine.runtime import session
 from engine.runtime.devices.cuda import CUDA
 from tests.pooling.cases import BESIDE_IT, EMBEDDERS, EXPORT, LONG_QUERY, QUERY, RECORDED, RERANKER, TEXTS
 from tests.support.gpu import detect_a_gpu, run_cuda_on_the_cpu
@@ -205,10 +206,10 @@ def test_a_real_reranker_gives_the_reference_and_its_ranking(open_model, expecte
 
 
 def test_no_more_threads_are_started_than_can_run(open_model, monkeypatch):
-    """A pooling model is loaded first, so it sizes the pool that the chat model shares."""
-    monkeypatch.setattr(resources, "share_threads", (sizes := []).append)
+    usual, sizes = session.session_options, []
+    monkeypatch.setattr(session, "session_options", lambda graph, n: sizes.append(n) or usual(graph, n))
     open_model("embedding", "gemma-export", "fp32", threads=1024)
-    assert len(sizes) == 1 and sizes[0] <= os.cpu_count()
+    assert sizes and max(sizes) <= os.cpu_count()
 
 
 def test_bulk_jobs_are_tokenized_in_turns_and_no_further_once_left(open_model, monkeypatch):

@@ -1,0 +1,164 @@
+// A caller posts a section of tasks and works on it. Workers join it when they can, and it waits only for those that
+// did. So a worker that is asleep, or busy with another model, holds up nobody.
+#include "pool.h"
+#include "kernels.h"
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <time.h>
+
+enum {
+    SECTIONS = 8, // That can be open at once. A further caller works alone.
+    SHARES = 64,
+    CACHE_LINE = 128,
+    WORKER_STACK = 1 << 20,
+};
+// Longer than the gaps within a step. Between steps a worker sleeps, and leaves its core to the server and its clients.
+static const double SPIN_SECONDS = 200e-6;
+
+// Neighboring tasks read neighboring memory, so each thread starts with a range of its own.
+typedef struct {
+    _Alignas(CACHE_LINE) atomic_size_t next;
+    size_t end;
+} Share;
+
+typedef struct {
+    _Alignas(CACHE_LINE) atomic_bool taken, open;
+    atomic_size_t helpers; // The workers that may be reading this section.
+    _Alignas(CACHE_LINE) void (*task)(void *, size_t);
+    void *job;
+    size_t share_count;
+    Share shares[SHARES];
+} Section;
+
+static Section sections[SECTIONS];
+// It rises with each section that opens. Modulo SECTIONS, it is that section's index.
+static _Alignas(CACHE_LINE) atomic_size_t latest;
+static _Alignas(CACHE_LINE) atomic_size_t workers, sleepers;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
+
+double monotonic_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+// One turn of a busy wait. False once the wait has lasted too long.
+static bool spin(double since) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    __asm__ volatile("isb");
+#endif
+    return monotonic_seconds() - since < SPIN_SECONDS;
+}
+
+// Runs the thread's own share, and then what is left of the others. A worker leaves for a newer section than `seen`.
+static void work(Section *section, size_t thread, size_t seen) {
+    for (size_t i = 0; i < section->share_count; i++) {
+        Share *share = section->shares + (thread + i) % section->share_count;
+        while (share->next < share->end && (thread == 0 || latest == seen)) {
+            size_t index = share->next++;
+            if (index < share->end) {
+                section->task(section->job, index);
+            }
+        }
+    }
+}
+
+static void wait_for_section(size_t seen) {
+    double since = monotonic_seconds();
+    while (latest == seen) {
+        if (!spin(since)) {
+            pthread_mutex_lock(&lock);
+            sleepers++;
+            while (latest == seen) {
+                pthread_cond_wait(&posted, &lock);
+            }
+            sleepers--;
+            pthread_mutex_unlock(&lock);
+        }
+    }
+}
+
+// The newest section comes first, so a decoder's short ones get help while an encoder's long one is open.
+static void *serve(void *thread) {
+    while (true) {
+        size_t seen = latest;
+        for (size_t i = 0; i < SECTIONS; i++) {
+            Section *section = sections + (seen + i) % SECTIONS;
+            if (section->open) {
+                section->helpers++;
+                if (section->open) { // Its caller may have left before it saw this helper.
+                    work(section, (size_t)thread, seen);
+                }
+                section->helpers--;
+            }
+        }
+        wait_for_section(seen);
+    }
+    return NULL;
+}
+
+void grow_pool(size_t threads) {
+    pthread_t thread;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, WORKER_STACK);
+    pthread_mutex_lock(&lock);
+    while (workers + 1 < threads && !pthread_create(&thread, &attributes, serve, (void *)(workers + 1))) {
+        workers++;
+    }
+    pthread_mutex_unlock(&lock);
+    pthread_attr_destroy(&attributes);
+}
+
+static Section *take_section(void) {
+    for (Section *section = sections; section < sections + SECTIONS; section++) {
+        if (!atomic_exchange(&section->taken, true)) {
+            return section;
+        }
+    }
+    return NULL;
+}
+
+static void post(Section *section) {
+    section->open = true;
+    size_t old = latest;
+    while (!atomic_compare_exchange_weak(&latest, &old, (old / SECTIONS + 1) * SECTIONS + (section - sections))) {
+    }
+    if (sleepers) {
+        pthread_mutex_lock(&lock); // Whoever counted itself as a sleeper is then waiting.
+        pthread_mutex_unlock(&lock);
+        pthread_cond_broadcast(&posted);
+    }
+}
+
+void run_tasks(void (*task)(void *, size_t), size_t count, void *job) {
+    Section *section = count > 1 && workers ? take_section() : NULL;
+    if (!section) {
+        for (size_t index = 0; index < count; index++) {
+            task(job, index);
+        }
+        return;
+    }
+    size_t shares = min64(min64(workers + 1, SHARES), count);
+    section->task = task;
+    section->job = job;
+    section->share_count = shares;
+    for (size_t i = 0; i < shares; i++) {
+        atomic_store_explicit(&section->shares[i].next, count * i / shares, memory_order_relaxed);
+        section->shares[i].end = count * (i + 1) / shares;
+    }
+    post(section);
+    work(section, 0, 0);
+    section->open = false;
+    double since = monotonic_seconds();
+    while (section->helpers) {
+        if (!spin(since)) {
+            sched_yield(); // The helper may be waiting for this core.
+        }
+    }
+    section->taken = false;
+}

@@ -1,0 +1,11 @@
+// The process's one pool of threads for our operators.
+#pragma once
+#include <stddef.h>
+
+// Lets so many threads work on a section, the caller included. The pool never shrinks.
+void grow_pool(size_t threads);
+
+// Returns once every task has run. Several threads may call it at once.
+void run_tasks(void (*task)(void *job, size_t index), size_t count, void *job);
+
+double monotonic_seconds(void);
