@@ -32,7 +32,7 @@ def step_bytes(plan: Plan) -> Iterator[Figure | str]:
     built = family.tuned(target)
     graph, sizes = built.model.graph, Counter[tuple[str, str]]()
     for node in graph:
-        if node.op_type == "Linear":
+        if node.op_type in ("Linear", "Mlp"):
             for kind, size in _packed_bytes(node).items():
                 sizes[_role(node, family.text.vocab_size), kind] += size
     total = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value)
@@ -51,7 +51,7 @@ def _role(linear: ir.Node, vocab_size: int) -> str:
     before = [source] if source else []
     if any(node.op_type == "Attention" for node in (*before, *linear.successors())):
         return "Attention"
-    if any(node.attributes.get_int("gated") for node in (*before, linear)):
+    if linear.op_type == "Mlp":
         return "MLP"
     if vocab_size in linear.attributes["widths"].as_ints():
         return "Head"

@@ -14,6 +14,7 @@
 enum { CACHE = HEAD_INPUTS, SLOTS, SPANS, TABLE };
 enum {
     FEW_TASKS = 64,     // A sequence with fewer gets a task for each segment instead, to keep all threads busy.
+    LEAST_QUERIES = 12, // So many rows fill the widest registers.
     WAVE = 256,         // Tasks that run before their partial results are merged. It bounds those to 25 MB.
     MERGERS = QUERIES,  // The most tasks that share a wave's merging.
     MERGE_FLOATS = 8192 // Partial results that are worth such a task.
@@ -156,6 +157,14 @@ static void merge_partials(void *data, size_t index) {
     }
 }
 
+// The rows of a task. It takes fewer where even a task for each segment would leave the sequence few.
+static int64_t query_share(const Job *job, const Span *span) {
+    int64_t all = span->count * job->group;
+    int64_t segments = ceil_div(end_key(job, span, all - 1), SEGMENT) - first_key(job, span, 0) / SEGMENT;
+    int64_t share = ceil_div(all * job->heads * segments, FEW_TASKS * LEAST_QUERIES) * LEAST_QUERIES;
+    return min64(max64(share, LEAST_QUERIES), QUERIES);
+}
+
 // Counts the tasks, and the most rows of partial results in a wave. It fills `tasks` unless that is null.
 static int64_t plan(const Job *job, Task *tasks, int64_t *most_partials) {
     int64_t count = 0;
@@ -164,10 +173,11 @@ static int64_t plan(const Job *job, Task *tasks, int64_t *most_partials) {
     for (int64_t sequence = 0, token = 0; sequence < job->sequences; sequence++) {
         const Span *span = job->spans + sequence;
         int64_t all = span->count * job->group;
-        int64_t groups = ceil_div(all, QUERIES);
+        int64_t share = query_share(job, span);
+        int64_t groups = ceil_div(all, share);
         for (int64_t n = 0; n < job->heads * groups; n++) {
-            int64_t row = all * (n % groups) / groups;
-            int64_t rows = all * (n % groups + 1) / groups - row;
+            int64_t row = n % groups * share;
+            int64_t rows = min64(share, all - row);
             int64_t first = first_key(job, span, row) / SEGMENT;
             int64_t segments = ceil_div(end_key(job, span, row + rows - 1), SEGMENT) - first;
             int64_t parts = job->heads * groups < FEW_TASKS ? segments : 1;
@@ -222,10 +232,7 @@ static const char *check_paging(const Job *job) {
 static const char *run(Call *call) {
     const Tensor *in = call->inputs;
     int64_t size = call->attributes.size;
-    const char *error = check_heads(call);
-    if (error) {
-        return error;
-    }
+    PROPAGATE(check_heads(call));
     REQUIRE(in[CACHE].rank == 4 && call->attributes.window >= 0);
     Job job = {
         .call = call,
@@ -239,10 +246,7 @@ static const char *run(Call *call) {
     REQUIRE(job.heads > 0 && width(in + Q) > 0 && width(in + Q) % (job.heads * size) == 0);
     REQUIRE(absent_or_size(in + K, height(in + K) * job.heads * size));
     job.group = width(in + Q) / (job.heads * size);
-    error = check_paging(&job);
-    if (error) {
-        return error;
-    }
+    PROPAGATE(check_paging(&job));
 
     int64_t partials;
     int64_t tasks = plan(&job, NULL, &partials);

@@ -125,10 +125,7 @@ static void attend_rows(void *data, size_t task) {
 static const char *run(Call *call) {
     const Tensor *in = call->inputs;
     int64_t size = call->attributes.size;
-    const char *error = check_heads(call);
-    if (error) {
-        return error;
-    }
+    PROPAGATE(check_heads(call));
     REQUIRE(height(in + K) == height(in + Q) && width(in + K) == width(in + Q) && width(in + Q) % size == 0);
     Job job = {.call = call, .tokens = height(in + Q), .heads = width(in + Q) / size, .size = size};
     job.segments = ceil_div(job.tokens, SEGMENT);

@@ -54,7 +54,7 @@ typedef enum { IDENTITY, GELU, SILU, SOFTCAP } Activation;
 // y = activation(clamp(inputs * tiles + bias)) * multiplier + residual, for neighboring tiles and some rows.
 typedef struct {
     const uint8_t *tiles;
-    const QuantizedBlock *inputs; // [blocks, rows]
+    QuantizedBlock *inputs; // [blocks, rows]
     int64_t blocks, rows;
     int bits;
     bool symmetric;

@@ -4,127 +4,204 @@
 //   limits [1 + matmuls, 2]?, which clamp x after its norm, and each matmul's result before its activation,
 //   and a post gain [N]?
 //
-// With a gain, x is RMS-normed first. The activation, multiplier and residual belong to the first matmul. If `gated`,
-// the first result multiplies the second, and there is one output. With a post gain, the first result is RMS-normed
-// before the residual is added, and the sum is multiplied by `scale`. `symmetric` promises that 8-bit weights
-// all have the zero point 128.
+// With a gain, x is RMS-normed first. The activation, multiplier and residual belong to the first matmul. With a post
+// gain, the first result is RMS-normed before the residual is added, and the sum is multiplied by `scale`. `symmetric`
+// promises that 8-bit weights all have the zero point 128.
+//
+// Mlp: down(activation(gate(x)) * up(x)), with the same inputs. The multiplier, residual and post gain belong to
+// `down`, and a fifth row of limits clamps its input. That input is quantized as it is made, and never stored as
+// floats.
 #include "operators.h"
 
 enum { X, GAIN, MULTIPLIER, RESIDUAL, WEIGHTS, BIAS, LIMITS = WEIGHTS + 2 * MATRICES, POST_GAIN };
+enum { GATE, UP, DOWN };
 enum { TASK_BYTES = 32768, ROWS_PER_READ = 8 }; // So many rows take about as long as reading their weights.
+enum { GATED_SPAN = 16 };                       // The most tiles whose gated results a task holds.
 
 typedef struct {
     const Call *call;
-    QuantizedBlock *inputs; // [groups of rows, blocks, rows of the group]
-    float *y[MATRICES];
-    int64_t rows, size, blocks, matrices;
+    Matmul matmuls[MATRICES]; // Each is whole. Its inputs are [groups of rows, blocks, rows of the group].
+    int64_t count;
+    int64_t rows;
     int64_t group; // Rows that one task multiplies.
-    int64_t share; // Rows that one task quantizes.
     int64_t span;  // Tiles per task.
     int64_t spans; // Tasks per group of rows.
 } Job;
 
+static Job job_of(const Call *call) {
+    int64_t rows = height(call->inputs + X);
+    // Large groups unpack the weights less often, but would leave a short chunk too few tasks.
+    return (Job){.call = call, .rows = rows, .group = rows > ROWS ? ROWS : ROWS / 2};
+}
+
+static const ClampRange *limits_at(const Call *call, int64_t row) {
+    return present(call->inputs + LIMITS) ? (const ClampRange *)call->inputs[LIMITS].data + row : NULL;
+}
+
+// Quantizes some of a row's inputs, from a block's start, to where `matmul` reads them.
+static void quantize(const Job *job, const Matmul *matmul, int64_t row, int64_t first, const float *x, int64_t size,
+                     const float *gain, const ClampRange *limits) {
+    const Attributes *a = &job->call->attributes;
+    int64_t top = row / job->group * job->group;
+    int64_t rows = min64(job->group, job->rows - top);
+    float factor = gain ? a->variant->rows->inverse_rms(x, size, a->epsilon) : 1;
+    QuantizedBlock *blocks = matmul->inputs + top * matmul->blocks + first / BLOCK * rows + row - top;
+    a->variant->quantize(x, factor, gain, limits, size, a->bits, blocks, rows);
+}
+
 static void quantize_rows(void *data, size_t task) {
     const Job *job = data;
-    const Attributes *a = &job->call->attributes;
-    const float *gain = job->call->inputs[GAIN].data;
-    for (int64_t row = task * job->share; row < min64((task + 1) * job->share, job->rows); row++) {
-        const float *x = (const float *)job->call->inputs[X].data + row * job->size;
-        int64_t first = row / job->group * job->group;
-        float factor = gain ? a->variant->rows->inverse_rms(x, job->size, a->epsilon) : 1;
-        a->variant->quantize(x, factor, gain, job->call->inputs[LIMITS].data, job->size, a->bits,
-                             job->inputs + first * job->blocks + row - first, min64(job->group, job->rows - first));
+    const Tensor *in = job->call->inputs;
+    int64_t size = width(in + X);
+    int64_t share = rows_per_task(job->rows, size);
+    for (int64_t row = task * share; row < min64((task + 1) * share, job->rows); row++) {
+        const float *x = (const float *)in[X].data + row * size;
+        quantize(job, job->matmuls, row, 0, x, size, in[GAIN].data, limits_at(job->call, 0));
     }
 }
 
-// One group of rows by a span of tiles. Tile numbers run on from one matrix to the next, except that
-// gated matrices share theirs, so that one task computes the same columns of both.
-static void matmul_span(void *data, size_t task) {
+// The group of rows that starts at `row`, by the outputs from `first` to `end`.
+static Matmul part_of(const Job *job, const Matmul *whole, int64_t row, int64_t first, int64_t end) {
+    Matmul part = *whole;
+    int64_t at = row * whole->stride + first;
+    part.tiles += first / TILE * tile_bytes(part.bits, part.blocks);
+    part.inputs += row * part.blocks;
+    part.rows = min64(job->group, job->rows - row);
+    part.width = min64(end, whole->width) - first;
+    part.bias = part.bias ? part.bias + first : NULL;
+    part.multiplier = part.multiplier ? part.multiplier + at : NULL;
+    part.residual = part.residual ? part.residual + at : NULL;
+    part.y = part.y ? part.y + at : NULL;
+    return part;
+}
+
+// One group of rows by a span of tiles. Tile numbers run on from one matrix to the next.
+static void multiply_span(void *data, size_t task) {
     const Job *job = data;
-    const Attributes *a = &job->call->attributes;
-    const Tensor *inputs = job->call->inputs;
-    int64_t row = task / job->spans * job->group;
-    int64_t start = task % job->spans * job->span;
-    for (int64_t m = 0; m < job->matrices; m++) {
-        int64_t outputs = a->widths[m];
-        int64_t tiles = ceil_div(outputs, TILE);
-        const float *bias = inputs[BIAS + 2 * m].data;
-        const float *residual = m || present(inputs + POST_GAIN) ? NULL : inputs[RESIDUAL].data;
-        const float *multiplier = NULL;
-        if (m == 0) {
-            multiplier = inputs[MULTIPLIER].data;
-        } else if (a->gated) {
-            multiplier = job->y[0];
+    int64_t start = task % job->spans * job->span * TILE;
+    for (const Matmul *whole = job->matmuls; whole < job->matmuls + job->count; whole++) {
+        int64_t end = start + job->span * TILE;
+        if (start < whole->width && end > 0) {
+            Matmul part = part_of(job, whole, task / job->spans * job->group, max64(start, 0), end);
+            job->call->attributes.variant->matmul(&part);
         }
-        int64_t first = max64(start, 0) * TILE;
-        int64_t end = min64((start + job->span) * TILE, outputs);
-        int64_t at = row * outputs + first;
-        if (first < end) {
-            a->variant->matmul(&(Matmul){
-                .tiles =
-                    (const uint8_t *)inputs[WEIGHTS + 2 * m].data + first / TILE * tile_bytes(a->bits, job->blocks),
-                .inputs = job->inputs + row * job->blocks,
-                .blocks = job->blocks,
-                .rows = min64(job->group, job->rows - row),
-                .bits = a->bits,
-                .symmetric = a->symmetric,
-                .activation = m ? IDENTITY : a->activation,
-                .cap = a->cap,
-                .limits = present(inputs + LIMITS) ? (const ClampRange *)inputs[LIMITS].data + 1 + m : NULL,
-                .bias = bias ? bias + first : NULL,
-                .multiplier = multiplier ? multiplier + at : NULL,
-                .residual = residual ? residual + at : NULL,
-                .y = job->y[a->gated ? 0 : m] + at,
-                .width = end - first,
-                .stride = outputs,
-            });
-        }
-        if (!a->gated) {
-            start -= tiles;
-        }
+        start -= padded(whole->width);
     }
 }
 
-static const char *run(Call *call) {
-    const Attributes *a = &call->attributes;
-    const Tensor *in = call->inputs;
-    Job job = {.call = call, .rows = height(in + X), .size = width(in + X), .blocks = ceil_div(width(in + X), BLOCK)};
-    REQUIRE(job.size > 0 && a->widths[0] > 0 && (a->bits == 4 || a->bits == 7 || a->bits == 8));
-    REQUIRE(absent_or_size(in + GAIN, job.size) && absent_or_size(in + MULTIPLIER, job.rows * a->widths[0]));
-    REQUIRE(absent_or_size(in + RESIDUAL, job.rows * a->widths[0]) && absent_or_size(in + POST_GAIN, a->widths[0]));
-    REQUIRE(!a->gated || (a->widths[0] == a->widths[1] && !a->widths[2]));
-    int64_t tiles = 0;
-    int64_t bytes = tile_bytes(a->bits, job.blocks);
-    for (int64_t m = 0; m < MATRICES && a->widths[m] > 0; m++, job.matrices++) {
-        const Tensor *weights = in + WEIGHTS + 2 * m;
-        REQUIRE(height(weights) == ceil_div(a->widths[m], TILE) && width(weights) == bytes);
-        REQUIRE(absent_or_size(in + BIAS + 2 * m, a->widths[m]));
-        if (m && a->gated) {
-            continue;
-        }
-        Tensor y = in[X];
-        y.shape[y.rank - 1] = a->widths[m];
-        REQUIRE(allocate_output(call, 1 + m, &y));
-        job.y[m] = y.data;
-        tiles += height(weights);
+// The same span of `gate` and `up`, which becomes some blocks of the input of `down`.
+static void gate_span(void *data, size_t task) {
+    const Job *job = data;
+    int64_t row = task / job->spans * job->group;
+    int64_t first = task % job->spans * job->span * TILE;
+    _Alignas(64) float y[ROWS * GATED_SPAN * TILE];
+    Matmul gate = part_of(job, job->matmuls + GATE, row, first, first + job->span * TILE);
+    Matmul up = part_of(job, job->matmuls + UP, row, first, first + job->span * TILE);
+    up.multiplier = up.y = gate.y = y;
+    up.stride = gate.stride = job->span * TILE;
+    job->call->attributes.variant->matmul(&gate);
+    job->call->attributes.variant->matmul(&up);
+    for (int64_t r = 0; r < up.rows; r++) {
+        const ClampRange *limits = limits_at(job->call, 1 + MATRICES);
+        quantize(job, job->matmuls + DOWN, row + r, first, y + r * up.stride, up.width, NULL, limits);
     }
-    REQUIRE(absent_or_size(in + LIMITS, 2 + 2 * job.matrices));
-    Tensor scratch = {.rank = 1, .shape = {job.rows * job.blocks * sizeof(QuantizedBlock)}};
-    REQUIRE(allocate_output(call, 0, &scratch));
-    job.inputs = scratch.data;
-    // Large groups unpack the weights less often, but would leave a short chunk too few tasks.
-    job.group = job.rows > ROWS ? ROWS : ROWS / 2;
-    // The pool gives a thread neighboring tasks, so small ones still read memory in long runs.
-    int64_t work = bytes * (1 + min64(job.rows, job.group) / ROWS_PER_READ);
-    job.span = ceil_div(TASK_BYTES, MAX_WIDE * work) * MAX_WIDE;
-    job.spans = ceil_div(tiles, job.span);
-    job.share = rows_per_task(job.rows, job.size);
-    parallel_for(quantize_rows, ceil_div(job.rows, job.share), &job);
-    parallel_for(matmul_span, ceil_div(job.rows, job.group) * job.spans, &job);
+}
+
+// The pool gives a thread neighboring tasks, so small ones still read memory in long runs.
+static void run_spans(Job *job, void (*task)(void *, size_t), int64_t tiles, int64_t longest) {
+    _Static_assert(MAX_WIDE * TILE % BLOCK == 0, "a span is whole blocks");
+    int64_t bytes = tile_bytes(job->matmuls->bits, job->matmuls->blocks);
+    int64_t work = bytes * (1 + min64(job->rows, job->group) / ROWS_PER_READ);
+    job->span = min64(ceil_div(TASK_BYTES, MAX_WIDE * work) * MAX_WIDE, longest);
+    job->spans = ceil_div(tiles, job->span);
+    parallel_for(task, ceil_div(job->rows, job->group) * job->spans, job);
+}
+
+// Adds the next matrix, of `size` inputs, to the job.
+static const char *add_matmul(Job *job, int64_t size) {
+    const Attributes *a = &job->call->attributes;
+    int64_t m = job->count++;
+    const Tensor *weights = job->call->inputs + WEIGHTS + 2 * m;
+    const Tensor *bias = job->call->inputs + BIAS + 2 * m;
+    int64_t blocks = ceil_div(size, BLOCK);
+    REQUIRE(size > 0 && a->widths[m] > 0 && (a->bits == 4 || a->bits == 7 || a->bits == 8));
+    REQUIRE(height(weights) == ceil_div(a->widths[m], TILE) && width(weights) == tile_bytes(a->bits, blocks));
+    REQUIRE(absent_or_size(bias, a->widths[m]));
+    job->matmuls[m] = (Matmul){
+        .tiles = weights->data,
+        .blocks = blocks,
+        .bits = a->bits,
+        .symmetric = a->symmetric,
+        .activation = m ? IDENTITY : a->activation,
+        .cap = a->cap,
+        .limits = limits_at(job->call, 1 + m),
+        .bias = bias->data,
+        .width = a->widths[m],
+        .stride = a->widths[m],
+    };
+    return NULL;
+}
+
+// Quantizes x into the scratch memory, which has room for `extra` more blocks in each row.
+static const char *read_input(Call *call, Job *job, int64_t extra) {
+    int64_t size = width(call->inputs + X);
+    Tensor scratch = {.rank = 1, .shape = {job->rows * (job->matmuls->blocks + extra) * sizeof(QuantizedBlock)}};
+    REQUIRE(absent_or_size(call->inputs + GAIN, size) && allocate_output(call, 0, &scratch));
+    for (int64_t m = 0; m < job->count; m++) {
+        job->matmuls[m].inputs = scratch.data;
+    }
+    parallel_for(quantize_rows, ceil_div(job->rows, rows_per_task(job->rows, size)), job);
+    return NULL;
+}
+
+// Runs the job's matmuls into the operator's outputs.
+static const char *write_outputs(Call *call, Job *job) {
+    const Tensor *in = call->inputs;
+    Matmul *first = job->matmuls;
+    REQUIRE(absent_or_size(in + MULTIPLIER, job->rows * first->width));
+    REQUIRE(absent_or_size(in + RESIDUAL, job->rows * first->width) && absent_or_size(in + POST_GAIN, first->width));
+    first->multiplier = in[MULTIPLIER].data;
+    first->residual = present(in + POST_GAIN) ? NULL : in[RESIDUAL].data;
+    int64_t tiles = 0;
+    for (int64_t m = 0; m < job->count; m++) {
+        Tensor y = in[X];
+        y.shape[y.rank - 1] = job->matmuls[m].width;
+        REQUIRE(allocate_output(call, 1 + m, &y));
+        job->matmuls[m].y = y.data;
+        tiles += ceil_div(job->matmuls[m].width, TILE);
+    }
+    run_spans(job, multiply_span, tiles, tiles);
     if (present(in + POST_GAIN)) {
-        run_norm(&(Norm){a, job.y[0], in[POST_GAIN].data, in[RESIDUAL].data, job.y[0], job.rows, a->widths[0]});
+        run_norm(&(Norm){&call->attributes, first->y, in[POST_GAIN].data, in[RESIDUAL].data, first->y, job->rows,
+                         first->width});
     }
     return NULL;
 }
 
-const Operator linear = {"Linear", "FFFFBFBFBFFF", "BFFF", run};
+static const char *run_linear(Call *call) {
+    Job job = job_of(call);
+    do {
+        PROPAGATE(add_matmul(&job, width(call->inputs + X)));
+    } while (job.count < MATRICES && call->attributes.widths[job.count]);
+    REQUIRE(absent_or_size(call->inputs + LIMITS, 2 * (1 + job.count)));
+    PROPAGATE(read_input(call, &job, 0));
+    return write_outputs(call, &job);
+}
+
+static const char *run_mlp(Call *call) {
+    const int64_t *widths = call->attributes.widths;
+    Job job = job_of(call);
+    REQUIRE(widths[GATE] == widths[UP] && absent_or_size(call->inputs + LIMITS, 2 * (2 + MATRICES)));
+    PROPAGATE(add_matmul(&job, width(call->inputs + X)));
+    PROPAGATE(add_matmul(&job, width(call->inputs + X)));
+    PROPAGATE(add_matmul(&job, widths[UP]));
+    PROPAGATE(read_input(call, &job, job.matmuls[DOWN].blocks));
+    job.matmuls[DOWN].inputs += job.rows * job.matmuls[GATE].blocks;
+    run_spans(&job, gate_span, ceil_div(widths[GATE], TILE), GATED_SPAN);
+    job.matmuls[0] = job.matmuls[DOWN];
+    job.count = 1;
+    return write_outputs(call, &job);
+}
+
+const Operator linear = {"Linear", "FFFFBFBFBFFF", "BFFF", run_linear};
+const Operator mlp = {"Mlp", "FFFFBFBFBFFF", "BF", run_mlp};

@@ -13,7 +13,7 @@ typedef struct {
 // The attributes of all operators. One that a node leaves out is 0.
 typedef struct {
     const Variant *variant;
-    int64_t bits, widths[MATRICES], activation, gated, symmetric, size, window;
+    int64_t bits, widths[MATRICES], activation, symmetric, size, offset, window;
     float epsilon, scale, cap;
 } Attributes;
 
@@ -26,11 +26,11 @@ typedef struct {
 // An operator that needs scratch memory has it as its first output, which the runtime's arena then reuses.
 typedef struct {
     const char *name;
-    char inputs[MAX_INPUTS + 1], outputs[MAX_OUTPUTS + 1]; // A letter for each type: Float, Half, Int32 or Byte.
+    char inputs[MAX_INPUTS + 1], outputs[MAX_OUTPUTS + 1]; // A letter for each type: Float, Half, Int32, Long or Byte.
     const char *(*run)(Call *);                            // Returns an error message, or null.
 } Operator;
 
-extern const Operator linear, norm, attention, encoder_attention, shortlist;
+extern const Operator linear, mlp, norm, selection, attention, encoder_attention, shortlist;
 
 // Both give null if there is none that this CPU can run.
 const Operator *find_operator(const char *name);
@@ -47,6 +47,14 @@ void parallel_for(void (*task)(void *job, size_t index), size_t count, void *job
         }                                                                                                              \
     } while (0)
 
+#define PROPAGATE(call)                                                                                                \
+    do {                                                                                                               \
+        const char *error = (call);                                                                                    \
+        if (error) {                                                                                                   \
+            return error;                                                                                              \
+        }                                                                                                              \
+    } while (0)
+
 static inline bool present(const Tensor *t) { return t->rank >= 0; }
 static inline int64_t width(const Tensor *t) { return t->rank > 0 ? t->shape[t->rank - 1] : 0; }
 
@@ -60,10 +68,17 @@ static inline int64_t height(const Tensor *t) {
 }
 
 static inline size_t byte_size(const Tensor *t, char type) {
-    if (type == 'B') {
-        return height(t) * width(t);
+    int64_t count = height(t) * width(t);
+    switch (type) {
+    case 'B':
+        return count;
+    case 'H':
+        return 2 * count;
+    case 'L':
+        return 8 * count;
+    default:
+        return 4 * count;
     }
-    return height(t) * width(t) * (type == 'H' ? 2 : 4);
 }
 
 static inline bool absent_or_size(const Tensor *t, int64_t count) {
@@ -72,7 +87,7 @@ static inline bool absent_or_size(const Tensor *t, int64_t count) {
 
 // For one pass over some rows. A small job is quicker than waking another thread, so it stays one task.
 static inline int64_t rows_per_task(int64_t rows, int64_t size) {
-    enum { SMALL_JOB = 16384, TASK_FLOATS = 4096 };
+    enum { SMALL_JOB = 8192, TASK_FLOATS = 4096 };
     return ceil_div(rows * size <= SMALL_JOB ? SMALL_JOB : TASK_FLOATS, size);
 }
 

@@ -17,7 +17,7 @@
 #endif
 
 enum { API_VERSION = 24, FAIL = 1, VARIADIC = 2, DEFAULT_MEMORY = 0 };
-enum { ONNX_UNDEFINED = 0, ONNX_FLOAT = 1, ONNX_UINT8 = 2, ONNX_INT32 = 6, ONNX_FLOAT16 = 10 };
+enum { ONNX_UNDEFINED = 0, ONNX_FLOAT = 1, ONNX_UINT8 = 2, ONNX_INT32 = 6, ONNX_INT64 = 7, ONNX_FLOAT16 = 10 };
 typedef struct OrtStatus *Status;
 typedef void (*Function)(void);
 
@@ -124,6 +124,8 @@ static int onnx_type(char letter) {
         return ONNX_UINT8;
     case 'I':
         return ONNX_INT32;
+    case 'L':
+        return ONNX_INT64;
     case 'H':
         return ONNX_FLOAT16;
     default:

@@ -3,6 +3,8 @@
 import hashlib
 import itertools
 import math
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,7 +19,7 @@ PASSED = -1
 class BlockTable:
     """A running sequence's blocks, by window. Position p lies in block number p // block size."""
 
-    blocks: dict[int, list[int]]
+    blocks: dict[int, MutableSequence[int]]
     reused: int = 0
     """The positions that came from the prefix cache."""
     epoch: int = 0
@@ -111,8 +113,9 @@ class KVCacheManager:
         table = BlockTable({}, match.length, self._epoch)
         for window, pool in self.pools.items():
             shared, partial = match.blocks[window][:whole], match.blocks[window][whole:]
-            blocks = table.blocks[window] = [block if block == PASSED else pool.hold(block) for block in shared]
-            blocks += [pool.allocate() for _ in range(whole, self._count(ends[window]))]
+            blocks = array("i", (block if block == PASSED else pool.hold(block) for block in shared))
+            blocks.extend(pool.allocate() for _ in range(whole, self._count(ends[window])))
+            table.blocks[window] = blocks  # An array, since every step copies it into NumPy.
             # A block that is only partly ours is copied, since we will write the rest of it.
             self.copies += [Copy(window, source, blocks[whole]) for source in partial if source != blocks[whole]]
         return table
@@ -122,10 +125,12 @@ class KVCacheManager:
         for window, blocks in table.blocks.items():
             passed = _first_seen(window, start) // self._size
             self._release(window, blocks, passed)
-        if any(self._count(end) - len(table.blocks[window]) > pool.available for window, pool in self.pools.items()):
+        count = self._count(end)
+        lacking = {window: count - len(blocks) for window, blocks in table.blocks.items() if count > len(blocks)}
+        if any(number > self.pools[window].available for window, number in lacking.items()):
             return False
-        for window, blocks in table.blocks.items():
-            blocks += [self.pools[window].allocate() for _ in range(len(blocks), self._count(end))]
+        for window, number in lacking.items():
+            table.blocks[window].extend(self.pools[window].allocate() for _ in range(number))
         return True
 
     def publish(self, table: BlockTable, prefix: Prefix, start: int, end: int, *, everything: bool) -> None:
@@ -161,7 +166,7 @@ class KVCacheManager:
             length = self.config.reserve(length)
         return math.ceil(length / self._size)
 
-    def _release(self, window: int, blocks: list[int], end: int) -> None:
+    def _release(self, window: int, blocks: MutableSequence[int], end: int) -> None:
         """Last first, so that a prefix is evicted from its end."""
         while end and blocks[end - 1] != PASSED:
             end -= 1

@@ -67,6 +67,6 @@ def _replace(graph: ir.Graph, nodes: Sequence[ir.Node]) -> None:
 def attribute_bytes(attributes: Mapping[str, Any]) -> bytes:
     """As `Attributes` in operators.h, with a null pointer for its variant."""
     widths = [*attributes.get("widths", ()), *[0] * _MATRICES][:_MATRICES]
-    integers = (attributes.get(name, 0) for name in ("activation", "gated", "symmetric", "size", "window"))
+    integers = (attributes.get(name, 0) for name in ("activation", "symmetric", "size", "offset", "window"))
     floats = (attributes.get(name, 0) for name in ("epsilon", "scale", "cap"))
     return struct.pack("8x9q3f4x", attributes.get("bits", 0), *widths, *integers, *floats)

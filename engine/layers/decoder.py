@@ -82,7 +82,10 @@ class DecoderBuilder(ModelBuilder):
     def narrow(self, *xs: Value) -> list[Value]:
         """Go on with only the tokens whose logits are wanted. Call it once the last keys and values are computed."""
         self._queries = "wanted"
-        return [self.op("Gather", x, self.input("rows.wanted", INT64, ["wanted"]), axis=1) for x in xs]
+        rows = self.input("rows.wanted", INT64, ["wanted"])
+        if self.kernels:
+            return [self.kernel("Select", x, rows, scale=1.0)[0] for x in xs]
+        return [self.op("Gather", x, rows, axis=1) for x in xs]
 
     def logits(self, x: Value, norm: str, head: str, cap: float | None = None, *, hidden: bool = False) -> None:
         """`head` is the whole name of its weight. With `hidden`, what it reads is an output too, for a drafter."""

@@ -22,7 +22,7 @@ HALF_ATTENTION = "half_attention"
 """Where a model's `meta` has the field of that name for its Graph."""
 _LARGEST_INLINE = 65536
 _LARGEST_HALF = 65504.0
-_RESIDUAL, _POST_GAIN = 3, 11  # Inputs of Linear, as numbered in linear.c.
+_RESIDUAL, _POST_GAIN = 3, 11  # Inputs of Linear and Mlp, as numbered in linear.c.
 Bounds = tuple[float, float]
 UNBOUNDED = -np.inf, np.inf
 
@@ -82,8 +82,19 @@ class ModelBuilder(Builder):
         gain, bias = self.vector(f"{module}.weight"), self.vector(f"{module}.bias")
         return self.op("LayerNormalization", x, gain, bias, axis=-1, epsilon=self.epsilon)
 
+    def scaled(self, x: Value, factor: float) -> Value:
+        return self.kernel("Select", x, scale=float(factor))[0] if self.kernels else self.mul(x, factor)
+
+    def join(self, x: Value, pieces: range, width: int) -> Value:
+        """Some pieces of [1, tokens, count, width], as [1, tokens, len(pieces) * width]."""
+        if self.kernels:
+            return self.kernel("Select", x, offset=pieces.start * width, size=len(pieces) * width, scale=1.0)[0]
+        return self.reshape(self.slice(x, pieces, axis=2), 0, 0, len(pieces) * width)
+
     def split(self, x: Value, count: int, width: int) -> list[Value]:
         """[1, tokens, count * width] into so many pieces."""
+        if self.kernels:
+            return [self.join(x, range(n, n + 1), width) for n in range(count)]
         most, pieces = self.target.device.widest_split or count, []
         for first in range(0, count, most):
             some = min(most, count - first)
@@ -135,8 +146,25 @@ class ModelBuilder(Builder):
     def gated_mlp(
         self, x: Value, module: str, norm: str, activation: Activation, residual: Value | None = None
     ) -> Value:
-        (y,) = self._matmuls(x, [f"{module}.gate_proj", f"{module}.up_proj"], norm, False, activation, gated=True)
-        return self.linear(y, f"{module}.down_proj", residual=residual)
+        matrices = [self.matrix(f"{module}.{which}_proj") for which in ("gate", "up", "down")]
+        return self._mlp(x, matrices, norm, activation, residual)
+
+    def _mlp(
+        self,
+        x: Value,
+        matrices: Sequence[Matrix],
+        norm: str,
+        activation: Activation,
+        residual: Value | None = None,
+        bounds: Sequence[Bounds] = (UNBOUNDED,) * 5,
+    ) -> Value:
+        """`bounds` clamp the normed input, the three matmuls' results, and the last one's input."""
+        if self._takes(matrices):
+            inputs = x, self.gain(norm), None, residual
+            return self._kernel_matmuls("Mlp", inputs, matrices, [None] * 3, bounds, activation)[0]
+        gate, up = self._matmuls(x, matrices[:2], norm, False, activation, bounds=bounds[:3])
+        last = bounds[4], bounds[3]
+        return self._matmuls(self.mul(gate, up), matrices[2:], None, False, residual=residual, bounds=last)[0]
 
     def _matmuls(
         self,
@@ -148,25 +176,15 @@ class ModelBuilder(Builder):
         multiplier: Value | None = None,
         residual: Value | None = None,
         cap: float = 0,
-        gated: bool = False,
         bounds: Sequence[Bounds] = (),
     ) -> list[Value]:
         """`bounds` clamp the normed input, and then each matmul before its activation."""
         matrices = [self.matrix(module) if isinstance(module, str) else module for module in modules]
         biases = [self.vector(f"{module}.bias") if bias else None for module in modules]
         gain = self.gain(norm) if norm else None
-        tiles = [each for matrix in matrices if self.kernels and (each := packed(matrix))]
-        bits = {matrix.bits for matrix in matrices if isinstance(matrix, Quantized)}
-        if len(tiles) == len(matrices) and len(bits) == 1:
-            operands = [operand for pair in zip(map(self.weight, tiles), biases, strict=True) for operand in pair]
-            if any(each != UNBOUNDED for each in bounds):
-                operands += [*[None] * (6 - len(operands)), self.weight(ir.tensor(np.array(bounds, np.float32)))]
-            shape = {"bits": bits.pop(), "widths": [matrix.outputs for matrix in matrices], "gated": int(gated)}
-            shape["symmetric"] = int(all(isinstance(each, Quantized) and each.symmetric for each in matrices))
-            steps = {"epsilon": self.epsilon, "activation": int(activation), "cap": float(cap)}
-            return self.kernel(
-                "Linear", x, gain, multiplier, residual, *operands, outputs=len(tiles) - gated, **shape, **steps
-            )
+        if self._takes(matrices):
+            inputs = x, gain, multiplier, residual
+            return self._kernel_matmuls("Linear", inputs, matrices, biases, bounds, activation, cap)
         before, *after = bounds or [UNBOUNDED] * (1 + len(matrices))
         x = self._clamped(x if gain is None else self.norm(x, gain), before)
         first, *rest = (
@@ -174,19 +192,42 @@ class ModelBuilder(Builder):
             for y, added, each in zip((self._stock_matmul(x, m) for m in matrices), biases, after, strict=True)
         )
         first = self.activated(first, activation, cap)
-        if gated:
-            multiplier = rest.pop()
         first = first if multiplier is None else self.mul(first, multiplier)
         return [self._added(first, residual), *rest]
 
+    def _takes(self, matrices: Sequence[Matrix]) -> bool:
+        """Whether one of our operators can multiply by them all."""
+        bits = {matrix.bits for matrix in matrices if isinstance(matrix, Quantized)}
+        return bool(self.kernels) and len(bits) == 1 and all(map(packed, matrices))
+
+    def _kernel_matmuls(
+        self,
+        kind: str,
+        inputs: Sequence[Value | None],
+        matrices: Sequence[Matrix],
+        biases: Sequence[Value | None],
+        bounds: Sequence[Bounds],
+        activation: Activation,
+        cap: float = 0,
+    ) -> list[Value]:
+        quantized = [matrix for matrix in matrices if isinstance(matrix, Quantized)]
+        tiles = map(self.weight, filter(None, map(packed, quantized)))
+        operands = [operand for pair in zip(tiles, biases, strict=True) for operand in pair]
+        if any(each != UNBOUNDED for each in bounds):
+            operands += [*[None] * (6 - len(operands)), self.weight(ir.tensor(np.array(bounds, np.float32)))]
+        shape = {"bits": quantized[0].bits, "widths": [matrix.outputs for matrix in quantized]}
+        shape["symmetric"] = int(all(matrix.symmetric for matrix in quantized))
+        steps = {"epsilon": self.epsilon, "activation": int(activation), "cap": float(cap)}
+        return self.kernel(kind, *inputs, *operands, outputs=1 if kind == "Mlp" else len(matrices), **shape, **steps)
+
     def _with_post_norm(self, matmul: ir.Node, gain: Value, residual: Value, scale: float) -> Value:
-        """Replaces a Linear by one that also norms and adds. A graph that still uses the old result will not load."""
+        """Replaces a node by one that also norms and adds. A graph that still uses the old result will not load."""
         inputs = [*matmul.inputs, *[None] * _POST_GAIN][:_POST_GAIN]
         inputs[_RESIDUAL] = residual
         attributes = {name: each.value for name, each in matmul.attributes.items()}
         attributes["scale"] = float(scale)
         self.model.graph.remove(matmul, safe=True)
-        return self.kernel("Linear", *inputs, gain, **attributes)[0]
+        return self.kernel(matmul.op_type, *inputs, gain, **attributes)[0]
 
     def _clamped(self, x: Value, bounds: Bounds) -> Value:
         if bounds == UNBOUNDED:
@@ -242,8 +283,8 @@ class ModelBuilder(Builder):
 
 
 def _plain_linear(x: Value) -> ir.Node | None:
-    """The Linear that gives x and nothing else, if it adds no residual and x is still unused."""
+    """The Linear or Mlp that gives x and nothing else, if it adds no residual and x is still unused."""
     node = x.producer()
-    if node is None or node.op_type != "Linear" or x.uses() or x.is_graph_output():
+    if node is None or node.op_type not in ("Linear", "Mlp") or x.uses() or x.is_graph_output():
         return None
     return node if node.outputs[1:] == (x,) and node.inputs[_RESIDUAL] is None else None

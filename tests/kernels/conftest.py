@@ -1,6 +1,7 @@
 """Every variant, in every way that this machine can run it."""
 
 import contextlib
+import math
 import os
 import shutil
 import struct
@@ -34,9 +35,12 @@ def empty_results(operator, inputs, attributes):
     rows = inputs[0].shape[:-1]
     if operator == "Shortlist":
         return [np.empty((*rows, attributes["size"]), dtype) for dtype in (np.float32, np.int32)]
-    if operator == "Linear":
-        widths = attributes["widths"][:1] if attributes.get("gated") else attributes["widths"]
+    if operator in ("Linear", "Mlp"):
+        widths = attributes["widths"][2:] if operator == "Mlp" else attributes["widths"]
         return [np.empty((*rows, width), np.float32) for width in widths]
+    if operator == "Select":
+        count = len(inputs[1]) if len(inputs) > 1 else inputs[0].shape[1]
+        return [np.empty((1, count, attributes.get("size") or math.prod(inputs[0].shape[2:])), np.float32)]
     return [np.empty_like(inputs[0])]
 
 

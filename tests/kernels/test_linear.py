@@ -1,4 +1,4 @@
-"""Linear and Norm, in every variant, against the plain C reference and NumPy."""
+"""Linear, Mlp and Norm, in every variant, against the plain C reference and NumPy."""
 
 import math
 
@@ -42,6 +42,12 @@ def rounded(x):
 
 def normal(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def mlp_weights(inputs, hidden, outputs, bits):
+    """With no biases between them."""
+    gate, up = (matrix(inputs, hidden, bits, seed=seed)[0] for seed in (0, 2))
+    return [gate, None, up, None, matrix(hidden, outputs, bits, seed=3)[0]]
 
 
 def matmul(run, x, tiles, weights, bits):
@@ -104,11 +110,29 @@ def test_nan_and_infinity_fill_their_own_rows_and_no_other(run, bits):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_row_has_the_same_bits_in_any_batch(run, bits):
-    x, gain, (gate, _), (up, _) = normal(147, 100), normal(100), matrix(100, 40, bits), matrix(100, 40, bits, seed=2)
-    fused = {"bits": bits, "widths": [40, 40], "gated": 1, "activation": GELU, "epsilon": 1e-6}
-    (whole,) = run("Linear", x, gain, None, None, gate, None, up, **fused)
+    x, weights = normal(147, 100), [normal(100), None, None, *mlp_weights(100, 40, 21, bits)]
+    fused = {"bits": bits, "widths": [40, 40, 21], "activation": GELU, "epsilon": 1e-6}
+    (whole,) = run("Mlp", x, *weights, **fused)
     for rows in (slice(146, 147), slice(30, 77), slice(1, 16), *(slice(n, 2 * n) for n in range(1, 11))):
-        np.testing.assert_array_equal(run("Linear", x[rows], gain, None, None, gate, None, up, **fused)[0], whole[rows])
+        np.testing.assert_array_equal(run("Mlp", x[rows], *weights, **fused)[0], whole[rows])
+
+
+@pytest.mark.parametrize(("rows", "hidden", "bits"), [(0, 40, 4), (1, 1000, 4), (70, 333, 8)])
+def test_an_mlp_has_the_bits_of_its_three_matmuls(run, rows, hidden, bits):
+    x, gain, residual, post_gain = normal(rows, 40), normal(40), normal(rows, 21), normal(21)
+    gate, _, up, _, down = weights = mlp_weights(40, hidden, 21, bits)
+    limits = np.array([[-1, 2], [-0.2, np.inf], [-0.1, 0.3], [-0.004, 0.003], [0.002, 0.02]], np.float32)
+    common = {"bits": bits, "epsilon": 1e-6, "scale": 0.5}
+
+    def linear(x, gain, multiplier, residual, tiles, limits, post_gain, **attributes):
+        inputs = x, gain, multiplier, residual, tiles, *[None] * 5, limits, post_gain
+        return run("Linear", *inputs, **common, **attributes)[0]
+
+    y = linear(x, gain, None, None, gate, limits[[0, 1]], None, widths=[hidden], activation=SILU)
+    y = linear(x, gain, y, None, up, limits[[0, 2]], None, widths=[hidden])
+    y = linear(y, None, None, residual, down, limits[[4, 3]], post_gain, widths=[21])
+    inputs = x, gain, None, residual, *weights, None, limits, post_gain
+    np.testing.assert_array_equal(run("Mlp", *inputs, widths=[hidden, hidden, 21], activation=SILU, **common)[0], y)
 
 
 def test_weights_that_are_declared_symmetric_give_the_same_bits(run):
@@ -136,25 +160,24 @@ def test_three_matmuls_share_a_norm_and_add_their_biases(run):
         (SOFTCAP, lambda y: 30 * np.tanh(y / 30)),
     ],
 )
-def test_activations_gates_and_multipliers(run, activation, function):
+def test_activations_and_multipliers(run, activation, function):
     x = normal(9, 64) * np.logspace(-2, 6, 9, dtype=np.float32)[:, None]
-    (gate, a), (up, b), multiplier = matrix(64, 21, 8), matrix(64, 21, 8, seed=2), normal(9, 21)
+    (gate, a), multiplier = matrix(64, 21, 8), normal(9, 21)
     activated = function(matmul(run, x, gate, a, 8).astype(float))
     common = {"bits": 8, "activation": activation, "cap": 30.0}
     (y,) = run("Linear", x, None, multiplier, None, gate, widths=[21], **common)
     np.testing.assert_allclose(y / multiplier, activated, rtol=1e-6, atol=1e-5)
-    (y,) = run("Linear", x, None, None, None, gate, None, up, widths=[21, 21], gated=1, **common)
-    np.testing.assert_allclose(y / matmul(run, x, up, b, 8), activated, rtol=1e-6, atol=1e-5)
 
 
 def test_bounds_clamp_the_normed_input_and_each_matmul(run):
     x, gain, (gate, a), (up, b) = 9 * normal(7, 40), normal(40), matrix(40, 37, 8), matrix(40, 37, 8, seed=2)
     limits = np.array([[0.125, 1], [-0.2, np.inf], [-0.1, 0.3]], np.float32)  # Padding must stay 0, not become 0.125.
-    fused = {"bits": 8, "widths": [37, 37], "gated": 1, "activation": SILU}
-    (y,) = run("Linear", x, gain, None, None, gate, None, up, None, None, None, limits, **fused)
+    fused = {"bits": 8, "widths": [37, 37], "activation": SILU}
+    y, z = run("Linear", x, gain, None, None, gate, None, up, None, None, None, limits, **fused)
     inputs = rounded(rms_norm(x, gain, 0).clip(*limits[0]))
     first, second = (inputs @ a).clip(*limits[1]), (inputs @ b).clip(*limits[2])
-    np.testing.assert_allclose(y, first / (1 + np.exp(-first)) * second, atol=3e-6)
+    np.testing.assert_allclose(y, first / (1 + np.exp(-first)), atol=3e-6)
+    np.testing.assert_allclose(z, second, atol=3e-6)
 
 
 def test_a_residual_is_added(run):

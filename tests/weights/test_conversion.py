@@ -131,6 +131,7 @@ def test_a_changed_checkpoint_is_converted_again(source):
 def test_it_holds_a_piece_at_a_time(source, precision, monkeypatch):
     path, expected = source
     monkeypatch.setattr(matrix, "PIECE", 16384)
+    monkeypatch.setattr(store, "_HUGE_PAGE", 16384)
     tracemalloc.start()
     try:
         stored(path, precision)

@@ -18,7 +18,7 @@ from app.manager import ModelManager
 from app.protocols.common.errors import error_body, explain, with_field_names
 from app.protocols.common.headers import NOTICE_HEADER
 from app.protocols.common.memory import Holding, off_loop
-from app.protocols.common.streaming import SSE_WITH_DONE, Framing, Stream
+from app.protocols.common.streaming import SSE_WITH_DONE, Framing, Item, Stream
 from app.settings import as_variables
 from engine import (
     Chat,
@@ -192,13 +192,13 @@ class Exchange:
 
     def stream(
         self,
-        items: AsyncIterator[BaseModel],
+        items: AsyncIterator[Item],
         framing: Framing = SSE_WITH_DONE,
         failure: Callable[[Exception], BaseModel] | None = None,
     ) -> Response:
         return Stream(items, framing, failure or self._failure, self._headers(), self._frame)
 
-    async def _frame(self, frame: Callable[[BaseModel], str], item: BaseModel) -> str:
+    async def _frame(self, frame: Callable[[Item], str], item: Item) -> str:
         """One item may hold all of the log-probabilities so far."""
         if self._logprobs + self._reply_logprobs <= _INLINE_LOGPROBS:
             return frame(item)

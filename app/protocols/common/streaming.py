@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 from sse_starlette import EventSourceResponse
 
 from engine import EngineError
@@ -13,20 +14,21 @@ KEEP_ALIVE_SECONDS = 10
 
 logger = logging.getLogger(__name__)
 
-Run = Callable[[Callable[[BaseModel], str], BaseModel], Awaitable[str]]
+Item = BaseModel | Mapping[str, object]
+Run = Callable[[Callable[[Item], str], Item], Awaitable[str]]
 """Calls a function on an item, here or on a thread."""
 
 
 @dataclass(frozen=True)
 class Framing:
-    frame: Callable[[BaseModel], str]
+    frame: Callable[[Item], str]
     end: str = ""
     media_type: str = "text/event-stream"
 
 
-def _data(item: BaseModel) -> str:
+def _data(item: Item) -> str:
     # Python's str.splitlines, which httpx's iter_lines uses, also breaks at these three. JSON leaves them bare.
-    text = item.model_dump_json()
+    text = to_json(item).decode()
     return text.replace("\x85", "\\u0085").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
 
 
@@ -41,7 +43,7 @@ class Stream(EventSourceResponse):
 
     def __init__(
         self,
-        items: AsyncIterator[BaseModel],
+        items: AsyncIterator[Item],
         framing: Framing,
         failure: Callable[[Exception], BaseModel],
         headers: Mapping[str, str],
@@ -57,7 +59,7 @@ class Stream(EventSourceResponse):
 
 
 async def _frames(
-    items: AsyncIterator[BaseModel], framing: Framing, failure: Callable[[Exception], BaseModel], run: Run
+    items: AsyncIterator[Item], framing: Framing, failure: Callable[[Exception], BaseModel], run: Run
 ) -> AsyncIterator[bytes]:
     try:
         async for item in items:

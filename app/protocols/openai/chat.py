@@ -1,9 +1,8 @@
 """POST /v1/chat/completions."""
 
 import time
-from collections import Counter
 from collections.abc import AsyncIterator
-from typing import Literal
+from typing import Literal, NotRequired, TypedDict
 
 from fastapi import Response
 from pydantic import BaseModel, Field
@@ -13,7 +12,7 @@ from app.protocols.common.logprobs import ScoredToken
 from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Omitted, arguments_text
 from app.protocols.openai.chat_request import ChatRequest
-from app.protocols.openai.usage import PromptLogprobs, Usage, ranked
+from app.protocols.openai.usage import PromptLogprobs, Usage, ranked, usage_of
 from engine import Delta, Event, Finished, FinishReason, Reply, Token, ToolCall, replies
 
 router = protocol_router()
@@ -37,14 +36,6 @@ class ChatToolCall(BaseModel):
     custom: Omitted[CalledCustom] = None
 
 
-class ChatDelta(BaseModel):
-    role: Omitted[Literal["assistant"]] = None
-    content: Omitted[str] = None
-    reasoning_content: Omitted[str] = None
-    reasoning: Omitted[str] = None
-    tool_calls: Omitted[list[ChatToolCall]] = None
-
-
 class AssistantMessage(BaseModel):
     role: Literal["assistant"] = "assistant"
     content: str | None = Field(description="Null only beside tool calls.")
@@ -64,13 +55,6 @@ class ChatChoice(BaseModel):
     finish_reason: FinishReason
 
 
-class ChunkChoice(BaseModel):
-    index: int
-    delta: ChatDelta
-    logprobs: ChatLogprobs | None = None
-    finish_reason: FinishReason | None = None
-
-
 class ChatCompletion(BaseModel):
     id: str
     object: Literal["chat.completion"] = "chat.completion"
@@ -81,13 +65,29 @@ class ChatCompletion(BaseModel):
     prompt_logprobs: Omitted[PromptLogprobs] = None
 
 
-class ChatChunk(BaseModel):
+# A chunk is made for every token, and dictionaries take a fifth of the time that models do.
+class ChatDelta(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str
+    reasoning_content: str
+    reasoning: str
+    tool_calls: list[ChatToolCall]
+
+
+class ChunkChoice(TypedDict):
+    index: int
+    delta: ChatDelta
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class ChatChunk(TypedDict):
     id: str
-    object: Literal["chat.completion.chunk"] = "chat.completion.chunk"
+    object: Literal["chat.completion.chunk"]
     created: int
     model: str
     choices: list[ChunkChoice]
-    usage: Omitted[Usage]
+    usage: NotRequired[Usage]
 
 
 @router.post(
@@ -113,7 +113,7 @@ class _Writer:
 
     def completion(self, events: list[Event]) -> ChatCompletion:
         choices = [self._choice(reply) for reply in replies(events)]
-        usage = Usage.of(self._exchange)
+        usage = usage_of(self._exchange)
         reply = ChatCompletion(id=self._id, created=self._created, model=self._model, choices=choices, usage=usage)
         if (top := self._body.prompt_logprobs) is not None:
             reply.prompt_logprobs = ranked(self._exchange.generations[0].prompt_logprobs, top)
@@ -132,32 +132,42 @@ class _Writer:
         )
 
     async def chunks(self) -> AsyncIterator[ChatChunk]:
-        options = self._body.stream_options
-        calls: Counter[int] = Counter()
-        opened: set[int] = set()
-
-        def chunk(*choices: ChunkChoice) -> ChatChunk:
-            usage = Usage.of(self._exchange) if options.wants_usage(last=not choices) else None
-            return ChatChunk(id=self._id, created=self._created, model=self._model, choices=list(choices), usage=usage)
-
+        calls: dict[int, int] = {}  # How many each open choice has made.
         async for event in self._exchange.events():
             index = event.index
-            if index not in opened:  # Not sooner: load tools take the first chunk for the first token.
-                opened.add(index)
-                yield chunk(ChunkChoice(index=index, delta=ChatDelta(role="assistant", content="")))
+            if index not in calls:  # Not sooner: load tools take the first chunk for the first token.
+                calls[index] = 0
+                yield self._choice_chunk(index, {"role": "assistant", "content": ""})
             if isinstance(event, Finished):
-                yield chunk(ChunkChoice(index=index, delta=ChatDelta(), finish_reason=event.reason))
-            elif event.text or event.tool_calls or self._thought(event) or (self._body.logprobs and event.tokens):
-                delta = ChatDelta(
-                    content=event.text or None,
-                    reasoning_content=self._thought(event),
-                    reasoning=self._thought(event),
-                    tool_calls=[self._call(call, at) for at, call in enumerate(event.tool_calls, calls[index])] or None,
-                )
+                yield self._choice_chunk(index, {}, reason=event.reason)
+            elif (delta := self._delta(event, calls[index])) or (self._body.logprobs and event.tokens):
                 calls[index] += len(event.tool_calls)
-                yield chunk(ChunkChoice(index=index, delta=delta, logprobs=self._logprobs(event.tokens)))
-        if options.include_usage:
-            yield chunk()
+                yield self._choice_chunk(index, delta, self._logprobs(event.tokens))
+        if self._body.stream_options.include_usage:
+            yield self._chunk([])
+
+    def _delta(self, event: Delta, earlier_calls: int) -> ChatDelta:
+        delta: ChatDelta = {}
+        if event.text:
+            delta["content"] = event.text
+        if thought := self._thought(event):
+            delta["reasoning_content"] = delta["reasoning"] = thought
+        if event.tool_calls:
+            delta["tool_calls"] = [self._call(call, at) for at, call in enumerate(event.tool_calls, earlier_calls)]
+        return delta
+
+    def _choice_chunk(
+        self, index: int, delta: ChatDelta, logprobs: ChatLogprobs | None = None, reason: FinishReason | None = None
+    ) -> ChatChunk:
+        return self._chunk([{"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}])
+
+    def _chunk(self, choices: list[ChunkChoice]) -> ChatChunk:
+        chunk = ChatChunk(
+            id=self._id, object="chat.completion.chunk", created=self._created, model=self._model, choices=choices
+        )
+        if self._body.stream_options.wants_usage(last=not choices):
+            chunk["usage"] = usage_of(self._exchange)
+        return chunk
 
     def _thought(self, source: Reply | Delta) -> str | None:
         return source.reasoning if source.reasoning and self._body.include_reasoning else None

@@ -16,7 +16,7 @@ from app.protocols.common.router import protocol_router, streams
 from app.protocols.common.wire import Integer, Items, Omitted, TokenIds, logprob, raw_prompts, unsupported
 from app.protocols.openai.guides import GuideOptions
 from app.protocols.openai.options import SamplingOptions
-from app.protocols.openai.usage import PromptLogprobs, Usage, ranked
+from app.protocols.openai.usage import PromptLogprobs, Usage, ranked, usage_of
 from engine import Delta, Event, Finished, FinishReason, RawPrompt, Reply, Request, Token, replies
 
 router = protocol_router()
@@ -106,7 +106,7 @@ class _Writer:
 
     def completion(self, events: list[Event]) -> Completion:
         choices = [self._choice(reply.finished.index, reply, reply.finished.reason) for reply in replies(events)]
-        return self._envelope(choices, Usage.of(self._exchange))
+        return self._envelope(choices, usage_of(self._exchange))
 
     async def chunks(self) -> AsyncIterator[Completion]:
         options = self._body.stream_options
@@ -115,9 +115,9 @@ class _Writer:
                 choice = self._choice(event.index, Delta(event.index), event.reason)
             else:
                 choice = self._choice(event.index, event)
-            yield self._envelope([choice], Usage.of(self._exchange) if options.wants_usage(last=False) else None)
+            yield self._envelope([choice], usage_of(self._exchange) if options.wants_usage(last=False) else None)
         if options.include_usage:
-            yield self._envelope([], Usage.of(self._exchange))
+            yield self._envelope([], usage_of(self._exchange))
 
     def _envelope(self, choices: list[CompletionChoice], usage: Usage | None) -> Completion:
         id, model = f"cmpl-{self._exchange.id}", self._exchange.engine.info.name

@@ -4,36 +4,38 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BaseModel, PlainSerializer
+from typing_extensions import TypedDict  # pydantic refuses typing's before Python 3.12.
 
 from app.protocols.common.exchange import Exchange
 from app.protocols.common.wire import logprob
 from engine import Token
 
 
-class PromptTokensDetails(BaseModel):
+class PromptTokensDetails(TypedDict):
     cached_tokens: int
 
 
-class CompletionTokensDetails(BaseModel):
+class CompletionTokensDetails(TypedDict):
     reasoning_tokens: int
 
 
-class Usage(BaseModel):
+class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptTokensDetails
     completion_tokens_details: CompletionTokensDetails
 
-    @classmethod
-    def of(cls, exchange: Exchange) -> "Usage":
-        return cls(
-            prompt_tokens=exchange.prompt_tokens,
-            completion_tokens=exchange.completion_tokens,
-            total_tokens=exchange.prompt_tokens + exchange.completion_tokens,
-            prompt_tokens_details=PromptTokensDetails(cached_tokens=exchange.cached_tokens),
-            completion_tokens_details=CompletionTokensDetails(reasoning_tokens=exchange.reasoning_tokens),
-        )
+
+def usage_of(exchange: Exchange) -> Usage:
+    read, written = exchange.prompt_tokens, exchange.completion_tokens
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": exchange.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": exchange.reasoning_tokens},
+    }
 
 
 class RankedLogprob(BaseModel):

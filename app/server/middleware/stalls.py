@@ -27,6 +27,9 @@ class StallGuard:
 
         async def send_or_hang_up(message: Message) -> None:
             for piece in _pieces(message):
+                if scope["type"] == "http" and not transport.get_write_buffer_size():
+                    await send(piece)  # It has nothing to wait for, so most tokens need no timer.
+                    continue
                 timer = asyncio.get_running_loop().call_later(seconds, transport.abort)
                 try:
                     await send(piece)

@@ -35,15 +35,14 @@ class EncoderBuilder(ModelBuilder):
         return [results[module] for module in modules]
 
     def clipped_mlp(self, x: Value, module: str, norm: str) -> Value:
-        gate, up = f"{module}.gate_proj", f"{module}.up_proj"
+        gate, up, down = modules = [f"{module}.{which}_proj" for which in ("gate", "up", "down")]
         if (before := self._bounds(gate, "input")) == self._bounds(up, "input"):
-            matrices = [self.matrix(f"{each}.linear") for each in (gate, up)]
-            bounds = before, self._bounds(gate, "output"), self._bounds(up, "output")
-            (y,) = self._matmuls(x, matrices, norm, False, Activation.GELU, gated=True, bounds=bounds)
-        else:
-            (y,) = self.clipped(x, gate, norm=norm, activation=Activation.GELU)
-            (y,) = self.clipped(x, up, norm=norm, multiplier=y)
-        return self.clipped(y, f"{module}.down_proj")[0]
+            matrices = [self.matrix(f"{each}.linear") for each in modules]
+            bounds = before, *(self._bounds(each, "output") for each in modules), self._bounds(down, "input")
+            return self._mlp(x, matrices, norm, Activation.GELU, bounds=bounds)
+        (y,) = self.clipped(x, gate, norm=norm, activation=Activation.GELU)
+        (y,) = self.clipped(x, up, norm=norm, multiplier=y)
+        return self.clipped(y, down)[0]
 
     def embedded(self, x: Value, width: int, embedder: str) -> Value:
         """In the text model's width."""

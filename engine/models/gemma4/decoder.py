@@ -104,6 +104,6 @@ def _per_layer_inputs(
     x = b.linear(
         embeddings, b.matrix("per_layer_model_projection").part(range(layers.start * width, layers.stop * width))
     )
-    given = b.reshape(b.slice(given, layers, axis=2), 0, 0, len(layers) * width)
-    x = b.norm(b.mul(x, config.hidden_size**-0.5), b.gain("per_layer_projection_norm"), given, 2**-0.5, len(layers))
+    x, given = b.scaled(x, config.hidden_size**-0.5), b.join(given, layers, width)
+    x = b.norm(x, b.gain("per_layer_projection_norm"), given, 2**-0.5, len(layers))
     return b.split(x, len(layers), width)

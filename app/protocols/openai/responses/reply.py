@@ -100,7 +100,7 @@ def call_item(call: ToolCall, entry: Entry, id: str, status: ItemStatus) -> Outp
 
 
 class InputTokensDetails(PromptTokensDetails):
-    cache_write_tokens: int = 0
+    cache_write_tokens: int
 
 
 class ResponseUsage(BaseModel):

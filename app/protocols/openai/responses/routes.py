@@ -249,7 +249,7 @@ class _Writer:
         exchange = self._exchange
         return ResponseUsage(
             input_tokens=exchange.prompt_tokens,
-            input_tokens_details=InputTokensDetails(cached_tokens=exchange.cached_tokens),
+            input_tokens_details=InputTokensDetails(cached_tokens=exchange.cached_tokens, cache_write_tokens=0),
             output_tokens=exchange.completion_tokens,
             output_tokens_details=CompletionTokensDetails(reasoning_tokens=exchange.reasoning_tokens),
             total_tokens=exchange.prompt_tokens + exchange.completion_tokens,
