@@ -60,8 +60,7 @@ class Choice:
         if self._sampler.adjusts:
             self._sampler.adjust(scores.whole())
         self._rules.restrict(scores, self._stop_ids | self._ends if early else ())
-        logits, ids = scores.leading(self._sampler.reach)
-        id = self._sampler.draw(logits) if ids is None else int(ids[self._sampler.draw(logits)])
+        id = scores.draw(self._sampler)
         self._sampler.record(id)
         if id in self._stop_ids or (id in self._ends and self._rules.closing):
             return id, self._output.stop(self._token(id, logprobs, sampling.logprobs))

@@ -42,7 +42,7 @@ def decoder_rates(decoder: Decoder, embedder: Executable, threads: int, prompt: 
         rows = [Row(table, ends[table], [n % TOKENS for n in range(tokens)], 1) for table in list(ends)[some]]
         ends.update((row.table, row.end) for row in rows)
         for result in dummy_run.step(rows):
-            sampler.draw(Scores(result.at(0), decoder.vocab_size).leading(sampler.reach)[0])
+            Scores(result.at(0), decoder.vocab_size).draw(sampler)
 
     prompts = _seconds((partial(step, prompt, slice(n, n + 1)) for n in range(count)), 2, _PROMPTS_SECONDS)
     rates = [prompt / np.median(prompts[1:])]

@@ -135,8 +135,6 @@ typedef struct {
     float *sums; // [QUERIES, wide_padded(size)]
 } RoundedQueries;
 
-enum { RUN = 2 * TILE }; // Logits that a shortlist skips at a time.
-
 typedef struct {
     // 1 / sqrt(mean(x * x) + epsilon)
     float (*inverse_rms)(const float *x, int64_t size, float epsilon);
@@ -147,8 +145,8 @@ typedef struct {
     void (*rotate)(float *y, const float *cosines, const float *sines, int64_t half);
     // Adds one segment's sums to those of the segments before it, in y. After the last, it divides by the total.
     void (*merge_segment)(float *y, int64_t size, Softmax *running, Softmax new, const float *sums, bool last);
-    // From `at` on, the start of the first run that is short, or that holds a NaN or a number above `floor`.
-    int64_t (*skip_below)(const float *x, int64_t at, int64_t size, float floor);
+    // max(x), in which a NaN counts as infinity.
+    float (*peak)(const float *x, int64_t size);
 } RowKernels;
 
 // No function's result for a row depends on the other rows, which is what makes a reply the same in any batch.

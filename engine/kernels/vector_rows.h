@@ -58,22 +58,16 @@ KERNEL void merge_segment(float *y, int64_t size, Softmax *running, Softmax new,
     }
 }
 
-// Whether any of RUN numbers is above `floor` or is NaN.
-INLINE bool any_above(const float *x, float floor) {
-    Ints below = load(x, TILE) <= floor;
-    UNROLLED
-    for (int at = TILE; at < RUN; at += TILE) {
-        below &= load(x + at, TILE) <= floor;
+KERNEL float row_peak(const float *x, int64_t size) {
+    Floats peaks = splat(-__builtin_inff());
+    for (int64_t at = 0; size - at > 0; at += TILE) {
+        Floats v = load(x + at, size - at);
+        if (size - at < TILE) {
+            v = blend(LANE_NUMBERS < (int32_t)(size - at), v, peaks);
+        }
+        peaks = maximum(peaks, blend(v < __builtin_inff(), v, splat(__builtin_inff())));
     }
-    VECTOR(uint64_t, 2) halves = (VECTOR(uint64_t, 2)) __builtin_convertvector(below, VECTOR(int8_t, TILE));
-    return ~(halves[0] & halves[1]);
+    return reduce_max(peaks);
 }
 
-KERNEL int64_t skip_below(const float *x, int64_t at, int64_t size, float floor) {
-    while (at + RUN <= size && !any_above(x + at, floor)) {
-        at += RUN;
-    }
-    return at;
-}
-
-static const RowKernels row_kernels = {inverse_rms, scale_row, rotate, merge_segment, skip_below};
+static const RowKernels row_kernels = {inverse_rms, scale_row, rotate, merge_segment, row_peak};

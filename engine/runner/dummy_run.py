@@ -40,9 +40,10 @@ class DummyRun:
 def _verify(shortlist: Shortlist) -> None:
     row, ids, normalizer = shortlist.fetch(), shortlist.ids, shortlist.normalizer
     if not (
-        (np.diff([-1, *ids, len(row)]) > 0).all()
+        0 <= ids.min() <= ids.max() < len(row)
+        and len(set(ids)) == len(ids)
         and np.array_equal(row[ids], shortlist.logits)
-        and np.array_equal(np.sort(row)[-len(ids) :], np.sort(shortlist.logits))
+        and np.array_equal(np.sort(row)[::-1][: len(ids)], shortlist.logits)
         and (normalizer is None or abs(np.logaddexp.reduce(row, dtype=np.float64) - normalizer) < 1e-3)
     ):
         raise GenerationFailed("the likeliest tokens that it picks are not those of its logits")

@@ -65,7 +65,7 @@ def shortlisted(
     fetch: Callable[[int], Logits],
 ) -> list[RowResult]:
     """The arrays have a row for each of the step's tokens, and `fetch` copies all of one token's logits."""
-    order = ids.argsort(axis=1)
+    order = np.lexsort((ids, -logits))
     ids, logits = np.take_along_axis(ids, order, axis=1), np.take_along_axis(logits, order, axis=1)
     results = []
     for row, end in zip(rows, accumulate(len(row.ids) for row in rows), strict=True):

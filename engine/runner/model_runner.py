@@ -130,7 +130,7 @@ class ModelRunner(Runner):
             self._binding.receive(name, outputs[name][None])
         on_launch()
         self._session.run_bound(self._binding)
-        return [_result(outputs, range(start, end)) for start, end in pairwise(edges)]
+        return _results(outputs, edges)
 
     def _feed(self, rows: Sequence[Row], backend: AttentionBackend) -> Feed:
         """The tokens' embeddings, and where they lie: in the batch, in their sequences and in the cache."""
@@ -156,14 +156,17 @@ def _edges(target: Target, running: int) -> tuple[int, ...]:
     return tuple(edges)
 
 
-def _result(outputs: Feed, wanted: range) -> RowResult:
-    mine = {name: array[wanted.start : wanted.stop] for name, array in outputs.items()}
-    logits, shortlists = mine["logits"], []
-    if "top.ids" in mine and np.isfinite(mine["top.logits"]).all():  # Otherwise the sampler says what is wrong.
-        lists = enumerate(zip(mine["top.ids"], mine["top.logits"], strict=True))
+def _results(outputs: Feed, edges: Sequence[int]) -> list[RowResult]:
+    """`edges` part the wanted positions among the rows."""
+    logits, shortlists = outputs["logits"], []
+    if "top.ids" in outputs and np.isfinite(outputs["top.logits"]).all():  # Otherwise the sampler says what is wrong.
+        lists = enumerate(zip(outputs["top.ids"], outputs["top.logits"], strict=True))
         shortlists = [Shortlist(ids, top, None, partial(logits.__getitem__, n)) for n, (ids, top) in lists]
-    hidden = mine["hidden"].astype(np.float32, copy=False) if "hidden" in mine else None
-    return RowResult(logits, shortlists, hidden)
+    hidden = outputs["hidden"].astype(np.float32, copy=False) if "hidden" in outputs else None
+    return [
+        RowResult(logits[start:end], shortlists[start:end], None if hidden is None else hidden[start:end])
+        for start, end in pairwise(edges)
+    ]
 
 
 def _spans(rows: Sequence[Row], kind: Attention, queries: Queries) -> list[Span]:

@@ -81,7 +81,8 @@ class Sampler:
             _require_finite(logits[token])
             return token
         if 0 < self._top_k < logits.size:
-            return self._draw_from_top(logits)
+            ids = falling(logits, self._top_k)
+            return self.draw_from_top(ids, logits[ids])
         weights = logits
         weights -= peak(weights)
         weights /= self._temperature
@@ -91,11 +92,12 @@ class Sampler:
         kept = self._kept(weights)
         return int(kept[_pick(weights[kept], self._random.random())])
 
-    def _draw_from_top(self, logits: Logits) -> int:
-        """The usual case, in few calls of NumPy: on a shortlist, each costs more than its arithmetic."""
-        ids = falling(logits, self._top_k)
-        weights = logits[ids]
-        weights -= _require_finite(weights[0])
+    def draw_from_top(self, ids: Ids, logits: Logits) -> int:
+        """From the `reach` largest logits, largest first. Each call of NumPy costs more than its arithmetic here."""
+        highest = _require_finite(logits[0])
+        if self.reach == 1:
+            return int(ids[0])
+        weights = logits - highest
         weights /= self._temperature
         np.exp(weights, out=weights)
         sums = weights.cumsum(dtype=np.float64)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.sampling.sampler import LOWEST_LOGPROB, Ids, Logits, Logprobs
+from engine.sampling.sampler import LOWEST_LOGPROB, Ids, Logits, Logprobs, Sampler
 
 
 @dataclass(frozen=True)
 class Shortlist:
-    """The largest logits, in order of id."""
+    """The largest logits, largest first. Equal ones are in order of id."""
 
     ids: Ids
     logits: Logits
@@ -36,7 +36,7 @@ class ListedLogprobs:
         return max(min(float(found[0]) - self.normalizer, 0), LOWEST_LOGPROB)
 
     def likeliest(self, count: int) -> list[int]:
-        return [int(id) for id in self.shortlist.ids[np.argsort(-self.shortlist.logits, kind="stable")[:count]]]
+        return [int(id) for id in self.shortlist.ids[:count]]
 
 
 class Scores:
@@ -58,13 +58,14 @@ class Scores:
         elif tokens:
             self._given[list(tokens)] = -np.inf
 
-    def leading(self, count: int) -> tuple[Logits, Ids | None]:
-        """Logits among which the `count` largest lie, and their ids unless they are the whole row. 0 is all."""
-        if count and isinstance(short := self._given, Shortlist):
+    def draw(self, sampler: Sampler) -> int:
+        """It reads the whole row only if the shortlist may lack a token that the sampler can reach."""
+        if (count := sampler.reach) and isinstance(short := self._given, Shortlist):
+            ids, logits, listed = short.ids, short.logits, short.ids.tolist()
+            if max(listed) >= self._size or not set(self._banned).isdisjoint(listed):
+                allowed = (ids < self._size) & ~np.isin(ids, self._banned)
+                ids, logits = ids[allowed], logits[allowed]
             # One that ties with the last may have an equal that was left out.
-            sure = (short.logits > short.logits.min()) & (short.ids < self._size)
-            for token in self._banned:
-                sure &= short.ids != token
-            if np.count_nonzero(sure) >= count:
-                return short.logits[sure], short.ids[sure]
-        return self.whole(), None
+            if len(ids) >= count and logits[count - 1] > short.logits[-1]:
+                return sampler.draw_from_top(ids[:count], logits[:count])
+        return sampler.draw(self.whole())

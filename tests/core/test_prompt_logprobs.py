@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from engine import RawPrompt, Request, Sampling
-from engine.sampling.sampler import Logprobs, largest
+from engine.sampling.sampler import Logprobs, falling
 from engine.sampling.scores import Shortlist
 from tests.models.cases import CHATS, RECORDED, TAIL
 from tests.models.driving import chat, engine_on, recorded
@@ -51,7 +51,7 @@ def test_gemma_4_cold_and_from_the_cache(cache_dir, reference, decoder):
 
 def test_a_token_that_is_not_on_a_gpus_shortlist(pocket):
     logits = np.random.default_rng(0).normal(size=1024).astype(np.float32)
-    ids, last = largest(logits, 32), int(logits.argmin())
+    ids, last = falling(logits, 32), int(logits.argmin())
     (choice,) = pocket._model.decoding.choices(Request(RawPrompt(""), SCORING), [], 1)
     token = choice.score(last, Shortlist(ids, logits[ids], np.logaddexp.reduce(logits), logits.copy))
     assert (token.logprob, token.rank) == (Logprobs(logits).of(last), 1024)

@@ -191,7 +191,7 @@ def test_a_shortlist_gives_the_tokens_of_the_whole_row(options, step):
     rows[::2, list(whole._ends)] += 8
     found = Session("top", b.finish()).run_all({"logits": rows[None]})
     for row, ids, logits, parts in zip(rows, *found.values(), strict=True):
-        order, fetch = ids.argsort(), lambda row=row: fetched.append(1) or row.copy()
+        order, fetch = np.lexsort((ids, -logits)), lambda row=row: fetched.append(1) or row.copy()
         token, events = short.advance(Shortlist(ids[order], logits[order], np.logaddexp.reduce(parts), fetch))
         expected, expected_events = whole.advance(row.copy())
         assert token == expected
