@@ -55,30 +55,35 @@ static void round_keys(const Job *job, const RoundedSegment *s, int64_t head, in
     for (int64_t at = 0; at < s->count; at++) {
         prepare(job, K, first + at, head, x);
         s->key_scales[at] = round_head(job, x, codes);
-        for (int64_t d = 0; d < s->size; d += 2) {
-            memcpy(s->keys + pair_at(wide_padded(s->size), d, at), codes + d, 2 * sizeof *codes);
+        int16_t *column = s->keys + pair_at(wide_padded(s->size), 0, at);
+        for (int64_t d = 0, size = s->size; d < size; d += 2) {
+            memcpy(column + d * TILE, codes + d, 2 * sizeof *codes);
         }
     }
 }
 
 static void round_values(const Job *job, const RoundedSegment *s, int64_t head, int64_t first) {
-    float x[MAX_HEAD_SIZE];
-    int16_t codes[MAX_HEAD_SIZE];
+    float x[2][MAX_HEAD_SIZE], inverses[MAX_HEAD_SIZE];
     for (int64_t at = 0; at < s->count; at++) {
-        prepare(job, V, first + at, head, x);
+        prepare(job, V, first + at, head, x[0]);
         for (int64_t d = 0; d < s->size; d += TILE) {
-            Floats scales = magnitude(load(x + d, s->size - d)) * (1.f / VALUE_PEAK) + MIN_PEAK;
             // As integers, so that a NaN wins.
-            store(s->value_scales + d, (Floats)maximum_ints((Ints)scales, (Ints)load(s->value_scales + d, TILE)), TILE);
+            Ints peaks = (Ints)magnitude(load(x[0] + d, s->size - d));
+            store(s->value_scales + d, (Floats)maximum_ints(peaks, (Ints)load(s->value_scales + d, TILE)), TILE);
         }
     }
-    for (int64_t at = 0; at < s->count; at++) {
-        prepare(job, V, first + at, head, x);
+    for (int64_t d = 0; d < padded(s->size); d++) {
+        s->value_scales[d] = s->value_scales[d] / VALUE_PEAK + MIN_PEAK;
+        inverses[d] = 1 / s->value_scales[d];
+    }
+    for (int64_t at = 0; at < s->count; at += 2) {
+        prepare(job, V, first + at, head, x[0]);
+        prepare(job, V, first + min64(at + 1, s->count - 1), head, x[1]); // One past the last gets a weight of 0.
         for (int64_t d = 0; d < s->size; d += TILE) {
-            store_rounded(codes + d, load(x + d, s->size - d) / load(s->value_scales + d, TILE));
-        }
-        for (int64_t d = 0; d < s->size; d++) {
-            s->values[pair_at(SEGMENT, at, d)] = codes[d];
+            Bits low = (Bits)(load(x[0] + d, s->size - d) * load(inverses + d, TILE) + ROUNDER);
+            Bits high = (Bits)(load(x[1] + d, s->size - d) * load(inverses + d, TILE) + ROUNDER);
+            Bits pairs = (low & 0xffff) | high << 16;
+            memcpy(s->values + pair_at(SEGMENT, at, d), &pairs, sizeof pairs);
         }
     }
 }
@@ -105,20 +110,20 @@ static void attend_rows(void *data, size_t task) {
     _Static_assert(sizeof codes + sizeof sums <= OPERATOR_STACK, "too much stack");
     RoundedQueries queries = {.codes = codes, .sums = sums, .rows = min64(QUERIES, job->tokens - first)};
     memset(codes, 0, QUERIES * wide_padded(size) * sizeof *codes);
+    memset(sums, 0, QUERIES * wide_padded(size) * sizeof *sums);
     for (int64_t r = 0; r < queries.rows; r++) {
+        queries.peaks[r] = -INFINITY;
         float x[MAX_HEAD_SIZE];
         prepare(job, Q, first + r, head, x);
         queries.scales[r] = round_head(job, x, codes + r * wide_padded(size));
     }
-    Softmax running[QUERIES] = {0};
     for (int64_t index = 0; index < job->segments; index++) {
         RoundedSegment s = segment_at(job, head, index);
         variant->attend_rounded(&s, &queries);
-        for (int64_t r = 0; r < queries.rows; r++) {
-            float *y = job->y + ((first + r) * job->heads + head) * size;
-            variant->rows->merge_segment(y, size, running + r, queries.softmax[r], sums + r * wide_padded(size),
-                                         index + 1 == job->segments);
-        }
+    }
+    for (int64_t r = 0; r < queries.rows; r++) {
+        float *y = job->y + ((first + r) * job->heads + head) * size;
+        variant->rows->scale(sums + r * wide_padded(size), 1 / queries.totals[r], NULL, NULL, 1, size, y);
     }
 }
 

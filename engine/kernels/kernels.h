@@ -126,13 +126,13 @@ typedef struct {
     float *value_scales; // One for each channel.
 } RoundedSegment;
 
-// Some queries, and their results for one segment. Rows past `rows` hold zeros.
+// Some queries, and their results over the segments so far. Rows past `rows` hold zeros.
 typedef struct {
     int64_t rows;
     const int16_t *codes; // [QUERIES, wide_padded(size)]
     float scales[QUERIES];
-    Softmax softmax[QUERIES];
-    float *sums; // [QUERIES, wide_padded(size)]
+    float peaks[QUERIES], totals[QUERIES]; // As in Softmax.
+    float *sums;                           // [QUERIES, wide_padded(size)]
 } RoundedQueries;
 
 typedef struct {

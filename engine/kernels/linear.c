@@ -9,14 +9,15 @@
 // promises that 8-bit weights all have the zero point 128.
 //
 // Mlp: down(activation(gate(x)) * up(x)), with the same inputs. The multiplier, residual and post gain belong to
-// `down`, and a fifth row of limits clamps its input. That input is quantized as it is made, and never stored as
-// floats.
+// `down`, and a fifth row of limits clamps its input. That input is whole blocks, which are quantized as they are made.
 #include "operators.h"
 
 enum { X, GAIN, MULTIPLIER, RESIDUAL, WEIGHTS, BIAS, LIMITS = WEIGHTS + 2 * MATRICES, POST_GAIN };
 enum { GATE, UP, DOWN };
-enum { TASK_BYTES = 32768, ROWS_PER_READ = 8 }; // So many rows take about as long as reading their weights.
-enum { GATED_SPAN = 16 };                       // The most tiles whose gated results a task holds.
+enum { FEWEST_BYTES = 32768, MOST_BYTES = 131072 }; // Of weights, in a task of one row.
+enum { ENOUGH_TASKS = 64 };
+enum { ROWS_PER_READ = 8 }; // So many rows take about as long as reading their weights.
+enum { GATED_SPAN = 16 };   // The most tiles whose gated results a task holds.
 
 typedef struct {
     const Call *call;
@@ -38,25 +39,20 @@ static const ClampRange *limits_at(const Call *call, int64_t row) {
     return present(call->inputs + LIMITS) ? (const ClampRange *)call->inputs[LIMITS].data + row : NULL;
 }
 
-// Quantizes some of a row's inputs, from a block's start, to where `matmul` reads them.
-static void quantize(const Job *job, const Matmul *matmul, int64_t row, int64_t first, const float *x, int64_t size,
-                     const float *gain, const ClampRange *limits) {
-    const Attributes *a = &job->call->attributes;
-    int64_t top = row / job->group * job->group;
-    int64_t rows = min64(job->group, job->rows - top);
-    float factor = gain ? a->variant->rows->inverse_rms(x, size, a->epsilon) : 1;
-    QuantizedBlock *blocks = matmul->inputs + top * matmul->blocks + first / BLOCK * rows + row - top;
-    a->variant->quantize(x, factor, gain, limits, size, a->bits, blocks, rows);
-}
-
 static void quantize_rows(void *data, size_t task) {
     const Job *job = data;
+    const Attributes *a = &job->call->attributes;
     const Tensor *in = job->call->inputs;
+    const float *gain = in[GAIN].data;
     int64_t size = width(in + X);
     int64_t share = rows_per_task(job->rows, size);
     for (int64_t row = task * share; row < min64((task + 1) * share, job->rows); row++) {
         const float *x = (const float *)in[X].data + row * size;
-        quantize(job, job->matmuls, row, 0, x, size, in[GAIN].data, limits_at(job->call, 0));
+        int64_t first = row / job->group * job->group;
+        QuantizedBlock *blocks = job->matmuls->inputs + first * job->matmuls->blocks + row - first;
+        float factor = gain ? a->variant->rows->inverse_rms(x, size, a->epsilon) : 1;
+        a->variant->quantize(x, factor, gain, limits_at(job->call, 0), size, a->bits, blocks,
+                             min64(job->group, job->rows - first));
     }
 }
 
@@ -92,27 +88,33 @@ static void multiply_span(void *data, size_t task) {
 // The same span of `gate` and `up`, which becomes some blocks of the input of `down`.
 static void gate_span(void *data, size_t task) {
     const Job *job = data;
+    const Variant *variant = job->call->attributes.variant;
+    const Matmul *down = job->matmuls + DOWN;
     int64_t row = task / job->spans * job->group;
-    int64_t first = task % job->spans * job->span * TILE;
-    _Alignas(64) float y[ROWS * GATED_SPAN * TILE];
-    Matmul gate = part_of(job, job->matmuls + GATE, row, first, first + job->span * TILE);
-    Matmul up = part_of(job, job->matmuls + UP, row, first, first + job->span * TILE);
-    up.multiplier = up.y = gate.y = y;
-    up.stride = gate.stride = job->span * TILE;
-    job->call->attributes.variant->matmul(&gate);
-    job->call->attributes.variant->matmul(&up);
-    for (int64_t r = 0; r < up.rows; r++) {
-        const ClampRange *limits = limits_at(job->call, 1 + MATRICES);
-        quantize(job, job->matmuls + DOWN, row + r, first, y + r * up.stride, up.width, NULL, limits);
+    int64_t rows = min64(job->group, job->rows - row);
+    int64_t first = task % job->spans * job->span * TILE / BLOCK;
+    int64_t blocks = min64(job->span * TILE / BLOCK, down->blocks - first);
+    _Alignas(64) float y[GATED_SPAN * TILE * ROWS]; // [blocks, rows, BLOCK], so it is quantized as if it were one row.
+    for (int m = GATE; m <= UP; m++) {
+        for (int64_t b = 0; b < blocks; b++) {
+            Matmul part = part_of(job, job->matmuls + m, row, (first + b) * BLOCK, (first + b + 1) * BLOCK);
+            part.y = y + b * rows * BLOCK;
+            part.multiplier = m == UP ? part.y : NULL;
+            part.stride = BLOCK;
+            variant->matmul(&part);
+        }
     }
+    variant->quantize(y, 1, NULL, limits_at(job->call, 1 + MATRICES), blocks * rows * BLOCK, down->bits,
+                      down->inputs + row * down->blocks + first * rows, 1);
 }
 
-// The pool gives a thread neighboring tasks, so small ones still read memory in long runs.
+// Large tasks read memory a little faster, but a small matrix needs small ones to keep many threads busy.
 static void run_spans(Job *job, void (*task)(void *, size_t), int64_t tiles, int64_t longest) {
     _Static_assert(MAX_WIDE * TILE % BLOCK == 0, "a span is whole blocks");
     int64_t bytes = tile_bytes(job->matmuls->bits, job->matmuls->blocks);
     int64_t work = bytes * (1 + min64(job->rows, job->group) / ROWS_PER_READ);
-    job->span = min64(ceil_div(TASK_BYTES, MAX_WIDE * work) * MAX_WIDE, longest);
+    int64_t share = min64(max64(tiles * bytes / ENOUGH_TASKS, FEWEST_BYTES), MOST_BYTES);
+    job->span = min64(ceil_div(share, MAX_WIDE * work) * MAX_WIDE, longest);
     job->spans = ceil_div(tiles, job->span);
     parallel_for(task, ceil_div(job->rows, job->group) * job->spans, job);
 }
@@ -191,7 +193,8 @@ static const char *run_linear(Call *call) {
 static const char *run_mlp(Call *call) {
     const int64_t *widths = call->attributes.widths;
     Job job = job_of(call);
-    REQUIRE(widths[GATE] == widths[UP] && absent_or_size(call->inputs + LIMITS, 2 * (2 + MATRICES)));
+    REQUIRE(widths[GATE] == widths[UP] && widths[UP] % BLOCK == 0);
+    REQUIRE(absent_or_size(call->inputs + LIMITS, 2 * (2 + MATRICES)));
     PROPAGATE(add_matmul(&job, width(call->inputs + X)));
     PROPAGATE(add_matmul(&job, width(call->inputs + X)));
     PROPAGATE(add_matmul(&job, widths[UP]));

@@ -151,9 +151,14 @@ static void attend_rounded(const RoundedSegment *s, RoundedQueries *q) {
                 sums[d] += weight * s->values[pair_at(SEGMENT, at, d)];
             }
         }
-        q->softmax[r] = (Softmax){peak * q->scales[r], total};
+        peak *= q->scales[r];
+        float highest = fmaxf(q->peaks[r], peak);
+        float kept = expf(q->peaks[r] - highest);
+        float added = expf(peak - highest);
+        q->peaks[r] = highest;
+        q->totals[r] = q->totals[r] * kept + total * added;
         for (int64_t d = 0; d < size; d++) {
-            q->sums[r * size + d] = sums[d] * s->value_scales[d];
+            q->sums[r * size + d] = q->sums[r * size + d] * kept + sums[d] * s->value_scales[d] * added;
         }
     }
 }

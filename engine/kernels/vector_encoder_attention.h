@@ -36,16 +36,8 @@ INLINE void multiply_pairs(IntegerSums *sums, const int16_t *a, const int16_t *b
     }
 }
 
-// y[r, :WIDE * TILE] = sums[r] * scales
-INLINE void store_scaled(float *y, int64_t stride, const IntegerSums *sums, const float *scales) {
-    UNROLLED
-    for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
-        UNROLLED
-        for (int t = 0; t < WIDE; t++) {
-            Floats whole = __builtin_convertvector(sums[r].tiles[t], Floats);
-            store(y + r * stride + t * TILE, whole * load(scales + t * TILE, TILE), TILE);
-        }
-    }
+INLINE Floats scaled(Ints sums, const float *scales) {
+    return __builtin_convertvector(sums, Floats) * load(scales, TILE);
 }
 
 // WEIGHT_PEAK * 2^x for x <= 0, with a relative error within 3e-7. It takes half the operations of `exponential`.
@@ -58,44 +50,93 @@ INLINE Floats weight_of(Floats x) {
     return (p * r + (float)WEIGHT_PEAK) * (Floats)((Bits)shifted << 23);
 }
 
-// weights = round(WEIGHT_PEAK * exp(scale * (score - peak))), and exactly 0 past `count`.
-INLINE Softmax round_weights(float *scores, int64_t count, float scale, int16_t *weights) {
-    for (int64_t at = count; at < padded(count); at++) {
-        scores[at] = -__builtin_inff();
+// scores = queries * keys, for the rows from `row` on. Lane r of the result is the peak of that row.
+INLINE Floats score_rounded(const RoundedSegment *s, const RoundedQueries *q, int64_t row, float (*scores)[SEGMENT]) {
+    int64_t size = wide_padded(s->size);
+    for (int64_t at = 0; at < s->count; at += WIDE * TILE) {
+        IntegerSums sums[ACCUMULATOR_ROWS];
+        multiply_pairs(sums, q->codes + row * size, s->keys + at * size, size, s->size);
+        UNROLLED
+        for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
+            UNROLLED
+            for (int t = 0; t < WIDE; t++) {
+                store(scores[r] + at + t * TILE, scaled(sums[r].tiles[t], s->key_scales + at + t * TILE), TILE);
+            }
+        }
     }
-    Floats peaks = splat(-3e38f);
+    for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
+        for (int64_t at = s->count; at < padded(s->count); at++) {
+            scores[r][at] = -__builtin_inff();
+        }
+    }
+    Floats lanes[ACCUMULATOR_ROWS];
+    UNROLLED
+    for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
+        lanes[r] = splat(-3e38f);
+    }
+    for (int64_t at = 0; at < s->count; at += TILE) {
+        UNROLLED
+        for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
+            lanes[r] = maximum(lanes[r], load(scores[r] + at, TILE));
+        }
+    }
+    Floats peaks = {0};
+    UNROLLED
+    for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
+        peaks[r] = reduce_max(lanes[r]);
+    }
+    return peaks;
+}
+
+// weights = round(WEIGHT_PEAK * exp(scale * (score - peak))), which is exactly 0 past `count`. Returns their sum.
+INLINE float round_weights(const float *scores, int64_t count, float peak, float scale, int16_t *weights) {
     Floats totals = {0};
-    for (int64_t at = 0; at < count; at += TILE) {
-        peaks = maximum(peaks, load(scores + at, TILE));
-    }
-    float peak = reduce_max(peaks);
     for (int64_t at = 0; at < count; at += TILE) {
         Floats shifted = weight_of((load(scores + at, TILE) - peak) * (scale * LOG2_E)) + ROUNDER;
         Shorts rounded = __builtin_convertvector((Bits)shifted, Shorts);
         memcpy(weights + at, &rounded, sizeof rounded);
         totals += shifted - ROUNDER;
     }
-    return (Softmax){peak * scale, reduce_sum(totals)};
+    return reduce_sum(totals);
 }
 
+// sums[r] = sums[r] * kept[r] + weights[r] * values * fresh[r]
+INLINE void add_rounded_values(const RoundedSegment *s, const int16_t *weights, Floats kept, Floats fresh,
+                               float *sums) {
+    for (int64_t d = 0; d < s->size; d += WIDE * TILE) {
+        IntegerSums products[ACCUMULATOR_ROWS];
+        multiply_pairs(products, weights, s->values + d * SEGMENT, SEGMENT, s->count);
+        UNROLLED
+        for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
+            UNROLLED
+            for (int t = 0; t < WIDE; t++) {
+                float *y = sums + r * wide_padded(s->size) + d + t * TILE;
+                Floats added = scaled(products[r].tiles[t], s->value_scales + d + t * TILE) * fresh[r];
+                store(y, load(y, TILE) * kept[r] + added, TILE);
+            }
+        }
+    }
+}
+
+// What it needs of each row lies in one lane of a vector.
 KERNEL void attend_rounded(const RoundedSegment *s, RoundedQueries *q) {
     _Static_assert(QUERIES % ACCUMULATOR_ROWS == 0, "rows past the last are computed too");
-    int64_t size = wide_padded(s->size);
     for (int64_t row = 0; row < q->rows; row += ACCUMULATOR_ROWS) {
-        _Alignas(64) float scores[ACCUMULATOR_ROWS * SEGMENT];
+        _Alignas(64) float scores[ACCUMULATOR_ROWS][SEGMENT];
         _Alignas(64) int16_t weights[ACCUMULATOR_ROWS * SEGMENT];
-        IntegerSums sums[ACCUMULATOR_ROWS];
-        for (int64_t at = 0; at < s->count; at += WIDE * TILE) {
-            multiply_pairs(sums, q->codes + row * size, s->keys + at * size, size, s->size);
-            store_scaled(scores + at, SEGMENT, sums, s->key_scales + at);
-        }
+        Floats peaks = score_rounded(s, q, row, scores);
+        float totals[TILE] = {0};
         for (int r = 0; r < ACCUMULATOR_ROWS; r++) {
-            q->softmax[row + r] =
-                round_weights(scores + r * SEGMENT, s->count, q->scales[row + r], weights + r * SEGMENT);
+            totals[r] = round_weights(scores[r], s->count, peaks[r], q->scales[row + r], weights + r * SEGMENT);
         }
-        for (int64_t d = 0; d < s->size; d += WIDE * TILE) {
-            multiply_pairs(sums, weights, s->values + d * SEGMENT, SEGMENT, s->count);
-            store_scaled(q->sums + row * size + d, size, sums, s->value_scales + d);
-        }
+        peaks *= load(q->scales + row, ACCUMULATOR_ROWS);
+        Floats before = load(q->peaks + row, ACCUMULATOR_ROWS);
+        Floats highest = maximum(before, peaks);
+        Floats kept = exponential(before - highest);
+        Floats fresh = exponential(peaks - highest);
+        Floats total = load(q->totals + row, ACCUMULATOR_ROWS) * kept + load(totals, TILE) * fresh;
+        store(q->peaks + row, highest, ACCUMULATOR_ROWS);
+        store(q->totals + row, total, ACCUMULATOR_ROWS);
+        add_rounded_values(s, weights, kept, fresh, q->sums + row * wide_padded(s->size));
     }
 }

@@ -17,6 +17,7 @@ from engine.runtime.devices.base import Target
 from engine.runtime.graph import INT8_ACTIVATIONS
 from engine.weights.matrix import Dense, Derived, Matrix, Quantized, Weights, numbers
 from engine.weights.packing import packed
+from engine.weights.quantize import BLOCK
 
 HALF_ATTENTION = "half_attention"
 """Where a model's `meta` has the field of that name for its Graph."""
@@ -159,7 +160,7 @@ class ModelBuilder(Builder):
         bounds: Sequence[Bounds] = (UNBOUNDED,) * 5,
     ) -> Value:
         """`bounds` clamp the normed input, the three matmuls' results, and the last one's input."""
-        if self._takes(matrices):
+        if self._takes(matrices) and matrices[0].outputs % BLOCK == 0:
             inputs = x, self.gain(norm), None, residual
             return self._kernel_matmuls("Mlp", inputs, matrices, [None] * 3, bounds, activation)[0]
         gate, up = self._matmuls(x, matrices[:2], norm, False, activation, bounds=bounds[:3])

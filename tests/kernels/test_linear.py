@@ -110,14 +110,14 @@ def test_nan_and_infinity_fill_their_own_rows_and_no_other(run, bits):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_row_has_the_same_bits_in_any_batch(run, bits):
-    x, weights = normal(147, 100), [normal(100), None, None, *mlp_weights(100, 40, 21, bits)]
-    fused = {"bits": bits, "widths": [40, 40, 21], "activation": GELU, "epsilon": 1e-6}
+    x, weights = normal(147, 100), [normal(100), None, None, *mlp_weights(100, 64, 21, bits)]
+    fused = {"bits": bits, "widths": [64, 64, 21], "activation": GELU, "epsilon": 1e-6}
     (whole,) = run("Mlp", x, *weights, **fused)
     for rows in (slice(146, 147), slice(30, 77), slice(1, 16), *(slice(n, 2 * n) for n in range(1, 11))):
         np.testing.assert_array_equal(run("Mlp", x[rows], *weights, **fused)[0], whole[rows])
 
 
-@pytest.mark.parametrize(("rows", "hidden", "bits"), [(0, 40, 4), (1, 1000, 4), (70, 333, 8)])
+@pytest.mark.parametrize(("rows", "hidden", "bits"), [(0, 32, 4), (1, 992, 4), (70, 352, 8)])
 def test_an_mlp_has_the_bits_of_its_three_matmuls(run, rows, hidden, bits):
     x, gain, residual, post_gain = normal(rows, 40), normal(40), normal(rows, 21), normal(21)
     gate, _, up, _, down = weights = mlp_weights(40, hidden, 21, bits)
