@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import heapq
 import time
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -97,7 +98,7 @@ def _projected(plan: Plan) -> Iterator[Figure | str]:
 
 def _step(runner: Runner, tokens: int, context: int) -> Callable[[], object]:
     manager, chunk = KVCacheManager(runner.cache), runner.cache.limits.chunk
-    table = BlockTable({window: [] for window in manager.pools})
+    table = BlockTable({window: array("i") for window in manager.pools})
     for at in range(0, context, chunk):
         manager.extend(table, at, min(at + chunk, context))
     manager.extend(table, context, context + tokens)

@@ -3,7 +3,6 @@
 #include "pool.h"
 #include "kernels.h"
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <time.h>
 
@@ -13,7 +12,7 @@ enum {
     CACHE_LINE = 128,
     WORKER_STACK = 1 << 20,
 };
-// Longer than the gaps within a step. Between steps a worker sleeps, and leaves its core to the server and its clients.
+// Longer than the gaps within a step. After that a thread sleeps, and leaves its core to the server and its clients.
 static const double SPIN_SECONDS = 200e-6;
 
 // Neighboring tasks read neighboring memory, so each thread starts with a range of its own.
@@ -31,12 +30,19 @@ typedef struct {
     Share shares[SHARES];
 } Section;
 
+// Where threads wait for a number to change.
+typedef struct {
+    _Alignas(CACHE_LINE) atomic_size_t sleepers;
+    pthread_cond_t changed;
+} Waiting;
+
 static Section sections[SECTIONS];
 // It rises with each section that opens. Modulo SECTIONS, it is that section's index.
 static _Alignas(CACHE_LINE) atomic_size_t latest;
-static _Alignas(CACHE_LINE) atomic_size_t workers, sleepers;
+static _Alignas(CACHE_LINE) atomic_size_t workers;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t posted = PTHREAD_COND_INITIALIZER;
+static Waiting for_section = {.changed = PTHREAD_COND_INITIALIZER};
+static Waiting for_helpers = {.changed = PTHREAD_COND_INITIALIZER};
 
 double monotonic_seconds(void) {
     struct timespec now;
@@ -44,14 +50,36 @@ double monotonic_seconds(void) {
     return now.tv_sec + now.tv_nsec * 1e-9;
 }
 
-// One turn of a busy wait. False once the wait has lasted too long.
-static bool spin(double since) {
+static void relax(void) {
 #ifdef __x86_64__
     __builtin_ia32_pause();
 #else
     __asm__ volatile("isb");
 #endif
-    return monotonic_seconds() - since < SPIN_SECONDS;
+}
+
+static void wait_for_change(Waiting *waiting, atomic_size_t *number, size_t old) {
+    double since = monotonic_seconds();
+    while (*number == old && monotonic_seconds() - since < SPIN_SECONDS) {
+        relax();
+    }
+    if (*number == old) {
+        pthread_mutex_lock(&lock);
+        waiting->sleepers++;
+        while (*number == old) {
+            pthread_cond_wait(&waiting->changed, &lock);
+        }
+        waiting->sleepers--;
+        pthread_mutex_unlock(&lock);
+    }
+}
+
+static void wake(Waiting *waiting) {
+    if (waiting->sleepers) {
+        pthread_mutex_lock(&lock); // Whoever counted itself as a sleeper is then waiting.
+        pthread_mutex_unlock(&lock);
+        pthread_cond_broadcast(&waiting->changed);
+    }
 }
 
 // Runs the thread's own share, and then what is left of the others. A worker leaves for a newer section than `seen`.
@@ -63,21 +91,6 @@ static void work(Section *section, size_t thread, size_t seen) {
             if (index < share->end) {
                 section->task(section->job, index);
             }
-        }
-    }
-}
-
-static void wait_for_section(size_t seen) {
-    double since = monotonic_seconds();
-    while (latest == seen) {
-        if (!spin(since)) {
-            pthread_mutex_lock(&lock);
-            sleepers++;
-            while (latest == seen) {
-                pthread_cond_wait(&posted, &lock);
-            }
-            sleepers--;
-            pthread_mutex_unlock(&lock);
         }
     }
 }
@@ -94,9 +107,10 @@ static void *serve(void *thread) {
                     work(section, (size_t)thread, seen);
                 }
                 section->helpers--;
+                wake(&for_helpers);
             }
         }
-        wait_for_section(seen);
+        wait_for_change(&for_section, &latest, seen);
     }
     return NULL;
 }
@@ -128,11 +142,7 @@ static void post(Section *section) {
     size_t old = latest;
     while (!atomic_compare_exchange_weak(&latest, &old, (old / SECTIONS + 1) * SECTIONS + (section - sections))) {
     }
-    if (sleepers) {
-        pthread_mutex_lock(&lock); // Whoever counted itself as a sleeper is then waiting.
-        pthread_mutex_unlock(&lock);
-        pthread_cond_broadcast(&posted);
-    }
+    wake(&for_section);
 }
 
 void run_tasks(void (*task)(void *, size_t), size_t count, void *job) {
@@ -154,11 +164,8 @@ void run_tasks(void (*task)(void *, size_t), size_t count, void *job) {
     post(section);
     work(section, 0, 0);
     section->open = false;
-    double since = monotonic_seconds();
-    while (section->helpers) {
-        if (!spin(since)) {
-            sched_yield(); // The helper may be waiting for this core.
-        }
+    for (size_t helpers; (helpers = section->helpers);) {
+        wait_for_change(&for_helpers, &section->helpers, helpers);
     }
     section->taken = false;
 }

@@ -19,6 +19,7 @@ from engine.runtime.devices.cpu import CPU_FP32
 from engine.runtime.graph import Graph
 
 _WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-ep-webgpu", "onnxruntime-genai", "onnxruntime-genai-cuda")
+_MOST_COPIED = 16384  # An input of so many numbers takes longer to copy than to bind.
 _SPIN_MICROSECONDS = 100
 """Each session has threads for its stock operators. Idle ones must soon leave the cores to others."""
 
@@ -132,12 +133,12 @@ class Binding:
         on_host = session.device.type == "cpu"
         with session.device.calling(session.name):
             for name, given in arrays.items():
-                bound = self._arrays.get(name)
-                if on_host and bound is not None and bound.shape == given.shape:
+                bound, small = self._arrays.get(name), given.size < _MOST_COPIED
+                if on_host and small and bound is not None and bound.shape == given.shape:
                     bound[...] = given  # A tenth of the cost of binding it. A GPU takes its copy at binding.
                     continue
                 dtype = session.inputs[name].dtype
-                array = self._arrays[name] = given.astype(dtype.numpy(), order="C")
+                array = self._arrays[name] = given.astype(dtype.numpy(), order="C", copy=small)
                 self.native.bind_input(name, "cpu", 0, dtype.value, array.shape, array.ctypes.data)
 
     def receive(self, name: str, array: NDArray[Any]) -> None:
