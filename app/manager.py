@@ -1,34 +1,27 @@
-"""The served models: which one a name means, when each is loaded, and which gives way when memory is short.
+"""The served models: when each is loaded, and which gives way when memory is short.
 
 Only the event loop's thread uses it. Loading and closing run on threads of their own.
 """
 
 import asyncio
 import contextlib
-import difflib
 import logging
 import math
-import re
 import time
-from collections.abc import Callable, Collection, Coroutine, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from enum import Enum, auto
-from pathlib import Path
-from threading import Thread
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Collection, Coroutine, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
+from app.model_names import ModelNames
+from app.served_model import ServedModel, State, User, on_a_thread
 from engine import (
     STOPPING,
     Component,
     Engine,
     EngineError,
-    Footprint,
     GenerationFailed,
-    InvalidRequest,
     Memo,
     ModelInfo,
-    ModelTraits,
     Options,
     Overloaded,
     Placement,
@@ -39,38 +32,15 @@ from engine import (
     estimate_footprint,
     host_memory,
     plain_name,
-    served_name,
 )
 
 logger = logging.getLogger(__name__)
 
-_TYPO_SIMILARITY = 0.8  # Such as tunde for tuned.
 IDLE_SECONDS = 300.0
 RETRY_SECONDS = 5.0
 """For this long after a failed load, requests get its reason without another attempt."""
 SESSION_SECONDS = 30.0
 """How long a model waits for room that only the end of a live session can make."""
-
-_FOLDERS = re.compile(r"(?<![^\s'\"(])(~|[A-Z]:)?[/\\]\S*[/\\]")
-"""All of a full path but its last part."""
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-
-T = TypeVar("T")
-
-
-class State(Enum):
-    UNLOADED = auto()
-    LOADING = auto()
-    LOADED = auto()
-    LEAVING = auto()
-    """Another model waits for its memory. Its running requests finish, and new ones wait."""
-    CLOSING = auto()
-
-
-@dataclass(eq=False)
-class _User:
-    granted: asyncio.Future[Engine]
-    lasting: bool
 
 
 class Load(NamedTuple):
@@ -85,63 +55,6 @@ class Observer(Protocol):
     def loaded(self, engine: Engine) -> None: ...
 
     def closing(self, engine: Engine) -> None: ...
-
-
-class ServedModel:
-    def __init__(self, options: Options, idle_seconds: float, listed: bool) -> None:
-        self.options, self.listed = _with_full_paths(options), listed
-        self.name = served_name(options)
-        self.hub_ids = [id for id in (self.options.model, self.options.adapter) if id and _HUB_ID.fullmatch(id)]
-        """A folder is left out, since clients must not learn where it lies."""
-        self.state = State.UNLOADED
-        self.engine: Engine | None = None
-        self.last_info: ModelInfo | None = None
-        self.footprint: Footprint | None = None
-        self.memo = Memo()
-        self.fixed = False
-        """It was loaded by whoever embeds the app, and is theirs to close."""
-        self.idle_seconds = self.default_idle_seconds = idle_seconds
-        self.last_used = time.time()
-        self.users: set[_User] = set()
-        self.waiting: set[_User] = set()
-        self.loading: asyncio.Task[None] | None = None
-        self.failure: tuple[str, float] | None = None
-        """The reason, and when."""
-        self.timer: asyncio.TimerHandle | None = None
-
-    @property
-    def info(self) -> ModelInfo | None:
-        """Of its latest load."""
-        return self.engine.info if self.engine else self.last_info
-
-    @property
-    def expires(self) -> float:
-        return (time.time() if self.users else self.last_used) + self.idle_seconds
-
-    @property
-    def held(self) -> bool:
-        """For a time that nobody can foresee."""
-        return self.fixed or any(user.lasting for user in self.users)
-
-    async def traits(self) -> ModelTraits:
-        """It loads no weights."""
-        if self.engine:
-            return self.engine.info
-        try:
-            return await _on_a_thread(describe, self.options)
-        except StartupError as error:
-            raise GenerationFailed(self.explain(error)) from None
-
-    def explain(self, error: Exception) -> str:
-        """For clients, who must not learn where a folder lies."""
-        text = str(error) if isinstance(error, EngineError) else "The server's log has the cause."
-        for folder in (Path(self.options.adapter or ""), Path(self.options.model), self.options.cache_dir):
-            if folder.is_absolute():  # These may have spaces.
-                text = text.replace(str(folder), folder.name)
-        text = _FOLDERS.sub("", text.replace(str(Path.home()), "~"))
-        for field in ("model", "adapter", "precision", "vision", "audio") if self.listed else ():
-            text = text.replace(f"Options.{field}", f"models.{self.name}.{field} in engine_config.json")
-        return f"The model {self.name} cannot be loaded. {text}"
 
 
 class ModelManager:
@@ -160,8 +73,7 @@ class ModelManager:
         self.main.fixed, self.main.memo = memo is None, memo or Memo()
         listed = (main.options.of_listed(name) for name in config.models)
         self.all = [self.main, *(ServedModel(each, IDLE_SECONDS if idle is None else idle, True) for each in listed)]
-        self._by_name = {plain_name(model.name): model for model in self.all}
-        self._by_hub_id = _by_hub_id(self.all) if config.models else {}
+        self.names = ModelNames(self.all)
         self._budget = host_memory().total / 2 if config.models_memory_gb is None else config.models_memory_gb * 1e9
         self._making_room, self._changed = asyncio.Lock(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -182,43 +94,16 @@ class ModelManager:
     def engines(self) -> list[Engine]:
         return [model.engine for model in self.all if model.engine and model.state is not State.CLOSING]
 
-    def load(self, stats: Collection[Stats] = ()) -> Load:
-        """From the `stats` of its engines, if the caller has them already."""
-        stats = stats or [engine.stats() for engine in self.engines]
+    def load(self, stats: Collection[Stats]) -> Load:
+        """`stats` are those of its engines."""
         healthy = all(each.healthy for each in stats) and not self.pooling.device_lost
         waiting = sum(each.waiting for each in stats) + sum(len(model.waiting) for model in self.all)
         return Load(healthy, sum(each.running for each in stats), waiting)
 
-    def named(self, name: str | None) -> ServedModel | None:
-        """By its name, or else by a hub id that means only it."""
-        wanted = plain_name(name or "")
-        sharing = self._by_hub_id.get(wanted, [])
-        return self._by_name.get(wanted) or (sharing[0] if len(sharing) == 1 else None)
-
-    def aliases(self, model: ServedModel) -> list[str]:
-        """The hub ids that select it besides its name."""
-        return [id for id in model.hub_ids if self.named(id) is model and plain_name(id) not in self._by_name]
-
-    def find(self, name: str | None) -> ServedModel:
-        """Any name that is not listed means the main model, unless it looks like a typo of another model's."""
-        if model := self.named(name):
-            return model
-        wanted = plain_name(name or "")
-        if sharing := self._by_hub_id.get(wanted):
-            names = ", ".join(each.name for each in sharing)
-            raise InvalidRequest(f"Several models are adapters on that one. Name one of them: {names}.", "model")
-        by_name = {id: models[0] for id, models in self._by_hub_id.items()} | self._by_name
-        for close in difflib.get_close_matches(wanted[:256], by_name, 1, _TYPO_SIMILARITY):
-            if (meant := by_name[close]) is not self.main:
-                raise InvalidRequest(
-                    f"No model has that name. Did you mean {meant.name}? The main model is {self.main.name}.", "model"
-                )
-        return self.main
-
     @contextlib.contextmanager
     def use(self, model: ServedModel, lasting: bool = False) -> Iterator[asyncio.Future[Engine]]:
         """Have it loaded, and keep it so inside the block. A live session is `lasting`."""
-        user = _User(asyncio.get_running_loop().create_future(), lasting)
+        user = User(asyncio.get_running_loop().create_future(), lasting)
         if model.state is not State.LOADED:
             self._check_may_wait(model)
         model.waiting.add(user)
@@ -256,7 +141,7 @@ class ModelManager:
             if model.timer:
                 model.timer.cancel()
             if model.engine and not model.fixed:
-                await _on_a_thread(model.engine.close)
+                await on_a_thread(model.engine.close)
 
     def _check_may_wait(self, model: ServedModel) -> None:
         if self._stopping:
@@ -292,12 +177,12 @@ class ModelManager:
 
     async def _load(self, model: ServedModel) -> None:
         try:
-            options = await _on_a_thread(_fitted, model)
-            model.footprint = model.footprint or await _on_a_thread(estimate_footprint, options, model.memo)
+            options = await on_a_thread(_fitted, model)
+            model.footprint = model.footprint or await on_a_thread(estimate_footprint, options, model.memo)
             await self._wait_for_room(model)
             if model.state is State.LOADING:
                 logger.info("Loading %s", model.name)
-                self._adopt(model, await _on_a_thread(Engine.load, options, model.memo))
+                self._adopt(model, await on_a_thread(Engine.load, options, model.memo))
         except Overloaded as error:
             self._refuse(model, error)
         except Exception as error:
@@ -393,7 +278,7 @@ class ModelManager:
     async def _close(self, model: ServedModel) -> None:
         assert model.engine
         try:
-            await _on_a_thread(model.engine.close)
+            await on_a_thread(model.engine.close)
         except Exception:
             logger.exception("Cannot close %s", model.name)
         model.engine, model.state = None, State.UNLOADED
@@ -405,31 +290,9 @@ class ModelManager:
         return task
 
 
-def _by_hub_id(models: list[ServedModel]) -> dict[str, list[ServedModel]]:
-    """An id means the first model that serves it unchanged, or else all that put an adapter on it."""
-    unchanged: dict[str, list[ServedModel]] = {}
-    bases: dict[str, list[ServedModel]] = {}
-    for model in models:
-        for id in model.hub_ids:
-            if id == (model.options.adapter or model.options.model):
-                unchanged.setdefault(plain_name(id), [model])
-            else:
-                bases.setdefault(plain_name(id), []).append(model)
-    return bases | unchanged
-
-
 def _order_of_leaving(model: ServedModel) -> tuple[bool, bool, bool, float]:
     going = model.state in (State.LEAVING, State.CLOSING)
     return model.held, not going, bool(model.users or model.waiting), model.last_used
-
-
-def _with_full_paths(options: Options) -> Options:
-    """Otherwise a folder such as out/merged would be taken for a hub id if it were gone at the next load."""
-    paths: dict[str, Any] = {}
-    for field in ("model", "adapter", "draft_model"):
-        if (name := getattr(options, field)) and Path(name).is_dir():
-            paths[field] = str(Path(name).absolute())
-    return replace(options, **paths)
 
 
 def _fitted(model: ServedModel) -> Options:
@@ -440,20 +303,3 @@ def _fitted(model: ServedModel) -> Options:
     traits = describe(options)
     config = options.config.model_copy(update={"max_context": traits.context})
     return replace(options, thinking=options.thinking and traits.thinking, config=config)
-
-
-async def _on_a_thread(work: Callable[..., T], *arguments: object) -> T:
-    """A daemon, since a download may take an hour and must not hold up the exit."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        future.set_running_or_notify_cancel()
-        try:
-            future.set_result(work(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-        except BaseException as error:  # A panic in a library.
-            future.set_exception(RuntimeError(error))
-
-    Thread(target=run, name="app-models", daemon=True).start()
-    return await asyncio.wrap_future(future)

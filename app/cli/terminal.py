@@ -28,8 +28,12 @@ def remark(text: str) -> None:
 
 def tally(new: str, kept: int, failed: int, cut_off: int = 0) -> str:
     """The summary of a command that works through many items."""
-    counts = [new, kept and f"{kept} kept from an earlier run", cut_off and f"{cut_off} cut off", f"{failed} failed."]
-    return ", ".join(count for count in counts if count)
+    counts = [new]
+    if kept:
+        counts.append(f"{kept} kept from an earlier run")
+    if cut_off:
+        counts.append(f"{cut_off} cut off")
+    return ", ".join([*counts, f"{failed} failed."])
 
 
 def remark_interrupted(done: int, total: int, resumable: bool) -> None:

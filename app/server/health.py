@@ -38,7 +38,8 @@ class Health(BaseModel):
 async def health(request: Request, response: Response) -> Health:
     """What is loaded, where it runs and how busy it is. It needs no key."""
     models: ModelManager = request.app.state.models
-    info, pooling, load = models.main_info, models.pooling, models.load()
+    info, pooling = models.main_info, models.pooling
+    load = models.load([engine.stats() for engine in models.engines])
     names = {component: model.name for component, model in pooling.pooling_info.items()} | {"drafter": info.draft_model}
     response.status_code = 200 if load.healthy else 503
     return Health(

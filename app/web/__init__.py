@@ -53,7 +53,7 @@ async def static(name: str) -> FileResponse:
 async def config(request: Request, model: str = "") -> dict[str, object]:
     """What the page may offer. It is behind the key, which is how the page learns that one is needed."""
     models: ModelManager = request.app.state.models
-    served = models.named(model) or models.main
+    served = models.names.named(model) or models.main
     info = await served.traits()
     return {
         "model": info.name,

@@ -1,6 +1,6 @@
 """Prefill and decode speed: beside llama.cpp, at a long context, and beside the published decoder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from benchmarks import peers
@@ -35,7 +35,7 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
         client = clients["ours"]
         yield f"{describe(client)}. {f'Peer: {peer.version}.' if peer else _NO_PEER}"
 
-        reader, bandwidth, speeds = _reader(plan, client), list[float](), dict[str, list[float]]()
+        reader, bandwidth, speeds = _reader(plan, client), dict[str, list[float]](), dict[str, list[float]]()
 
         def contest(name: str, key: str, target: float | None, *job: int) -> Iterator[Figure]:
             trials: dict[str, Trial] = {who: partial(request, each, *job) for who, each in clients.items()}
@@ -47,7 +47,7 @@ def beside_llama(plan: Plan) -> Iterator[Figure | str]:
             ours = found.pop("ours")
             speeds[name] = ours[key]
             if reader:
-                bandwidth.extend(found.pop("memory")["bandwidth"])
+                bandwidth[name] = found.pop("memory")["bandwidth"]
             if "first" in ours:
                 yield Figure(f"First token, {job[0]}-token prompt", "ms", scaled(ours["first"], 1e3))
             yield Figure(name, "tokens/s", ours[key])
@@ -84,12 +84,14 @@ def _reader(plan: Plan, client: Client) -> Trial | None:
     return lambda: {"bandwidth": memory.bandwidth()}
 
 
-def _limit(weights: int, bandwidth: list[float], decode: list[float]) -> Iterator[Figure]:
+def _limit(weights: int, bandwidth: Mapping[str, list[float]], decode: list[float]) -> Iterator[Figure]:
     """A step reads every weight of the decoder once, so it cannot be faster than memory at its best."""
-    limit = max(bandwidth) / weights
-    yield Figure("Memory bandwidth", "GB/s", scaled(bandwidth, 1e-9))
+    readings = [reading for contest in bandwidth.values() for reading in contest]
+    limit = max(readings) / weights
+    yield Figure("Memory bandwidth", "GB/s", scaled(readings, 1e-9))
     yield Figure(f"Decode: limit for {weights / 1e9:.3g} GB a step", "tokens/s", [limit])
     yield Figure("Decode: ours / limit", "x", scaled(decode, 1 / limit), at_least=0.9)
+    yield Figure("Decode: ours / the same round's limit", "x", ratios(scaled(decode, weights), bandwidth["Decode"]))
 
 
 def _weight_bytes(client: Client) -> int:

@@ -50,7 +50,7 @@ def loaded(models):
 
 
 async def once(models, name):
-    with models.use(models.find(name)) as engine:
+    with models.use(models.names.find(name)) as engine:
         return await engine
 
 
@@ -147,7 +147,7 @@ def test_a_live_session_keeps_its_model_open_to_others(scenario, monkeypatch):
 @pytest.mark.parametrize(("config", "left"), [({}, ["main", "b"]), ({"idle_unload_seconds": 0.01}, ["b"])])
 def test_idle_models_unload_and_the_main_one_only_if_asked(scenario, monkeypatch, config, left):
     async def play(models):
-        with models.use(models.find("b")) as engine:
+        with models.use(models.names.find("b")) as engine:
             await engine
             await once(models, "a")
             await until(lambda: loaded(models) == left)
@@ -161,7 +161,7 @@ def test_idle_models_unload_and_the_main_one_only_if_asked(scenario, monkeypatch
 def test_those_who_wait_are_counted_and_are_refused_at_shutdown(scenario):
     async def play(models):
         with contextlib.ExitStack() as stack:
-            waiting = stack.enter_context(models.use(models.find("a")))
+            waiting = stack.enter_context(models.use(models.names.find("a")))
             with pytest.raises(Overloaded, match="already wait"):
                 await once(models, "a")
             models.drain()
@@ -179,12 +179,14 @@ def test_a_listed_name_may_not_be_the_main_models(scenario):
 def test_a_hub_id_selects_the_first_model_that_serves_it_unchanged(scenario):
     async def play(models):
         ids = ["Owner/Small:latest", "owner/main", "owner/lora", "owner/only-base", "owner/taken", "/a/folder"]
-        assert [models.find(id).name for id in ids] == ["small", "main", "tuned", "alone", "owner/taken", "main"]
-        assert models.aliases(models.find("small")) == ["owner/small"] and not models.aliases(models.find("hidden"))
+        assert [models.names.find(id).name for id in ids] == ["small", "main", "tuned", "alone", "owner/taken", "main"]
+        assert models.names.aliases(models.names.find("small")) == ["owner/small"] and not models.names.aliases(
+            models.names.find("hidden")
+        )
         with pytest.raises(InvalidRequest, match="Name one of them: x, y"):
-            models.find("owner/shared")
+            models.names.find("owner/shared")
         with pytest.raises(InvalidRequest, match="Did you mean small"):
-            models.find("owner/smal")
+            models.names.find("owner/smal")
 
     listed = {
         "tuned": {"model": "owner/small", "adapter": "owner/lora"},

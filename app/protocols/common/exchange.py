@@ -65,7 +65,7 @@ class Exchange:
 
     async def use(self, name: str | None) -> Engine:
         """The model that a request names, which stays loaded until the response has been sent."""
-        use = self.cleanup.enter_context(self.models.use(self.models.find(name)))
+        use = self.cleanup.enter_context(self.models.use(self.models.names.find(name)))
         self.engine = use.result() if use.done() else await self.while_connected(use)
         return self.engine
 

@@ -95,7 +95,7 @@ class _Writer:
         self._body, self._exchange = body, exchange
         self._began = self._ready = time.monotonic()
         self._calls = 0
-        self._model = exchange.models.find(body.model)
+        self._model = exchange.models.names.find(body.model)
         self._unloads = False
 
     async def answer(self) -> Response:
@@ -108,7 +108,12 @@ class _Writer:
             exchange.notices.append(f"keep_alive has no effect: {_STAYS}.")
         if self._unloads and named_component(models, body.model):
             raise unsupported("keep_alive", "embedding and reranking models stay loaded")
-        if keep_alive not in (None, math.inf) and body.model and len(models.all) > 1 and not models.named(body.model):
+        if (
+            keep_alive not in (None, math.inf)
+            and body.model
+            and len(models.all) > 1
+            and not models.names.named(body.model)
+        ):
             # The main model answers to an unknown name, but the caller may have meant to unload another.
             if self._unloads:
                 names = ", ".join(model.name for model in models.all)

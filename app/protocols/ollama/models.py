@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from app.manager import ServedModel
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.pooling import named_component
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import EPOCH, Body, Omitted
+from app.served_model import ServedModel
 from engine import InvalidRequest, ModelTraits, Placement, PoolingEngine, PoolingInfo
 
 router = protocol_router()
@@ -162,7 +162,7 @@ async def ollama_show(body: ShowRequest, exchange: CurrentExchange) -> ShownMode
     """What the model can do here. Its weights are not loaded for this."""
     if named_component(exchange.models, body.model) == "embedding":
         return _shown_embedding_model(exchange.models.pooling)
-    model = exchange.models.find(body.model)
+    model = exchange.models.names.find(body.model)
     return _shown_chat_model(await exchange.while_connected(model.traits()), model)
 
 

@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from app.manager import ModelManager, ServedModel
+from app.manager import ModelManager
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.pooling import named_component
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import EPOCH, Omitted
+from app.served_model import ServedModel
 from engine import ModelInfo, PoolingInfo
 
 router = protocol_router()
@@ -45,7 +46,7 @@ def _listed(model: ServedModel, models: ModelManager) -> ModelCard:
     else:
         context = model.info.context if model.info else None
         card = ModelCard(id=model.name, display_name=model.name, max_model_len=context, fingerprint=None, loaded=False)
-    card.aliases = models.aliases(model) or None
+    card.aliases = models.names.aliases(model) or None
     return card
 
 
@@ -63,4 +64,4 @@ async def retrieve_model(name: str, exchange: CurrentExchange) -> ModelCard:
     if component := named_component(exchange.models, name):
         return _card(exchange.models.pooling.pooling_info[component])
     await exchange.use(name)
-    return _listed(exchange.models.find(name), exchange.models)
+    return _listed(exchange.models.names.find(name), exchange.models)

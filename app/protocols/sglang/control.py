@@ -6,10 +6,10 @@ from pathlib import Path
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from app.manager import ServedModel
 from app.protocols.common.exchange import CurrentExchange
 from app.protocols.common.router import protocol_router
 from app.protocols.common.wire import Body
+from app.served_model import ServedModel
 from engine import Chat, InvalidRequest, Message, Request, Sampling
 
 router = protocol_router()

@@ -38,7 +38,7 @@ async def realtime(socket: WebSocket) -> None:
         # Never the subprotocol that carries the key.
         await socket.accept("realtime" if "realtime" in socket.scope.get("subprotocols", ()) else None)
         models: ModelManager = state.models
-        with models.use(models.find(socket.query_params.get("model")), lasting=True) as engine:
+        with models.use(models.names.find(socket.query_params.get("model")), lasting=True) as engine:
             refusal = await _serve(socket, engine, min(MAX_EVENT_BYTES, int(state.settings.max_body_mb * 2**20)))
     except EngineError as error:
         refusal = error

@@ -138,7 +138,7 @@ class RealtimeSession:
         """Clients send names of their own, such as `gpt-realtime`. One of ours that is not this session's is meant."""
         transcription = options.audio.input.transcription
         for name in (options.model, transcription.model if transcription else None):
-            named = self._models.named(name)
+            named = self._models.names.named(name)
             if named and named.name != self._engine.info.name:
                 message = f"A session keeps its model. For {named.name}, connect to /v1/realtime?model={named.name}."
                 raise InvalidRequest(message, "model")
