@@ -7,6 +7,7 @@ import contextlib
 import gc
 import logging
 import os
+import pickle
 import socket
 import threading
 import time
@@ -17,6 +18,8 @@ import uvicorn
 
 from app import create_app
 from app.settings import Settings
+from engine.loading import isolation
+from engine.runtime.devices.cpu import CPU
 from engine.spec_decode.costs import Costs
 from tests.support.paths import CACHE, POCKET, SMOLLM, SMOLVLM
 from tests.support.server import serve
@@ -44,6 +47,19 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Every load and close of an engine collects garbage, and would walk all the modules that the tests import."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def run_in_a_child():
+    """The real `run_apart`. It takes over a second, so checks on the CPU otherwise run a copy of their probe here."""
+    real = isolation.run_apart
+
+    def run_here(probe, device, *rest, **options):
+        return pickle.loads(pickle.dumps(probe))() if device == CPU else real(probe, device, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(isolation, "run_apart", run_here)
+        yield real
 
 
 @pytest.fixture(scope="session")

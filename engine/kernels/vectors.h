@@ -8,7 +8,9 @@
 #define KERNEL static
 #endif
 #define INLINE KERNEL inline __attribute__((always_inline))
+#ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 #define VECTOR(type, count) __typeof__(type __attribute__((vector_size((count) * sizeof(type)))))
 

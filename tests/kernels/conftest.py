@@ -112,7 +112,7 @@ def built_with_gcc(name, sources, flags, extras):
     if "avx2" not in kernels.installed()[1]:
         pytest.skip("They need a CPU that runs the avx2 kernels.")
     gcc = ["gcc", "-O1", "-fexpensive-optimizations", "-mavx2", "-mfma", "-mf16c", "-Wno-psabi", *flags]
-    gcc += [f"-I{hatch_build.SOURCES}"]
+    gcc += [f"-I{hatch_build.SOURCES}", "-DUNROLLED="]  # Unrolled loops take several times as long to instrument.
     # gcc fuses across statements, which the library's compiler does not. That would change how heads are rounded.
     extras |= {"encoder_attention": ["-ffp-contract=off"]}
 

@@ -105,9 +105,9 @@ def test_wrong_kernels_fail_the_check(tmp_path, mispacked, caplog, model):
     assert f"{VARIANTS[0]} kernels): its results differ from the reference" in caplog.text
 
 
-def test_kernels_that_crash_take_only_their_trial_with_them(tmp_path, monkeypatch):
+def test_kernels_that_crash_take_only_their_trial_with_them(tmp_path, monkeypatch, run_in_a_child):
     crash = partial(ctypes.string_at, 0)
-    monkeypatch.setattr(isolation, "run_apart", lambda _, device, real=isolation.run_apart: real(crash, device))
+    monkeypatch.setattr(isolation, "run_apart", lambda _, device: run_in_a_child(crash, device))
     with load(tmp_path, config=CPU) as engine:
         assert (engine.info.kernels, answer(engine)) == ("stock", "The sum is 7.")
         assert "its test run crashed" in engine.info.notes[0]
@@ -116,7 +116,6 @@ def test_kernels_that_crash_take_only_their_trial_with_them(tmp_path, monkeypatc
 def test_a_verdict_holds_for_one_library_and_one_kind_of_cpu(tmp_path, monkeypatch):
     probes, other = [], tmp_path / LIBRARY.name
     other.write_bytes(LIBRARY.read_bytes() + b"\0")
-    monkeypatch.setattr(isolation, "run_apart", lambda probe, _: probe())
     monkeypatch.setattr(DecoderProbe, "run", lambda *given, real=DecoderProbe.run: probes.append(1) or real(*given))
     checked = []
     for installed in [(LIBRARY, VARIANTS), (LIBRARY, VARIANTS), (other, VARIANTS), (LIBRARY, [*VARIANTS, "new"])]:
