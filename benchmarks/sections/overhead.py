@@ -13,7 +13,7 @@ from benchmarks.servers import connect, describe
 from engine import Chat, Message, Request, Sampling
 from engine.core.decoding import Decoding
 from engine.layers.shortlist import shortlist_shapes
-from engine.sampling.sampler import largest
+from engine.sampling.sampler import falling
 from engine.sampling.scores import Shortlist
 from engine.text.tokenizer import Tokenizer
 
@@ -63,7 +63,7 @@ def _sampling(plan: Plan) -> tuple[int, list[float]]:
         seconds = []
         while not choice.finished:
             drawn = 3 * random.standard_normal(vocabulary, np.float32)
-            ids = largest(drawn, shortlist_shapes(vocabulary)["top.ids"])
+            ids = falling(drawn, shortlist_shapes(vocabulary)["top.ids"])
             ballast.max()  # A real step pushes everything but its logits out of the caches.
             shortlist = Shortlist(ids.copy(), drawn[ids], None, drawn.copy)
             began = time.perf_counter()

@@ -35,7 +35,7 @@ def lent(device: Device) -> int:
 
 
 class Loan:
-    """One model's threads and memory. Take it before the model's first session."""
+    """One model's threads and memory."""
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config

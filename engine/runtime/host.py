@@ -34,7 +34,7 @@ def cores(process: Path = _PROCESS) -> int:
 
 
 def threads(asked: int | None, process: Path = _PROCESS) -> int:
-    """The pool's size. Its threads spin while they wait for each other, so one that has no processor stalls all."""
+    """A pool's size. Its threads spin while they wait for each other, so one that has no processor stalls all."""
     if asked is None:
         return cores(process)
     return math.ceil(min(asked, _processors(), *_quotas(process)))

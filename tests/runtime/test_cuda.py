@@ -150,21 +150,21 @@ class Aborts:
         return exec, ("import os; os._exit(70)",)
 
 
-def test_a_probe_in_a_child_process_returns_its_logits_or_its_death():
+def test_a_probe_in_a_child_process_returns_its_logits_or_its_death(run_in_a_child):
     family, target = open_family(Options(str(POCKET / "model"))), Target(CPU, "q4")
     run = partial(probe_of(family).run, decoder_of(family, target), 1)
-    np.testing.assert_allclose(isolation.run_apart(run, CPU), run(), atol=1e-4)
+    np.testing.assert_allclose(run_in_a_child(run, CPU), run(), atol=1e-4)
     with pytest.raises(GenerationFailed, match="crashed with status 70"):
-        isolation.run_apart(Aborts(), CPU)
+        run_in_a_child(Aborts(), CPU)
 
 
-def test_an_interrupted_probe_says_nothing_about_its_candidate():
+def test_an_interrupted_probe_says_nothing_about_its_candidate(run_in_a_child):
     class Interrupts:
         def __reduce__(self):
             return exec, ("raise KeyboardInterrupt",)
 
     with pytest.raises(isolation.Inconclusive, match="interrupted"):
-        isolation.run_apart(Interrupts(), CPU)
+        run_in_a_child(Interrupts(), CPU)
 
 
 def test_a_lookup_that_is_wrong_on_the_gpu_moves_to_the_cpu(faults, tmp_path, monkeypatch):

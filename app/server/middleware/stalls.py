@@ -27,7 +27,7 @@ class StallGuard:
 
         async def send_or_hang_up(message: Message) -> None:
             for piece in _pieces(message):
-                if scope["type"] == "http" and not transport.get_write_buffer_size():
+                if scope["type"] == "http" and not _unsent(transport):
                     await send(piece)  # It has nothing to wait for, so most tokens need no timer.
                     continue
                 timer = asyncio.get_running_loop().call_later(seconds, transport.abort)
@@ -37,9 +37,16 @@ class StallGuard:
                     timer.cancel()
 
         await self._app(scope, receive, send_or_hang_up)
-        if scope["type"] == "websocket" and transport.get_write_buffer_size():
+        if scope["type"] == "websocket" and _unsent(transport):
             transport.abort()
         return None
+
+
+def _unsent(transport: asyncio.WriteTransport) -> int:
+    try:
+        return transport.get_write_buffer_size()
+    except AttributeError:  # asyncio's TLS transport, once its connection is lost.
+        return 0
 
 
 def _pieces(message: Message) -> Iterator[Message]:
