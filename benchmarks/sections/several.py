@@ -32,7 +32,7 @@ def several_models(plan: Plan) -> Iterator[Figure | str]:
         resident, private, wakes = [], [], []
         for _ in range(rounds):
             before = server.process.memory_info().rss
-            _unload(client, "main")
+            _unload(client, client.health()["model"])
             resident.append(server.process.memory_info().rss / before)
             private.append(server.private_bytes())
             began = time.perf_counter()

@@ -265,6 +265,7 @@ static Status compute(void *state, void *context) {
     }
     memcpy(r.slots, chain->constants, chain->tensors * sizeof(Slot));
     Status status = run_steps(&r);
+    rest_pool(); // Stock operators, which have other threads, or Python will want the cores.
     for (size_t number = chain->inputs + chain->outputs; status && number < chain->tensors; number++) {
         release(&r, number);
     }

@@ -33,6 +33,7 @@ typedef struct {
 // Where threads wait for a number to change.
 typedef struct {
     _Alignas(CACHE_LINE) atomic_size_t sleepers;
+    atomic_bool resting; // If so, they sleep without spinning first.
     pthread_cond_t changed;
 } Waiting;
 
@@ -60,7 +61,7 @@ static void relax(void) {
 
 static void wait_for_change(Waiting *waiting, atomic_size_t *number, size_t old) {
     double since = monotonic_seconds();
-    while (*number == old && monotonic_seconds() - since < SPIN_SECONDS) {
+    while (*number == old && !waiting->resting && monotonic_seconds() - since < SPIN_SECONDS) {
         relax();
     }
     if (*number == old) {
@@ -128,6 +129,8 @@ void grow_pool(size_t threads) {
     pthread_attr_destroy(&attributes);
 }
 
+void rest_pool(void) { for_section.resting = true; }
+
 static Section *take_section(void) {
     for (Section *section = sections; section < sections + SECTIONS; section++) {
         if (!atomic_exchange(&section->taken, true)) {
@@ -139,6 +142,9 @@ static Section *take_section(void) {
 
 static void post(Section *section) {
     section->open = true;
+    if (for_section.resting) {
+        for_section.resting = false;
+    }
     size_t old = latest;
     while (!atomic_compare_exchange_weak(&latest, &old, (old / SECTIONS + 1) * SECTIONS + (section - sections))) {
     }

@@ -8,4 +8,7 @@ void grow_pool(size_t threads);
 // Returns once every task has run. Several threads may call it at once.
 void run_tasks(void (*task)(void *job, size_t index), size_t count, void *job);
 
+// No more tasks are coming soon, so workers that have none sleep at once.
+void rest_pool(void);
+
 double monotonic_seconds(void);

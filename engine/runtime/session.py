@@ -20,8 +20,8 @@ from engine.runtime.graph import Graph
 
 _WHEELS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-ep-webgpu", "onnxruntime-genai", "onnxruntime-genai-cuda")
 _MOST_COPIED = 16384  # An input of so many numbers takes longer to copy than to bind.
-_SPIN_MICROSECONDS = 100
-"""Each session has threads for its stock operators. Idle ones must soon leave the cores to others."""
+_SHORT_SPIN, _LONG_SPIN = 20, 1000
+"""Microseconds for which a session's idle threads wait for its next stock operator, before they sleep."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Session(BaseSession):
     ) -> None:
         super().__init__(name, graph, target)
         with self.device.calling(name):
-            self._native = _open(graph, target, threads, memory_limit)
+            self._native = _open(name, graph, target, threads, memory_limit)
         if self.device.provider not in self._native.get_providers():  # It falls back to the CPU without raising.
             raise StartupError(
                 f"ONNX Runtime could not start {self.device.provider} for {name}. Run `gemma-server doctor` to see why."
@@ -167,7 +167,6 @@ def session_options(graph: Graph, threads: int) -> Any:
     options.log_severity_level = 4  # Its errors reach us as exceptions, and its warnings are for graph authors.
     options.enable_mem_pattern = False  # It keeps a plan for each set of input shapes, and ours rarely repeat.
     options.intra_op_num_threads = threads
-    options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     options.add_session_config_entry("session.prepack.enable_parallel", "1")
     if graph.kernels:
         graph.kernels.use_threads(threads)
@@ -181,8 +180,12 @@ def session_options(graph: Graph, threads: int) -> Any:
     return options
 
 
-def _open(graph: Graph, target: Target, threads: int, memory_limit: int | None) -> Any:
+def _open(name: str, graph: Graph, target: Target, threads: int, memory_limit: int | None) -> Any:
     options = session_options(graph, threads)
+    hands_over = graph.kernels or name == "embed_tokens"  # Other threads want the cores next.
+    options.add_session_config_entry(
+        "session.intra_op.spin_duration_us", str(_SHORT_SPIN if hands_over else _LONG_SPIN)
+    )
     providers = [(target.device.provider, target.device.configure(options, target, memory_limit))]
     packed = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in graph.map_packed().items()}
     for name, value in packed.items():

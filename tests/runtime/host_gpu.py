@@ -205,9 +205,9 @@ class InferenceSession:
 def install(patch):
     """From now on a session with PagedAttention runs here. It returns the list of them."""
 
-    def open_session(graph, *rest, real=session._open):
+    def open_session(name, graph, *rest, real=session._open):
         if b"PagedAttention" not in graph.model:
-            return real(graph, *rest)
+            return real(name, graph, *rest)
         sessions.append(InferenceSession(graph))
         return sessions[-1]
 

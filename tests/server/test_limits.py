@@ -198,7 +198,7 @@ def test_a_client_that_stops_reading_is_hung_up_on_without_an_error(pocket, http
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="Install openssl.")
-def test_replies_pass_over_tls(host, tmp_path):
+def test_replies_pass_over_tls_and_a_client_may_leave(host, tmp_path, logged, caplog):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
@@ -207,6 +207,11 @@ def test_replies_pass_over_tls(host, tmp_path):
         assert client.post(url + CHAT, json=QUESTION | {"stream": True}).text.endswith("[DONE]\n\n")
         long = client.post(f"{url}/v1/responses", json={"input": SUM, "store": False, "metadata": {"a": "b" * MB}})
         assert len(long.json()["metadata"]["a"]) == MB
+        with pytest.raises(httpx.ReadTimeout):
+            endless = QUESTION | {"max_tokens": 1500, "n": 8, "ignore_eos": True}
+            client.post(url + CHAT, json=endless, timeout=httpx.Timeout(10, read=0.2))
+    eventually(lambda: any(f"{CHAT} 499" in line for line in logged()))
+    assert "AttributeError" not in caplog.text
 
 
 def test_counting_tokens_holds_up_no_chat_and_stops_with_its_client(pocket, http, monkeypatch, logged):
