@@ -116,6 +116,7 @@ def test_kernels_that_crash_take_only_their_trial_with_them(tmp_path, monkeypatc
 def test_a_verdict_holds_for_one_library_and_one_kind_of_cpu(tmp_path, monkeypatch):
     probes, other = [], tmp_path / LIBRARY.name
     other.write_bytes(LIBRARY.read_bytes() + b"\0")
+    monkeypatch.setattr(isolation, "run_apart", lambda probe, _: probe())  # The patched probe cannot be pickled.
     monkeypatch.setattr(DecoderProbe, "run", lambda *given, real=DecoderProbe.run: probes.append(1) or real(*given))
     checked = []
     for installed in [(LIBRARY, VARIANTS), (LIBRARY, VARIANTS), (other, VARIANTS), (LIBRARY, [*VARIANTS, "new"])]:
