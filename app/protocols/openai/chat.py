@@ -65,7 +65,7 @@ class ChatCompletion(BaseModel):
     prompt_logprobs: Omitted[PromptLogprobs] = None
 
 
-# A chunk is made for every token, and dictionaries take a fifth of the time that models do.
+# A chunk is made for every token, and a dictionary costs less than a validated model.
 class ChatDelta(TypedDict, total=False):
     role: Literal["assistant"]
     content: str
