@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 import uvicorn
-from sse_starlette.sse import AppStatus
 
 from app.manager import ModelManager
 
@@ -41,7 +40,6 @@ def exit_on_signal() -> Iterator[None]:
 
 @contextlib.contextmanager
 def drain_on_signal(server: uvicorn.Server, models: ModelManager) -> Iterator[None]:
-    AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]  # It would cut streams at once.
     loop, seconds = asyncio.get_running_loop(), models.config.shutdown_seconds
 
     def hang_up() -> None:

@@ -12,9 +12,9 @@ import fastapi
 from fastapi import Depends, Response
 from pydantic import BaseModel
 from pydantic_core import to_json
-from starlette.requests import ClientDisconnect
 
 from app.manager import ModelManager
+from app.protocols.common.disconnect import while_connected
 from app.protocols.common.errors import error_body, explain, with_field_names
 from app.protocols.common.headers import NOTICE_HEADER
 from app.protocols.common.memory import Holding, off_loop
@@ -73,20 +73,7 @@ class Exchange:
         return await off_loop(self.holding.nbytes, work, *arguments)
 
     async def while_connected(self, work: Awaitable[T]) -> T:
-        """Await `work`, but cancel it and raise ClientDisconnect if the client leaves first."""
-        working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(self._disconnect())
-        try:
-            await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            working.cancel()
-        if not working.done():
-            raise ClientDisconnect
-        return working.result()
-
-    async def _disconnect(self) -> None:
-        while (await self.http.receive())["type"] != "http.disconnect":
-            pass
+        return await while_connected(self.http.receive, work)
 
     async def tokenize(
         self, prompt: Chat | RawPrompt, media: MediaOptions, guide: Guide | None = None, cache_salt: str = ""
@@ -148,7 +135,9 @@ class Exchange:
             self.first_event_time = self.first_event_time or time.monotonic()
             if isinstance(event, Delta):
                 self._completion_tokens[event.index] += len(event.tokens)
-                self._reply_logprobs += sum(1 + len(each.top) for each in event.tokens if each.logprob is not None)
+                for token in event.tokens:
+                    if token.logprob is not None:
+                        self._reply_logprobs += 1 + len(token.top)
             else:
                 self._completion_tokens[event.index] = event.completion_tokens
                 self.reasoning_tokens += event.reasoning_tokens

@@ -1,16 +1,22 @@
 """Responses that are sent piece by piece: server-sent events and NDJSON."""
 
+import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from pydantic import BaseModel
 from pydantic_core import to_json
-from sse_starlette import EventSourceResponse
+from starlette.requests import ClientDisconnect
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
+from app.protocols.common.disconnect import while_connected
 from engine import EngineError
 
 KEEP_ALIVE_SECONDS = 10
+_UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # The second is for nginx.
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +44,7 @@ NAMED_SSE = Framing(lambda item: f"event: {vars(item)['type']}\n{SSE.frame(item)
 NDJSON = Framing(lambda item: f"{_data(item)}\n", media_type="application/x-ndjson")
 
 
-class Stream(EventSourceResponse):
+class Stream(StreamingResponse):
     """Ends when its items do or the client leaves. A failure becomes its last item, since the status has been sent."""
 
     def __init__(
@@ -49,13 +55,25 @@ class Stream(EventSourceResponse):
         headers: Mapping[str, str],
         run: Run,
     ) -> None:
-        super().__init__(
-            _frames(items, framing, failure, run),
-            headers=headers,
-            media_type=framing.media_type,
-            sep="\n",
-            ping=0 if framing is NDJSON else KEEP_ALIVE_SECONDS,  # NDJSON has no comment line.
-        )
+        super().__init__(_frames(items, framing, failure, run), 200, {**headers, **_UNBUFFERED}, framing.media_type)
+        self._has_comments = framing is not NDJSON
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """On some servers, Starlette's own would notice that the client has left only at the next item."""
+        with contextlib.suppress(ClientDisconnect):
+            await while_connected(receive, self.stream_response(send))
+
+    async def stream_response(self, send: Send) -> None:
+        pings = asyncio.create_task(self._ping(send))
+        try:
+            await super().stream_response(send)
+        finally:
+            pings.cancel()
+
+    async def _ping(self, send: Send) -> None:
+        while self._has_comments:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await send({"type": "http.response.body", "body": b": ping\n\n", "more_body": True})
 
 
 async def _frames(
