@@ -5,15 +5,23 @@ import contextlib
 import threading
 import time
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from engine.errors import EngineError
 from engine.events import Event, Reply, Token, replies
 
 T = TypeVar("T")
+
+
+class _Waiter(NamedTuple):
+    """A reader that has run out of events."""
+
+    wake: Callable[[], None]
+    loop: asyncio.AbstractEventLoop | None = None
+    """The loop on which `wake` must be called, if any."""
 
 
 class Generation:
@@ -40,7 +48,7 @@ class Generation:
         self._owner: object = None
         self._error: EngineError | None = None
         self._lock = threading.Lock()
-        self._wake_reader: Callable[[], object] | None = None
+        self._waiter: _Waiter | None = None
 
     def cancel(self) -> None:
         """Stop working on it. Each unfinished choice ends with the reason `abort`. Harmless once it has ended."""
@@ -82,7 +90,8 @@ class Generation:
 
     def _read(self) -> Iterator[Event]:
         ready = threading.Event()
-        while (event := self._take(ready.set)) is not False:
+        waiter = _Waiter(ready.set)
+        while (event := self._take(waiter)) is not False:
             if event is None:
                 ready.wait()
                 ready.clear()
@@ -90,21 +99,17 @@ class Generation:
                 yield event
 
     async def _aread(self) -> AsyncIterator[Event]:
-        ready, loop = asyncio.Event(), asyncio.get_running_loop()
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The reader's loop has closed.
-                loop.call_soon_threadsafe(ready.set)
-
-        while (event := self._take(wake)) is not False:
+        ready = asyncio.Event()
+        waiter = _Waiter(ready.set, asyncio.get_running_loop())
+        while (event := self._take(waiter)) is not False:
             if event is None:
                 await ready.wait()
                 ready.clear()
             else:
                 yield event
 
-    def _take(self, wake: Callable[[], object]) -> Event | Literal[False] | None:
-        """The next event; False at the end; None if there is none yet, and then `wake` will be called."""
+    def _take(self, waiter: _Waiter) -> Event | Literal[False] | None:
+        """The next event; False at the end; None if there is none yet, and then the waiter will be woken."""
         with self._lock:
             self.last_read = time.monotonic()
             if self._events:
@@ -114,7 +119,7 @@ class Generation:
             if self._ended:
                 self._read_to_end = True
                 return False
-            self._wake_reader = wake
+            self._waiter = waiter
         self._wake_core()  # It may have paused this request for its backlog.
         return None
 
@@ -125,9 +130,31 @@ class Generation:
         return len(self._events)
 
     def put(self, events: Iterable[Event], *, last: bool = False, error: EngineError | None = None) -> None:
+        """A reader that is waiting sees them after `wake_readers`."""
         with self._lock:
             self._events.extend(events)
             self._ended, self._error = self._ended or last, self._error or error
-            wake, self._wake_reader = self._wake_reader, None
-        if wake:
-            wake()
+
+    def take_waiter(self) -> _Waiter | None:
+        with self._lock:
+            waiter, self._waiter = self._waiter, None
+        return waiter
+
+
+def wake_readers(generations: Iterable[Generation]) -> None:
+    """Waking an event loop takes a system call, so all of its readers share one."""
+    waiters = defaultdict(list)
+    for generation in generations:
+        if waiter := generation.take_waiter():
+            waiters[waiter.loop].append(waiter)
+    for loop, group in waiters.items():
+        if loop is None:
+            _wake(group)
+        else:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_wake, group)
+
+
+def _wake(waiters: Iterable[_Waiter]) -> None:
+    for waiter in waiters:
+        waiter.wake()

@@ -149,7 +149,8 @@ class EngineCore:
             self.send(die)
 
     def wake(self) -> None:
-        self._woken.set()
+        if not self._woken.is_set():  # Every reader calls this after every token, and setting takes a lock.
+            self._woken.set()
 
     def stop(self) -> None:
         self.deadline = 0

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from engine.core.sequence import Job
 from engine.errors import EngineError
 from engine.events import Event
+from engine.generation import wake_readers
 
 
 class Output(NamedTuple):
@@ -22,9 +23,8 @@ def deliver(outputs: Sequence[Output], on_end: Callable[[Job], None]) -> None:
     for job, events, last, error in outputs:
         if last:
             on_end(job)
-            job.generation.put(events, last=True, error=error)
-        else:
-            job.generation.put(events)
+        job.generation.put(events, last=last, error=error)
+    wake_readers(output.job.generation for output in outputs)
 
 
 class Outbox:
