@@ -1,8 +1,10 @@
 """From one row of logits to one token. Nothing here sorts the whole vocabulary on an ordinary step."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,7 @@ Ids = NDArray[np.intp]
 _GROUP = 32
 _BLOCK = 512
 _GREEDY_BELOW = 1e-5
+_FEW = 128  # So many logits are quicker in lists. Each call of NumPy takes microseconds, and may give up the GIL.
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
@@ -80,9 +83,30 @@ class Sampler:
             token = int(logits.argmax())  # The first NaN, if there is one.
             _require_finite(logits[token])
             return token
-        if 0 < self._top_k < logits.size:
-            ids = falling(logits, self._top_k)
-            return self.draw_from_top(ids, logits[ids])
+        if not 0 < self._top_k < logits.size:
+            return self._draw_from_all(logits)
+        if self._top_k > _FEW:
+            ids = largest(logits, self._top_k)
+            return int(ids[self._draw_from_all(logits[ids])])
+        ids = falling(logits, self._top_k)
+        return self.draw_from_top(ids.tolist(), logits[ids].tolist())
+
+    def draw_from_top(self, ids: Sequence[int], logits: Sequence[float]) -> int:
+        """From the `reach` largest logits, largest first."""
+        highest = _require_finite(logits[0])
+        if self.reach == 1:
+            return ids[0]
+        weights = [math.exp((logit - highest) / self._temperature) for logit in logits]
+        sums = list(accumulate(weights))
+        count = bisect_left(sums, self._top_p * sums[-1]) + 1
+        while weights[count - 1] < self._min_p:
+            count -= 1
+        # In order of id, so that rounding, which may swap two near logits, seldom changes the token.
+        order = sorted(range(count), key=ids.__getitem__)
+        sums = list(accumulate(map(weights.__getitem__, order)))
+        return ids[order[bisect_right(sums, self._random.random() * sums[-1])]]
+
+    def _draw_from_all(self, logits: Logits) -> int:
         weights = logits
         weights -= peak(weights)
         weights /= self._temperature
@@ -91,21 +115,6 @@ class Sampler:
             return _pick(weights, self._random.random())
         kept = self._kept(weights)
         return int(kept[_pick(weights[kept], self._random.random())])
-
-    def draw_from_top(self, ids: Ids, logits: Logits) -> int:
-        """From the `reach` largest logits, largest first. Each call of NumPy costs more than its arithmetic here."""
-        highest = _require_finite(logits[0])
-        if self.reach == 1:
-            return int(ids[0])
-        weights = logits - highest
-        weights /= self._temperature
-        np.exp(weights, out=weights)
-        sums = weights.cumsum(dtype=np.float64)
-        count = int(sums.searchsorted(self._top_p * sums[-1])) + 1
-        if self._min_p:
-            count = min(count, int(np.count_nonzero(weights >= self._min_p)))
-        order = ids[:count].argsort()  # So that rounding, which may swap two near logits, seldom changes the token.
-        return int(ids[order[_pick(weights[order], self._random.random())]])
 
     def _count_recent(self) -> None:
         self._seen, counts = np.unique(np.array(self._recent, np.intp), return_counts=True)
@@ -197,7 +206,7 @@ def _invert(weights: Logits, chance: float) -> tuple[int, float]:
     return at, (point - (sums[at - 1] if at else 0.0)) / float(weights[at])
 
 
-def _require_finite(value: np.float32) -> float:
+def _require_finite(value: float | np.float32) -> float:
     if not math.isfinite(value):
         raise GenerationFailed(
             "The model produced logits that are not finite. If this repeats, try another Options.precision."

@@ -61,11 +61,12 @@ class Scores:
     def draw(self, sampler: Sampler) -> int:
         """It reads the whole row only if the shortlist may lack a token that the sampler can reach."""
         if (count := sampler.reach) and isinstance(short := self._given, Shortlist):
-            ids, logits, listed = short.ids, short.logits, short.ids.tolist()
-            if max(listed) >= self._size or not set(self._banned).isdisjoint(listed):
-                allowed = (ids < self._size) & ~np.isin(ids, self._banned)
-                ids, logits = ids[allowed], logits[allowed]
+            ids, logits = short.ids.tolist(), short.logits.tolist()
+            last = logits[-1]
+            if max(ids) >= self._size or not set(self._banned).isdisjoint(ids):
+                allowed = (short.ids < self._size) & ~np.isin(short.ids, self._banned)
+                ids, logits = short.ids[allowed].tolist(), short.logits[allowed].tolist()
             # One that ties with the last may have an equal that was left out.
-            if len(ids) >= count and logits[count - 1] > short.logits[-1]:
+            if len(ids) >= count and logits[count - 1] > last:
                 return sampler.draw_from_top(ids[:count], logits[:count])
         return sampler.draw(self.whole())
