@@ -27,7 +27,7 @@ class Kernels:
 
     def use_threads(self, count: int) -> None:
         """All sessions share one pool, of the largest size that any has asked for. This keeps the library loaded."""
-        ctypes.CDLL(str(self.library)).use_threads(ctypes.c_size_t(count))
+        ctypes.CDLL(str(self.library)).grow_pool(ctypes.c_size_t(count))
 
 
 def choose(wanted: str) -> Kernels | None:

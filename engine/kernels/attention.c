@@ -58,9 +58,9 @@ static int64_t end_key(const Job *job, const Span *span, int64_t row) {
     return max64(span->visible, span->position + row / job->group + 1);
 }
 
-static int64_t block_at(const Job *job, int64_t sequence, int64_t index) {
+static const int32_t *blocks_of(const Job *job, int64_t sequence) {
     const Tensor *table = job->call->inputs + TABLE;
-    return ((const int32_t *)table->data)[sequence * width(table) + index];
+    return (const int32_t *)table->data + sequence * width(table);
 }
 
 // Which of the heads of q, and of the output, a task's row r is.
@@ -134,7 +134,7 @@ static void attend_rows(void *data, size_t index) {
         s.low = s.first[0];
         s.high = s.end[s.rows - 1];
         for (int64_t p = s.low / PAGE; p < ceil_div(s.high, PAGE); p++) {
-            int64_t block = block_at(job, task->sequence, start / PAGE + p);
+            int64_t block = blocks_of(job, task->sequence)[start / PAGE + p];
             s.pages[p].keys = job->cache + (block * job->heads + task->head) * 2 * job->page;
             s.pages[p].values = s.pages[p].keys + job->page;
         }
@@ -202,6 +202,16 @@ static int64_t plan(const Job *job, Task *tasks, int64_t *most_partials) {
     return count;
 }
 
+// Whether some numbers are all from 0 to below a limit. The loop has no early exit, so it is vectorized.
+static bool all_below(const int32_t *numbers, int64_t first, int64_t end, int64_t limit) {
+    int32_t most = min64(limit - 1, INT32_MAX);
+    int32_t outside = 0;
+    for (int64_t i = first; i < end; i++) {
+        outside |= (numbers[i] < 0) | (numbers[i] > most);
+    }
+    return !outside;
+}
+
 // Checks that every slot and every block that will be read is within the cache.
 static const char *check_paging(const Job *job) {
     const Tensor *in = job->call->inputs;
@@ -210,19 +220,14 @@ static const char *check_paging(const Job *job) {
     REQUIRE(in[CACHE].shape[2] == 2 && width(in + CACHE) == job->page);
     REQUIRE(width(in + SPANS) == 4 && height(in + TABLE) == job->sequences);
     REQUIRE(!present(in + K) || (in[SLOTS].rank == 1 && width(in + SLOTS) == height(in + K)));
-    const int32_t *slots = in[SLOTS].data;
-    for (int64_t token = 0; token < height(in + K); token++) {
-        REQUIRE(slots[token] >= 0 && slots[token] < blocks * PAGE);
-    }
+    REQUIRE(all_below(in[SLOTS].data, 0, height(in + K), blocks * PAGE));
     for (int64_t sequence = 0; sequence < job->sequences; sequence++) {
         const Span *span = job->spans + sequence;
         REQUIRE(span->count >= 0 && span->position >= 0);
         REQUIRE(!present(in + COS) || (span->token >= 0 && (int64_t)span->token + span->count <= height(in + COS)));
         int64_t end = span->count ? ceil_div(end_key(job, span, span->count * job->group - 1), PAGE) : 0;
         REQUIRE(end <= width(in + TABLE));
-        for (int64_t index = first_key(job, span, 0) / PAGE; index < end; index++) {
-            REQUIRE(block_at(job, sequence, index) >= 0 && block_at(job, sequence, index) < blocks);
-        }
+        REQUIRE(all_below(blocks_of(job, sequence), first_key(job, span, 0) / PAGE, end, blocks));
         queries += span->count;
     }
     REQUIRE(queries == height(in + Q));

@@ -30,7 +30,7 @@ typedef struct {
     const char *(*run)(Call *);                            // Returns an error message, or null.
 } Operator;
 
-extern const Operator linear, mlp, norm, selection, attention, encoder_attention, shortlist;
+extern const Operator lookup, linear, mlp, norm, selection, attention, encoder_attention, shortlist;
 
 // Both give null if there is none that this CPU can run.
 const Operator *find_operator(const char *name);
@@ -87,7 +87,7 @@ static inline bool absent_or_size(const Tensor *t, int64_t count) {
 
 // For one pass over some rows. A small job is quicker than waking another thread, so it stays one task.
 static inline int64_t rows_per_task(int64_t rows, int64_t size) {
-    enum { SMALL_JOB = 8192, TASK_FLOATS = 4096 };
+    enum { SMALL_JOB = 8192, TASK_FLOATS = 1024 };
     return ceil_div(rows * size <= SMALL_JOB ? SMALL_JOB : TASK_FLOATS, size);
 }
 

@@ -10,12 +10,6 @@
 #include "pool.h"
 #include <stdlib.h>
 
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
-
 enum { API_VERSION = 24, FAIL = 1, VARIADIC = 2, DEFAULT_MEMORY = 0 };
 enum { ONNX_UNDEFINED = 0, ONNX_FLOAT = 1, ONNX_UINT8 = 2, ONNX_INT32 = 6, ONNX_INT64 = 7, ONNX_FLOAT16 = 10 };
 typedef struct OrtStatus *Status;
@@ -379,8 +373,6 @@ EXPORT Status RegisterCustomOps(void *options, const Function *(*const *get_api)
     TRY(CustomOpDomain_Add(domain, &chain_operator));
     return AddCustomOpDomain(options, domain);
 }
-
-EXPORT void use_threads(size_t threads) { grow_pool(threads); }
 
 // For Python: the variants that this CPU can run, best first. Null past the last.
 EXPORT const char *variant_name(size_t index) { return usable_variant(index) ? usable_variant(index)->name : NULL; }

@@ -2,8 +2,14 @@
 #pragma once
 #include <stddef.h>
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
 // Lets so many threads work on a section, the caller included. The pool never shrinks.
-void grow_pool(size_t threads);
+EXPORT void grow_pool(size_t threads);
 
 // Returns once every task has run. Several threads may call it at once.
 void run_tasks(void (*task)(void *job, size_t index), size_t count, void *job);

@@ -66,8 +66,8 @@ const Variant *find_variant(const char *name) {
 }
 
 const Operator *find_operator(const char *name) {
-    static const Operator *const operators[] = {&linear,   &mlp, &norm, &selection, &attention, &encoder_attention,
-                                                &shortlist};
+    static const Operator *const operators[] = {
+        &lookup, &linear, &mlp, &norm, &selection, &attention, &encoder_attention, &shortlist};
     for (size_t i = 0; i < sizeof operators / sizeof *operators; i++) {
         if (strcmp(operators[i]->name, name) == 0) {
             return operators[i];

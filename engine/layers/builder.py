@@ -50,7 +50,7 @@ class Builder:
     def kernel(self, kind: str, *inputs: Value | None, outputs: int = 1, **attributes: Any) -> list[Value]:
         """One of our operators. Its file in engine/kernels/ describes it."""
         assert self.kernels
-        self._graph.opset_imports[DOMAIN], scratch = 1, kind not in ("Norm", "Select", "Shortlist")
+        self._graph.opset_imports[DOMAIN], scratch = 1, kind not in ("Lookup", "Norm", "Select", "Shortlist")
         attributes |= {"domain": DOMAIN, "variant": self.kernels.variant}
         return self.node(kind, *inputs, outputs=scratch + outputs, **attributes)[scratch:]
 

@@ -1,4 +1,7 @@
-"""Changes to a published graph: our kernels for its matmuls, and the paged KV cache for its past."""
+"""Changes to a published graph: our kernels for its matmuls and lookups, and the paged KV cache for its past."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -8,8 +11,11 @@ from engine.kv_cache.config import CacheTensor
 from engine.layers.attention.backend import BLOCK_SIZE
 from engine.layers.attention.standard import scatter
 from engine.layers.builder import FLOAT, INT64, Builder
+from engine.runtime.graph import SPARSELY_READ
 from engine.weights.export import quantized
+from engine.weights.matrix import numbers
 from engine.weights.packing import packed
+from engine.weights.quantize import BLOCK
 
 _PAST = "past_key_values."
 _BIAS = 5
@@ -24,11 +30,68 @@ def swap_matmuls(model: ir.Model, kernels: Kernels) -> None:
         operands = node.inputs[0], node.inputs[_BIAS] if len(node.inputs) > _BIAS else None
         x, bias = (value and b.cast(value, matrix.dtype, FLOAT) for value in operands)
         (y,) = b.kernel("Linear", x, None, None, None, b.weight(tiles), bias, bits=matrix.bits, widths=[matrix.outputs])
-        y, (old,) = b.cast(y, FLOAT, matrix.dtype), node.outputs
-        y.type, y.shape = old.type, old.shape
-        old.replace_all_uses_with(y, replace_graph_outputs=True)
-        graph.remove(node, safe=True)
-        y.name = old.name
+        _replace([node], b.cast(y, FLOAT, matrix.dtype))
+    _tidy(graph)
+
+
+def swap_lookups(model: ir.Model, kernels: Kernels) -> None:
+    """Give our kernels every quantized table that they take, with the scaling and the cutting of its rows."""
+    b = Builder(FLOAT, kernels, model)
+    for gather in list(model.graph):
+        if not _is_plain_lookup(gather):
+            continue
+        codes, ids, *rest = gather.inputs
+        nodes, scale, size = [gather], 1.0, 0
+        match _next(nodes[-1], "Mul"):
+            case mul, [factor]:
+                nodes.append(mul)
+                scale = factor
+        match _next(nodes[-1], "Reshape"):
+            case reshape, [0, 0, _, last] if last > 0:
+                nodes.append(reshape)
+                size = last
+        for table in filter(None, (codes, *rest)):
+            table.meta[SPARSELY_READ] = True
+        bits = gather.attributes.get_int("bits", 4)
+        _replace(nodes, b.kernel("Lookup", ids, codes, *rest, bits=bits, scale=scale, size=size)[0])
+    _tidy(model.graph)
+
+
+def _is_plain_lookup(node: ir.Node) -> bool:
+    """Whether it gathers rows of whole blocks, from a table of bytes with float32 scales."""
+    if node.op_type != "GatherBlockQuantized":
+        return False
+    codes, _, scales, *_ = (value and value.const_value for value in node.inputs)
+    if codes is None or scales is None or (codes.dtype, scales.dtype) != (ir.DataType.UINT8, FLOAT):
+        return False
+    number = node.attributes.get_int
+    if (number("gather_axis", 0), number("quantize_axis", 1), number("block_size", 128)) != (0, 1, BLOCK):
+        return False
+    bits, (rows, *_, blocks) = number("bits", 4), scales.shape.numpy()
+    return bits in (4, 8) and codes.shape.numpy() == (rows, blocks * BLOCK * bits // 8)
+
+
+def _next(node: ir.Node, op_type: str) -> tuple[ir.Node, list[Any]] | None:
+    """The only reader of a node's result, if it is of that type and its second input is constant, with its numbers."""
+    (result,) = node.outputs
+    match result.consumers():
+        case [reader] if reader.op_type == op_type and not result.is_graph_output():
+            constant = (operand := reader.inputs[1]) and ir.convenience.get_const_tensor(operand)
+            return None if constant is None else (reader, numbers(constant).ravel().tolist())
+    return None
+
+
+def _replace(nodes: Sequence[ir.Node], new: ir.Value) -> None:
+    """`new` takes the place of the last node's result."""
+    (old,) = nodes[-1].outputs
+    new.type, new.shape = old.type, old.shape
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    assert new.graph is not None
+    new.graph.remove(nodes, safe=True)
+    new.name = old.name
+
+
+def _tidy(graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
         if not value.uses() and not value.is_graph_output() and not value.is_graph_input():
             del graph.initializers[name]

@@ -22,9 +22,9 @@ class Plan:
         devices = self._place()
         self.candidates = {component: self._candidates(component, device) for component, device in devices.items()}
         """Each component's, best first."""
-        if "embed_tokens" in devices and not family.options.config.embed:  # On the CPU, in the decoder's precision.
+        if "embed_tokens" in devices and not family.options.config.embed and devices["decoder"] != CPU:
             (beside_decoder,) = family.candidates("embed_tokens", devices["decoder"])
-            self.candidates["embed_tokens"] = [family.reference(beside_decoder)]
+            self.candidates["embed_tokens"] = [family.reference(beside_decoder)]  # On the CPU, in that precision.
         for component, (first, *_) in self.candidates.items():
             family.sources(component, first.target)
 

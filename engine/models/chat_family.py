@@ -85,7 +85,8 @@ class ChatFamily(Family):
 
     def candidates(self, component: Component, device: Device) -> list[Candidate]:
         if component == "embed_tokens":
-            return [Candidate(component, Target(device, self.precision(component, device)))]
+            best = self.target(device, self.precision(component, device))
+            return [Candidate(component, target) for target in replace(best, int8=False).fallbacks()]
         # The CPU's default has float32 activations. Some GPUs lack bf16, and some kernels overflow in fp16.
         precisions = list(dict.fromkeys(self.precision(component, each) for each in (device, CPU)))
         if device == CPU and precisions == [GPU_ONLY]:

@@ -19,6 +19,8 @@ from engine.kernels import DOMAIN, Kernels
 
 INT8_ACTIVATIONS = 4
 """MatMulNBits' `accuracy_level` that rounds its input to int8, block by block."""
+SPARSELY_READ = "sparsely_read"
+"""Marks a table in its value's `meta`. In huge pages, each row that is read would keep megabytes in memory."""
 
 
 class Extent(NamedTuple):
@@ -120,7 +122,7 @@ def weight_files(model: ir.Model) -> list[str]:
 
 def _packed_tensors(graph: ir.Graph) -> Iterator[tuple[str, ir.ExternalTensor]]:
     for name, value in graph.initializers.items():
-        ours = {node.domain for node in value.consumers()} == {DOMAIN}
+        ours = {node.domain for node in value.consumers()} == {DOMAIN} and SPARSELY_READ not in value.meta
         if ours and isinstance(tensor := value.const_value, ir.ExternalTensor) and tensor.dtype == ir.DataType.UINT8:
             yield name, tensor
 

@@ -38,6 +38,9 @@ def empty_results(operator, inputs, attributes):
     if operator in ("Linear", "Mlp"):
         widths = attributes["widths"][2:] if operator == "Mlp" else attributes["widths"]
         return [np.empty((*rows, width), np.float32) for width in widths]
+    if operator == "Lookup":
+        width, size = inputs[2].shape[1] * 32, attributes.get("size")
+        return [np.empty((*inputs[0].shape, *((width // size, size) if size else (width,))), np.float32)]
     if operator == "Select":
         count = len(inputs[1]) if len(inputs) > 1 else inputs[0].shape[1]
         return [np.empty((1, count, attributes.get("size") or math.prod(inputs[0].shape[2:])), np.float32)]

@@ -10,7 +10,7 @@ from engine.config import Component, Options
 from engine.errors import StartupError
 from engine.layers.decoder import DecoderBuilder
 from engine.layers.encoder_attention import LargestRun
-from engine.layers.published import swap_matmuls
+from engine.layers.published import swap_lookups, swap_matmuls
 from engine.layers.split_attention import split_attention
 from engine.lru import LRUCache
 from engine.model_config import Unimplemented
@@ -52,7 +52,8 @@ class Gemma4Export(Gemma4):
             split_attention(model, self._largest_run(self.picture_budgets(target.device)[-1]), target.device)
         if target.kernels:
             try:
-                swap_matmuls(model, target.kernels)
+                swap = swap_lookups if component == "embed_tokens" else swap_matmuls
+                swap(model, target.kernels)
             except (KeyError, TypeError, ValueError) as error:
                 raise UnknownLayout(f"its graph is not as expected ({error!r})") from error
         return model

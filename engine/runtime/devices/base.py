@@ -44,7 +44,7 @@ class Target:
     int8: bool = False
     """Round the activations of quantized matmuls to int8. Only the CPU has such kernels."""
     kernels: Kernels | None = None
-    """Ours, which need `int8`, in place of ONNX Runtime's."""
+    """Ours, in place of ONNX Runtime's. Their matmuls need `int8`."""
     paged_attention: bool = False
     """Use ONNX Runtime's operator of that name."""
     graph_capture: bool = False
