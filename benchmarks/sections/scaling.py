@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import heapq
 import time
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,7 @@ from benchmarks.sections.speed import prefill_and_decode
 from benchmarks.servers import start
 from engine.core.batch import Batch, Row
 from engine.core.runner import Runner
-from engine.kv_cache.manager import BlockTable, KVCacheManager
+from engine.kv_cache.manager import KVCacheManager
 
 _PROJECTED = 8, 16
 _MOST_IDLE = 10  # Percent, for a chunk of 64 tokens deep in a context on 16 threads.
@@ -98,7 +97,7 @@ def _projected(plan: Plan) -> Iterator[Figure | str]:
 
 def _step(runner: Runner, tokens: int, context: int) -> Callable[[], object]:
     manager, chunk = KVCacheManager(runner.cache), runner.cache.limits.chunk
-    table = BlockTable({window: array("i") for window in manager.pools})
+    table = manager.empty_table()
     for at in range(0, context, chunk):
         manager.extend(table, at, min(at + chunk, context))
     manager.extend(table, context, context + tokens)

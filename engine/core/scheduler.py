@@ -101,9 +101,10 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, row: Row, sampled: Sampled) -> None:
         accepted = max(len(sampled.tokens) - 1, 0)
-        self.drafted += len(row.draft)
+        drafted = len(row.draft)
+        self.drafted += drafted
         self.accepted += accepted
-        sequence.advance(row.end - len(row.draft) + accepted, sampled.tokens, sampled.hidden)
+        sequence.advance(row.end - drafted + accepted, sampled.tokens, sampled.hidden)
         if sequence.job.scores and sampled.scores:
             sequence.job.scores.add(sampled.scores)
         if sequence.choice.finished:

@@ -149,6 +149,8 @@ class Sequence:
 
     def row(self, most: int, most_wanted: int = 1) -> Row:
         """Its next `most` positions or fewer. What is left of a bidirectional item is a row to itself, and whole."""
+        if self.status is Status.DECODING and self.generated:
+            return Row(self.table, self.computed, self.ids[-1:], 1)
         start, end, bidirectional = self.computed, self.computed + min(most, self.pending), False
         if due := self.job.unscored:
             # Only a row's last positions get logits, so it ends where the run of scores does.

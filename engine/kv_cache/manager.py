@@ -81,6 +81,10 @@ class KVCacheManager:
         held = sum(len(pool.references) * self.config.block_bytes[window] for window, pool in self.pools.items())
         return held + self.prefix_bytes
 
+    def empty_table(self) -> BlockTable:
+        """Its blocks are arrays, since every step copies them."""
+        return BlockTable({window: array("i") for window in self.pools}, epoch=self._epoch)
+
     def match(self, prefix: Prefix, end: int) -> Match:
         """The longest beginning, within `end` positions, of which every layer holds what the next position sees."""
         found: dict[int, list[int]] = {window: [] for window in self.pools}
@@ -110,23 +114,27 @@ class KVCacheManager:
             idle = sum(block in pool.cached for block in match.blocks[window][:whole])
             if idle + self._count(ends[window]) - whole > pool.available:
                 return None
-        table = BlockTable({}, match.length, self._epoch)
+        table = self.empty_table()
+        table.reused = match.length
         for window, pool in self.pools.items():
             shared, partial = match.blocks[window][:whole], match.blocks[window][whole:]
-            blocks = array("i", (block if block == PASSED else pool.hold(block) for block in shared))
+            blocks = table.blocks[window]
+            blocks.extend(block if block == PASSED else pool.hold(block) for block in shared)
             blocks.extend(pool.allocate() for _ in range(whole, self._count(ends[window])))
-            table.blocks[window] = blocks  # An array, since every step copies it into NumPy.
             # A block that is only partly ours is copied, since we will write the rest of it.
             self.copies += [Copy(window, source, blocks[whole]) for source in partial if source != blocks[whole]]
         return table
 
     def extend(self, table: BlockTable, start: int, end: int) -> bool:
         """Make room for computing these positions, and give back what none of them sees. False if there is no room."""
+        count, lacking = self._count(end), {}
         for window, blocks in table.blocks.items():
-            passed = _first_seen(window, start) // self._size
-            self._release(window, blocks, passed)
-        count = self._count(end)
-        lacking = {window: count - len(blocks) for window, blocks in table.blocks.items() if count > len(blocks)}
+            if passed := _first_seen(window, start) // self._size:
+                self._release(window, blocks, passed)
+            if count > len(blocks):
+                lacking[window] = count - len(blocks)
+        if not lacking:
+            return True
         if any(number > self.pools[window].available for window, number in lacking.items()):
             return False
         for window, number in lacking.items():
@@ -141,6 +149,8 @@ class KVCacheManager:
         if not self.reuses or table.epoch != self._epoch:
             return
         indices = range(self._count(end)) if everything else range(start // self._size, end // self._size)
+        if not indices:
+            return
         for window, blocks in table.blocks.items():
             if window and not everything:
                 continue

@@ -11,7 +11,7 @@ from engine.arrays import Feed
 from engine.core.runner import Runner
 from engine.errors import GenerationFailed
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, Span
+from engine.layers.attention.backend import Placement, angles
 from engine.layers.drafter import DrafterSpec
 from engine.runner.draft_capture import CapturedDrafts, Run, output_shapes
 from engine.runner.model_runner import MOST_SCRATCH
@@ -45,7 +45,7 @@ class DraftRunner:
     def draft(self, streams: Sequence[Stream], count: int) -> list[list[int]]:
         """Raises GenerationFailed."""
         backend, kinds = self._spec.backend, self._spec.kinds
-        if any(backend.scratch_bytes(kind, _spans(streams, kind)) > MOST_SCRATCH for kind in kinds):
+        if any(backend.scratch_bytes(kind, _placements(streams)) > MOST_SCRATCH for kind in kinds):
             return [[] for _ in streams]
         tokens = [tokens for tokens, _ in islice(self.steps(streams), count)]
         return [list(draft) for draft in zip(*tokens, strict=True)]
@@ -83,12 +83,9 @@ class DraftRunner:
     def _feed(self, streams: Sequence[Stream], lengths: range | None) -> Feed:
         """A query is rotated for the latest token's position, and sees what the position before it saw."""
         backend = replace(self._spec.backend, lengths=lengths) if lengths else self._spec.backend
-        positions = np.array([[len(stream.ids) - 1] for stream in streams], np.float32)
-        feed: Feed = {"rows.all": np.arange(len(streams))}
-        for kind in self._spec.kinds:
-            turned = positions * kind.frequencies
-            feed[f"cos.{kind.name}"], feed[f"sin.{kind.name}"] = np.cos(turned), np.sin(turned)
-            feed |= backend.reading(kind, "all", _spans(streams, kind))
+        feed = angles(self._spec.kinds, [len(stream.ids) - 1 for stream in streams])
+        feed |= backend.feed([(kind, "all") for kind in self._spec.kinds], _placements(streams))
+        feed["rows.all"] = np.arange(len(streams))
         return {name: x for name, x in feed.items() if name in self._session.inputs}
 
     def _bind_cache(self) -> Binding:
@@ -108,8 +105,5 @@ def _last_layers(spec: DrafterSpec, buffers: Mapping[CacheTensor, Buffer]) -> di
     return found
 
 
-def _spans(streams: Sequence[Stream], kind: Attention) -> list[Span]:
-    return [
-        Span(stream.blocks[kind.window], len(stream.ids) - 2, len(stream.ids) - 1, False, n)
-        for n, stream in enumerate(streams)
-    ]
+def _placements(streams: Sequence[Stream]) -> list[Placement]:
+    return [Placement(stream.blocks, len(stream.ids) - 2, len(stream.ids) - 1, 1) for stream in streams]

@@ -18,7 +18,7 @@ class DummyRun:
 
     def table(self) -> BlockTable:
         """For a new sequence."""
-        return BlockTable({window: [] for window in self._manager.pools})
+        return self._manager.empty_table()
 
     def step(self, rows: Sequence[Row]) -> Sequence[RowResult]:
         """The tuned and the published decoder also take several rows of one sequence, in order."""

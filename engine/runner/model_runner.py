@@ -14,7 +14,7 @@ from engine.core.batch import Batch, Row
 from engine.core.runner import Capabilities, RowResult, Runner
 from engine.kv_cache.config import CacheConfig, CacheLimits, CacheTensor
 from engine.kv_cache.storage import Storage
-from engine.layers.attention.backend import Attention, AttentionBackend, Queries, Span, slots
+from engine.layers.attention.backend import AttentionBackend, Placement, angles
 from engine.layers.decoder import DecoderSpec
 from engine.layers.shortlist import shortlist_shapes
 from engine.runner.decoder import Decoder
@@ -117,7 +117,8 @@ class ModelRunner(Runner):
         return not largest or 4 * self._vocab_size * sum(row.wanted for row in rows) <= largest
 
     def _scratch_bytes(self, rows: Sequence[Row]) -> int:
-        return max(self._spec.backend.scratch_bytes(kind, _spans(rows, kind, "all")) for kind in self._kinds)
+        places = _placements(rows)
+        return max(self._spec.backend.scratch_bytes(kind, places) for kind in self._kinds)
 
     def _run(self, rows: Sequence[Row], on_launch: Callable[[], None]) -> list[RowResult]:
         edges = list(accumulate((row.wanted for row in rows), initial=0))
@@ -134,17 +135,14 @@ class ModelRunner(Runner):
 
     def _feed(self, rows: Sequence[Row], backend: AttentionBackend) -> Feed:
         """The tokens' embeddings, and where they lie: in the batch, in their sequences and in the cache."""
-        ends = accumulate(len(row.ids) for row in rows)
-        wanted = [at for row, end in zip(rows, ends, strict=True) for at in range(end - row.wanted, end)]
-        positions = np.array([[at] for row in rows for at in range(row.start, row.end)], np.float32)
+        places = _placements(rows)
+        positions: list[int] = []
+        wanted: list[int] = []
+        for place in places:
+            positions += range(place.start, place.end)
+            wanted += range(len(positions) - place.wanted, len(positions))
         feed: Feed = {"rows.all": np.arange(len(positions)), "rows.wanted": np.array(wanted, np.int64)}
-        for kind in self._kinds:
-            turned = positions * kind.frequencies  # In float32, as in training.
-            feed[f"cos.{kind.name}"], feed[f"sin.{kind.name}"] = np.cos(turned), np.sin(turned)
-            places = [slots(row.table.blocks[kind.window], backend.block_size, row.start, row.end) for row in rows]
-            feed |= backend.writing(kind, np.concatenate(places))
-        for kind, queries in self._spec.attention:
-            feed |= backend.reading(kind, queries, _spans(rows, kind, queries))
+        feed |= angles(self._kinds, positions) | backend.feed(self._spec.attention, places)
         return embed(self._embedder, rows) | {name: x for name, x in feed.items() if name in self._session.inputs}
 
 
@@ -169,9 +167,5 @@ def _results(outputs: Feed, edges: Sequence[int]) -> list[RowResult]:
     ]
 
 
-def _spans(rows: Sequence[Row], kind: Attention, queries: Queries) -> list[Span]:
-    spans, tokens = [], 0
-    for row in rows:
-        count, tokens = len(row.ids) if queries == "all" else row.wanted, tokens + len(row.ids)
-        spans.append(Span(row.table.blocks[kind.window], row.end - count, row.end, row.bidirectional, tokens - count))
-    return spans
+def _placements(rows: Sequence[Row]) -> list[Placement]:
+    return [Placement(row.table.blocks, row.start, row.end, row.wanted, row.bidirectional) for row in rows]

@@ -43,30 +43,37 @@ class Scores:
     """What one token is drawn from. Ids from `size` on are padding."""
 
     def __init__(self, given: Logits | Shortlist, size: int) -> None:
-        self._given, self._size, self._banned = given, size, list[int]()
+        self._given, self._size = given, size
+        self._banned: set[int] = set()
 
     def whole(self) -> Logits:
         """The same array each time, to be changed in place."""
         if isinstance(self._given, Shortlist):
             self._given = self._given.fetch()
-            self._given[self._banned] = -np.inf
+            self._given[list(self._banned)] = -np.inf
         return self._given[: self._size]
 
     def ban(self, tokens: Sequence[int]) -> None:
         if isinstance(self._given, Shortlist):
-            self._banned += tokens
+            self._banned.update(tokens)
         elif tokens:
             self._given[list(tokens)] = -np.inf
 
     def draw(self, sampler: Sampler) -> int:
         """It reads the whole row only if the shortlist may lack a token that the sampler can reach."""
         if (count := sampler.reach) and isinstance(short := self._given, Shortlist):
-            ids, logits = short.ids.tolist(), short.logits.tolist()
-            last = logits[-1]
-            if max(ids) >= self._size or not set(self._banned).isdisjoint(ids):
-                allowed = (short.ids < self._size) & ~np.isin(short.ids, self._banned)
-                ids, logits = short.ids[allowed].tolist(), short.logits[allowed].tolist()
+            ids, logits = short.ids[:count].tolist(), short.logits[:count].tolist()
+            if max(ids) >= self._size or not self._banned.isdisjoint(ids):
+                ids, logits = self._allowed(short)
             # One that ties with the last may have an equal that was left out.
-            if len(ids) >= count and logits[count - 1] > last:
+            if len(ids) >= count and logits[count - 1] > short.logits[-1]:
                 return sampler.draw_from_top(ids[:count], logits[:count])
         return sampler.draw(self.whole())
+
+    def _allowed(self, short: Shortlist) -> tuple[list[int], list[float]]:
+        ids, logits = [], []
+        for id, logit in zip(short.ids.tolist(), short.logits.tolist(), strict=True):
+            if id < self._size and id not in self._banned:
+                ids.append(id)
+                logits.append(logit)
+        return ids, logits

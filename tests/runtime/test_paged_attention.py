@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from engine.layers.attention.backend import Attention, Layer, Span, slots
+from engine.layers.attention.backend import Attention, Layer, Placement
 from engine.layers.attention.paged import PagedAttention
 from engine.layers.builder import FLOAT, FLOAT16
 from engine.layers.model import ModelBuilder
@@ -36,8 +36,8 @@ def test_a_layer_that_writes_and_one_that_shares_its_cache(window, queries):
             name: np.concatenate([x[n, a:z] for n, a, z, _ in parts])[None]
             for name, x in zip("kv", qkv[1:], strict=True)
         }
-        feed |= backend.writing(kind, np.concatenate([slots(tables[n], 4, start, end) for n, start, end, _ in parts]))
-        feed |= backend.reading(kind, queries, [Span(tables[n], start, end, False, 0) for n, start, end in asked])
+        places = [Placement({window: tables[n]}, start, end, wanted) for n, start, end, wanted in parts]
+        feed |= backend.feed([(kind, queries)], places)
         feed |= {"cache.keys": held[0], "cache.values": held[1]}
         feed |= {"cos.kind": np.ones((1, 4), np.float32), "sin.kind": np.zeros((1, 4), np.float32)}
         feed |= dict.fromkeys(["rows.all", "rows.wanted"], np.zeros(1, np.int64))

@@ -1,7 +1,7 @@
 """What a decoder asks of attention. A backend writes the nodes, and later fills the inputs that it gave them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -52,15 +52,15 @@ class Layer(NamedTuple):
         ]
 
 
-class Span(NamedTuple):
-    """One sequence's queries in a step."""
+class Placement(NamedTuple):
+    """Where one sequence's tokens of a step lie."""
 
-    blocks: Sequence[int]
+    blocks: Mapping[int, Sequence[int]]
+    """By window."""
     start: int
     end: int
-    bidirectional: bool
-    token: int
-    """The place of the first among the step's tokens."""
+    wanted: int
+    bidirectional: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,10 @@ class AttentionBackend(ABC):
         """If writing gives the cache new values, they replace those in the list, for the layers that share it."""
 
     @abstractmethod
-    def writing(self, kind: Attention, slots: NDArray[np.int64]) -> Feed:
-        """The inputs that say where each token's key and value go."""
+    def feed(self, layers: Sequence[tuple[Attention, Queries]], places: Sequence[Placement]) -> Feed:
+        """The inputs that say where each token's key and value go, and what the queries see."""
 
-    @abstractmethod
-    def reading(self, kind: Attention, queries: Queries, spans: Sequence[Span]) -> Feed:
-        """The inputs that say what the queries see."""
-
-    def scratch_bytes(self, kind: Attention, spans: Sequence[Span]) -> int:
+    def scratch_bytes(self, kind: Attention, places: Sequence[Placement]) -> int:
         """What one layer takes while it runs, if that grows with the context."""
         return 0
 
@@ -100,6 +96,15 @@ class AttentionBackend(ABC):
         return None
 
 
+def angles(kinds: Iterable[Attention], positions: Sequence[int]) -> Feed:
+    """The inputs that `Layer.angles` declares."""
+    feed, column = {}, np.array(positions, np.float32)[:, None]
+    for kind in kinds:
+        turned = column * kind.frequencies  # In float32, as in training.
+        feed[f"cos.{kind.name}"], feed[f"sin.{kind.name}"] = np.cos(turned), np.sin(turned)
+    return feed
+
+
 def slots(blocks: Sequence[int], size: int, start: int, end: int) -> NDArray[np.int64]:
     """Where some positions lie, counting through the whole cache. `size` is that of a block."""
     if end - start < size:  # NumPy would take longer.
@@ -107,11 +112,3 @@ def slots(blocks: Sequence[int], size: int, start: int, end: int) -> NDArray[np.
     first = start // size
     held = np.array(blocks[first : (end - 1) // size + 1], np.int64)
     return (held[:, None] * size + np.arange(size)).ravel()[start - first * size : end - first * size]
-
-
-def block_table(spans: Sequence[Span]) -> NDArray[np.int32]:
-    """[sequences, blocks], with -1 where there is none."""
-    table = np.full((len(spans), max(len(span.blocks) for span in spans)), -1, np.int32)
-    for row, span in zip(table, spans, strict=True):
-        row[: len(span.blocks)] = span.blocks
-    return table

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from engine.arrays import Feed
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries, Span
+from engine.layers.attention.backend import Attention, Layer, Placement, Queries
 from engine.layers.attention.standard import layer_input, prepared, scatter
+from engine.layers.attention.stock import Span, StockAttention, spans_of
 from engine.layers.builder import INT32, INT64, MICROSOFT, Value
 from engine.layers.model import ModelBuilder
 
@@ -33,7 +34,7 @@ def flash_block_size(kinds: Sequence[Attention]) -> int:
     return 128 if narrowest <= 128 else 64
 
 
-class PagedAttention(AttentionBackend):
+class PagedAttention(StockAttention):
     def tensors(self, kind: Attention, name: str) -> list[CacheTensor]:
         shape = 1, self.block_size, kind.kv_heads, kind.head_size
         return [CacheTensor(f"{name}.{part}", shape, self.dtype, kind.window) for part in ("keys", "values")]
@@ -91,11 +92,11 @@ class PagedAttention(AttentionBackend):
         }
         return {f"{name}.{kind.name}.{queries}": array for name, array in feed.items()}
 
-    def scratch_bytes(self, kind: Attention, spans: Sequence[Span]) -> int:
-        if all(span.end - span.start <= 1 for span in spans):
+    def scratch_bytes(self, kind: Attention, places: Sequence[Placement]) -> int:
+        if all(place.end - place.start <= 1 for place in places):
             return 0
-        longest = max(self._from_window(kind, span).end for span in spans)
-        return len(spans) * _rounded_up(longest) * self._gathered_bytes(kind)
+        longest = max(self._from_window(kind, span).end for span in spans_of(places, kind))
+        return len(places) * _rounded_up(longest) * self._gathered_bytes(kind)
 
     def position_scratch(self, kind: Attention) -> int:
         return 0 if kind.window else _ARENA_SLACK * self._gathered_bytes(kind)

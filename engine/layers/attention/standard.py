@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from engine.arrays import Feed
 from engine.kv_cache.config import CacheTensor
-from engine.layers.attention.backend import Attention, AttentionBackend, Layer, Queries, Span, slots
+from engine.layers.attention.backend import Attention, Layer, Placement, Queries, slots
+from engine.layers.attention.stock import Span, StockAttention, spans_of
 from engine.layers.builder import FLOAT, FLOAT16, INT64, MICROSOFT, Builder, Value
 from engine.layers.model import ModelBuilder
 
@@ -28,7 +29,7 @@ class Group(NamedTuple):
     keys: range
 
 
-class StandardAttention(AttentionBackend):
+class StandardAttention(StockAttention):
     def tensors(self, kind: Attention, name: str) -> list[CacheTensor]:
         """A row for each position and KV head."""
         shape = self.block_size * kind.kv_heads, kind.head_size
@@ -63,8 +64,8 @@ class StandardAttention(AttentionBackend):
         feed |= self._keys_and_mask_feed(kind, groups, offsets)
         return {f"{name}.{kind.name}.{queries}": array for name, array in feed.items()}
 
-    def scratch_bytes(self, kind: Attention, spans: Sequence[Span]) -> int:
-        size, groups = grouped(kind, spans)
+    def scratch_bytes(self, kind: Attention, places: Sequence[Placement]) -> int:
+        size, groups = grouped(kind, spans_of(places, kind))
         floats = 3 * kind.kv_heads * kind.head_size + 3 * kind.heads * size
         return 4 * floats * len(groups) * max(len(keys) for _, _, keys in groups)
 

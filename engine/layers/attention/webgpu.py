@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.arrays import Feed
-from engine.layers.attention.backend import Attention, Layer, Span
+from engine.layers.attention.backend import Attention, Layer, Placement
 from engine.layers.attention.standard import Group, StandardAttention, grouped, head_rows, layer_input
+from engine.layers.attention.stock import spans_of
 from engine.layers.builder import FLOAT, INT32, Value
 from engine.layers.model import ModelBuilder
 
@@ -24,9 +25,9 @@ _HIDDEN = -1e30
 
 
 class WebGpuAttention(StandardAttention):
-    def scratch_bytes(self, kind: Attention, spans: Sequence[Span]) -> int:
+    def scratch_bytes(self, kind: Attention, places: Sequence[Placement]) -> int:
         """The gathered keys and values, the mask, and the scores three times."""
-        size, groups = grouped(kind, spans)
+        size, groups = grouped(kind, spans_of(places, kind))
         floats = 2 * kind.kv_heads * kind.head_size + 4 * kind.heads * size
         return 4 * floats * len(groups) * self._columns(kind, size, groups) * self.block_size
 
