@@ -7,7 +7,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 
 from engine.core.batch import Batch, Row, Sampled
@@ -17,6 +16,7 @@ from engine.core.runner import RowResult, Runner
 from engine.core.scheduler import Scheduler
 from engine.core.sequence import Job
 from engine.errors import STOPPING, DeviceLost, EngineError, GenerationFailed, Overloaded
+from engine.events import Event
 from engine.runtime import host
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def step(
     short = sum(len(row.ids) for row in batch.rows) <= _SHORT_STEP
     with _CPU_TURN if on_cpu and short else contextlib.nullcontext():
         began = clock()
-        results = _execute(runner, replace(batch, on_launch=flush))
+        results = _execute(runner, Batch(batch.rows, batch.copies, flush))
     flush()
     scheduler.record(batch, clock() - began)
     choices = [scheduler.running[row.table].choice for row in batch.rows]
@@ -76,21 +76,22 @@ def _sample(choice: Choice, row: Row, result: RowResult | Exception) -> Sampled 
     """Each token comes from the model's own logits. A draft only decides how many of them are of use."""
     if isinstance(result, Exception):
         return result
-    sampled = Sampled([], [], [])
+    tokens: list[int] = []
+    events: list[Event] = []
     try:
-        sampled.scores.extend(choice.score(id, result.at(at)) for at, id in enumerate(row.targets))
-        for at, guess in zip(range(len(row.targets), row.wanted), [*row.draft, None], strict=False):
-            token, events = choice.advance(result.at(at))
-            sampled.events.extend(events)
+        scores = [choice.score(id, result.at(at)) for at, id in enumerate(row.targets)]
+        for at, guess in zip(range(len(scores), row.wanted), [*row.draft, None], strict=False):
+            token, new = choice.advance(result.at(at))
+            events += new
             if token is not None:
-                sampled.tokens.append(token)
-            if choice.finished or token != guess:
+                tokens.append(token)
+            if token != guess or choice.finished:
                 break
     except Exception as error:
         return error
-    if result.hidden is None or not sampled.tokens:
-        return sampled
-    return sampled._replace(hidden=result.hidden[len(row.targets) + len(sampled.tokens) - 1])
+    if result.hidden is None or not tokens:
+        return Sampled(tokens, events, scores)
+    return Sampled(tokens, events, scores, result.hidden[len(scores) + len(tokens) - 1])
 
 
 def trim(scheduler: Scheduler, runner: Runner) -> None:

@@ -14,7 +14,7 @@ from engine.sampling.sampler import Logits
 from engine.sampling.scores import Shortlist
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RowResult:
     """What a step gave for a row's wanted positions: their logits, a shortlist for each, or both."""
 

@@ -9,13 +9,11 @@
 #include "operators.h"
 
 enum { IDS, CODES, SCALES, ZEROS };
-enum { WORTH_WAKING = 1 << 17 }; // Floats. A lookup starts a step, so the other threads are asleep.
 
 typedef struct {
     const Call *call;
     float *y;
     int64_t tokens, width;
-    int64_t share; // Tokens per task.
 } Job;
 
 static int number_at(const uint8_t *bytes, int64_t index, int bits) {
@@ -41,7 +39,8 @@ static void look_up_rows(void *data, size_t task) {
     const Job *job = data;
     const Tensor *in = job->call->inputs;
     const Attributes *a = &job->call->attributes;
-    for (int64_t token = task * job->share; token < min64((task + 1) * job->share, job->tokens); token++) {
+    int64_t share = rows_per_task(job->tokens, job->width);
+    for (int64_t token = task * share; token < min64((task + 1) * share, job->tokens); token++) {
         int64_t id = ((const int64_t *)in[IDS].data)[token];
         const uint8_t *codes = (const uint8_t *)in[CODES].data + id * width(in + CODES);
         const float *scales = (const float *)in[SCALES].data + id * width(in + SCALES);
@@ -74,8 +73,7 @@ static const char *run(Call *call) {
     }
     REQUIRE(allocate_output(call, 0, &y));
     job.y = y.data;
-    job.share = job.tokens * job.width < WORTH_WAKING ? WORTH_WAKING : rows_per_task(job.tokens, job.width);
-    parallel_for(look_up_rows, ceil_div(job.tokens, job.share), &job);
+    parallel_for(look_up_rows, ceil_div(job.tokens, rows_per_task(job.tokens, job.width)), &job);
     return NULL;
 }
 

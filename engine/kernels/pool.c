@@ -14,6 +14,8 @@ enum {
 };
 // Longer than the gaps within a step. After that a thread sleeps, and leaves its core to the server and its clients.
 static const double SPIN_SECONDS = 200e-6;
+// A thread takes about so long to wake. So sleepers are left alone until a section has lasted that long.
+static const double WAKE_SECONDS = 30e-6;
 
 // Neighboring tasks read neighboring memory, so each thread starts with a range of its own.
 typedef struct {
@@ -81,6 +83,15 @@ static void wake(Waiting *waiting) {
         pthread_mutex_unlock(&lock);
         pthread_cond_broadcast(&waiting->changed);
     }
+}
+
+// Runs the first tasks for as long as waking the workers would take. Returns how many it ran.
+static size_t start_alone(void (*task)(void *, size_t), size_t count, void *job) {
+    size_t done = 0;
+    for (double since = monotonic_seconds(); done < count && monotonic_seconds() - since < WAKE_SECONDS; done++) {
+        task(job, done);
+    }
+    return done;
 }
 
 // Runs the thread's own share, and then what is left of the others. A worker leaves for a newer section than `seen`.
@@ -152,20 +163,22 @@ static void post(Section *section) {
 }
 
 void run_tasks(void (*task)(void *, size_t), size_t count, void *job) {
-    Section *section = count > 1 && workers ? take_section() : NULL;
+    size_t first = count > 1 && for_section.resting ? start_alone(task, count, job) : 0;
+    size_t left = count - first;
+    Section *section = left > 1 && workers ? take_section() : NULL;
     if (!section) {
-        for (size_t index = 0; index < count; index++) {
+        for (size_t index = first; index < count; index++) {
             task(job, index);
         }
         return;
     }
-    size_t shares = min64(min64(workers + 1, SHARES), count);
+    size_t shares = min64(min64(workers + 1, SHARES), left);
     section->task = task;
     section->job = job;
     section->share_count = shares;
     for (size_t i = 0; i < shares; i++) {
-        atomic_store_explicit(&section->shares[i].next, count * i / shares, memory_order_relaxed);
-        section->shares[i].end = count * (i + 1) / shares;
+        atomic_store_explicit(&section->shares[i].next, first + left * i / shares, memory_order_relaxed);
+        section->shares[i].end = first + left * (i + 1) / shares;
     }
     post(section);
     work(section, 0, 0);

@@ -215,16 +215,20 @@ INLINE void accumulate_many(const Matmul *p, const uint8_t **tiles, int bits, bo
     }
 }
 
-INLINE Floats activate(Floats x, Activation activation, float cap) {
-    switch (activation) {
-    case GELU:
-        return x / (1.f + exponential(x * (x * x * -0.0713548163f - 1.59576912f))); // The tanh form.
-    case SILU:
-        return x / (1.f + exponential(-x));
-    case SOFTCAP:
-        return cap - 2 * cap / (1.f + exponential(x * (2 / cap)));
-    default:
-        return x;
+// A loop for each, so that the processor works on several rows at once.
+INLINE void activate(Floats *x, int64_t count, Activation activation, float cap) {
+    if (activation == GELU) { // The tanh form.
+        for (int64_t i = 0; i < count; i++) {
+            x[i] /= 1.f + exponential(x[i] * (x[i] * x[i] * -0.0713548163f - 1.59576912f));
+        }
+    } else if (activation == SILU) {
+        for (int64_t i = 0; i < count; i++) {
+            x[i] /= 1.f + exponential(-x[i]);
+        }
+    } else if (activation == SOFTCAP) {
+        for (int64_t i = 0; i < count; i++) {
+            x[i] = cap * hyperbolic_tangent(x[i] * (1 / cap));
+        }
     }
 }
 
@@ -258,8 +262,13 @@ INLINE void matmul_rows(const Matmul *p, int bits, int64_t rows, bool few, bool 
             int64_t left = p->width - at;
             Floats factors = load((const float *)tiles[t], TILE);
             Floats bias = p->bias ? load(p->bias + at, left) : splat(0);
+            Floats results[ROWS];
             for (int64_t r = 0; r < rows; r++) {
-                Floats y = activate(clamp(sums[r].tiles[t] * factors + bias, p->limits), p->activation, p->cap);
+                results[r] = clamp(sums[r].tiles[t] * factors + bias, p->limits);
+            }
+            activate(results, rows, p->activation, p->cap);
+            for (int64_t r = 0; r < rows; r++) {
+                Floats y = results[r];
                 if (p->multiplier) {
                     y *= load(p->multiplier + r * p->stride + at, left);
                 }
@@ -294,7 +303,9 @@ INLINE void matmul_bits(const Matmul *p, int bits) {
     }
 }
 
-KERNEL void matmul(const Matmul *p) {
+KERNEL void matmul(const Matmul *given) {
+    const Matmul copy = *given; // No store can change a copy, so its fields stay in registers.
+    const Matmul *p = &copy;
     if (p->bits == 7) {
         matmul_rows(p, 7, p->rows, false, false); // Only encoders use 7 bits, and they have many rows.
     } else if (p->bits == 4) {

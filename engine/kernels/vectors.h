@@ -95,3 +95,12 @@ INLINE Floats exponential(Floats x) {
     p = (((p * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1.f;
     return (p * r + 1.f) * (Floats)(((Bits)shifted + 127) << 23);
 }
+
+// tanh(x), with a relative error within 4e-7: a minimax fit up to 9, from where float32 rounds it to 1.
+INLINE Floats hyperbolic_tangent(Floats x) {
+    x = minimum(maximum(x, splat(-9)), splat(9));
+    Floats s = x * x;
+    Floats p = (((s * 1.34198315e-8f + 2.06612694e-5f) * s + 3.49899638e-3f) * s + 0.133839801f) * s + 1.f;
+    Floats q = (((s * 7.80473329e-7f + 3.29103903e-4f) * s + 2.58902088e-2f) * s + 0.467173010f) * s + 1.f;
+    return x * p / q;
+}

@@ -141,8 +141,10 @@ class ModelRunner(Runner):
         for place in places:
             positions += range(place.start, place.end)
             wanted += range(len(positions) - place.wanted, len(positions))
-        feed: Feed = {"rows.all": np.arange(len(positions)), "rows.wanted": np.array(wanted, np.int64)}
-        feed |= angles(self._kinds, positions) | backend.feed(self._spec.attention, places)
+        feed = angles(self._kinds, positions) | backend.feed(self._spec.attention, places)
+        feed["rows.wanted"] = np.array(wanted, np.int64)
+        if "rows.all" in self._session.inputs:
+            feed["rows.all"] = np.arange(len(positions))
         return embed(self._embedder, rows) | {name: x for name, x in feed.items() if name in self._session.inputs}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from engine.sampling.sampler import LOWEST_LOGPROB, Ids, Logits, Logprobs, Sampler
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Shortlist:
     """The largest logits, largest first. Equal ones are in order of id."""
 

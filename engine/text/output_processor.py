@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from engine.events import Delta, Event, Finished, FinishReason, Token
-from engine.request import Sampling
+from engine.request import Sampling, ToolCall
 from engine.text.reply_parser import Parsed, ReplyParser
 from engine.text.stops import ControlStops, Stops
 from engine.text.tokenizer import Tokenizer
@@ -74,8 +74,13 @@ class OutputProcessor:
         return [end] if delta == Delta(self.index) else [delta, end]
 
     def _delta(self, parts: list[Parsed], tokens: tuple[Token, ...]) -> Delta:
-        texts, thoughts, calls = zip(Parsed(), *parts, strict=True)
-        return Delta(self.index, "".join(texts), "".join(thoughts), sum(calls, ()), tokens)
+        text = thought = ""
+        calls: tuple[ToolCall, ...] = ()
+        for part in parts:
+            text += part.text
+            thought += part.reasoning
+            calls += part.calls
+        return Delta(self.index, text, thought, calls, tokens)
 
     def _end(self, reason: FinishReason, matched: int | str | None) -> Finished:
         reason = "tool_calls" if reason == "stop" and self._called else reason

@@ -24,6 +24,9 @@ static void *call(void *unused) {
     for (size_t round = 0; round < ROUNDS; round++) {
         int runs[MOST_TASKS] = {0};
         size_t count = round % MOST_TASKS;
+        if (round % 3 == 0) {
+            rest_pool(); // The caller then starts alone.
+        }
         run_tasks(count_run, count, runs);
         for (size_t index = 0; index < MOST_TASKS; index++) {
             wrong += runs[index] != (index < count);

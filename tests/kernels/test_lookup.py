@@ -12,7 +12,7 @@ from engine.layers.published import swap_lookups
 from engine.runtime.session import Session
 
 ROWS = 50
-IDS = np.array([[0, ROWS - 1, 7, 7], [3, 2, 1, 30]] * 180)  # Enough for several threads.
+IDS = np.array([[0, ROWS - 1, 7, 7], [3, 2, 1, 30]] * 20)  # Enough for several threads.
 
 
 def table(bits, blocks=3, block=32, dtype=np.float32):
