@@ -40,14 +40,14 @@ INLINE Floats scaled(Ints sums, const float *scales) {
     return __builtin_convertvector(sums, Floats) * load(scales, TILE);
 }
 
-// WEIGHT_PEAK * 2^x for x <= 0, with a relative error within 3e-7. It takes half the operations of `exponential`.
-INLINE Floats weight_of(Floats x) {
+// ROUNDER + WEIGHT_PEAK * 2^x for x <= 0. Before that sum rounds it, the power has a relative error within 3e-7.
+INLINE Floats shifted_weight(Floats x) {
     x = maximum(x, splat(-32));
     Floats shifted = x + (ROUNDER + 127);
     Floats r = x - (shifted - (ROUNDER + 127));
     Floats p = r * (WEIGHT_PEAK * 1.32647e-3f) + WEIGHT_PEAK * 9.671513e-3f;
     p = ((p * r + WEIGHT_PEAK * 5.5507337e-2f) * r + WEIGHT_PEAK * 0.24022242f) * r + WEIGHT_PEAK * 0.69314698f;
-    return (p * r + (float)WEIGHT_PEAK) * (Floats)((Bits)shifted << 23);
+    return (p * r + (float)WEIGHT_PEAK) * (Floats)((Bits)shifted << 23) + ROUNDER;
 }
 
 // scores = queries * keys, for the rows from `row` on. Lane r of the result is the peak of that row.
@@ -92,7 +92,7 @@ INLINE Floats score_rounded(const RoundedSegment *s, const RoundedQueries *q, in
 INLINE float round_weights(const float *scores, int64_t count, float peak, float scale, int16_t *weights) {
     Floats totals = {0};
     for (int64_t at = 0; at < count; at += TILE) {
-        Floats shifted = weight_of((load(scores + at, TILE) - peak) * (scale * LOG2_E)) + ROUNDER;
+        Floats shifted = shifted_weight((load(scores + at, TILE) - peak) * (scale * LOG2_E));
         Shorts rounded = __builtin_convertvector((Bits)shifted, Shorts);
         memcpy(weights + at, &rounded, sizeof rounded);
         totals += shifted - ROUNDER;

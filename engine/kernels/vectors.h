@@ -31,19 +31,20 @@ INLINE Floats splat(float x) { return x - (Floats){0}; }
 // Some callers loop while `size - at > 0`, because `at < size` compiles to longer code there.
 INLINE Floats load(const float *x, int64_t count) {
     Floats whole;
-    Floats part = {0};
-    if (count >= TILE) {
+    if (__builtin_expect(count >= TILE, true)) {
         memcpy(&whole, x, sizeof whole);
         return whole;
     }
-    if (count > 0) {
-        memcpy(&part, x, count * sizeof(float));
+    float part[TILE]; // This becomes a masked load. A call of memcpy would make the caller spill its registers.
+    for (int32_t i = 0; i < TILE; i++) {
+        part[i] = i < (int32_t)count ? x[i] : 0;
     }
-    return part;
+    memcpy(&whole, part, sizeof whole);
+    return whole;
 }
 
 INLINE void store(float *y, Floats x, int64_t count) {
-    if (count >= TILE) {
+    if (__builtin_expect(count >= TILE, true)) {
         memcpy(y, &x, sizeof x);
     } else {
         for (int64_t i = 0; i < count; i++) {
