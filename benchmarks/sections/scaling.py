@@ -86,13 +86,18 @@ def _projected(plan: Plan) -> Iterator[Figure | str]:
         for tokens, context in ((1, plan.sizes.short_prompt), (13, deep), (64, deep), (256, 0)):
             step = _step(model.runner, min(tokens, model.runner.cache.limits.chunk), context)
             step()
-            best = quickest([trace(kernels.library, step) for _ in range(plan.sizes.slow_rounds)])
+            traces: dict[int, list[Trace]] = {threads: [] for threads in (1, *_PROJECTED)}
+            for _ in range(plan.sizes.rounds):
+                for threads, found in traces.items():
+                    found.append(trace(kernels.library, step, threads))
+            best = {threads: quickest(found) for threads, found in traces.items()}
             name = f"Projected, {tokens} tokens after {context}"
             for threads in _PROJECTED:
-                yield Figure(f"{name}: {threads} threads / 1", "x", [best.seconds(1) / best.seconds(threads)])
-            share = 100 * best.serial_share(max(_PROJECTED))
+                speedup = best[1].seconds(1) / best[threads].seconds(threads)
+                yield Figure(f"{name}: {threads} threads / 1", "x", [speedup])
+            most = max(_PROJECTED)
             target = _MOST_IDLE if tokens == 64 else None
-            yield Figure(f"{name}: serial share on {max(_PROJECTED)}", "%", [share], at_most=target)
+            yield Figure(f"{name}: serial share on {most}", "%", [100 * best[most].serial_share(most)], at_most=target)
 
 
 def _step(runner: Runner, tokens: int, context: int) -> Callable[[], object]:
@@ -104,17 +109,17 @@ def _step(runner: Runner, tokens: int, context: int) -> Callable[[], object]:
     return partial(runner.execute, Batch([Row(table, context, range(tokens), 1)]))
 
 
-def trace(library: Path, step: Callable[[], object]) -> Trace:
-    """The kernels time their own tasks: see `section_log` in ort.c."""
+def trace(library: Path, step: Callable[[], object], threads: int) -> Trace:
+    """The kernels divide their work as for so many threads, and time their own tasks: see `section_log` in ort.c."""
     log = np.full(_LOG_SIZE, 0.0)
-    bounds = (ctypes.c_void_p * 2).in_dll(ctypes.CDLL(str(library)), "section_log")
-    bounds[:] = [log.ctypes.data, log.ctypes.data + log.nbytes]
+    fields = (ctypes.c_size_t * 3).in_dll(ctypes.CDLL(str(library)), "section_log")
+    fields[:] = [log.ctypes.data, log.ctypes.data + log.nbytes, threads]
     try:
         began = time.perf_counter()
         step()
         seconds = time.perf_counter() - began
     finally:
-        bounds[:] = [None, None]
+        fields[:] = [0, 0, 0]
     sections, at = [], 0
     while count := int(log[at]):
         sections.append(log[at + 1 : at + 1 + count].tolist())

@@ -13,11 +13,11 @@
 
 enum { CACHE = HEAD_INPUTS, SLOTS, SPANS, TABLE };
 enum {
-    FEW_TASKS = 64,     // A sequence with fewer gets a task for each segment instead, to keep all threads busy.
-    LEAST_QUERIES = 12, // So many rows fill the widest registers.
-    WAVE = 256,         // Tasks that run before their partial results are merged. It bounds those to 25 MB.
-    MERGERS = QUERIES,  // The most tasks that share a wave's merging.
-    MERGE_FLOATS = 8192 // Partial results that are worth such a task.
+    TASKS_PER_THREAD = 4, // A sequence with fewer gets a task for each segment instead, which costs a tenth more.
+    LEAST_QUERIES = 12,   // So many rows fill the widest registers.
+    WAVE = 256,           // Tasks that run before their partial results are merged. It bounds those to 25 MB.
+    MERGERS = QUERIES,    // The most tasks that share a wave's merging.
+    MERGE_FLOATS = 8192   // Partial results that are worth such a task.
 };
 
 // A sequence's queries, which follow those of the sequence before it. Each sees the keys up to its own position, or
@@ -43,10 +43,11 @@ typedef struct {
     Softmax *softmax; // With `sums`, the wave's partial results.
     float *sums, *y;
     int64_t sequences;
-    int64_t size;  // The head size.
-    int64_t heads; // The number of KV heads.
-    int64_t group; // Query heads per KV head.
-    int64_t page;  // The elements of one head's keys in one cache block.
+    int64_t enough; // The tasks that keep all threads busy.
+    int64_t size;   // The head size.
+    int64_t heads;  // The number of KV heads.
+    int64_t group;  // Query heads per KV head.
+    int64_t page;   // The elements of one head's keys in one cache block.
 } Job;
 
 static int64_t first_key(const Job *job, const Span *span, int64_t row) {
@@ -161,7 +162,7 @@ static void merge_partials(void *data, size_t index) {
 static int64_t query_share(const Job *job, const Span *span) {
     int64_t all = span->count * job->group;
     int64_t segments = ceil_div(end_key(job, span, all - 1), SEGMENT) - first_key(job, span, 0) / SEGMENT;
-    int64_t share = ceil_div(all * job->heads * segments, FEW_TASKS * LEAST_QUERIES) * LEAST_QUERIES;
+    int64_t share = ceil_div(all * job->heads * segments, job->enough * LEAST_QUERIES) * LEAST_QUERIES;
     return min64(max64(share, LEAST_QUERIES), QUERIES);
 }
 
@@ -180,7 +181,7 @@ static int64_t plan(const Job *job, Task *tasks, int64_t *most_partials) {
             int64_t rows = min64(share, all - row);
             int64_t first = first_key(job, span, row) / SEGMENT;
             int64_t segments = ceil_div(end_key(job, span, row + rows - 1), SEGMENT) - first;
-            int64_t parts = job->heads * groups < FEW_TASKS ? segments : 1;
+            int64_t parts = job->heads * groups < job->enough ? segments : 1;
             for (int64_t part = 0; part < parts; part++, count++) {
                 Task task = {sequence,         token, n / groups,       row, rows, first + part,
                              segments / parts, -1,    part + 1 == parts};
@@ -244,6 +245,7 @@ static const char *run(Call *call) {
         .spans = in[SPANS].data,
         .cache = in[CACHE].data,
         .sequences = height(in + SPANS),
+        .enough = TASKS_PER_THREAD * thread_count(),
         .size = size,
         .heads = in[CACHE].shape[1],
         .page = PAGE * padded(size),

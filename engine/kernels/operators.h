@@ -39,6 +39,7 @@ const Variant *find_variant(const char *name);
 // The runtime implements these. The first returns false on failure.
 bool allocate_output(Call *call, size_t index, Tensor *tensor);
 void parallel_for(void (*task)(void *job, size_t index), size_t count, void *job);
+size_t thread_count(void); // It may decide how work is divided, but never a result.
 
 #define REQUIRE(condition)                                                                                             \
     do {                                                                                                               \

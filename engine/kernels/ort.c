@@ -163,10 +163,13 @@ bool allocate_output(Call *call, size_t index, Tensor *tensor) {
 }
 
 // For profiling. While `next` is before `end`, each parallel section runs on one thread, and is written there: its
-// number of tasks, and then each one's seconds.
+// number of tasks, and then each one's seconds. Unless `threads` is 0, the work is divided as for so many threads.
 EXPORT struct {
     double *next, *end;
+    size_t threads;
 } section_log;
+
+size_t thread_count(void) { return section_log.threads ? section_log.threads : pool_threads(); }
 
 static void log_section(void (*task)(void *, size_t), size_t count, void *job) {
     *section_log.next++ = count;

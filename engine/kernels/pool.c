@@ -140,6 +140,8 @@ void grow_pool(size_t threads) {
     pthread_attr_destroy(&attributes);
 }
 
+size_t pool_threads(void) { return workers + 1; }
+
 void rest_pool(void) { for_section.resting = true; }
 
 static Section *take_section(void) {

@@ -11,6 +11,8 @@
 // Lets so many threads work on a section, the caller included. The pool never shrinks.
 EXPORT void grow_pool(size_t threads);
 
+size_t pool_threads(void);
+
 // Returns once every task has run. Several threads may call it at once.
 void run_tasks(void (*task)(void *job, size_t index), size_t count, void *job);
 

@@ -27,7 +27,7 @@ def test_a_trace_has_every_task_and_changes_no_result():
     def step():
         results.append(session.run({"x": np.full((5, 16384), 3, np.float32)}))
 
-    recorded = trace(b.kernels.library, step)
+    recorded = trace(b.kernels.library, step, 16)
     step()
     assert list(map(len, recorded.sections)) == [5]
     np.testing.assert_allclose(results, 1, rtol=1e-6)

@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 from app.cli import cli
 from engine import Options, prepare_listed
-from engine.loading import isolation
 from engine.weights import claims
 from tests.support.hub import files_of, running_hub
 from tests.support.loading import load
@@ -26,7 +25,6 @@ NAME = "owner/tiny"
 @pytest.fixture
 def cache(clean_folder, monkeypatch):
     monkeypatch.setenv("GEMMA_CACHE_DIR", str(clean_folder / "cache"))
-    monkeypatch.setattr(isolation, "run_apart", lambda probe, *_: probe())
     return clean_folder / "cache"
 
 

@@ -25,6 +25,8 @@ bool allocate_output(Call *call, size_t index, Tensor *tensor) {
     return true;
 }
 
+size_t thread_count(void) { return 16; } // So the work is divided more finely than on most machines that run the tests.
+
 #ifdef __SANITIZE_THREAD__
 enum { THREADS = 7 };
 

@@ -71,7 +71,7 @@ def test_a_query_has_the_same_bits_in_any_chunk(run, shape):
 
 
 def test_the_bits_are_the_same_however_the_work_is_divided(run):
-    """390 tokens are enough tasks to stay whole. 300 are split by segment, into more than one wave."""
+    """For 16 threads, 390 tokens are enough tasks to stay whole. 300 are split by segment, into more than one wave."""
     chats = Chats(run, [1700], 8, 1, 4)
     chats.step((0, 0, 1310), ask=False)
     whole = chats.step((0, 1310, 1700))

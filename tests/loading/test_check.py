@@ -188,7 +188,6 @@ def test_an_encoder_ends_on_kernels_without_int8(tmp_path, monkeypatch):
         return real(self, feed) * (2 if self.target.int8 else 1)
 
     monkeypatch.setattr(Session, "run", wrong_with_int8)
-    monkeypatch.setattr(isolation, "run_apart", lambda probe, device: probe())
     with load(tmp_path, audio=True, config={"text": "cpu", "audio": "cpu"}) as engine:
         assert [note.split()[0] for note in engine.info.notes[1:]] == ["Cannot", "Cannot", "Chose"]
         assert not engine._model.sessions["audio_encoder"].target.int8

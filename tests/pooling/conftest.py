@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from engine import EngineConfig, Options
-from engine.loading import isolation
 from engine.loading.pooling_model import load_pooling_model
 from engine.pooling.service import PoolingService
 from tests.pooling.cases import RECORDED
@@ -15,9 +14,8 @@ def expected():
 
 
 @pytest.fixture
-def open_model(cache_dir, monkeypatch):
-    """A pooling model with no chat model beside it. Its check runs in this process, which saves seconds."""
-    monkeypatch.setattr(isolation, "run_apart", lambda probe, *_: probe())
+def open_model(cache_dir):
+    """A pooling model with no chat model beside it."""
     services = []
 
     def open_model(component, model, precision="auto", options=None, **config):
