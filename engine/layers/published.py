@@ -13,7 +13,7 @@ from engine.layers.attention.standard import scatter
 from engine.layers.builder import FLOAT, INT64, Builder
 from engine.runtime.graph import SPARSELY_READ
 from engine.weights.export import quantized
-from engine.weights.matrix import numbers
+from engine.weights.matrix import Tensor, numbers
 from engine.weights.packing import packed
 from engine.weights.quantize import BLOCK
 
@@ -61,7 +61,7 @@ def _is_plain_lookup(node: ir.Node) -> bool:
     """Whether it gathers rows of whole blocks, from a table of bytes with float32 scales."""
     if node.op_type != "GatherBlockQuantized":
         return False
-    codes, _, scales, *_ = (value and value.const_value for value in node.inputs)
+    codes, _, scales, *_ = map(_constant, node.inputs)
     if codes is None or scales is None or (codes.dtype, scales.dtype) != (ir.DataType.UINT8, FLOAT):
         return False
     number = node.attributes.get_int
@@ -76,9 +76,13 @@ def _next(node: ir.Node, op_type: str) -> tuple[ir.Node, list[Any]] | None:
     (result,) = node.outputs
     match result.consumers():
         case [reader] if reader.op_type == op_type and not result.is_graph_output():
-            constant = (operand := reader.inputs[1]) and ir.convenience.get_const_tensor(operand)
+            constant = _constant(reader.inputs[1])
             return None if constant is None else (reader, numbers(constant).ravel().tolist())
     return None
+
+
+def _constant(value: ir.Value | None) -> Tensor | None:
+    return None if value is None else ir.convenience.get_const_tensor(value)
 
 
 def _replace(nodes: Sequence[ir.Node], new: ir.Value) -> None:

@@ -85,8 +85,9 @@ class ChatFamily(Family):
 
     def candidates(self, component: Component, device: Device) -> list[Candidate]:
         if component == "embed_tokens":
-            best = self.target(device, self.precision(component, device))
-            return [Candidate(component, target) for target in replace(best, int8=False).fallbacks()]
+            precision = self.precision(component, device)
+            kernels = None if "16" in precision else self.target(device, precision).kernels  # Ours reads no float16.
+            return [Candidate(component, target) for target in Target(device, precision, kernels=kernels).fallbacks()]
         # The CPU's default has float32 activations. Some GPUs lack bf16, and some kernels overflow in fp16.
         precisions = list(dict.fromkeys(self.precision(component, each) for each in (device, CPU)))
         if device == CPU and precisions == [GPU_ONLY]:

@@ -14,11 +14,20 @@ from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import hatch_build
 from engine import StartupError, kernels
+from engine.layers import published
 from engine.loading import isolation
 from engine.loading.decoder_probe import DecoderProbe
 from engine.weights import packing
 from tests.models.cases import RECORDED
-from tests.support.loading import INT8, answer, copy_of_pocket, load, request_for, worst_logprob_error
+from tests.support.loading import (
+    INT8,
+    answer,
+    copy_of_pocket,
+    load,
+    notes_after_lookup,
+    request_for,
+    worst_logprob_error,
+)
 from tests.support.paths import ROOT
 from tests.support.skips import need, on_x86_linux
 
@@ -105,6 +114,20 @@ def test_wrong_kernels_fail_the_check(tmp_path, mispacked, caplog, model):
     assert f"{VARIANTS[0]} kernels): its results differ from the reference" in caplog.text
 
 
+def test_the_exports_tables_get_our_lookup_but_no_huge_pages(cache_dir):
+    with load(cache_dir, config=CPU) as engine:
+        sessions = engine._model.sessions
+        assert sessions["embed_tokens"].kernels.variant == VARIANTS[0]
+        assert sessions["decoder"]._native.packed and not sessions["embed_tokens"]._native.packed
+
+
+def test_a_wrong_lookup_fails_the_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(published, "numbers", lambda constant, real=published.numbers: 2 * real(constant))
+    with load(tmp_path, config=CPU) as engine:
+        assert "Cannot use the embed_tokens" in engine.info.notes[0] and "differ" in engine.info.notes[0]
+        assert (engine._model.sessions["embed_tokens"].kernels, answer(engine)) == (None, "The sum is 7.")
+
+
 def test_kernels_that_crash_take_only_their_trial_with_them(tmp_path, monkeypatch, run_in_a_child):
     crash = partial(ctypes.string_at, 0)
     monkeypatch.setattr(isolation, "run_apart", lambda _, device: run_in_a_child(crash, device))
@@ -151,7 +174,7 @@ def quantized_encoders(tmp_path_factory):
 def test_published_encoders_get_our_kernels(tmp_path, quantized_encoders, reference):
     with load(tmp_path, quantized_encoders, media=True, config=CPU) as engine:
         assert all(note.startswith("Chose") and f"{VARIANTS[0]} kernels" in note for note in engine.info.notes)
-        assert len(engine.info.notes) == len(list(tmp_path.glob("weights/*-packed-*.data"))) == 3
+        assert len(notes_after_lookup(engine)) == len(list(tmp_path.glob("weights/*-packed-*.data"))) == 3
         assert [engine.submit(request_for(reference[case])).result()[0].text for case in ("image", "audio")] == [
             "red",
             "low high",
@@ -160,7 +183,7 @@ def test_published_encoders_get_our_kernels(tmp_path, quantized_encoders, refere
 
 def test_a_published_encoder_that_then_differs_keeps_its_own(tmp_path, quantized_encoders, reference, mispacked):
     with load(tmp_path, quantized_encoders, media=True, decoder="published", config=CPU) as engine:
-        assert [note.split()[0] for note in engine.info.notes] == ["Cannot", "Chose"] * 2
+        assert [note.split()[0] for note in notes_after_lookup(engine)] == ["Cannot", "Chose"] * 2
         assert (engine.info.kernels, engine.submit(request_for(reference["image"])).result()[0].text) == (
             "stock",
             "red",

@@ -13,7 +13,7 @@ from engine.runner.decoder import Decoder
 from engine.runner.model_runner import TunedDecoder
 from engine.runtime.session import Session
 from engine.weights.matrix import numbers
-from tests.support.loading import answer, copy_of_pocket, load, request_for
+from tests.support.loading import answer, copy_of_pocket, load, notes_after_lookup, request_for
 
 pytestmark = pytest.mark.slow
 
@@ -47,8 +47,8 @@ def test_two_swapped_weights_are_caught(tmp_path, precision, change):
     rename(model := copy_of_pocket(tmp_path), precision, change)
     with load(tmp_path, model, precision=precision) as engine:
         assert engine.info.decoder == "published"
-        assert "Cannot use the tuned decoder" in engine.info.notes[0]
-        assert "differ from the reference" in engine.info.notes[0]
+        assert "Cannot use the tuned decoder" in notes_after_lookup(engine)[0]
+        assert "differ from the reference" in notes_after_lookup(engine)[0]
         assert answer(engine) == "The sum is 7."
 
 
@@ -56,7 +56,7 @@ def test_a_weight_under_another_name_means_the_published_decoder_unless_tuned_is
     rename(model := copy_of_pocket(tmp_path), "q4", {"/lm_head/MatMul_Quant": "/head/MatMul_Quant"})
     with load(tmp_path, model) as engine:
         assert engine.info.decoder == "published"
-        assert "no matmul in /lm_head" in engine.info.notes[0]
+        assert "no matmul in /lm_head" in notes_after_lookup(engine)[0]
     with pytest.raises(StartupError, match=r"(?s)no matmul in /lm_head.*Options.decoder"):
         load(tmp_path, model, decoder="tuned")
 
@@ -79,7 +79,7 @@ def test_a_weight_of_another_shape_means_the_published_decoder(tmp_path):
     ir.save(loaded, path)
     with load(tmp_path, path.parents[1]) as engine:
         assert (engine.info.decoder, answer(engine)) == ("published", "The sum is 7.")
-        assert "not as expected" in engine.info.notes[0]
+        assert "not as expected" in notes_after_lookup(engine)[0]
 
 
 def test_float32_gains_in_a_half_precision_export_suit_the_tuned_decoder(tmp_path):
@@ -103,7 +103,7 @@ def test_an_option_that_the_tuned_decoder_lacks_is_named(tmp_path):
     path.write_text(json.dumps(config))
     with load(tmp_path, path.parent) as engine:
         assert engine.info.decoder == "published"
-        assert "enable_moe_block" in engine.info.notes[0]
+        assert "enable_moe_block" in notes_after_lookup(engine)[0]
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_the_verdict_is_kept_until_the_file_changes_or_the_entry_is_damaged(tmp_
         return len(probed)
 
     assert [probes_at_start(), probes_at_start()] == [3, 0]
-    (verdict,) = (tmp_path / "verdicts").iterdir()
+    (verdict,) = (file for file in (tmp_path / "verdicts").iterdir() if "graph" in file.read_text())
     verdict.write_text(verdict.read_text()[:20])
     assert [probes_at_start(), probes_at_start()] == [3, 0]
     data = model / "onnx/decoder_model_merged_q4.onnx_data"
@@ -175,7 +175,7 @@ def test_without_a_reference_a_decoder_is_judged_by_how_it_reads_the_story(tmp_p
 
     probed.change = change
     with load(tmp_path, smollm, config={"text": "cpu"}) as engine:
-        passed_over, chosen = engine.info.notes
+        passed_over, chosen = notes_after_lookup(engine)
         assert "Paris" in answer(engine, "What is the capital of France?")
     assert "no better than chance" in passed_over
     assert chosen.startswith(
@@ -189,7 +189,7 @@ def test_an_encoder_ends_on_kernels_without_int8(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Session, "run", wrong_with_int8)
     with load(tmp_path, audio=True, config={"text": "cpu", "audio": "cpu"}) as engine:
-        assert [note.split()[0] for note in engine.info.notes[1:]] == ["Cannot", "Cannot", "Chose"]
+        assert [note.split()[0] for note in notes_after_lookup(engine)[1:]] == ["Cannot", "Cannot", "Chose"]
         assert not engine._model.sessions["audio_encoder"].target.int8
 
 

@@ -57,3 +57,8 @@ def worst_logprob_error(engine, reference):
 
 # The last two are about twice the worst errors measured, 0.007 and 0.07.
 FLOAT32, FLOAT16, INT8 = 1e-3, 0.015, 0.15
+
+
+def notes_after_lookup(engine):
+    """The first-start checks' notes, without that of embed_tokens, which comes first."""
+    return [note for note in engine.info.notes if "embed_tokens" not in note]

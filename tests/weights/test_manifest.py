@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from engine import StartupError
-from tests.support.loading import answer, copy_of_pocket, load
+from tests.support.loading import answer, copy_of_pocket, load, notes_after_lookup
 
 
 @pytest.mark.parametrize("damage", ["missing", "empty", "halved"])
@@ -30,4 +30,4 @@ def test_a_damaged_file_is_named(tmp_path, name, damage):
 def test_a_folder_of_hard_links_keeps_the_tuned_decoder(tmp_path, kernels):
     linked = shutil.copytree(copy_of_pocket(tmp_path), tmp_path / "linked", copy_function=os.link)
     with load(tmp_path, linked, config={"kernels": kernels}) as engine:
-        assert (engine.info.decoder, len(engine.info.notes), answer(engine)) == ("tuned", 1, "The sum is 7.")
+        assert (engine.info.decoder, len(notes_after_lookup(engine)), answer(engine)) == ("tuned", 1, "The sum is 7.")
