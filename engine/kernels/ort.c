@@ -92,8 +92,8 @@ typedef struct {
 } Chain;
 
 // Every layer needs the same sizes, and ONNX Runtime's arena takes longer than a small step does. So a run keeps
-// some of the blocks that it has finished with.
-enum { SPARES = 32, LARGEST_SPARE = 512 * 1024 };
+// the blocks that it has last finished with, oldest first.
+enum { SPARES = 32, LARGEST_SPARE = 4 << 20 };
 typedef struct {
     void *data;
     size_t bytes;
@@ -127,11 +127,16 @@ static int onnx_type(char letter) {
     }
 }
 
+static void remove_spare(Runtime *r, size_t index) {
+    r->spare_count--;
+    memmove(r->spares + index, r->spares + index + 1, (r->spare_count - index) * sizeof(Block));
+}
+
 static Status take_block(Runtime *r, size_t bytes, void **data) {
     for (size_t i = r->spare_count; i--;) {
         if (r->spares[i].bytes == bytes) {
             *data = r->spares[i].data;
-            r->spares[i] = r->spares[--r->spare_count];
+            remove_spare(r, i);
             return NULL;
         }
     }
@@ -206,7 +211,11 @@ static Status read_tensor(void *value, Slot *slot) {
 
 static void release(Runtime *r, size_t number) {
     Slot *slot = r->slots + number;
-    if (slot->type && slot->bytes <= LARGEST_SPARE && r->spare_count < SPARES) {
+    if (slot->type && slot->bytes <= LARGEST_SPARE) {
+        if (r->spare_count == SPARES) {
+            AllocatorFree(r->chain->allocator, r->spares[0].data);
+            remove_spare(r, 0);
+        }
         r->spares[r->spare_count++] = (Block){slot->tensor.data, slot->bytes};
     } else if (slot->type) {
         AllocatorFree(r->chain->allocator, slot->tensor.data);

@@ -3,7 +3,7 @@
 Activations are [1, tokens, width]. With our kernels they are float32, whatever the weights' precision.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -92,16 +92,16 @@ class ModelBuilder(Builder):
             return self.kernel("Select", x, offset=pieces.start * width, size=len(pieces) * width, scale=1.0)[0]
         return self.reshape(self.slice(x, pieces, axis=2), 0, 0, len(pieces) * width)
 
-    def split(self, x: Value, count: int, width: int) -> list[Value]:
-        """[1, tokens, count * width] into so many pieces."""
+    def split(self, x: Value, count: int, width: int) -> Iterator[Value]:
+        """[1, tokens, count * width] into pieces. Our kernels cut each only when it is taken, to reuse its memory."""
         if self.kernels:
-            return [self.join(x, range(n, n + 1), width) for n in range(count)]
+            return (self.join(x, range(n, n + 1), width) for n in range(count))
         most, pieces = self.target.device.widest_split or count, []
         for first in range(0, count, most):
             some = min(most, count - first)
             part = x if some == count else self.slice(x, range(first * width, (first + some) * width), 2)
             pieces += self.node("Split", part, outputs=some, axis=2, num_outputs=some)
-        return pieces
+        return iter(pieces)
 
     def scores(self, q: Value, k: Value, scale: float) -> Value:
         """scale * q @ k.T, for float32 operands of four dimensions."""

@@ -1,5 +1,6 @@
 """Gemma 4's text model."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -76,7 +77,7 @@ def build(
         if i == last:
             kv = b.linears(x, *names[1:], norm=norm)
             x, embeddings, given = b.narrow(x, embeddings, given)
-            per_layer += _per_layer_inputs(b, config, range(last, len(kinds)), embeddings, given)
+            per_layer = _per_layer_inputs(b, config, range(last, len(kinds)), embeddings, given)
             qkv = [b.linear(x, names[0], norm=norm), *kv]
         else:
             qkv = b.linears(x, *names[: 3 if i < last else 1], norm=norm)
@@ -86,7 +87,7 @@ def build(
         x = b.norm(y, b.gain(f"{layer}.post_attention_layernorm"), residual=x)
         y = b.gated_mlp(x, f"{layer}.mlp", f"{layer}.pre_feedforward_layernorm", Activation.GELU)
         x = b.norm(y, b.gain(f"{layer}.post_feedforward_layernorm"), residual=x)
-        y = b.linear(x, f"{layer}.per_layer_input_gate", activation=Activation.GELU, multiplier=per_layer[i])
+        y = b.linear(x, f"{layer}.per_layer_input_gate", activation=Activation.GELU, multiplier=next(per_layer))
         y = b.linear(y, f"{layer}.per_layer_projection")
         scale = numbers(weights.vector(f"{prefix}{layer}.layer_scalar"))
         x = b.norm(y, b.gain(f"{layer}.post_per_layer_input_norm"), residual=x, scale=scale.item())
@@ -96,10 +97,10 @@ def build(
 
 def _per_layer_inputs(
     b: DecoderBuilder, config: Gemma4TextConfig, layers: range, embeddings: Value, given: Value
-) -> list[Value]:
+) -> Iterator[Value]:
     """[1, tokens, width] for each of some layers: a looked-up part plus a projected one."""
     if not layers:
-        return []
+        return iter(())
     width = config.hidden_size_per_layer_input
     x = b.linear(
         embeddings, b.matrix("per_layer_model_projection").part(range(layers.start * width, layers.stop * width))
