@@ -120,7 +120,8 @@ def _trials(options: Options, threads: int) -> Iterator[tuple[str, Trial]]:
 
 def _text(family: ChatFamily, threads: int, device: Device) -> Callable[[], Floats]:
     decoder = family.decoder(family.candidates("decoder", device)[0])
-    embedder = family.build(family.reference(family.candidates("embed_tokens", device)[0]))
+    lookup = family.candidates("embed_tokens", device)[0]
+    embedder = family.build(lookup if device == CPU else family.reference(lookup))
     return partial(_request_seconds, partial(timing.decoder_rates, decoder, embedder, threads, _PROMPT, [1]))
 
 

@@ -5,6 +5,9 @@ import math
 import numpy as np
 import pytest
 
+from benchmarks.sections.scaling import trace
+from engine import kernels
+from tests.kernels.conftest import Native
 from tests.support.operators import attention, rms_norm
 
 PAGE = 16
@@ -77,6 +80,15 @@ def test_the_bits_are_the_same_however_the_work_is_divided(run):
     whole = chats.step((0, 1310, 1700))
     np.testing.assert_array_equal(chats.step((0, 1400, 1700), write=False), whole[90:])
     np.testing.assert_allclose(whole[-20:], chats.expected((0, 1680, 1700)), atol=2e-5)
+
+
+def test_more_threads_get_more_tasks_and_the_same_bits():
+    library, variants = kernels.installed()
+    chats, results = Chats(Native(variants[0]), [1700], 8, 1, 4), []
+    chats.step((0, 0, 1700), ask=False)
+    few, many = (trace(library, lambda: results.append(chats.step((0, 1400, 1700), write=False)), n) for n in (2, 16))
+    assert list(map(len, few.sections)) == [50] and len(many.sections[0]) == 256 and len(many.sections) == 4
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.parametrize("window", [0, 24])

@@ -31,6 +31,8 @@ def intended(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         {"temperature": 1.0},
         {"temperature": 0.5, "top_k": 5},
         {"temperature": 1.0, "top_k": 20, "top_p": 0.8},
+        {"temperature": 1.0, "top_k": 20, "min_p": 0.2},
+        {"temperature": 2.0, "top_k": 200, "top_p": 0.7},
         {"temperature": 1.5, "top_p": 0.6},
         {"temperature": 1.0, "min_p": 0.2},
         {"temperature": 2.0, "top_p": 0.9, "min_p": 0.3},

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from app.protocols.common.disconnect import while_connected
 from engine import EngineError
@@ -64,9 +64,15 @@ class Stream(StreamingResponse):
             await while_connected(receive, self.stream_response(send))
 
     async def stream_response(self, send: Send) -> None:
-        pings = asyncio.create_task(self._ping(send))
+        turn = asyncio.Lock()  # A large item is sent in pieces, and no comment may come between them.
+
+        async def send_in_turn(message: Message) -> None:
+            async with turn:
+                await send(message)
+
+        pings = asyncio.create_task(self._ping(send_in_turn))
         try:
-            await super().stream_response(send)
+            await super().stream_response(send_in_turn)
         finally:
             pings.cancel()
 

@@ -193,6 +193,16 @@ def test_a_silent_stream_gets_keep_alives(puppet, monkeypatch):
     puppet.script = emitting()
     with puppet.http.stream("POST", "/v1/chat/completions", json={"messages": user(SUM), "stream": True}) as response:
         assert next(response.iter_lines()).startswith(":")
+        assert (response.headers["cache-control"], response.headers["x-accel-buffering"]) == ("no-store", "no")
+
+
+def test_no_keep_alive_falls_inside_a_large_event(puppet, monkeypatch):
+    monkeypatch.setattr(streaming, "KEEP_ALIVE_SECONDS", 0)
+    text = "x" * 20_000_000  # More than the socket takes at once.
+    puppet.script = emitting(Delta(0, text), Finished(0, "stop", 1))
+    response = puppet.http.post("/v1/chat/completions", json={"messages": user(SUM), "stream": True})
+    chunks = [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+    assert [len(chunk["choices"][0]["delta"].get("content", "")) for chunk in chunks] == [0, len(text), 0]
 
 
 @pytest.mark.parametrize("stream", [False, True])
