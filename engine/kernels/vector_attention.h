@@ -11,7 +11,7 @@ KERNEL void to_half(const float *x, int64_t size, Half *halves) {
     }
 }
 
-// sums[r] += a[r, k] * b[k], in the order of k. It also prefetches `ahead`, unless that is null.
+// sums[r] += a[r, k] * b[k], in the order of k. It also prefetches `ahead`.
 INLINE void sum_products(int rows, Floats (*sums)[WIDE], const float *a, int stride, const Half **b, int64_t count,
                          const Half **ahead) {
     // Unrolling this loop would spill registers.
@@ -20,9 +20,7 @@ INLINE void sum_products(int rows, Floats (*sums)[WIDE], const float *a, int str
         Floats columns[WIDE];
         UNROLLED
         for (int t = 0; t < WIDE; t++) {
-            if (ahead) {
-                __builtin_prefetch(ahead[t] + k * TILE, 0, 2);
-            }
+            __builtin_prefetch(ahead[t] + k * TILE);
             columns[t] = from_half(b[t] + k * TILE);
         }
         UNROLLED
@@ -69,12 +67,14 @@ INLINE void sum_values(int rows, const Segment *s, int64_t row, int64_t column, 
     }
     for (int64_t at = s->low, end; at < s->high; at = end) {
         end = min64(at / PAGE * PAGE + PAGE, s->high);
-        const Half *values[WIDE];
+        const Half *values[WIDE], *ahead[WIDE];
         UNROLLED
         for (int t = 0; t < WIDE; t++) {
             values[t] = s->pages[at / PAGE].values + value_at(at, columns[t]);
+            // The next columns. After the last, that is past the page, which is harmless.
+            ahead[t] = (const Half *)((uintptr_t)values[t] + WIDE * TILE * PAGE * sizeof(Half));
         }
-        sum_products(rows, sums, weights + row * SCORE_STRIDE + at, SCORE_STRIDE, values, end - at, NULL);
+        sum_products(rows, sums, weights + row * SCORE_STRIDE + at, SCORE_STRIDE, values, end - at, ahead);
     }
     UNROLLED
     for (int r = 0; r < rows; r++) {
