@@ -104,6 +104,7 @@ def test_a_fast_path_that_is_wrong_gives_way(open_model, expected, tmp_path, mon
 def test_a_gpu_runs_fp16_or_gives_way(open_model, expected, tmp_path, monkeypatch):
     run_cuda_on_the_cpu(monkeypatch.setattr)
     detect_a_gpu(monkeypatch.setattr)
+    monkeypatch.setattr(isolation, "run_apart", lambda probe, *_: probe())  # A child would not have these patches.
     service = open_model("embedding", "bert-export", options={"cache_dir": tmp_path / "sound"})
     assert (service.placement.device, service.placement.precision) == ("gpu", "fp16")
     assert cosine(service.embed(TEXTS), expected["bert"]) > 0.9999
