@@ -12,7 +12,7 @@ from engine.events import Event, Token
 from engine.kv_cache.manager import BlockTable, Copy
 
 
-@dataclass(slots=True)  # A frozen one takes three times as long to make, and each token needs one.
+@dataclass(slots=True)  # A frozen one is slower to make, and each token needs one.
 class Row:
     """One sequence's share of a step."""
 

@@ -14,7 +14,7 @@ enum {
 };
 // Longer than the gaps within a step. After that a thread sleeps, and leaves its core to the server and its clients.
 static const double SPIN_SECONDS = 200e-6;
-// A thread takes about so long to wake. So sleepers are left alone until a section has lasted that long.
+// A sleeping worker would come too late for a short section, so it is left alone until one has lasted this long.
 static const double WAKE_SECONDS = 30e-6;
 
 // Neighboring tasks read neighboring memory, so each thread starts with a range of its own.
@@ -85,7 +85,7 @@ static void wake(Waiting *waiting) {
     }
 }
 
-// Runs the first tasks for as long as waking the workers would take. Returns how many it ran.
+// Runs the first tasks for WAKE_SECONDS. Returns how many it ran.
 static size_t start_alone(void (*task)(void *, size_t), size_t count, void *job) {
     size_t done = 0;
     for (double since = monotonic_seconds(); done < count && monotonic_seconds() - since < WAKE_SECONDS; done++) {

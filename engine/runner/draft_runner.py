@@ -44,8 +44,8 @@ class DraftRunner:
 
     def draft(self, streams: Sequence[Stream], count: int) -> list[list[int]]:
         """Raises GenerationFailed."""
-        backend, kinds = self._spec.backend, self._spec.kinds
-        if any(backend.scratch_bytes(kind, _placements(streams)) > MOST_SCRATCH for kind in kinds):
+        backend, places = self._spec.backend, _placements(streams)
+        if any(backend.scratch_bytes(kind, places) > MOST_SCRATCH for kind in self._spec.kinds):
             return [[] for _ in streams]
         tokens = [tokens for tokens, _ in islice(self.steps(streams), count)]
         return [list(draft) for draft in zip(*tokens, strict=True)]
